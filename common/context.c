@@ -1,0 +1,63 @@
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/backend.h"
+#include "common/error.h"
+#include "config.h"
+
+const char *tw_version(void) {
+    return TW_VERSION;
+}
+
+tw_status tw_check_context(const tw_context *context) {
+    return context ? TW_OK : TW_FAIL(TW_INVALID_ARGUMENT, "context: expected a context, got NULL");
+}
+
+static tw_status find_backend(tw_device device, const tw_backend **backend) {
+    if (device.type == TW_DEVICE_CUDA)
+        return TW_FAIL(TW_UNSUPPORTED, "device: this library has no CUDA backend");
+    if (device.type != TW_DEVICE_CPU || device.index != 0)
+        return TW_FAIL(TW_INVALID_ARGUMENT, "device: expected the CPU, got type %d, index %d",
+                       (int)device.type, device.index);
+    *backend = &tw_cpu_backend;
+    return TW_OK;
+}
+
+tw_status tw_context_create(const tw_context_options *given, tw_context **context) {
+    if (!context)
+        return TW_FAIL(TW_INVALID_ARGUMENT, "context: expected a pointer, got NULL");
+    *context = NULL;
+    tw_context_options options = {0};
+    if (given)
+        TW_TRY(tw_read_struct("options", given, TW_SIZE_THROUGH(tw_context_options, pin_threads),
+                              &options, sizeof options));
+
+    tw_context made = {.device = options.device};
+    TW_TRY(find_backend(options.device, &made.backend));
+    TW_TRY(made.backend->create(&options, &made.self));
+    *context = malloc(sizeof made);
+    if (!*context) {
+        made.backend->destroy(made.self);
+        return TW_FAIL(TW_OUT_OF_MEMORY, "context: out of memory");
+    }
+    **context = made;
+    return TW_OK;
+}
+
+void tw_context_destroy(tw_context *context) {
+    if (context)
+        context->backend->destroy(context->self);
+    free(context);
+}
+
+tw_status tw_context_get_info(const tw_context *context, tw_context_info *info) {
+    size_t size;
+    TW_TRY(tw_check_context(context));
+    TW_TRY(tw_check_struct("info", info, TW_SIZE_THROUGH(tw_context_info, pin_threads), &size));
+    tw_context_info ours = {
+        .size = size, .built_with = TW_BUILT_WITH, .built_without = TW_BUILT_WITHOUT};
+    context->backend->describe(context->self, &ours);
+    memset(info, 0, size);
+    memcpy(info, &ours, size < sizeof ours ? size : sizeof ours);
+    return TW_OK;
+}

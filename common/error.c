@@ -1,0 +1,44 @@
+#include "common/error.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+
+enum { MAX_STRUCT_BYTES = 16384 }; /* A larger size was never initialised. */
+
+static _Thread_local char message[512];
+
+void tw_set_error(const char *format, ...) {
+    va_list values;
+    va_start(values, format);
+    vsnprintf(message, sizeof message, format, values);
+    va_end(values);
+}
+
+const char *tw_last_error(void) {
+    return message;
+}
+
+tw_status tw_check_struct(const char *name, const void *given, size_t oldest, size_t *size) {
+    if (!given)
+        return TW_FAIL(TW_INVALID_ARGUMENT, "%s: expected a pointer, got NULL", name);
+    *size = *(const size_t *)given;
+    if (*size < oldest || *size > MAX_STRUCT_BYTES)
+        return TW_FAIL(TW_INVALID_ARGUMENT, "%s.size: expected the struct's sizeof, got %zu", name,
+                       *size);
+    return TW_OK;
+}
+
+tw_status tw_read_struct(const char *name, const void *given, size_t oldest, void *ours,
+                         size_t our_size) {
+    size_t size;
+    TW_TRY(tw_check_struct(name, given, oldest, &size));
+    for (size_t i = our_size; i < size; i++)
+        if (((const char *)given)[i])
+            return TW_FAIL(TW_UNSUPPORTED, "%s: byte %zu sets a field newer than this library",
+                           name, i);
+    const size_t shared = size < our_size ? size : our_size;
+    memcpy(ours, given, shared);
+    memset((char *)ours + shared, 0, our_size - shared);
+    return TW_OK;
+}

@@ -1,0 +1,29 @@
+/* Reporting failures, and reading the caller's size-prefixed structs. */
+#pragma once
+
+#include <stddef.h>
+
+#include <tilewright/status.h>
+
+void tw_set_error(const char *format, ...) __attribute__((format(printf, 1, 2), cold));
+
+/* Sets the thread's message, which starts with the argument's name, and yields `status`. */
+#define TW_FAIL(status, ...) (tw_set_error(__VA_ARGS__), (status))
+
+#define TW_TRY(call)                                                                               \
+    do {                                                                                           \
+        const tw_status tried = (call);                                                            \
+        if (tried != TW_OK)                                                                        \
+            return tried;                                                                          \
+    } while (0)
+
+/* The size of a struct up to the end of one field, without the padding that may follow. */
+#define TW_SIZE_THROUGH(type, field) (offsetof(type, field) + sizeof(((type *)0)->field))
+
+/* Checks the `size` that starts a struct. `oldest` is its size in the first release that had it. */
+tw_status tw_check_struct(const char *name, const void *given, size_t oldest, size_t *size);
+
+/* Copies the caller's struct into ours. Fields that an older caller lacks become zero; fields of a
+ * newer caller that we lack must be zero. */
+tw_status tw_read_struct(const char *name, const void *given, size_t oldest, void *ours,
+                         size_t our_size);

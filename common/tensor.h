@@ -1,0 +1,46 @@
+/* Checking the tensors of a call, and addressing them afterwards. */
+#pragma once
+
+#include <stdbool.h>
+
+#include "common/dtype.h"
+
+/* Sets of dtypes. */
+enum {
+    TW_FLOATS = 1 << TW_FLOAT32 | 1 << TW_FLOAT16 | 1 << TW_BFLOAT16,
+    TW_INDICES = 1 << TW_INT32 | 1 << TW_INT64,
+    TW_FLAGS = TW_INDICES | 1 << TW_UINT8 | 1 << TW_BOOL,
+};
+
+enum { TW_ANY_SIZE = -1 };
+
+/* What an op expects of one tensor. */
+typedef struct tw_tensor_rule {
+    const char *name;
+    const tw_tensor *tensor;
+    unsigned dtypes;
+    const char *axes; /* For messages: "[T, Hv, V]" */
+    int rank;
+    int64_t shape[4];
+    bool optional;
+    bool written;
+    const tw_tensor *in_place_of; /* An input that this output may be exactly. */
+} tw_tensor_rule;
+
+/* Checks, in order, each tensor's dtype, device, shape and pointer; then that no written tensor
+ * overlaps itself or another. A rule's shape may come from a tensor of an earlier rule. */
+tw_status tw_check_tensors(tw_device device, const tw_tensor_rule *rules, int count);
+
+static inline bool tw_given(const tw_tensor *tensor) {
+    return tensor->dtype != TW_DTYPE_NONE;
+}
+
+/* An axis of one element has no use for its stride, so that is never checked and counts as 0. */
+static inline int64_t tw_byte_stride(const tw_tensor *tensor, int axis) {
+    return tensor->shape[axis] > 1 ? tensor->strides[axis] * tw_dtype_bytes(tensor->dtype) : 0;
+}
+
+/* The address of tensor[i]. */
+static inline char *tw_element(const tw_tensor *tensor, int64_t i) {
+    return (char *)tensor->data + i * tw_byte_stride(tensor, 0);
+}

@@ -1,0 +1,47 @@
+#include "cpu/backend.h"
+
+#include <stdlib.h>
+
+#include "common/error.h"
+
+static void destroy(void *self) {
+    tw_cpu *cpu = self;
+    tw_scratch_pool_free(&cpu->scratch);
+    tw_team_free(&cpu->team);
+    free(cpu);
+}
+
+static tw_status create(const tw_context_options *options, void **self) {
+    tw_cpu *cpu = calloc(1, sizeof *cpu);
+    if (!cpu)
+        return TW_FAIL(TW_OUT_OF_MEMORY, "context: out of memory");
+    tw_status status = tw_choose_isa(options->isa, &cpu->choice);
+    if (status == TW_OK)
+        status = tw_team_init(&cpu->team, options);
+    if (status == TW_OK)
+        *self = cpu;
+    else
+        destroy(cpu);
+    return status;
+}
+
+static void describe(const void *self, tw_context_info *info) {
+    const tw_cpu *cpu = self;
+    info->isa = cpu->choice.isa->name;
+    info->isa_reason = cpu->choice.reason;
+    info->available_isas = cpu->choice.available;
+    info->threads = cpu->team.threads;
+    info->threads_reason = cpu->team.reason;
+    info->pin_threads = cpu->team.pinned;
+    info->cpus = cpu->team.topology.cpus;
+    info->cores = cpu->team.topology.cores;
+    info->numa_nodes = cpu->team.topology.numa_nodes;
+    info->scratch_bytes = cpu->scratch.bytes;
+}
+
+const tw_backend tw_cpu_backend = {
+    .create = create,
+    .destroy = destroy,
+    .describe = describe,
+    .gdn_prefill = tw_cpu_gdn_prefill,
+};

@@ -1,0 +1,85 @@
+#include "cpu/isa.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "common/error.h"
+#include "common/integers.h"
+#include "config.h"
+#include "cpu/x86.h"
+
+extern const tw_kernels tw_kernels_portable, tw_kernels_avx2, tw_kernels_avx512, tw_kernels_amx,
+    tw_kernels_avx512_emulated, tw_kernels_amx_emulated;
+
+static const char *no_obstacle(void) {
+    return NULL;
+}
+
+#ifdef __x86_64__
+#define X86_ISA(name, kernels, float32_kernels, obstacle)                                          \
+    { name, &(kernels), &(float32_kernels), obstacle, false }
+#else
+static const char *not_x86(void) {
+    return "this is not an x86-64 processor";
+}
+#define X86_ISA(name, kernels, float32_kernels, obstacle)                                          \
+    { name, NULL, NULL, not_x86, false }
+#endif
+
+/* Best first. */
+static const tw_isa isas[] = {
+    X86_ISA("amx", tw_kernels_amx, tw_kernels_avx512, tw_amx_obstacle),
+    X86_ISA("avx512", tw_kernels_avx512, tw_kernels_avx512, tw_avx512_obstacle),
+    X86_ISA("avx2", tw_kernels_avx2, tw_kernels_avx2, tw_avx2_obstacle),
+    {"portable", &tw_kernels_portable, &tw_kernels_portable, no_obstacle, false},
+#if TW_HAVE_EMULATION
+    {"amx-emulated", &tw_kernels_amx_emulated, &tw_kernels_avx512_emulated, no_obstacle, true},
+    {"avx512-emulated", &tw_kernels_avx512_emulated, &tw_kernels_avx512_emulated, no_obstacle,
+     true},
+#endif
+};
+
+#define APPEND(text, ...) snprintf((text) + strlen(text), sizeof(text) - strlen(text), __VA_ARGS__)
+
+static tw_status find_isa(const char *argument, const char *name, const tw_isa **isa) {
+    char names[96] = "";
+    for (*isa = isas; *isa < isas + TW_COUNT(isas); ++*isa) {
+        if (strcmp(name, (*isa)->name) == 0)
+            return TW_OK;
+        APPEND(names, "%s%s", *names ? ", " : "", (*isa)->name);
+    }
+    return TW_FAIL(TW_INVALID_ARGUMENT, "%s: expected one of %s, got \"%.64s\"", argument, names,
+                   name);
+}
+
+/* The first ISA from `isa` on that can run, with the reason for each one passed over. */
+static const tw_isa *best_from(const tw_isa *isa, tw_isa_choice *choice) {
+    for (const char *obstacle; (obstacle = isa->obstacle()); isa++)
+        APPEND(choice->reason, "; no %s: %s", isa->name, obstacle);
+    return isa;
+}
+
+tw_status tw_choose_isa(const char *name, tw_isa_choice *choice) {
+    *choice = (tw_isa_choice){.isa = isas};
+    const char *cap = getenv("TILEWRIGHT_ISA");
+    if (name) {
+        TW_TRY(find_isa("isa", name, &choice->isa));
+        const char *obstacle = choice->isa->obstacle();
+        if (obstacle)
+            return TW_FAIL(TW_UNSUPPORTED, "isa: %s cannot run here: %s", name, obstacle);
+        APPEND(choice->reason, "asked for by name");
+    } else if (cap && *cap) {
+        TW_TRY(find_isa("TILEWRIGHT_ISA", cap, &choice->isa));
+        APPEND(choice->reason, "the best available under TILEWRIGHT_ISA=%s", choice->isa->name);
+    } else {
+        APPEND(choice->reason, "the best available");
+    }
+    choice->isa = best_from(choice->isa, choice);
+    if (choice->isa->emulated)
+        APPEND(choice->reason, "; emulated in software, for tests only");
+
+    for (const tw_isa *isa = isas; isa < isas + TW_COUNT(isas); isa++)
+        if (!isa->obstacle())
+            APPEND(choice->available, "%s%s", *choice->available ? " " : "", isa->name);
+    return TW_OK;
+}

@@ -1,0 +1,79 @@
+/* Copying blocks between dtypes and layouts. Whole vectors move along whichever axis is dense,
+ * transposed in registers if the two sides disagree; the ragged edge moves by elements, so nothing
+ * outside either block is touched. */
+#include "cpu/kernels/block.h"
+
+#include "common/integers.h"
+
+typedef struct extent {
+    int rows, columns;
+} extent;
+
+/* Both sides have dense rows. Each of these returns the corner that it has copied. */
+static extent copy_rows(const tw_block to, const tw_block from, extent all) {
+    const int per_vector = (int)(sizeof(vec) / (size_t)to.column_stride);
+    if (to.dtype == from.dtype && all.columns % per_vector == 0) {
+        const int64_t bytes = all.columns * to.column_stride;
+        for (int row = 0; row < all.rows; row++)
+            for (int64_t i = 0; i < bytes; i += sizeof(vec))
+                vec_store(tw_block_at(&to, row, 0) + i, vec_load(tw_block_at(&from, row, 0) + i));
+        return all;
+    }
+    const extent done = {all.rows, all.columns / LANES * LANES};
+    for (int row = 0; row < done.rows; row++)
+        for (int column = 0; column < done.columns; column += LANES)
+            vec_store_as(tw_block_at(&to, row, column), to.dtype,
+                         vec_load_as(tw_block_at(&from, row, column), from.dtype));
+    return done;
+}
+
+/* `to` has dense rows and `from` dense columns. */
+static extent copy_transposing(const tw_block to, const tw_block from, extent all) {
+    const extent done = {all.rows / LANES * LANES, all.columns / LANES * LANES};
+    for (int column = 0; column < done.columns; column += LANES)
+        for (int row = 0; row < done.rows; row += LANES) {
+            vec square[LANES];
+            TW_UNROLL
+            for (int i = 0; i < LANES; i++)
+                square[i] = vec_load_as(tw_block_at(&from, row, column + i), from.dtype);
+            vec_transpose(square);
+            TW_UNROLL
+            for (int i = 0; i < LANES; i++)
+                vec_store_as(tw_block_at(&to, row + i, column), to.dtype, square[i]);
+        }
+    return done;
+}
+
+static void copy_elements(const tw_block to, const tw_block from, extent done, extent all) {
+    for (int row = done.columns == all.columns ? done.rows : 0; row < all.rows; row++)
+        for (int column = row < done.rows ? done.columns : 0; column < all.columns; column++)
+            tw_store_float(tw_block_at(&to, row, column), to.dtype,
+                           tw_load_float(tw_block_at(&from, row, column), from.dtype));
+}
+
+static void clear_outside(const tw_block to, extent keep) {
+    for (int row = keep.columns == to.columns ? keep.rows : 0; row < to.rows; row++) {
+        const int first = row < keep.rows ? keep.columns : 0;
+        if (tw_block_has_dense_rows(&to))
+            memset(tw_block_at(&to, row, first), 0,
+                   (size_t)((to.columns - first) * to.column_stride));
+        else
+            for (int column = first; column < to.columns; column++)
+                tw_store_float(tw_block_at(&to, row, column), to.dtype, 0);
+    }
+}
+
+void copy_block(const tw_block *destination, const tw_block *source) {
+    const bool flip = !tw_block_has_dense_rows(destination);
+    const tw_block to = flip ? tw_block_transposed(*destination) : *destination;
+    const tw_block from = flip ? tw_block_transposed(*source) : *source;
+    const extent all = {(int)tw_min(to.rows, from.rows), (int)tw_min(to.columns, from.columns)};
+
+    extent done = {0, 0};
+    if (tw_block_has_dense_rows(&to) && tw_block_has_dense_rows(&from))
+        done = copy_rows(to, from, all);
+    else if (tw_block_has_dense_rows(&to) && from.row_stride == tw_dtype_bytes(from.dtype))
+        done = copy_transposing(to, from, all);
+    copy_elements(to, from, done, all);
+    clear_outside(to, all);
+}

@@ -1,0 +1,45 @@
+/* Elementary functions on vectors, within a few float32 roundings. NaN stays NaN. */
+#pragma once
+
+#include <math.h>
+
+#include "cpu/simd/simd.h"
+
+/* exp(x) = 2^n exp(r), with n = round(x / ln 2) and |r| <= ln 2 / 2, where Taylor's series to r^7
+ * is good to 6e-9. It gives 0 below -87 and infinity above 88. */
+TW_INLINE vec vec_exp(vec x) {
+    const float rounder = 0x1.8p23f; /* Adding it leaves an integer in the low bits. */
+    const vec shifted = vec_fma(x, vec_splat(1.44269504f), vec_splat(rounder));
+    const vec n = shifted - rounder;
+    vec r = vec_fma(n, vec_splat(-0.693359375f), x); /* ln 2 in two parts; this one is exact */
+    r = vec_fma(n, vec_splat(2.12194440e-4f), r);
+
+    static const float terms[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1, 1};
+    vec series = vec_splat(1.f / 5040);
+    TW_UNROLL
+    for (int i = 0; i < 7; i++)
+        series = vec_fma(series, r, vec_splat(terms[i]));
+    const vec power = (vec)(((uvec)shifted + 127) << 23);
+    return vec_select(x < -87.f, (vec){0},
+                      vec_select(x > 88.f, vec_splat(INFINITY), series * power));
+}
+
+TW_INLINE vec vec_sigmoid(vec x) {
+    return 1.f / (1.f + vec_exp(-x));
+}
+
+/* exp(a) softplus(x), without the infinity times zero of a large a and a very negative x.
+ * With e = exp(-|x|) and h = log1p(e) / e, softplus(x) is e h for x < 0 and x + e h otherwise, so
+ * a negative x joins a in the exponent. log1p(e) = 2 atanh(s) with s = e / (2 + e) <= 1/3. */
+TW_INLINE vec vec_scaled_softplus(vec a, vec x) {
+    const ivec negative = x < 0.f;
+    const vec e = vec_exp(vec_select(negative, x, -x));
+    const vec reciprocal = 1.f / (2.f + e), s = e * reciprocal;
+    vec series = vec_splat(2.f / 15);
+    TW_UNROLL
+    for (int odd = 13; odd > 0; odd -= 2)
+        series = vec_fma(series, s * s, vec_splat(2.f / (float)odd));
+    const vec h = series * reciprocal;
+    return vec_exp(a + vec_select(negative, x, (vec){0})) *
+           vec_select(negative, h, vec_fma(e, h, x));
+}

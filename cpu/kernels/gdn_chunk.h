@@ -1,0 +1,175 @@
+/* The terms of one chunk of the delta rule that do not depend on the state. gdn_prefill.c has the
+ * maths. Tokens past the end of a sequence have k = q = g = beta = 0, so they change nothing. */
+#pragma once
+
+#include "common/gdn.h"
+#include "cpu/kernels/elementary.h"
+#include "cpu/kernels/product.h"
+
+enum {
+    CHUNK = BLOCK,
+    CHUNK_VECTORS = CHUNK / LANES,
+    /* An odd number of cache lines, so that a column of rows spreads over all of L1's sets. */
+    KEY_LD = TW_GDN_MAX_HEAD_DIM + 64 / sizeof(operand),
+};
+
+/* Shared by the value heads of one key head. */
+typedef struct key_terms {
+    _Alignas(64) operand kq[2 * CHUNK][KEY_LD]; /* The rows of K and then of Q, as they came. */
+    operand kt_right[TW_GDN_MAX_HEAD_DIM * CHUNK];
+    operand kt_buffer[TW_GDN_MAX_HEAD_DIM * CHUNK];
+    float gram[2 * CHUNK][CHUNK]; /* K K^T and then Q K^T */
+    float rk[CHUNK], rq[CHUNK];
+    const operand *kt_left;
+} key_terms;
+
+/* For one value head. */
+typedef struct head_terms {
+    _Alignas(64) operand inverse[CHUNK * CHUNK]; /* T */
+    operand attention[CHUNK * CHUNK];            /* P */
+    float beta[CHUNK];
+    float read_k[CHUNK]; /* -beta gamma rk */
+    float read_q[CHUNK]; /* gamma rq */
+    float write[CHUNK];  /* w */
+    float decay;         /* gamma_last */
+} head_terms;
+
+/* `depth` is K rounded up to BLOCK. */
+static inline void prepare_keys(key_terms *keys, const tw_gdn_prefill_args *args, const tw_block *k,
+                                const tw_block *q, int depth) {
+    const tw_block k_rows = operand_block(keys->kq[0], KEY_LD, CHUNK, depth);
+    const tw_block q_rows = operand_block(keys->kq[CHUNK], KEY_LD, CHUNK, depth);
+    copy_block(&k_rows, k);
+    copy_block(&q_rows, q);
+    MARK(0);
+    pack_transposed(keys->kt_right, keys->kq[0], KEY_LD, depth);
+    keys->kt_left = as_left(keys->kt_buffer, keys->kt_right, depth);
+    MARK(1);
+    product(keys->gram[0], keys->kq[0], KEY_LD, keys->kt_right, 2 * CHUNK, CHUNK, depth);
+    MARK(2);
+
+    if (args->l2norm) {
+        for (int i = 0; i < CHUNK; i++)
+            keys->rq[i] = sum_squares(keys->kq[CHUNK + i], depth);
+        for (int i = 0; i < CHUNK; i++)
+            keys->rk[i] = keys->gram[i][i];
+    }
+    for (int i = 0; i < CHUNK; i += LANES) {
+        const vec one = vec_splat(1);
+        const vec k_norm = args->l2norm ? vec_sqrt(vec_load(&keys->rk[i]) + 1e-6f) : one;
+        const vec q_norm = args->l2norm ? vec_sqrt(vec_load(&keys->rq[i]) + 1e-6f) : one;
+        vec_store(&keys->rk[i], 1.f / k_norm);
+        vec_store(&keys->rq[i], args->scale / q_norm);
+    }
+    MARK(3);
+}
+
+static inline void load_column(float to[CHUNK], const tw_block *column) {
+    for (int i = 0; i < column->rows; i++)
+        to[i] = tw_load_float(tw_block_at(column, i, 0), column->dtype);
+    for (int i = column->rows; i < CHUNK; i++)
+        to[i] = 0;
+}
+
+static inline float head_parameter(const tw_tensor *tensor, int head) {
+    return tw_given(tensor) ? tw_load_float(tw_element(tensor, head), tensor->dtype) : 0;
+}
+
+/* Reads a chunk's g and beta, and activates them if they are raw. */
+static inline void load_gates(float g[CHUNK], float beta[CHUNK], const tw_gdn_prefill_args *args,
+                              int head, const tw_block *g_column, const tw_block *beta_column) {
+    load_column(g, g_column);
+    load_column(beta, beta_column);
+    if (tw_given(&args->a_log)) {
+        const vec a_log = vec_splat(head_parameter(&args->a_log, head));
+        const float bias = head_parameter(&args->dt_bias, head);
+        for (int i = 0; i < CHUNK; i += LANES)
+            vec_store(&g[i], -vec_scaled_softplus(a_log, vec_load(&g[i]) + bias));
+    }
+    if (args->beta_activation != TW_BETA_IDENTITY) {
+        const float most = args->beta_activation == TW_BETA_DOUBLE_SIGMOID ? 2 : 1;
+        for (int i = 0; i < CHUNK; i += LANES)
+            vec_store(&beta[i], most * vec_sigmoid(vec_load(&beta[i])));
+    }
+    for (int i = g_column->rows; i < CHUNK; i++)
+        g[i] = beta[i] = 0;
+}
+
+/* t = (I - n)^-1 for a strictly lower triangular n, by forward substitution, which unlike a
+ * series stays accurate when keys repeat: row i of t is e_i + the sum over j < i of n_ij t_j.
+ * A square of LANES rows by one vector is in registers at a time. */
+static inline void invert_unit_lower(float t[CHUNK][CHUNK], float n[CHUNK][CHUNK]) {
+    for (int top = 0; top < CHUNK; top += LANES)
+        for (int left = 0; left < CHUNK; left += LANES) {
+            vec rows[LANES];
+            TW_UNROLL
+            for (int i = 0; i < LANES; i++)
+                rows[i] = vec_select(vec_lane_mask(top + i - left), vec_splat(1), (vec){0});
+            for (int j = left; j < top; j++) {
+                TW_UNROLL
+                for (int i = 0; i < LANES; i++)
+                    rows[i] = vec_fma(vec_splat(n[top + i][j]), vec_load(&t[j][left]), rows[i]);
+            }
+            if (left <= top) {
+                TW_UNROLL
+                for (int j = 0; j < LANES; j++) {
+                    TW_UNROLL
+                    for (int i = j + 1; i < LANES; i++)
+                        rows[i] = vec_fma(vec_splat(n[top + i][top + j]), rows[j], rows[i]);
+                }
+            }
+            TW_UNROLL
+            for (int i = 0; i < LANES; i++)
+                vec_store(&t[top + i][left], rows[i]);
+        }
+}
+
+static inline void round_square(operand *to, const float *from) {
+    for (int i = 0; i < CHUNK * CHUNK; i += 2 * LANES)
+        store_operands(&to[i], vec_load(&from[i]), vec_load(&from[i + LANES]));
+}
+
+/* head->beta is already loaded. */
+static inline void prepare_head(head_terms *head, const key_terms *keys, const float g[CHUNK]) {
+    _Alignas(64) float step[CHUNK], log_gamma[CHUNK], row_scale[CHUNK];
+    _Alignas(64) float minus_a[CHUNK][CHUNK], square[CHUNK][CHUNK];
+
+    for (int i = 0; i < CHUNK; i += LANES) {
+        vec_store(&step[i], vec_exp(vec_load(&g[i])));
+        vec_store(&row_scale[i], -vec_load(&head->beta[i]) * vec_load(&keys->rk[i]));
+    }
+
+    /* Row i of E is row i - 1 times exp(g_i), with rk_i joining on the diagonal. Products of
+     * decays, unlike ratios or differences of sums, survive a decay of zero. */
+    vec e[CHUNK_VECTORS] = {{0}};
+    float sum = 0;
+    TW_UNROLL
+    for (int i = 0; i < CHUNK; i++) {
+        log_gamma[i] = sum += g[i];
+        TW_UNROLL
+        for (int part = 0; part < CHUNK_VECTORS; part++) {
+            const int j = part * LANES;
+            if (j > i) {
+                vec_store(&square[i][j], (vec){0});
+                continue;
+            }
+            e[part] = vec_select(vec_lane_mask(i - j), vec_load(&keys->rk[j]), e[part] * step[i]);
+            vec_store(&minus_a[i][j], e[part] * vec_load(&keys->gram[i][j]) * row_scale[i]);
+            vec_store(&square[i][j], e[part] * vec_load(&keys->gram[CHUNK + i][j]) * keys->rq[i]);
+        }
+    }
+    round_square(head->attention, square[0]);
+    MARK(5);
+    invert_unit_lower(square, minus_a);
+    round_square(head->inverse, square[0]);
+
+    for (int part = 0; part < CHUNK_VECTORS; part++) {
+        const int i = part * LANES;
+        const vec gamma = vec_exp(vec_load(&log_gamma[i]));
+        vec_store(&head->read_k[i], gamma * vec_load(&row_scale[i]));
+        vec_store(&head->read_q[i], gamma * vec_load(&keys->rq[i]));
+        vec_store(&head->write[i], e[part]);
+        head->decay = gamma[LANES - 1];
+    }
+    MARK(6);
+}

@@ -1,0 +1,61 @@
+/* The vocabulary of generic.h on AVX-512 F, BW, DQ and VL. */
+#pragma once
+
+#include <immintrin.h>
+
+enum { VEC_REGISTERS = 32 };
+
+TW_INLINE vec vec_fma(vec a, vec b, vec c) {
+    return _mm512_fmadd_ps(a, b, c);
+}
+
+TW_INLINE vec vec_sqrt(vec x) {
+    return _mm512_sqrt_ps(x);
+}
+
+TW_INLINE float vec_sum(vec x) {
+    return _mm512_reduce_add_ps(x);
+}
+
+/* Transposes 4 x 4 inside each 128-bit quarter, then the quarters themselves. */
+TW_INLINE void vec_transpose(vec rows[LANES]) {
+    vec twos[16], fours[16];
+    TW_UNROLL
+    for (int i = 0; i < 16; i += 2) {
+        twos[i] = _mm512_unpacklo_ps(rows[i], rows[i + 1]);
+        twos[i + 1] = _mm512_unpackhi_ps(rows[i], rows[i + 1]);
+    }
+    TW_UNROLL
+    for (int i = 0; i < 16; i += 2) {
+        const int from = (i & 12) + (i >> 1 & 1);
+        fours[i] = _mm512_shuffle_ps(twos[from], twos[from + 2], 0x44);
+        fours[i + 1] = _mm512_shuffle_ps(twos[from], twos[from + 2], 0xee);
+    }
+    TW_UNROLL
+    for (int i = 0; i < 4; i++) {
+        const vec top_even = _mm512_shuffle_f32x4(fours[i], fours[i + 4], 0x88);
+        const vec top_odd = _mm512_shuffle_f32x4(fours[i], fours[i + 4], 0xdd);
+        const vec bottom_even = _mm512_shuffle_f32x4(fours[i + 8], fours[i + 12], 0x88);
+        const vec bottom_odd = _mm512_shuffle_f32x4(fours[i + 8], fours[i + 12], 0xdd);
+        rows[i] = _mm512_shuffle_f32x4(top_even, bottom_even, 0x88);
+        rows[i + 4] = _mm512_shuffle_f32x4(top_odd, bottom_odd, 0x88);
+        rows[i + 8] = _mm512_shuffle_f32x4(top_even, bottom_even, 0xdd);
+        rows[i + 12] = _mm512_shuffle_f32x4(top_odd, bottom_odd, 0xdd);
+    }
+}
+
+TW_INLINE vec vec_load_bf16(const void *from) {
+    return (vec)((uvec)_mm512_cvtepu16_epi32(_mm256_loadu_si256(from)) << 16);
+}
+
+TW_INLINE void vec_store_bf16(void *to, vec x) {
+    _mm256_storeu_si256(to, _mm512_cvtepi32_epi16((__m512i)vec_round_bf16(x)));
+}
+
+TW_INLINE vec vec_load_f16(const void *from) {
+    return _mm512_cvtph_ps(_mm256_loadu_si256(from));
+}
+
+TW_INLINE void vec_store_f16(void *to, vec x) {
+    _mm256_storeu_si256(to, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}

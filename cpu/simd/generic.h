@@ -1,0 +1,68 @@
+/* The vocabulary on any number of lanes and any processor: the portable path, and with 16 lanes
+ * the emulation of AVX-512. */
+#pragma once
+
+#include <math.h>
+
+enum { VEC_REGISTERS = LANES == 16 ? 32 : 16 };
+
+/* a b + c, fused where the ISA can. */
+TW_INLINE vec vec_fma(vec a, vec b, vec c) {
+#ifdef __FP_FAST_FMAF
+    for (int i = 0; i < LANES; i++)
+        c[i] = fmaf(a[i], b[i], c[i]);
+    return c;
+#else
+    return a * b + c;
+#endif
+}
+
+static inline vec vec_sqrt(vec x) {
+    for (int i = 0; i < LANES; i++)
+        x[i] = sqrtf(x[i]);
+    return x;
+}
+
+static inline float vec_sum(vec x) {
+    float sum = 0;
+    for (int i = 0; i < LANES; i++)
+        sum += x[i];
+    return sum;
+}
+
+/* Swaps lane j of rows[i] with lane i of rows[j]. It only moves bits. */
+static inline void vec_transpose(vec rows[LANES]) {
+    uint32_t bits[LANES][LANES];
+    memcpy(bits, rows, sizeof bits);
+    for (int i = 0; i < LANES; i++) {
+        uvec column = {0};
+        for (int j = 0; j < LANES; j++)
+            column[j] = bits[j][i];
+        rows[i] = (vec)column;
+    }
+}
+
+typedef uint16_t half_vec __attribute__((vector_size(2 * TW_LANES)));
+
+static inline vec vec_load_bf16(const void *from) {
+    half_vec x;
+    memcpy(&x, from, sizeof x);
+    return (vec)(__builtin_convertvector(x, uvec) << 16);
+}
+
+static inline void vec_store_bf16(void *to, vec x) {
+    const half_vec y = __builtin_convertvector(vec_round_bf16(x), half_vec);
+    memcpy(to, &y, sizeof y);
+}
+
+static inline vec vec_load_f16(const void *from) {
+    vec x = {0};
+    for (int i = 0; i < LANES; i++)
+        x[i] = tw_load_float((const char *)from + i * sizeof(uint16_t), TW_FLOAT16);
+    return x;
+}
+
+static inline void vec_store_f16(void *to, vec x) {
+    for (int i = 0; i < LANES; i++)
+        tw_store_float((char *)to + i * sizeof(uint16_t), TW_FLOAT16, x[i]);
+}

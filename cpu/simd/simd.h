@@ -1,0 +1,86 @@
+/* The vocabulary that kernels are written in. The build compiles each kernel once per ISA, with
+ *
+ *     TW_ISA     the suffix of its external names
+ *     TW_LANES   floats in a vector
+ *     TW_TILES   1 if there is a matrix unit (tiles.h)
+ *     TW_NATIVE  1 for the ISA's own instructions, 0 for generic vectors and modelled tiles
+ *
+ * `vec` is a compiler vector, so arithmetic and comparisons are plain operators. An ISA's header
+ * adds what operators cannot say; generic.h defines the meaning of each. Memory may be unaligned.
+ */
+#pragma once
+
+#include <stdbool.h>
+#include <string.h>
+
+#include "common/dtype.h"
+
+#define TW_PASTE_(name, isa) name##_##isa
+#define TW_PASTE(name, isa) TW_PASTE_(name, isa)
+#define TW_PER_ISA(name) TW_PASTE(name, TW_ISA)
+
+#define TW_INLINE static inline __attribute__((always_inline))
+#define TW_UNROLL _Pragma("GCC unroll 32")
+
+enum { LANES = TW_LANES };
+
+typedef float vec __attribute__((vector_size(4 * TW_LANES)));
+typedef int32_t ivec __attribute__((vector_size(4 * TW_LANES))); /* A comparison gives 0 or -1. */
+typedef uint32_t uvec __attribute__((vector_size(4 * TW_LANES)));
+
+TW_INLINE vec vec_load(const void *from) {
+    vec x;
+    memcpy(&x, from, sizeof x);
+    return x;
+}
+
+TW_INLINE void vec_store(void *to, vec x) {
+    memcpy(to, &x, sizeof x);
+}
+
+TW_INLINE vec vec_splat(float x) {
+    return x - (vec){0};
+}
+
+TW_INLINE vec vec_select(ivec mask, vec yes, vec no) {
+    return (vec)((mask & (ivec)yes) | (~mask & (ivec)no));
+}
+
+/* All ones in lane `lane`, which may be outside the vector. */
+TW_INLINE ivec vec_lane_mask(int lane) {
+    static const int32_t numbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return (ivec)vec_load(numbers) == lane;
+}
+
+/* tw_to_bf16 in the low half of every lane. */
+TW_INLINE uvec vec_round_bf16(vec x) {
+    const uvec bits = (uvec)x, nan = (uvec)((ivec)(bits & 0x7fffffff) > 0x7f800000);
+    return ((nan & (bits | 0x400000)) | (~nan & (bits + 0x7fff + (bits >> 16 & 1)))) >> 16;
+}
+
+#if !TW_NATIVE
+#include "cpu/simd/generic.h"
+#elif TW_LANES == 16
+#include "cpu/simd/avx512.h"
+#else
+#include "cpu/simd/avx2.h"
+#endif
+
+#if TW_TILES
+#include "cpu/simd/tiles.h"
+#endif
+
+TW_INLINE vec vec_load_as(const void *from, tw_dtype dtype) {
+    return dtype == TW_FLOAT32    ? vec_load(from)
+           : dtype == TW_BFLOAT16 ? vec_load_bf16(from)
+                                  : vec_load_f16(from);
+}
+
+TW_INLINE void vec_store_as(void *to, tw_dtype dtype, vec x) {
+    if (dtype == TW_FLOAT32)
+        vec_store(to, x);
+    else if (dtype == TW_BFLOAT16)
+        vec_store_bf16(to, x);
+    else
+        vec_store_f16(to, x);
+}

@@ -1,0 +1,96 @@
+/* A software model of the matrix unit, for testing the tile kernels on any processor. Like the
+ * hardware, it traps on a tile that the thread has not configured or whose shape does not fit.
+ * Its state is per translation unit, so a kernel acquires the tiles in the file that uses them. */
+#pragma once
+
+/* A vector of pairs has two bfloat16 in each lane; "low" is the one at the lower address. */
+
+/* Rounds 32 floats: first[0], first[1], ..., second[15]. */
+static inline vec pairs_concatenate(vec first, vec second) {
+    uint16_t halves[2][LANES];
+    vec_store_bf16(halves[0], first);
+    vec_store_bf16(halves[1], second);
+    return vec_load(halves);
+}
+
+/* Rounds 32 floats: low[0], high[0], low[1], high[1], ... */
+static inline vec pairs_interleave(vec low, vec high) {
+    return (vec)(vec_round_bf16(low) | vec_round_bf16(high) << 16);
+}
+
+static inline vec pairs_widen(int half, vec pairs) {
+    return (vec)(half ? (uvec)pairs & 0xffff0000 : (uvec)pairs << 16);
+}
+
+/* The low (0) or high (1) element of each pair of `first`, then those of `second`. */
+static inline vec pairs_take(int half, vec first, vec second) {
+    return pairs_concatenate(pairs_widen(half, first), pairs_widen(half, second));
+}
+
+/* c + a.low b.low + a.high b.high */
+static inline vec pairs_dot(vec a, vec b, vec c) {
+    return c + pairs_widen(0, a) * pairs_widen(0, b) + pairs_widen(1, a) * pairs_widen(1, b);
+}
+
+static _Thread_local struct {
+    tile_config config;
+    uint32_t data[8][16][LANES];
+} tile_model;
+
+static inline void tile_model_require(bool condition) {
+    if (!condition)
+        __builtin_trap();
+}
+
+/* Only whole tiles are modelled. */
+static inline void tile_model_check(int tile) {
+    const tile_config *config = &tile_model.config;
+    tile_model_require(config->palette == 1 && tile < 8 && config->rows[tile] == 16 &&
+                       config->row_bytes[tile] == 64);
+}
+
+static inline void tiles_release(void) {
+    memset(&tile_model, 0, sizeof tile_model);
+}
+
+static inline void tiles_configure(const tile_config *config) {
+    for (int i = 0; i < 14; i++)
+        tile_model_require(!config->reserved[i]);
+    for (int tile = 8; tile < 16; tile++)
+        tile_model_require(!config->rows[tile] && !config->row_bytes[tile]);
+    tiles_release();
+    tile_model.config = *config;
+}
+
+static inline void tile_zero(int tile) {
+    tile_model_check(tile);
+    memset(tile_model.data[tile], 0, sizeof tile_model.data[tile]);
+}
+
+/* Rows are `stride` bytes apart. */
+static inline void tile_load(int tile, const void *from, int64_t stride) {
+    tile_model_check(tile);
+    for (int row = 0; row < 16; row++)
+        memcpy(tile_model.data[tile][row], (const char *)from + row * stride, 64);
+}
+
+static inline void tile_store(int tile, void *to, int64_t stride) {
+    tile_model_check(tile);
+    for (int row = 0; row < 16; row++)
+        memcpy((char *)to + row * stride, tile_model.data[tile][row], 64);
+}
+
+/* c[m][n] += the sum over p of pair a[m][p] dotted with pair b[p][n], in float32. */
+static inline void tile_dot(int c, int a, int b) {
+    tile_model_check(a);
+    tile_model_check(b);
+    tile_model_check(c);
+    tile_model_require(a != b && a != c && b != c);
+    for (int m = 0; m < 16; m++) {
+        vec sum = vec_load(tile_model.data[c][m]);
+        for (int p = 0; p < 16; p++)
+            sum = pairs_dot((vec)((uvec){0} + tile_model.data[a][m][p]),
+                            vec_load(tile_model.data[b][p]), sum);
+        vec_store(tile_model.data[c][m], sum);
+    }
+}

@@ -1,0 +1,120 @@
+#include "cpu/threads.h"
+
+#include <pthread.h>
+#include <stdlib.h>
+
+#include "common/error.h"
+#include "config.h"
+#include "cpu/cgroup.h"
+#include "cpu/float_mode.h"
+
+#if TW_HAVE_OPENMP
+#include <omp.h>
+
+/* libgomp's workers do not survive a fork, and the child would wait for them for ever. Retiring
+ * them first lets both processes start new ones. */
+static void retire_workers(void) {
+    omp_pause_resource_all(omp_pause_soft);
+}
+
+__attribute__((constructor)) static void prepare_for_fork(void) {
+    pthread_atfork(retire_workers, NULL, NULL);
+}
+
+/* Under OMP_PROC_BIND the runtime has narrowed this thread to one place; its team has them all. */
+static void add_openmp_places(tw_cpu_mask *mask) {
+    for (int place = 0; place < omp_get_num_places(); place++) {
+        int cpus[8 * sizeof *mask];
+        omp_get_place_proc_ids(place, cpus);
+        for (int i = 0; i < omp_get_place_num_procs(place); i++)
+            CPU_SET_S(cpus[i], sizeof *mask, mask->sets);
+    }
+}
+#endif
+
+static void cap_threads(tw_team *team, long limit, const char *reason) {
+    if (limit > 0 && limit < team->threads) {
+        team->threads = (int)limit;
+        team->reason = reason;
+    }
+}
+
+static void choose_thread_count(tw_team *team) {
+    const tw_topology *topology = &team->topology;
+    const char *requested = getenv("OMP_NUM_THREADS");
+    team->threads = topology->cores ? topology->cores : topology->cpus;
+    team->reason = topology->cores ? "the physical cores in the affinity mask"
+                                   : "the CPUs in the affinity mask";
+    cap_threads(team, tw_cgroup_cpu_quota(""), "the cgroup's CPU quota");
+    cap_threads(team, requested ? strtol(requested, NULL, 10) : 0, "OMP_NUM_THREADS");
+    cap_threads(team, TW_MAX_THREADS, "TW_MAX_THREADS");
+    cap_threads(team, !TW_HAVE_OPENMP, "built without OpenMP");
+}
+
+tw_status tw_team_init(tw_team *team, const tw_context_options *options) {
+    *team = (tw_team){.threads = options->threads,
+                      .reason = "asked for",
+                      .pinned = options->pin_threads};
+    if (options->threads < 0 || options->threads > TW_MAX_THREADS)
+        return TW_FAIL(options->threads < 0 ? TW_INVALID_ARGUMENT : TW_UNSUPPORTED,
+                       "threads: expected 1 to %d, or 0 for the default, got %d", TW_MAX_THREADS,
+                       options->threads);
+    if (options->threads > 1 && !TW_HAVE_OPENMP)
+        return TW_FAIL(TW_UNSUPPORTED, "threads: this library was built without OpenMP");
+    if (options->pin_threads && !TW_HAVE_HWLOC)
+        return TW_FAIL(TW_UNSUPPORTED, "pin_threads: this library was built without hwloc");
+
+    tw_cpu_mask allowed;
+    if (sched_getaffinity(0, sizeof allowed, allowed.sets) != 0)
+        return TW_FAIL(TW_DEVICE_ERROR, "context: cannot read the affinity mask");
+#if TW_HAVE_OPENMP
+    add_openmp_places(&allowed);
+#endif
+    TW_TRY(tw_topology_read(&allowed, &team->topology));
+    if (options->threads == 0)
+        choose_thread_count(team);
+    return TW_OK;
+}
+
+void tw_team_free(tw_team *team) {
+    tw_topology_free(&team->topology);
+}
+
+/* If the system refuses, the thread works where it is. */
+static void bind_thread(int cpu) {
+    tw_cpu_mask mask = {0};
+    CPU_SET_S(cpu, sizeof mask, mask.sets);
+    sched_setaffinity(0, sizeof mask, mask.sets);
+}
+
+static void run_as(const tw_team *team, int thread, tw_worker *worker, void *shared) {
+    static _Thread_local int bound_cpu = -1;
+    tw_cpu_mask callers_mask;
+    const bool release = team->pinned && thread == 0 &&
+                         sched_getaffinity(0, sizeof callers_mask, callers_mask.sets) == 0;
+    if (team->pinned) {
+        const int cpu = team->topology.places[thread % team->topology.cpus];
+        if (release || (thread > 0 && cpu != bound_cpu))
+            bind_thread(bound_cpu = cpu);
+    }
+
+    const tw_float_mode callers_mode = tw_get_float_mode();
+    tw_set_float_mode(TW_KERNEL_FLOAT_MODE);
+    worker(shared, thread);
+    tw_set_float_mode(callers_mode);
+
+    if (release)
+        sched_setaffinity(0, sizeof callers_mask, callers_mask.sets);
+}
+
+void tw_team_run(const tw_team *team, int64_t jobs, tw_worker *worker, void *shared) {
+    if (team->threads == 1 || jobs == 1) {
+        run_as(team, 0, worker, shared);
+        return;
+    }
+#if TW_HAVE_OPENMP
+    /* Always the whole team: libgomp ends the threads that a smaller region leaves out. */
+#pragma omp parallel num_threads(team->threads)
+    run_as(team, omp_get_thread_num(), worker, shared);
+#endif
+}

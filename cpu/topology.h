@@ -1,0 +1,22 @@
+/* The CPUs that this process may use, grouped into cores and NUMA nodes by hwloc. */
+#pragma once
+
+#include <sched.h>
+
+#include <tilewright/status.h>
+
+/* An affinity mask for as many CPUs as Linux supports; use it with the CPU_*_S macros. */
+typedef struct tw_cpu_mask {
+    cpu_set_t sets[8192 / CPU_SETSIZE];
+} tw_cpu_mask;
+
+typedef struct tw_topology {
+    int cpus;
+    int cores, numa_nodes; /* 0 without hwloc */
+    /* The CPUs in the order that threads take them: one of every core, node after node, before
+     * the second of any. NULL without hwloc. */
+    int *places;
+} tw_topology;
+
+tw_status tw_topology_read(const tw_cpu_mask *allowed, tw_topology *topology);
+void tw_topology_free(tw_topology *topology);

@@ -1,0 +1,8 @@
+/* Why an x86-64 extension cannot be used in this process, or NULL if it can. */
+#pragma once
+
+const char *tw_avx2_obstacle(void);
+const char *tw_avx512_obstacle(void);
+
+/* Also asks Linux for the process's permission to use the tiles. */
+const char *tw_amx_obstacle(void);

@@ -1,0 +1,55 @@
+/* A context: one device, the kernels chosen for it, its threads and its scratch memory. */
+#ifndef TILEWRIGHT_CONTEXT_H
+#define TILEWRIGHT_CONTEXT_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include "status.h"
+#include "tensor.h"
+
+#define TW_MAX_THREADS 1024
+
+typedef struct tw_context tw_context;
+
+typedef struct tw_context_options {
+    size_t size; /* sizeof(tw_context_options) */
+    tw_device device;
+    /* "amx", "avx512", "avx2" or "portable"; TW_UNSUPPORTED if it cannot run here.
+     * NULL: the best that can, and no better than the environment's TILEWRIGHT_ISA. */
+    const char *isa;
+    /* 0: the physical cores in the affinity mask, capped by the cgroup's CPU quota and by
+     * OMP_NUM_THREADS. With 1, ops run on the calling thread and OpenMP is not entered. */
+    int32_t threads;
+    /* Bind each thread to a core of its own. The calling thread is released when an op returns;
+     * OpenMP's workers stay bound. TW_UNSUPPORTED in a build without hwloc. */
+    bool pin_threads;
+} tw_context_options;
+
+/* The strings live as long as the context. */
+typedef struct tw_context_info {
+    size_t size; /* Set it to sizeof(tw_context_info) before the call. */
+    const char *isa;
+    const char *isa_reason;     /* Why this ISA and no better one. */
+    const char *available_isas; /* Those that can run here, best first, separated by spaces. */
+    const char *threads_reason;
+    const char *built_with;    /* The optional parts in this build, separated by spaces. */
+    const char *built_without; /* And those that are not. */
+    int32_t threads;
+    int32_t cpus;          /* Logical CPUs in the affinity mask. */
+    int32_t cores;         /* Physical cores among them; 0 without hwloc. */
+    int32_t numa_nodes;    /* NUMA nodes among them; 0 without hwloc. */
+    int64_t scratch_bytes; /* Held for reuse by later calls. */
+    bool pin_threads;
+} tw_context_info;
+
+/* `options` may be NULL. Sets *context to NULL on failure. */
+TW_API tw_status tw_context_create(const tw_context_options *options, tw_context **context);
+
+/* No call may be running on the context. NULL is ignored. */
+TW_API void tw_context_destroy(tw_context *context);
+
+TW_API tw_status tw_context_get_info(const tw_context *context, tw_context_info *info);
+
+#endif

@@ -1,0 +1,18 @@
+/* Tilewright: inference kernels for hybrid language models.
+ *
+ * Every op has the form `tw_status tw_<op>(tw_context *, const tw_<op>_args *)`.
+ * - An argument struct starts with its own size and only ever grows at the end. Zero is the
+ *   default in every other field, so write it as a designated initializer.
+ * - A call that does not return TW_OK has written nothing, and tw_last_error() says why.
+ * - Any number of threads may call at once, on one context or on several.
+ * - The same inputs on the same ISA give the same bits, whatever the thread count.
+ */
+#ifndef TILEWRIGHT_TILEWRIGHT_H
+#define TILEWRIGHT_TILEWRIGHT_H
+
+#include "context.h"
+#include "gdn.h"
+#include "status.h"
+#include "tensor.h"
+
+#endif

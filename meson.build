@@ -1,0 +1,93 @@
+project(
+  'tilewright',
+  'c',
+  version: '0.1.0',
+  license: 'MIT',
+  meson_version: '>=1.0',
+  default_options: ['c_std=c11', 'buildtype=release', 'b_ndebug=if-release', 'warning_level=2'],
+)
+
+cc = meson.get_compiler('c')
+add_project_arguments(
+  '-D_GNU_SOURCE',
+  '-fno-math-errno',
+  '-ffp-contract=off', # Only vec_fma fuses, so results do not depend on what was inlined where.
+  '-Wshadow',
+  '-Wmissing-prototypes',
+  '-Wno-missing-field-initializers', # Zero is the default in every struct.
+  language: 'c',
+)
+
+openmp = dependency('openmp', required: get_option('openmp'))
+hwloc = dependency('hwloc', version: '>=2.5', required: get_option('hwloc'))
+dependencies = [openmp, hwloc, dependency('threads'), cc.find_library('m')]
+
+config = configuration_data()
+built_with = []
+built_without = []
+foreach part, present : {
+  'openmp': openmp.found(),
+  'hwloc': hwloc.found(),
+  'emulation': get_option('emulation'),
+}
+  config.set10('TW_HAVE_' + part.to_upper(), present)
+  summary(part, present, bool_yn: true, section: 'Optional parts')
+  if present
+    built_with += part
+  else
+    built_without += part
+  endif
+endforeach
+config.set_quoted('TW_VERSION', meson.project_version())
+config.set_quoted('TW_BUILT_WITH', ' '.join(built_with))
+config.set_quoted('TW_BUILT_WITHOUT', ' '.join(built_without))
+configure_file(output: 'config.h', configuration: config)
+
+includes = include_directories('.', 'include')
+sources = files('common/context.c', 'common/error.c', 'common/gdn.c', 'common/tensor.c')
+subdir('cpu')
+
+core = static_library(
+  'core',
+  sources,
+  include_directories: includes,
+  dependencies: dependencies,
+  link_whole: kernel_libraries,
+  gnu_symbol_visibility: 'hidden',
+)
+
+if get_option('python_package')
+  python = import('python').find_installation(pure: false)
+  package_dir = python.get_install_dir() / 'tilewright'
+  install_subdir(
+    'python/tilewright',
+    install_dir: python.get_install_dir(),
+    exclude_directories: '__pycache__',
+  )
+  shared_library(
+    'tilewright',
+    link_whole: core,
+    dependencies: dependencies,
+    install: true,
+    install_dir: package_dir,
+  )
+else
+  library = both_libraries(
+    'tilewright',
+    link_whole: core,
+    dependencies: dependencies,
+    version: meson.project_version(),
+    soversion: '0',
+    install: true,
+  )
+  install_subdir('include/tilewright', install_dir: get_option('includedir'))
+  import('pkgconfig').generate(
+    library,
+    description: 'Inference kernels for hybrid language models',
+  )
+endif
+
+if get_option('development')
+  subdir('bench')
+  subdir('tests')
+endif

@@ -1,0 +1,45 @@
+"""Loads the C library and turns its statuses into exceptions."""
+
+import ctypes
+import os
+from importlib import resources
+from pathlib import Path
+
+FILE_NAME = "libtilewright.so"
+
+
+class UnsupportedError(ValueError):
+    """The call makes sense, but is past a limit of this build or machine."""
+
+
+def _locate() -> Path:
+    chosen = os.environ.get("TILEWRIGHT_LIBRARY")
+    if not chosen:
+        return Path(str(resources.files("tilewright") / FILE_NAME))
+    location = Path(chosen).absolute()
+    return location / FILE_NAME if location.is_dir() else location
+
+
+path = _locate()
+try:
+    library = ctypes.CDLL(str(path))
+except OSError as cause:
+    raise ImportError(
+        f"cannot load Tilewright's C library: {cause}. Install the package with pip, "
+        "or set TILEWRIGHT_LIBRARY to a Meson build folder."
+    ) from cause
+
+library.tw_last_error.restype = ctypes.c_char_p
+library.tw_version.restype = ctypes.c_char_p
+library.tw_context_destroy.restype = None
+
+_EXCEPTIONS = {1: ValueError, 2: UnsupportedError, 3: MemoryError, 4: RuntimeError}
+
+
+def error(status: int) -> Exception:
+    """The exception for a failure that this thread has just had."""
+    return _EXCEPTIONS[status](library.tw_last_error().decode(errors="replace"))
+
+
+def version() -> str:
+    return str(library.tw_version().decode())

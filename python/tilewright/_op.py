@@ -1,0 +1,78 @@
+"""What the wrappers of all ops share: the bound form, and checks of plain arguments."""
+
+import ctypes
+import functools
+import numbers
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any, Generic, ParamSpec
+
+from ._library import error
+
+Parameters = ParamSpec("Parameters")
+
+
+class Bound:
+    """An op with its arguments packed once. Each call runs it on what the arrays then hold, and
+    returns `out`. It keeps the arrays alive; they must not be resized or given other storage."""
+
+    __slots__ = ("_arguments", "_context", "_function", "_owners", "out")
+
+    def __init__(
+        self,
+        function: Callable[[ctypes.c_void_p, bytes], int],
+        context: ctypes.c_void_p,
+        arguments: bytes,
+        owners: list[object],
+        out: Any,
+    ) -> None:
+        self._function = function
+        self._context = context
+        self._arguments = arguments
+        self._owners = owners
+        self.out = out
+
+    def __call__(self) -> Any:
+        if status := self._function(self._context, self._arguments):
+            raise error(status)
+        return self.out
+
+
+class Op(Generic[Parameters]):
+    """Makes an op of the function that binds it: `op(...)` runs now, `op.bind(...)` later."""
+
+    def __init__(self, bind: Callable[Parameters, Bound]) -> None:
+        self.bind = bind
+        functools.update_wrapper(self, bind)
+
+    def __call__(self, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Any:
+        return self.bind(*args, **kwargs)()
+
+
+def choice(name: str, value: Any, codes: Mapping[Any, int]) -> int:
+    try:
+        return codes[value]
+    except (KeyError, TypeError):
+        expected = " or ".join(map(repr, codes))
+        raise ValueError(f"{name}: expected {expected}, got {value!r}") from None
+
+
+def integer(name: str, value: int, bits: int) -> int:
+    try:
+        value = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name}: expected an integer, got {type(value).__name__}") from None
+    if value.bit_length() >= bits:
+        raise ValueError(f"{name}: expected a {bits}-bit integer, got {value}")
+    return value
+
+
+def nonzero_float(name: str, value: float | None) -> float:
+    """For a float32 field in which C takes 0 to mean the default."""
+    if value is None:
+        return 0.0
+    if not isinstance(value, numbers.Real):
+        raise TypeError(f"{name}: expected a number, got {type(value).__name__}")
+    if not 1e-37 < abs(float(value)) < 1e38:
+        raise ValueError(f"{name}: expected a finite, nonzero float32, got {value}")
+    return value

@@ -1,0 +1,132 @@
+"""Contexts: a device, the kernels chosen for it, its threads and its scratch memory."""
+
+import ctypes
+import functools
+import weakref
+from dataclasses import dataclass
+
+from ._library import error, library
+from ._op import choice, integer
+
+_DEVICE_TYPES = {"cpu": 0, "cuda": 1}
+
+
+class _Options(ctypes.Structure):
+    _fields_ = (
+        ("size", ctypes.c_size_t),
+        ("device_type", ctypes.c_int32),
+        ("device_index", ctypes.c_int32),
+        ("isa", ctypes.c_char_p),
+        ("threads", ctypes.c_int32),
+        ("pin_threads", ctypes.c_bool),
+    )
+
+
+class _Info(ctypes.Structure):
+    _fields_ = (
+        ("size", ctypes.c_size_t),
+        ("isa", ctypes.c_char_p),
+        ("isa_reason", ctypes.c_char_p),
+        ("available_isas", ctypes.c_char_p),
+        ("threads_reason", ctypes.c_char_p),
+        ("built_with", ctypes.c_char_p),
+        ("built_without", ctypes.c_char_p),
+        ("threads", ctypes.c_int32),
+        ("cpus", ctypes.c_int32),
+        ("cores", ctypes.c_int32),
+        ("numa_nodes", ctypes.c_int32),
+        ("scratch_bytes", ctypes.c_int64),
+        ("pin_threads", ctypes.c_bool),
+    )
+
+
+@dataclass(frozen=True)
+class ContextInfo:
+    """What a context chose and why. `cores` and `numa_nodes` are None without hwloc."""
+
+    isa: str
+    isa_reason: str
+    available_isas: tuple[str, ...]
+    threads: int
+    threads_reason: str
+    pin_threads: bool
+    cpus: int
+    cores: int | None
+    numa_nodes: int | None
+    scratch_bytes: int
+    built_with: tuple[str, ...]
+    built_without: tuple[str, ...]
+
+
+class Context:
+    """Where and how ops run. Several threads may use one context at once.
+
+    `threads` defaults to the physical cores in the affinity mask, capped by the cgroup's quota and
+    OMP_NUM_THREADS. `isa` is "amx", "avx512", "avx2" or "portable", and defaults to the best that
+    can run and is no better than TILEWRIGHT_ISA. `pin_threads` binds each thread to a core.
+    """
+
+    def __init__(
+        self,
+        device: str = "cpu",
+        threads: int | None = None,
+        isa: str | None = None,
+        *,
+        pin_threads: bool = False,
+    ) -> None:
+        if not isinstance(isa, str | None):
+            raise TypeError(f"isa: expected a name, got {type(isa).__name__}")
+        options = _Options(
+            size=ctypes.sizeof(_Options),
+            device_type=choice("device", device, _DEVICE_TYPES),
+            isa=None if isa is None else isa.encode(),
+            threads=0 if threads is None else integer("threads", threads, bits=32),
+            pin_threads=pin_threads,
+        )
+        self._handle = ctypes.c_void_p()
+        if status := library.tw_context_create(ctypes.byref(options), ctypes.byref(self._handle)):
+            raise error(status)
+        # Bound calls hold the handle, so it is the handle's life that counts. At exit, a daemon
+        # thread may still be inside an op.
+        destroy = weakref.finalize(
+            self._handle, library.tw_context_destroy, ctypes.c_void_p(self._handle.value)
+        )
+        destroy.atexit = False
+
+    @property
+    def info(self) -> ContextInfo:
+        info = _Info(size=ctypes.sizeof(_Info))
+        if status := library.tw_context_get_info(self._handle, ctypes.byref(info)):
+            raise error(status)
+        return ContextInfo(
+            isa=info.isa.decode(),
+            isa_reason=info.isa_reason.decode(),
+            available_isas=tuple(info.available_isas.decode().split()),
+            threads=info.threads,
+            threads_reason=info.threads_reason.decode(),
+            pin_threads=info.pin_threads,
+            cpus=info.cpus,
+            cores=info.cores or None,
+            numa_nodes=info.numa_nodes or None,
+            scratch_bytes=info.scratch_bytes,
+            built_with=tuple(info.built_with.decode().split()),
+            built_without=tuple(info.built_without.decode().split()),
+        )
+
+    def __repr__(self) -> str:
+        info = self.info
+        return f"Context(threads={info.threads}, isa={info.isa!r})"
+
+
+@functools.cache
+def default_context() -> Context:
+    """The context of calls that name none, made on first use."""
+    return Context()
+
+
+def handle_of(context: Context | None) -> ctypes.c_void_p:
+    if context is None:
+        context = default_context()
+    elif not isinstance(context, Context):
+        raise TypeError(f"context: expected a Context, got {type(context).__name__}")
+    return context._handle
