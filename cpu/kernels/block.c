@@ -28,20 +28,26 @@ static extent copy_rows(const tw_block to, const tw_block from, extent all) {
 }
 
 /* `to` has dense rows and `from` dense columns. */
-static extent copy_transposing(const tw_block to, const tw_block from, extent all) {
+TW_INLINE extent copy_transposing_as(const tw_block to, tw_dtype to_dtype, const tw_block from, tw_dtype from_dtype, extent all) {
     const extent done = {all.rows / LANES * LANES, all.columns / LANES * LANES};
     for (int column = 0; column < done.columns; column += LANES)
         for (int row = 0; row < done.rows; row += LANES) {
             vec square[LANES];
             TW_UNROLL
             for (int i = 0; i < LANES; i++)
-                square[i] = vec_load_as(tw_block_at(&from, row, column + i), from.dtype);
+                square[i] = vec_load_as(tw_block_at(&from, row, column + i), from_dtype);
             vec_transpose(square);
             TW_UNROLL
             for (int i = 0; i < LANES; i++)
-                vec_store_as(tw_block_at(&to, row + i, column), to.dtype, square[i]);
+                vec_store_as(tw_block_at(&to, row + i, column), to_dtype, square[i]);
         }
     return done;
+}
+
+static extent copy_transposing(const tw_block to, const tw_block from, extent all) {
+    if (to.dtype == TW_FLOAT32 && from.dtype == TW_FLOAT32) /* States: worth a copy of their own. */
+        return copy_transposing_as(to, TW_FLOAT32, from, TW_FLOAT32, all);
+    return copy_transposing_as(to, to.dtype, from, from.dtype, all);
 }
 
 static void copy_elements(const tw_block to, const tw_block from, extent done, extent all) {

@@ -10,6 +10,9 @@ typedef struct tw_block {
     int rows, columns;
 } tw_block;
 
+/* Copying this clears the destination. */
+static const tw_block tw_empty_block = {.dtype = TW_FLOAT32};
+
 static inline char *tw_block_at(const tw_block *block, int64_t row, int64_t column) {
     return block->data + row * block->row_stride + column * block->column_stride;
 }

@@ -2,8 +2,9 @@
  * maths. Tokens past the end of a sequence have k = q = g = beta = 0, so they change nothing. */
 #pragma once
 
-#include "common/gdn.h"
 #include "cpu/kernels/elementary.h"
+#include "cpu/kernels/kernels.h"
+#include "cpu/kernels/lookahead.h"
 #include "cpu/kernels/product.h"
 
 enum {
@@ -11,19 +12,30 @@ enum {
     CHUNK_VECTORS = CHUNK / LANES,
     /* An odd number of cache lines, so that a column of rows spreads over all of L1's sets. */
     KEY_LD = TW_GDN_MAX_HEAD_DIM + 64 / sizeof(operand),
+    /* The calls of lookahead_fetch in prepare_keys and in prepare_head. */
+    KEY_FETCHES = 6,
+    HEAD_FETCHES = 3,
 };
 
-/* Shared by the value heads of one key head. */
+/* What the strips need of a chunk's keys and queries. */
 typedef struct key_terms {
     _Alignas(64) operand kq[2 * CHUNK][KEY_LD]; /* The rows of K and then of Q, as they came. */
-    operand kt_right[TW_GDN_MAX_HEAD_DIM * CHUNK];
-    operand kt_buffer[TW_GDN_MAX_HEAD_DIM * CHUNK];
-    float gram[2 * CHUNK][CHUNK]; /* K K^T and then Q K^T */
-    float rk[CHUNK], rq[CHUNK];
-    const operand *kt_left;
+    operand kt[TW_GDN_MAX_HEAD_DIM * CHUNK];    /* K^T */
 } key_terms;
 
-/* For one value head. */
+/* Live only while a chunk is prepared. */
+typedef struct chunk_workspace {
+    _Alignas(64) float gram[2 * CHUNK][CHUNK]; /* K K^T and then Q K^T */
+    float rk[CHUNK], rq[CHUNK], g[CHUNK];
+    union {
+        operand kt_right[TW_GDN_MAX_HEAD_DIM * CHUNK];
+        struct {
+            float minus_a[CHUNK][CHUNK], square[CHUNK][CHUNK];
+        };
+    };
+} chunk_workspace;
+
+/* And of its gates, for one value head. */
 typedef struct head_terms {
     _Alignas(64) operand inverse[CHUNK * CHUNK]; /* T */
     operand attention[CHUNK * CHUNK];            /* P */
@@ -35,31 +47,38 @@ typedef struct head_terms {
 } head_terms;
 
 /* `depth` is K rounded up to BLOCK. */
-static inline void prepare_keys(key_terms *keys, const tw_gdn_prefill_args *args, const tw_block *k,
-                                const tw_block *q, int depth) {
+static inline void prepare_keys(key_terms *keys, chunk_workspace *work,
+                                const tw_gdn_prefill_args *args, const tw_block *k,
+                                const tw_block *q, int depth, lookahead *ahead) {
     const tw_block k_rows = operand_block(keys->kq[0], KEY_LD, CHUNK, depth);
     const tw_block q_rows = operand_block(keys->kq[CHUNK], KEY_LD, CHUNK, depth);
+    lookahead_fetch(ahead);
     copy_block(&k_rows, k);
+    MARK(0);
+    lookahead_fetch(ahead);
+    const operand *kt = transpose_operand(keys->kt, work->kt_right, keys->kq[0], KEY_LD, depth);
+    MARK(1);
+    lookahead_fetch(ahead);
     copy_block(&q_rows, q);
     MARK(0);
-    pack_transposed(keys->kt_right, keys->kq[0], KEY_LD, depth);
-    keys->kt_left = as_left(keys->kt_buffer, keys->kt_right, depth);
-    MARK(1);
-    product(keys->gram[0], keys->kq[0], KEY_LD, keys->kt_right, 2 * CHUNK, CHUNK, depth);
+    lookahead_fetch(ahead);
+    if (args->l2norm)
+        for (int i = 0; i < CHUNK; i++)
+            work->rq[i] = sum_squares(keys->kq[CHUNK + i], depth);
+    MARK(3);
+    lookahead_fetch(ahead);
+    product(work->gram[0], keys->kq[0], KEY_LD, kt, 2 * CHUNK, CHUNK, depth);
     MARK(2);
+    lookahead_fetch(ahead);
 
-    if (args->l2norm) {
-        for (int i = 0; i < CHUNK; i++)
-            keys->rq[i] = sum_squares(keys->kq[CHUNK + i], depth);
-        for (int i = 0; i < CHUNK; i++)
-            keys->rk[i] = keys->gram[i][i];
-    }
+    for (int i = 0; i < CHUNK; i++)
+        work->rk[i] = work->gram[i][i];
     for (int i = 0; i < CHUNK; i += LANES) {
         const vec one = vec_splat(1);
-        const vec k_norm = args->l2norm ? vec_sqrt(vec_load(&keys->rk[i]) + 1e-6f) : one;
-        const vec q_norm = args->l2norm ? vec_sqrt(vec_load(&keys->rq[i]) + 1e-6f) : one;
-        vec_store(&keys->rk[i], 1.f / k_norm);
-        vec_store(&keys->rq[i], args->scale / q_norm);
+        const vec k_norm = args->l2norm ? vec_sqrt(vec_load(&work->rk[i]) + 1e-6f) : one;
+        const vec q_norm = args->l2norm ? vec_sqrt(vec_load(&work->rq[i]) + 1e-6f) : one;
+        vec_store(&work->rk[i], 1.f / k_norm);
+        vec_store(&work->rq[i], args->scale / q_norm);
     }
     MARK(3);
 }
@@ -76,8 +95,9 @@ static inline float head_parameter(const tw_tensor *tensor, int head) {
 }
 
 /* Reads a chunk's g and beta, and activates them if they are raw. */
-static inline void load_gates(float g[CHUNK], float beta[CHUNK], const tw_gdn_prefill_args *args,
+static inline void load_gates(head_terms *terms, chunk_workspace *work, const tw_gdn_prefill_args *args,
                               int head, const tw_block *g_column, const tw_block *beta_column) {
+    float *g = work->g, *beta = terms->beta;
     load_column(g, g_column);
     load_column(beta, beta_column);
     if (tw_given(&args->a_log)) {
@@ -129,14 +149,15 @@ static inline void round_square(operand *to, const float *from) {
         store_operands(&to[i], vec_load(&from[i]), vec_load(&from[i + LANES]));
 }
 
-/* head->beta is already loaded. */
-static inline void prepare_head(head_terms *head, const key_terms *keys, const float g[CHUNK]) {
+/* Follows prepare_keys and load_gates. */
+static inline void prepare_head(head_terms *head, chunk_workspace *work, lookahead *ahead) {
+    const float *g = work->g;
     _Alignas(64) float step[CHUNK], log_gamma[CHUNK], row_scale[CHUNK];
-    _Alignas(64) float minus_a[CHUNK][CHUNK], square[CHUNK][CHUNK];
 
+    lookahead_fetch(ahead);
     for (int i = 0; i < CHUNK; i += LANES) {
         vec_store(&step[i], vec_exp(vec_load(&g[i])));
-        vec_store(&row_scale[i], -vec_load(&head->beta[i]) * vec_load(&keys->rk[i]));
+        vec_store(&row_scale[i], -vec_load(&head->beta[i]) * vec_load(&work->rk[i]));
     }
 
     /* Row i of E is row i - 1 times exp(g_i), with rk_i joining on the diagonal. Products of
@@ -150,26 +171,46 @@ static inline void prepare_head(head_terms *head, const key_terms *keys, const f
         for (int part = 0; part < CHUNK_VECTORS; part++) {
             const int j = part * LANES;
             if (j > i) {
-                vec_store(&square[i][j], (vec){0});
+                vec_store(&work->square[i][j], (vec){0});
                 continue;
             }
-            e[part] = vec_select(vec_lane_mask(i - j), vec_load(&keys->rk[j]), e[part] * step[i]);
-            vec_store(&minus_a[i][j], e[part] * vec_load(&keys->gram[i][j]) * row_scale[i]);
-            vec_store(&square[i][j], e[part] * vec_load(&keys->gram[CHUNK + i][j]) * keys->rq[i]);
+            e[part] = vec_select(vec_lane_mask(i - j), vec_load(&work->rk[j]), e[part] * step[i]);
+            vec_store(&work->minus_a[i][j], e[part] * vec_load(&work->gram[i][j]) * row_scale[i]);
+            vec_store(&work->square[i][j], e[part] * vec_load(&work->gram[CHUNK + i][j]) * work->rq[i]);
         }
     }
-    round_square(head->attention, square[0]);
+    round_square(head->attention, work->square[0]);
     MARK(5);
-    invert_unit_lower(square, minus_a);
-    round_square(head->inverse, square[0]);
+    lookahead_fetch(ahead);
+    invert_unit_lower(work->square, work->minus_a);
+    lookahead_fetch(ahead);
+    round_square(head->inverse, work->square[0]);
 
     for (int part = 0; part < CHUNK_VECTORS; part++) {
         const int i = part * LANES;
         const vec gamma = vec_exp(vec_load(&log_gamma[i]));
         vec_store(&head->read_k[i], gamma * vec_load(&row_scale[i]));
-        vec_store(&head->read_q[i], gamma * vec_load(&keys->rq[i]));
+        vec_store(&head->read_q[i], gamma * vec_load(&work->rq[i]));
         vec_store(&head->write[i], e[part]);
         head->decay = gamma[LANES - 1];
     }
     MARK(6);
+}
+
+/* Spares most chunks their pass over the state to decay it. The true state is `owed` times the
+ * stored one: reads are multiplied by it and writes divided. The debt is paid at the last chunk,
+ * and before the stored state could grow out of range. */
+static inline void defer_decays(head_terms *terms, int chunks) {
+    float owed = 1;
+    for (head_terms *head = terms; head < terms + chunks; head++) {
+        const float before = owed, due = owed * head->decay;
+        const bool defer = due > 0x1p-40f && head + 1 < terms + chunks;
+        head->decay = defer ? 1 : due;
+        owed = defer ? due : 1;
+        for (int i = 0; i < CHUNK; i += LANES) {
+            vec_store(&head->read_k[i], vec_load(&head->read_k[i]) * before);
+            vec_store(&head->read_q[i], vec_load(&head->read_q[i]) * before);
+            vec_store(&head->write[i], vec_load(&head->write[i]) * (1 / owed));
+        }
+    }
 }

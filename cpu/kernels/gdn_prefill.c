@@ -12,33 +12,50 @@
  *     O = gamma rq (Q S^T) + P U
  *     S^T = gamma_last S^T + K^T (w U)
  *
- * The first three lines are gdn_chunk.h. Q and K enter products exactly as they came, with their
- * norms applied to the float32 results; S stays float32, and only copies of it are rounded.
+ * Q and K enter products exactly as they came, with their norms applied to the float32 results.
+ * S stays float32, and only copies of it are rounded. Scratch holds S^T in strips [K][STRIP],
+ * transposed on the way in and out, so that V and O keep their token-major layout.
  *
- * Scratch holds S^T in strips [K][STRIP], transposed once on the way in and once on the way out,
- * so that V and O keep their token-major layout.
+ * A head's state is larger than L1, and writing it back to L2 for every chunk would take longer
+ * than the products. So a span of chunks is prepared first (gdn_chunk.h); then each strip stays
+ * in L1 while those terms stream past it (gdn_strip.h).
  */
 #ifndef MARK
 #define MARK(i)
 #endif
-#include "common/integers.h"
-#include "cpu/kernels/gdn_chunk.h"
-#include "cpu/kernels/kernels.h"
-#include "cpu/kernels/lookahead.h"
+#include "cpu/kernels/gdn_strip.h"
 
-enum { STRIP = TW_GDN_STRIP, FETCHES_PER_STRIP = 8 };
+#ifndef X_SPAN
+#define X_SPAN 4
+#endif
+enum { SPAN_CHUNKS = X_SPAN, SPAN = SPAN_CHUNKS * CHUNK };
+
+/* The part of a job that lies in one value head. */
+typedef struct head_part {
+    int head;
+    tw_block g, beta; /* [tokens][1] */
+    head_terms terms[SPAN_CHUNKS];
+} head_part;
+
+typedef struct strip_part {
+    const head_part *head;
+    tw_block v, out; /* [tokens][STRIP] */
+    tw_block state;  /* S^T, [K][STRIP] */
+} strip_part;
 
 typedef struct gdn_scratch {
-    key_terms keys;
-    head_terms head;
-    _Alignas(64) operand state_right[TW_GDN_MAX_HEAD_DIM * STRIP];
-    float reads[2 * CHUNK][STRIP]; /* K S^T and then Q S^T */
-    float sums[CHUNK][STRIP];      /* U, later P U */
-    operand residual[CHUNK * STRIP], update[CHUNK * STRIP], weighted_update[CHUNK * STRIP];
-    operand staging[CHUNK * STRIP]; /* V or O, where the caller's rows are not operands */
+    const tw_gdn_job *job;
+    int depth; /* K rounded up to BLOCK */
+    int head_count;
+    tw_block k, q; /* [tokens][K] */
+    strip_part strips[TW_GDN_JOB_STRIPS];
+    head_part heads[TW_GDN_JOB_HEADS];
+    key_terms keys[SPAN_CHUNKS];
+    union {
+        chunk_workspace chunk_work;
+        strip_workspace strip_work;
+    };
     lookahead ahead;
-    int fetch_lines; /* How far each fetch moves the lookahead. */
-    int depth;       /* K rounded up to BLOCK */
     _Alignas(64) float state[]; /* [strips][depth][STRIP] */
 } gdn_scratch;
 
@@ -46,15 +63,6 @@ int64_t gdn_scratch_bytes_kernel(int key_dim, int strips) {
     return (int64_t)(sizeof(gdn_scratch) +
                      sizeof(float) * STRIP * strips * tw_round_up(key_dim, BLOCK));
 }
-
-/* The part of a job that lies in one value head. */
-typedef struct head_part {
-    int head;
-    tw_block g, beta;  /* [tokens][1] */
-    tw_block v, out;   /* [tokens][columns] */
-    tw_block state;    /* S^T, [K][columns] */
-    float *strips;     /* The same in scratch. */
-} head_part;
 
 /* The job's tokens of tensor[:, head]. */
 static tw_block token_rows(const tw_gdn_job *job, const tw_tensor *tensor, int head) {
@@ -81,215 +89,125 @@ static tw_block transposed_state(const tw_gdn_job *job, int head) {
     };
 }
 
-/* Returns how many parts the job has. */
-static int split_by_head(head_part parts[TW_GDN_JOB_STRIPS], const tw_gdn_job *job, gdn_scratch *s) {
+static void locate_parts(gdn_scratch *s, const tw_gdn_job *job) {
     const tw_gdn_prefill_args *args = &job->problem->args;
     const int strips_per_head = (int)tw_ceil_div(job->problem->value_dim, STRIP);
-    int count = 0;
-    for (int done = 0; done < job->strips; count++) {
-        const int strip = job->first_strip + done, first = strip % strips_per_head;
-        const int strips = (int)tw_min(strips_per_head - first, job->strips - done);
+    s->job = job;
+    s->depth = (int)tw_round_up(job->problem->key_dim, BLOCK);
+    s->k = token_rows(job, &args->k, job->key_head);
+    s->q = token_rows(job, &args->q, job->key_head);
+    s->head_count = 0;
+    for (int i = 0; i < job->strips; i++) {
+        const int strip = job->first_strip + i, column = strip % strips_per_head * STRIP;
         const int head = tw_gdn_value_head(job->problem, job->key_head, strip / strips_per_head);
-        const int column = first * STRIP, columns = strips * STRIP;
-        parts[count] = (head_part){
-            .head = head,
-            .g = token_rows(job, &args->g, head),
-            .beta = token_rows(job, &args->beta, head),
-            .v = tw_block_columns(token_rows(job, &args->v, head), column, columns),
-            .out = tw_block_columns(token_rows(job, &args->out, head), column, columns),
-            .strips = &s->state[done * s->depth * STRIP],
+        if (i == 0 || column == 0) {
+            head_part *part = &s->heads[s->head_count++];
+            part->head = head;
+            part->g = token_rows(job, &args->g, head);
+            part->beta = token_rows(job, &args->beta, head);
+        }
+        s->strips[i] = (strip_part){
+            .head = &s->heads[s->head_count - 1],
+            .v = tw_block_columns(token_rows(job, &args->v, head), column, STRIP),
+            .out = tw_block_columns(token_rows(job, &args->out, head), column, STRIP),
         };
         if (job->slot >= 0)
-            parts[count].state = tw_block_columns(transposed_state(job, head), column, columns);
-        done += strips;
+            s->strips[i].state = tw_block_columns(transposed_state(job, head), column, STRIP);
     }
-    return count;
 }
 
-typedef enum state_move { CLEAR_STATE, LOAD_STATE, STORE_STATE } state_move;
+static void look_ahead_to_chunk(gdn_scratch *s, int64_t token) {
+    if (token >= s->job->tokens)
+        return;
+    lookahead_add(&s->ahead, tw_block_rows(s->heads->beta, (int)token, CHUNK));
+    lookahead_add(&s->ahead, tw_block_rows(s->heads->g, (int)token, CHUNK));
+    lookahead_add(&s->ahead, tw_block_rows(s->q, (int)token, CHUNK));
+    lookahead_add(&s->ahead, tw_block_rows(s->k, (int)token, CHUNK));
+}
 
-static void move_state(const head_part *part, int depth, state_move move) {
-    for (int column = 0; column < part->state.columns; column += STRIP) {
-        const tw_block theirs = tw_block_columns(part->state, column, STRIP);
-        const tw_block ours =
-            tw_dense_block(&part->strips[column * depth], TW_FLOAT32, STRIP, depth, STRIP);
-        if (move == STORE_STATE)
-            copy_block(&theirs, &ours);
-        else if (move == LOAD_STATE)
-            copy_block(&ours, &theirs);
+static void look_ahead_to_strip(gdn_scratch *s, const strip_part *strip, int first) {
+#if !defined X_NOOUTFETCH && !defined X_NT
+    lookahead_add(&s->ahead, tw_block_rows(strip->out, first, SPAN));
+#endif
+    lookahead_add(&s->ahead, tw_block_rows(strip->v, first, SPAN));
+    if (first == 0)
+        lookahead_add(&s->ahead, strip->state);
+}
+
+/* Each chunk prefetches the next, and the last the first strip. */
+static void prepare_span(gdn_scratch *s, int first, int chunks) {
+    const tw_gdn_prefill_args *args = &s->job->problem->args;
+    for (int chunk = 0; chunk < chunks; chunk++) {
+        const int token = first + chunk * CHUNK;
+        lookahead_clear(&s->ahead);
+        if (chunk + 1 < chunks)
+            look_ahead_to_chunk(s, token + CHUNK);
         else
-            memset(ours.data, 0, sizeof(float) * STRIP * depth);
-    }
-}
+            look_ahead_to_strip(s, s->strips, first);
+        lookahead_spread(&s->ahead, KEY_FETCHES + HEAD_FETCHES * s->head_count);
 
-TW_INLINE void fetch_ahead(gdn_scratch *s) {
-#ifndef X_NOFETCH
-    lookahead_fetch(&s->ahead, s->fetch_lines);
-#endif
-}
-
-/* R = beta V + read_k (K S^T) */
-TW_INLINE void pack_residual(gdn_scratch *s, tw_block v) {
-    if (!holds_operands(&v, CHUNK, STRIP)) {
-        const tw_block staged = operand_block(s->staging, STRIP, CHUNK, STRIP), given = v;
-        copy_block(&staged, &given);
-        v = staged;
-    }
-    for (int i = 0; i < CHUNK; i += 2) {
-        TW_UNROLL
-        for (int j = 0; j < STRIP; j += LANES) {
-            vec r[2];
-            TW_UNROLL
-            for (int row = i; row < i + 2; row++) {
-                const char *value = tw_block_at(&v, row, 0) + j * sizeof(operand);
-                r[row - i] = vec_fma(vec_splat(s->head.read_k[row]), vec_load(&s->reads[row][j]),
-                                     s->head.beta[row] * vec_load_as(value, OPERAND_DTYPE));
-            }
-            pack_rows(s->residual, STRIP, i, j, r[0], r[1]);
+        const tw_block k = tw_block_rows(s->k, token, CHUNK), q = tw_block_rows(s->q, token, CHUNK);
+        prepare_keys(&s->keys[chunk], &s->chunk_work, args, &k, &q, s->depth, &s->ahead);
+        for (head_part *part = s->heads; part < s->heads + s->head_count; part++) {
+            const tw_block g = tw_block_rows(part->g, token, CHUNK);
+            const tw_block beta = tw_block_rows(part->beta, token, CHUNK);
+            load_gates(&part->terms[chunk], &s->chunk_work, args, part->head, &g, &beta);
+            MARK(4);
+            prepare_head(&part->terms[chunk], &s->chunk_work, &s->ahead);
         }
     }
+#ifndef X_EAGER
+    for (int i = 0; i < s->head_count; i++)
+        defer_decays(s->heads[i].terms, chunks);
+#endif
 }
 
-/* U, and w U */
-TW_INLINE void pack_updates(gdn_scratch *s) {
-    for (int i = 0; i < CHUNK; i += 2) {
-        TW_UNROLL
-        for (int j = 0; j < STRIP; j += LANES) {
-            const vec upper = vec_load(&s->sums[i][j]), lower = vec_load(&s->sums[i + 1][j]);
-            pack_rows(s->update, STRIP, i, j, upper, lower);
-            pack_rows(s->weighted_update, STRIP, i, j, upper * s->head.write[i],
-                      lower * s->head.write[i + 1]);
+/* Each strip prefetches the next, and the last the next span's first chunk. */
+static void advance_span(gdn_scratch *s, int first, int chunks) {
+    const tw_gdn_job *job = s->job;
+    const bool first_span = first == 0, last_span = job->tokens - first <= SPAN;
+    for (int i = 0; i < job->strips; i++) {
+        const strip_part *strip = &s->strips[i];
+        lookahead_clear(&s->ahead);
+        if (i + 1 < job->strips)
+            look_ahead_to_strip(s, strip + 1, first);
+        else
+            look_ahead_to_chunk(s, (int64_t)first + SPAN);
+        lookahead_spread(&s->ahead, STRIP_FETCHES * chunks);
+
+        /* With a single span the strips take turns in one buffer, which then never leaves L1. */
+        float *state = &s->state[first_span && last_span ? 0 : i * s->depth * STRIP];
+        const tw_block ours = tw_dense_block(state, TW_FLOAT32, STRIP, s->depth, STRIP);
+        if (first_span)
+            copy_block(&ours, job->has_state ? &strip->state : &tw_empty_block);
+        MARK(16);
+        for (int chunk = 0; chunk < chunks; chunk++) {
+            const tw_block v = tw_block_rows(strip->v, first + chunk * CHUNK, CHUNK);
+            const tw_block out = tw_block_rows(strip->out, first + chunk * CHUNK, CHUNK);
+            advance_strip(state, s->depth, &s->keys[chunk], &strip->head->terms[chunk], &v, &out,
+                          &s->strip_work, &s->ahead);
         }
+        if (last_span)
+            copy_block(&strip->state, &ours);
+        MARK(16);
     }
-}
-
-/* O = read_q (Q S^T) + P U */
-TW_INLINE void store_output(gdn_scratch *s, const tw_block *out) {
-    const bool direct = holds_operands(out, CHUNK, STRIP);
-    const tw_block to = direct ? *out : operand_block(s->staging, STRIP, CHUNK, STRIP);
-    for (int i = 0; i < CHUNK; i++) {
-        const vec scale = vec_splat(s->head.read_q[i]);
-        const float *read = s->reads[CHUNK + i], *within = s->sums[i];
-        TW_UNROLL
-        for (int j = 0; j < STRIP; j += 2 * LANES)
-            store_operands(
-                tw_block_at(&to, i, 0) + j * sizeof(operand),
-                vec_fma(scale, vec_load(&read[j]), vec_load(&within[j])),
-                vec_fma(scale, vec_load(&read[j + LANES]), vec_load(&within[j + LANES])));
-    }
-    if (!direct)
-        copy_block(out, &to);
-}
-
-/* Takes one strip of the state through the chunk. */
-static void advance_strip(gdn_scratch *s, float *state, const tw_block *v, const tw_block *out) {
-    const key_terms *keys = &s->keys;
-    const head_terms *head = &s->head;
-    const int depth = s->depth;
-
-    fetch_ahead(s);
-    const operand *old_state = recurrence_read(s->state_right, state, depth, STRIP, head->decay);
-    MARK(7);
-    fetch_ahead(s);
-    product(s->reads[0], keys->kq[0], KEY_LD, old_state, CHUNK, STRIP, depth);
-    MARK(8);
-    fetch_ahead(s);
-#if X_ORDER == 0
-    product(s->reads[CHUNK], keys->kq[CHUNK], KEY_LD, old_state, CHUNK, STRIP, depth);
-    MARK(9);
-    fetch_ahead(s);
-#endif
-    pack_residual(s, *v);
-    MARK(10);
-    fetch_ahead(s);
-    product_lower(s->sums[0], head->inverse, s->residual, STRIP);
-    MARK(11);
-#if X_ORDER == 1
-    fetch_ahead(s);
-    product(s->reads[CHUNK], keys->kq[CHUNK], KEY_LD, old_state, CHUNK, STRIP, depth);
-    MARK(9);
-#endif
-    fetch_ahead(s);
-    pack_updates(s);
-    MARK(12);
-    fetch_ahead(s);
-    product_lower(s->sums[0], head->attention, s->update, STRIP);
-    MARK(13);
-    recurrence_write(state, keys->kt_left, s->weighted_update, depth, STRIP, head->decay);
-    MARK(14);
-    fetch_ahead(s);
-    store_output(s, out);
-    MARK(15);
-}
-
-static void advance_head(gdn_scratch *s, const tw_gdn_prefill_args *args, const head_part *part,
-                         int token) {
-    const tw_block g_column = tw_block_rows(part->g, token, CHUNK);
-    const tw_block beta_column = tw_block_rows(part->beta, token, CHUNK);
-    _Alignas(64) float g[CHUNK];
-    load_gates(g, s->head.beta, args, part->head, &g_column, &beta_column);
-    MARK(4);
-    prepare_head(&s->head, &s->keys, g);
-
-    for (int column = 0; column < part->v.columns; column += STRIP) {
-        const tw_block v = tw_block_columns(tw_block_rows(part->v, token, CHUNK), column, STRIP);
-        const tw_block out =
-            tw_block_columns(tw_block_rows(part->out, token, CHUNK), column, STRIP);
-        advance_strip(s, &part->strips[column * s->depth], &v, &out);
-    }
-}
-
-/* Each chunk prefetches the whole of the next. */
-static void plan_lookahead(gdn_scratch *s, const tw_gdn_job *job, const tw_block *k,
-                           const tw_block *q, const head_part *parts, int count) {
-    s->ahead.count = 0;
-    lookahead_add(&s->ahead, k);
-    lookahead_add(&s->ahead, q);
-    lookahead_add(&s->ahead, &parts->g);
-    lookahead_add(&s->ahead, &parts->beta);
-    for (int i = 0; i < count; i++)
-        lookahead_add(&s->ahead, &parts[i].v);
-#ifndef X_NOOUTFETCH
-    for (int i = 0; i < count; i++)
-        lookahead_add(&s->ahead, &parts[i].out);
-#endif
-    s->fetch_lines = (int)tw_ceil_div(s->ahead.count * CHUNK, job->strips * FETCHES_PER_STRIP);
 }
 
 void gdn_prefill_kernel(const tw_gdn_job *job, void *scratch) {
-    const tw_gdn_prefill_args *args = &job->problem->args;
     gdn_scratch *s = scratch;
-    s->depth = (int)tw_round_up(job->problem->key_dim, BLOCK);
-    head_part parts[TW_GDN_JOB_STRIPS];
-    const int count = split_by_head(parts, job, s);
+    MARK(17);
+    locate_parts(s, job);
     if (job->slot < 0) {
-        for (int i = 0; i < count; i++)
-            copy_block(&parts[i].out, &(tw_block){.dtype = TW_FLOAT32});
+        for (int i = 0; i < job->strips; i++)
+            copy_block(&s->strips[i].out, &tw_empty_block);
         return;
     }
-
-    const tw_block k = token_rows(job, &args->k, job->key_head);
-    const tw_block q = token_rows(job, &args->q, job->key_head);
-    plan_lookahead(s, job, &k, &q, parts, count);
-    MARK(17);
-    for (int i = 0; i < count; i++)
-        move_state(&parts[i], s->depth, job->has_state ? LOAD_STATE : CLEAR_STATE);
-    MARK(16);
-
     product_begin();
-    for (int token = 0; token < job->tokens;) {
-        const tw_block k_chunk = tw_block_rows(k, token, CHUNK);
-        const tw_block q_chunk = tw_block_rows(q, token, CHUNK);
-        const int next = token + k_chunk.rows;
-        lookahead_aim(&s->ahead, next, (int)tw_min((int64_t)next + CHUNK, job->tokens));
-        prepare_keys(&s->keys, args, &k_chunk, &q_chunk, s->depth);
-        for (int i = 0; i < count; i++)
-            advance_head(s, args, &parts[i], token);
-        token = next;
+    for (int first = 0, tokens; first < job->tokens; first += tokens) {
+        tokens = (int)tw_min(SPAN, job->tokens - first);
+        const int chunks = (int)tw_ceil_div(tokens, CHUNK);
+        prepare_span(s, first, chunks);
+        advance_span(s, first, chunks);
     }
     product_end();
-
-    for (int i = 0; i < count; i++)
-        move_state(&parts[i], s->depth, STORE_STATE);
-    MARK(16);
 }

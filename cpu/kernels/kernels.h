@@ -8,8 +8,8 @@
  * The strips of a key head are numbered through all the value heads that read it. */
 enum { TW_GDN_STRIP = 32 };
 
-/* The most strips in a job, and so the most value heads. */
-enum { TW_GDN_JOB_STRIPS = 24 };
+/* The most that one job may touch, which bounds a thread's scratch. */
+enum { TW_GDN_JOB_HEADS = 4, TW_GDN_JOB_STRIPS = 16 };
 
 /* Some strips of one key head, through one whole sequence. */
 typedef struct tw_gdn_job {

@@ -1,52 +1,63 @@
-/* Prefetching rows that lie too far apart for the hardware to follow, a few lines at a time so
- * that the requests never fill the core's miss buffers and stall the work between them. */
+/* Prefetching into L2 the blocks that the next piece of work needs. Their rows lie too far apart
+ * for the hardware to follow. The requests go out in short bursts between the steps of the current
+ * piece, because a long burst fills the core's miss buffers and stalls it. */
 #pragma once
 
 #include "common/integers.h"
 #include "cpu/kernels/block.h"
 
-enum { CACHE_LINE = 64, LOOKAHEAD_LINES = 256 };
-
-/* Walks several blocks together, row by row. */
-typedef struct lookahead {
-    struct {
-        const char *first;
-        int64_t stride;
-    } lines[LOOKAHEAD_LINES]; /* One entry per cache line of a row. */
-    int count;
-    int row, line, end_row; /* The next line to fetch, and where to stop. */
-} lookahead;
-
-static inline void lookahead_add(lookahead *ahead, const tw_block *block) {
-    if (block->columns > 1 && !tw_block_has_dense_rows(block))
-        return;
-    const int64_t bytes = block->columns * tw_dtype_bytes(block->dtype);
-    for (int64_t offset = 0; offset < bytes && ahead->count < LOOKAHEAD_LINES;) {
-        const char *line = block->data + offset;
-        offset += CACHE_LINE - (int64_t)((uintptr_t)line % CACHE_LINE);
-        ahead->lines[ahead->count].first = line;
-        ahead->lines[ahead->count++].stride = block->row_stride;
-    }
-}
-
-static inline void lookahead_aim(lookahead *ahead, int first_row, int end_row) {
-    ahead->row = first_row;
-    ahead->line = 0;
-    ahead->end_row = end_row;
-}
-
-TW_INLINE void lookahead_fetch(lookahead *ahead, int lines) {
 #ifndef X_HINT
 #define X_HINT 2
 #endif
-    int row = ahead->row, line = ahead->line;
-    for (; lines > 0 && row < ahead->end_row; lines--) {
-        __builtin_prefetch(ahead->lines[line].first + row * ahead->lines[line].stride, 0, X_HINT);
-        if (++line == ahead->count) {
-            line = 0;
-            row++;
+enum { CACHE_LINE = 64, LOOKAHEAD_BLOCKS = 4 };
+
+typedef struct lookahead {
+    struct lookahead_rows {
+        uintptr_t next;
+        int64_t stride;
+        int rows, lines; /* Rows that are left, and cache lines in each. */
+    } blocks[LOOKAHEAD_BLOCKS];
+    int count;
+    int lines, burst; /* In all the blocks, and in one fetch. */
+} lookahead;
+
+static inline void lookahead_clear(lookahead *ahead) {
+    ahead->count = ahead->lines = 0;
+}
+
+/* Blocks are fetched last one first. One that is dense along neither axis is left out. */
+static inline void lookahead_add(lookahead *ahead, tw_block block) {
+    if (block.row_stride == tw_dtype_bytes(block.dtype))
+        block = tw_block_transposed(block);
+    if (block.rows <= 0 || block.columns <= 0 ||
+        (block.columns > 1 && !tw_block_has_dense_rows(&block)))
+        return;
+    const uintptr_t first = (uintptr_t)block.data;
+    const int64_t end = (int64_t)(first % CACHE_LINE) + block.columns * tw_dtype_bytes(block.dtype);
+    const int lines = (int)tw_ceil_div(end, CACHE_LINE);
+    ahead->blocks[ahead->count++] =
+        (struct lookahead_rows){first, block.row_stride, block.rows, lines};
+    ahead->lines += block.rows * lines;
+}
+
+/* Shares what was added among this many calls of lookahead_fetch. */
+static inline void lookahead_spread(lookahead *ahead, int fetches) {
+    ahead->burst = (ahead->lines + fetches - 1) / fetches;
+}
+
+TW_INLINE void lookahead_fetch(lookahead *ahead) {
+#ifdef X_NOFETCH
+    return;
+#endif
+    for (int budget = ahead->burst; budget > 0 && ahead->count > 0;) {
+        struct lookahead_rows *block = &ahead->blocks[ahead->count - 1];
+        uintptr_t row = block->next;
+        for (; budget > 0 && block->rows > 0; block->rows--, budget -= block->lines) {
+            for (int line = 0; line < block->lines; line++)
+                __builtin_prefetch((const char *)row + line * CACHE_LINE, 0, X_HINT);
+            row += (uintptr_t)block->stride;
         }
+        block->next = row;
+        ahead->count -= block->rows == 0;
     }
-    ahead->row = row;
-    ahead->line = line;
 }

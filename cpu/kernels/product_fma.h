@@ -74,16 +74,21 @@ TW_INLINE void pack_rows(operand *b, int n, int row, int column, vec upper, vec 
     vec_store(&b[(row + 1) * n + column], lower);
 }
 
-TW_INLINE void pack_transposed(operand *b, const operand *a, int lda, int depth) {
-    const tw_block to = tw_dense_block(b, TW_FLOAT32, BLOCK, depth, BLOCK);
-    const tw_block from =
-        tw_block_transposed(tw_dense_block((operand *)a, TW_FLOAT32, lda, BLOCK, depth));
-    copy_block(&to, &from);
-}
-
-TW_INLINE const operand *as_left(operand *buffer, const operand *b, int depth) {
-    (void)buffer, (void)depth;
-    return b;
+TW_INLINE const operand *transpose_operand(operand *left, operand *buffer, const operand *a,
+                                           int lda, int depth) {
+    (void)buffer;
+    for (int p = 0; p < depth; p += LANES)
+        for (int row = 0; row < BLOCK; row += LANES) {
+            vec square[LANES];
+            TW_UNROLL
+            for (int i = 0; i < LANES; i++)
+                square[i] = vec_load(&a[(row + i) * lda + p]);
+            vec_transpose(square);
+            TW_UNROLL
+            for (int i = 0; i < LANES; i++)
+                vec_store(&left[(p + i) * BLOCK + row], square[i]);
+        }
+    return left;
 }
 
 TW_INLINE float sum_squares(const operand *row, int depth) {

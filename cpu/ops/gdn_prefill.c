@@ -18,6 +18,7 @@ typedef struct gdn_plan {
     const tw_kernels *kernels;
     int threads;
     int strips_per_head, strips; /* Of a value head, and of a key head. */
+    int widest;                  /* The most strips in a job. */
     const tw_sequence *sequences;
     int count;
     int64_t live_tokens;
@@ -26,16 +27,20 @@ typedef struct gdn_plan {
     _Alignas(64) _Atomic int64_t next_job;
 } gdn_plan;
 
+/* Widths of more than a head are whole heads. A narrower job may lie in two. */
+static int next_width(const gdn_plan *plan, int width) {
+    return width > plan->strips_per_head ? width - plan->strips_per_head : width - 1;
+}
+
 /* The strips in each job of a sequence: the width that ends soonest on its share of the threads. */
 static int job_width(const gdn_plan *plan, const tw_sequence *sequence) {
-    const int widest = (int)tw_min(plan->strips, TW_GDN_JOB_STRIPS);
     if (sequence->slot < 0)
-        return widest;
+        return plan->widest;
     const int64_t threads =
         tw_ceil_div((int64_t)plan->threads * sequence->tokens, plan->live_tokens);
-    int best = widest;
+    int best = plan->widest;
     int64_t best_time = INT64_MAX;
-    for (int width = widest; width > 0; width--) {
+    for (int width = plan->widest; width > 0; width = next_width(plan, width)) {
         const int64_t jobs = plan->problem->key_heads * tw_ceil_div(plan->strips, width);
         const int64_t heads = tw_ceil_div(width, plan->strips_per_head);
         const int64_t time = tw_ceil_div(jobs, threads) *
@@ -93,10 +98,12 @@ tw_status tw_cpu_gdn_prefill(void *self, const tw_gdn_problem *problem) {
         .threads = cpu->team.threads,
         .strips_per_head = (int)tw_ceil_div(problem->value_dim, TW_GDN_STRIP),
     };
-    plan.strips = plan.strips_per_head * (problem->value_heads / problem->key_heads);
-    const int widest = (int)tw_min(plan.strips, TW_GDN_JOB_STRIPS);
+    const int group = problem->value_heads / problem->key_heads;
+    plan.strips = plan.strips_per_head * group;
+    plan.widest = plan.strips_per_head * (int)tw_min(tw_min(group, TW_GDN_JOB_HEADS),
+                                                     TW_GDN_JOB_STRIPS / plan.strips_per_head);
     plan.thread_scratch_bytes =
-        tw_round_up(plan.kernels->gdn_scratch_bytes(problem->key_dim, widest), PAGE);
+        tw_round_up(plan.kernels->gdn_scratch_bytes(problem->key_dim, plan.widest), PAGE);
 
     const int64_t list_offset = plan.threads * plan.thread_scratch_bytes;
     const int64_t list_bytes = (problem->batch.sequences + 1) * (int64_t)sizeof(tw_sequence);

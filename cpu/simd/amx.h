@@ -20,6 +20,10 @@ TW_INLINE void tiles_release(void) {
     __asm__ volatile("tileloadd (%0,%1,1), %%tmm" #tile ::"r"(from), "r"((int64_t)(stride))        \
                      : "memory")
 
+#define tile_stream(tile, from, stride)                                                            \
+    __asm__ volatile("tileloaddt1 (%0,%1,1), %%tmm" #tile ::"r"(from), "r"((int64_t)(stride))      \
+                     : "memory")
+
 #define tile_store(tile, to, stride)                                                               \
     __asm__ volatile("tilestored %%tmm" #tile ", (%0,%1,1)" ::"r"(to), "r"((int64_t)(stride))      \
                      : "memory")

@@ -74,6 +74,11 @@ static inline void tile_load(int tile, const void *from, int64_t stride) {
         memcpy(tile_model.data[tile][row], (const char *)from + row * stride, 64);
 }
 
+/* The same, with a hint that the rows should not displace anything in L1. */
+static inline void tile_stream(int tile, const void *from, int64_t stride) {
+    tile_load(tile, from, stride);
+}
+
 static inline void tile_store(int tile, void *to, int64_t stride) {
     tile_model_check(tile);
     for (int row = 0; row < 16; row++)

@@ -1,0 +1,110 @@
+/* One strip of the state through one chunk: the last four lines of the maths in gdn_prefill.c. */
+#pragma once
+
+#include "cpu/kernels/gdn_chunk.h"
+
+enum { STRIP = TW_GDN_STRIP, STRIP_FETCHES = 7 };
+
+/* This and the strip have to stay in L1 together, so the later buffers take the place of the
+ * rounded state once both products with it are done. */
+typedef struct strip_workspace {
+    _Alignas(64) float sums[CHUNK][STRIP]; /* K S^T, then U, then P U */
+    union {
+        operand rounded_state[TW_GDN_MAX_HEAD_DIM * STRIP];
+        struct {
+            float q_reads[CHUNK][STRIP];            /* Q S^T */
+            operand update[CHUNK * STRIP];          /* R, then U */
+            operand weighted_update[CHUNK * STRIP]; /* w U */
+            operand staging[CHUNK * STRIP]; /* V or O, where the caller's rows are not operands */
+        };
+    };
+} strip_workspace;
+
+/* R = beta V + read_k (K S^T) */
+TW_INLINE void pack_residual(strip_workspace *work, const head_terms *head, const tw_block *given) {
+    const bool direct = holds_operands(given, CHUNK, STRIP);
+    const tw_block staged = operand_block(work->staging, STRIP, CHUNK, STRIP);
+    const tw_block v = direct ? *given : staged;
+    if (!direct)
+        copy_block(&staged, given);
+    for (int i = 0; i < CHUNK; i += 2) {
+        TW_UNROLL
+        for (int j = 0; j < STRIP; j += LANES) {
+            vec r[2];
+            TW_UNROLL
+            for (int row = i; row < i + 2; row++) {
+                const char *value = tw_block_at(&v, row, 0) + j * sizeof(operand);
+                r[row - i] = vec_fma(vec_splat(head->read_k[row]), vec_load(&work->sums[row][j]),
+                                     head->beta[row] * vec_load_as(value, OPERAND_DTYPE));
+            }
+            pack_rows(work->update, STRIP, i, j, r[0], r[1]);
+        }
+    }
+}
+
+/* U, and w U */
+TW_INLINE void pack_updates(strip_workspace *work, const head_terms *head) {
+    for (int i = 0; i < CHUNK; i += 2) {
+        TW_UNROLL
+        for (int j = 0; j < STRIP; j += LANES) {
+            const vec upper = vec_load(&work->sums[i][j]), lower = vec_load(&work->sums[i + 1][j]);
+            pack_rows(work->update, STRIP, i, j, upper, lower);
+            pack_rows(work->weighted_update, STRIP, i, j, upper * head->write[i],
+                      lower * head->write[i + 1]);
+        }
+    }
+}
+
+/* O = read_q (Q S^T) + P U */
+TW_INLINE void store_output(strip_workspace *work, const head_terms *head, const tw_block *given) {
+    const bool direct = holds_operands(given, CHUNK, STRIP);
+    const tw_block staged = operand_block(work->staging, STRIP, CHUNK, STRIP);
+    const tw_block out = direct ? *given : staged;
+    for (int i = 0; i < CHUNK; i++) {
+        const vec scale = vec_splat(head->read_q[i]);
+        const float *read = work->q_reads[i], *within = work->sums[i];
+        TW_UNROLL
+        for (int j = 0; j < STRIP; j += 2 * LANES) {
+#ifdef X_NT
+            if (direct) { _mm512_stream_ps((void *)tw_block_at(&out, i, 0), pairs_concatenate(vec_fma(scale, vec_load(&read[j]), vec_load(&within[j])), vec_fma(scale, vec_load(&read[j + LANES]), vec_load(&within[j + LANES])))); continue; }
+#endif
+            store_operands(
+                tw_block_at(&out, i, 0) + j * sizeof(operand),
+                vec_fma(scale, vec_load(&read[j]), vec_load(&within[j])),
+                vec_fma(scale, vec_load(&read[j + LANES]), vec_load(&within[j + LANES])));
+        }
+    }
+    if (!direct)
+        copy_block(given, &staged);
+}
+
+/* `state` is [depth][STRIP]. Makes STRIP_FETCHES fetches. */
+static inline void advance_strip(float *state, int depth, const key_terms *keys,
+                                 const head_terms *head, const tw_block *v, const tw_block *out,
+                                 strip_workspace *work, lookahead *ahead) {
+    lookahead_fetch(ahead);
+    const operand *old = recurrence_read(work->rounded_state, state, depth, STRIP, head->decay);
+    MARK(7);
+    lookahead_fetch(ahead);
+    product(work->sums[0], keys->kq[0], KEY_LD, old, CHUNK, STRIP, depth);
+    MARK(8);
+    lookahead_fetch(ahead);
+    product(work->q_reads[0], keys->kq[CHUNK], KEY_LD, old, CHUNK, STRIP, depth);
+    MARK(9);
+    lookahead_fetch(ahead);
+    pack_residual(work, head, v);
+    MARK(10);
+    product_lower(work->sums[0], head->inverse, work->update, STRIP);
+    MARK(11);
+    lookahead_fetch(ahead);
+    pack_updates(work, head);
+    MARK(12);
+    product_lower(work->sums[0], head->attention, work->update, STRIP);
+    MARK(13);
+    lookahead_fetch(ahead);
+    recurrence_write(state, keys->kt, work->weighted_update, depth, STRIP, head->decay);
+    MARK(14);
+    lookahead_fetch(ahead);
+    store_output(work, head, out);
+    MARK(15);
+}
