@@ -71,7 +71,7 @@ def nonzero_float(name: str, value: float | None) -> float:
     """For a float32 field in which C takes 0 to mean the default."""
     if value is None:
         return 0.0
-    if not isinstance(value, numbers.Real):
+    if not isinstance(value, (float, numbers.Real)):
         raise TypeError(f"{name}: expected a number, got {type(value).__name__}")
     if not 1e-37 < abs(float(value)) < 1e38:
         raise ValueError(f"{name}: expected a finite, nonzero float32, got {value}")

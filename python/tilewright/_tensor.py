@@ -26,6 +26,7 @@ _NUMPY_DTYPES = {name: np.dtype(getattr(ml_dtypes, name, name)) for name in _DTY
 # NumPy's ABI puts the data pointer right after the object header (PyArray_DATA). Reading it there
 # is five times as fast as `array.ctypes.data`, which would be half of a call's overhead.
 _DATA_OFFSET = object.__basicsize__
+_pointer_at = (ctypes.c_char * _POINTER.size).from_address
 _CACHE_LINE = 64
 
 
@@ -58,7 +59,7 @@ def pack(name: str, array: Array, owners: list[object], written: bool = False) -
     if isinstance(array, np.ndarray):
         if written and not array.flags.writeable:
             raise ValueError(f"{name}: is written, but the array is read-only")
-        pointer = ctypes.string_at(id(array) + _DATA_OFFSET, _POINTER.size)
+        pointer = _pointer_at(id(array) + _DATA_OFFSET).raw
         return pointer + _layout(name, array.dtype, array.shape, array.strides)
     if _is_torch(array):
         if not array.is_cpu:
@@ -80,7 +81,7 @@ def pack(name: str, array: Array, owners: list[object], written: bool = False) -
 
 def pack_indices(name: str, indices: Array, owners: list[object]) -> bytes:
     """As `pack`, but a list or tuple will do too."""
-    if isinstance(indices, list | tuple):
+    if isinstance(indices, (list, tuple)):
         indices = np.array(indices, dtype=None if indices else np.int64)
     return pack(name, indices, owners)
 
@@ -88,7 +89,7 @@ def pack_indices(name: str, indices: Array, owners: list[object]) -> bytes:
 def _aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     """Starts on a cache line, so that threads which write neighbouring heads share none."""
     buffer = np.empty(math.prod(shape) * dtype.itemsize + _CACHE_LINE, np.uint8)
-    address = ctypes.c_size_t.from_address(id(buffer) + _DATA_OFFSET).value
+    (address,) = _POINTER.unpack(_pointer_at(id(buffer) + _DATA_OFFSET))
     return np.ndarray(shape, dtype, buffer, -address % _CACHE_LINE)
 
 

@@ -1,0 +1,1 @@
+"""The benchmark and the demo. Run them with `make bench` and `make demo`."""

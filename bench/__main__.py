@@ -1,0 +1,126 @@
+"""Times Tilewright beside its peers and the machine's ceilings."""
+
+import argparse
+import dataclasses
+import itertools
+import json
+import re
+from importlib.metadata import version
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import tilewright as tw
+
+from . import ceilings, gdn_prefill, report
+from .harness import Result, Settings, progress, reuse_heap
+
+OPS = [gdn_prefill]  # Each has results(settings) and figures(settings).
+PEER_PACKAGES = {
+    "sglang": ["torch"],
+    "onnxruntime": ["onnxruntime", "onnx"],
+    "transformers": ["transformers", "torch"],
+}
+
+
+def parse_arguments() -> argparse.Namespace:
+    info = tw.default_context().info
+    native = [isa for isa in info.available_isas if not isa.endswith("-emulated")]
+    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
+    add = parser.add_argument
+    add("--isa", nargs="+", choices=native, default=[info.isa])
+    add("--threads", nargs="+", type=int, default=sorted({1, info.threads}))
+    add("--peers", nargs="*", choices=list(PEER_PACKAGES), help="default: those installed")
+    add("--sglang", type=Path, help="a library that registers torch.ops.sgl_kernel")
+    add("--only", nargs="+", default=[], metavar="TEXT", help="cases that contain any of these")
+    add("--rounds", type=int, default=9)
+    add("--json", type=Path, help="write every timing here")
+    add("--load", type=Path, help="report on this JSON file instead of measuring")
+    add("--chart", type=Path, help="draw the speed-up over the first peer, as SVG or PNG")
+    arguments = parser.parse_args()
+
+    missing = {
+        peer: [name for name in names if not find_spec(name)]
+        for peer, names in PEER_PACKAGES.items()
+    }
+    if not arguments.sglang:
+        missing["sglang"].append("--sglang")
+    elif not arguments.sglang.is_file():
+        parser.error(f"--sglang: {arguments.sglang} is not a file")
+    for peer, needs in missing.items():
+        if needs and peer in (arguments.peers or []):
+            parser.error(f"{peer} needs {' and '.join(needs)}")
+        if needs and arguments.peers is None and not arguments.load:
+            progress(f"leaving out {peer}, which needs {' and '.join(needs)}")
+    if arguments.peers is None:
+        arguments.peers = [peer for peer, needs in missing.items() if not needs]
+    if arguments.rounds < 2 or min(arguments.threads) < 1:
+        parser.error("--rounds must be at least 2, and --threads at least 1")
+    for path in filter(None, (arguments.json, arguments.chart)):
+        if not path.parent.is_dir():
+            parser.error(f"{path.parent} is not a folder")
+    return arguments
+
+
+def processor() -> str:
+    text = Path("/proc/cpuinfo").read_text()
+    fields = (re.search(rf"^{key}\s*: (.*)", text, re.M) for key in ("model name", "model"))
+    return ", model ".join(found[1] for found in fields if found)
+
+
+def measure(settings: Settings) -> dict[str, Any]:
+    reuse_heap()
+    packages = {name for peer in settings.peers for name in PEER_PACKAGES[peer]}
+    record: dict[str, Any] = {
+        "processor": processor(),
+        "versions": {"tilewright": tw.__version__} | {name: version(name) for name in packages},
+        "figures": {},
+        "results": [],
+    }
+    for isa, threads in itertools.product(settings.isas, settings.threads):
+        limits = ceilings.measure(isa, threads)
+        label = f"ceiling, {isa}, threads={threads}"
+        record["figures"][f"{label}: GFLOP/s"] = limits.flops / 1e9
+        record["figures"][f"{label}: GB/s read"] = limits.bytes_per_second / 1e9
+        progress(f"{label}: measured")
+    for op in OPS:
+        for result in op.results(settings):
+            progress("  ".join([result.op, *report.cells(result, settings.peers)]))
+            record["results"].append(dataclasses.asdict(result))
+        for label, value in op.figures(settings):
+            progress(f"{label}: {value:.4g}")
+            record["figures"][label] = value
+    return record
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    if arguments.load:
+        record = json.loads(arguments.load.read_text())
+    else:
+        if "sglang" in arguments.peers:
+            import torch
+
+            torch.ops.load_library(str(arguments.sglang))
+        record = measure(
+            Settings(
+                arguments.isa, arguments.threads, arguments.peers, arguments.rounds, arguments.only
+            )
+        )
+    if arguments.json:
+        arguments.json.write_text(json.dumps(record, indent=1))
+
+    results = [Result(**fields) for fields in record["results"]]
+    print(record["processor"], end="\n\n")
+    if results:
+        print(report.table(results), end="\n\n")
+    for label, value in record["figures"].items():
+        print(f"{label}: {value:.5g}")
+    if arguments.chart:
+        if not any(len(result.seconds) > 1 for result in results):
+            raise SystemExit("--chart: no case was run beside a peer")
+        report.chart(results, f"{results[0].op} on {record['processor']}", arguments.chart)
+
+
+if __name__ == "__main__":
+    main()

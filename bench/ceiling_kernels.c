@@ -1,0 +1,61 @@
+/* The ceiling loops of one ISA. */
+#include "bench/ceilings.h"
+#include "cpu/simd/simd.h"
+
+TW_API ceiling_loop TW_PER_ISA(ceiling_compute), TW_PER_ISA(ceiling_read);
+
+enum { STEPS = 4096 };
+
+static void keep(vec x) {
+    volatile float sink = vec_sum(x);
+    (void)sink;
+}
+
+/* Products from registers alone, on enough accumulators to hide the latency. */
+double TW_PER_ISA(ceiling_compute)(char *data, int64_t bytes) {
+    (void)bytes;
+#if TW_TILES
+    tiles_acquire();
+    tile_load(4, data, 64);
+    tile_load(5, data + 1024, 64);
+    tile_load(6, data + 2048, 64);
+    tile_load(7, data + 3072, 64);
+    for (int step = 0; step < STEPS; step++) {
+        tile_dot(0, 4, 6);
+        tile_dot(1, 4, 7);
+        tile_dot(2, 5, 6);
+        tile_dot(3, 5, 7);
+    }
+    tiles_release();
+    return 2.0 * STEPS * 32 * 32 * 32;
+#else
+    enum { SUMS = 12 };
+    const vec half = vec_splat(0.5f), term = vec_load(data);
+    vec sums[SUMS], total = {0};
+    for (int i = 0; i < SUMS; i++)
+        sums[i] = vec_load(data + i * sizeof(vec));
+    for (int step = 0; step < STEPS; step++) {
+        TW_UNROLL
+        for (int i = 0; i < SUMS; i++)
+            sums[i] = vec_fma(sums[i], half, term);
+    }
+    for (int i = 0; i < SUMS; i++)
+        total += sums[i];
+    keep(total);
+    return 2.0 * STEPS * SUMS * LANES;
+#endif
+}
+
+/* Several streams keep more requests in flight than one. */
+double TW_PER_ISA(ceiling_read)(char *data, int64_t bytes) {
+    enum { STREAMS = 4 };
+    const int64_t length = bytes / STREAMS;
+    uvec bits = {0};
+    for (int64_t at = 0; at < length; at += sizeof bits) {
+        TW_UNROLL
+        for (int stream = 0; stream < STREAMS; stream++)
+            bits ^= (uvec)vec_load(data + stream * length + at);
+    }
+    keep((vec)bits);
+    return (double)bytes;
+}

@@ -1,0 +1,47 @@
+"""This machine's limits: arithmetic from registers, and reading from memory."""
+
+import ctypes
+import functools
+from dataclasses import dataclass
+
+import ml_dtypes
+import numpy as np
+
+import tilewright as tw
+from tilewright import _library
+
+from .harness import COLD_BYTES
+
+
+@dataclass(frozen=True)
+class Ceilings:
+    flops: float
+    bytes_per_second: float
+
+    def floor(self, flops: float, moved_bytes: float) -> float:
+        """The least time that this much work can take."""
+        return max(flops / self.flops, moved_bytes / self.bytes_per_second)
+
+
+@functools.cache
+def measure(isa: str, threads: int) -> Ceilings:
+    """The best of several short runs of each loop."""
+    if isa.endswith("-emulated"):
+        raise ValueError(f"isa: {isa} is for tests, and its speed means nothing")
+    module = ctypes.CDLL(str(_library.path.parent / "bench" / "libceilings.so"))
+    module.ceiling_rate.restype = ctypes.c_double
+    context = tw.Context(threads=threads, isa=isa)
+    noise = np.random.default_rng(0).standard_normal(1 << 19).astype(ml_dtypes.bfloat16)
+    data = np.tile(noise, max(2 * COLD_BYTES // noise.nbytes, 2 * threads))
+
+    def best(loop: str, seconds: float, runs: int) -> float:
+        arguments = (
+            context._handle,
+            module[f"ceiling_{loop}_{isa}"],
+            ctypes.c_void_p(data.ctypes.data),
+            ctypes.c_int64(data.nbytes),
+            ctypes.c_double(seconds),
+        )
+        return max(float(module.ceiling_rate(*arguments)) for _ in range(runs))
+
+    return Ceilings(best("compute", 0.02, 12), best("read", 0.15, 3))

@@ -1,0 +1,98 @@
+"""Times several implementations of one job against each other. It knows no op."""
+
+import ctypes
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+COLD_BYTES = 400 << 20  # More than any last-level cache here holds.
+OURS = "tilewright"
+_TURN_SECONDS = 0.01
+_IDLE_SECONDS = 0.03
+
+
+@dataclass(frozen=True)
+class Settings:
+    isas: list[str]
+    threads: list[int]
+    peers: list[str]
+    rounds: int
+    only: list[str]
+
+    def wants(self, case: str) -> bool:
+        return not self.only or any(word in case for word in self.only)
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    run: Callable[[], object]
+    error: float  # Against float64, on the inputs that `run` uses.
+
+
+@dataclass
+class Result:
+    op: str
+    case: str
+    isa: str
+    threads: int
+    flops: float
+    floor_seconds: float
+    seconds: dict[str, list[float]]  # Per contender, one figure for each round.
+    errors: dict[str, float] = field(default_factory=dict)
+
+    def median(self, name: str = OURS) -> float:
+        return statistics.median(self.seconds[name])
+
+    def speedup(self, peer: str) -> tuple[float, float, float]:
+        """The lower quartile, median and upper quartile of the ratios within rounds."""
+        pairs = zip(self.seconds[peer], self.seconds[OURS], strict=True)
+        low, middle, high = statistics.quantiles(
+            [theirs / ours for theirs, ours in pairs], method="inclusive"
+        )
+        return low, middle, high
+
+
+def reuse_heap() -> None:
+    """Has glibc keep freed memory, so that no contender pays page faults for its temporaries."""
+    trim_threshold, mmap_max = -1, -4
+    libc = ctypes.CDLL(None)
+    libc.mallopt(mmap_max, 0)
+    libc.mallopt(trim_threshold, -1)
+
+
+def progress(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+def _seconds(run: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    run()
+    return time.perf_counter() - start
+
+
+def _turn(run: Callable[[], object]) -> float:
+    """The median of one contender's calls, after the previous one's threads have gone idle.
+    The first call wakes the threads, and counts only if it is long enough for that not to matter."""
+    time.sleep(_IDLE_SECONDS)
+    first = _seconds(run)
+    if first > 10 * _TURN_SECONDS:
+        return first
+    times: list[float] = []
+    while sum(times) < _TURN_SECONDS:
+        times.append(_seconds(run))
+    return statistics.median(times)
+
+
+def race(contenders: list[Contender], rounds: int, bound: float) -> dict[str, list[float]]:
+    """Gives every contender a turn in each round, so that all meet the same drift."""
+    for contender in contenders:
+        if not contender.error < bound:
+            raise RuntimeError(f"{contender.name} is wrong: error {contender.error:.2g}")
+    seconds: dict[str, list[float]] = {contender.name: [] for contender in contenders}
+    for number in range(rounds):
+        for contender in reversed(contenders) if number % 2 else contenders:
+            seconds[contender.name].append(_turn(contender.run))
+    return seconds

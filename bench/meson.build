@@ -1,0 +1,20 @@
+ceiling_kernels = []
+foreach name, arguments : isa_arguments
+  if not name.endswith('_emulated')
+    ceiling_kernels += static_library(
+      'ceilings_' + name,
+      'ceiling_kernels.c',
+      c_args: arguments,
+      include_directories: includes,
+    )
+  endif
+endforeach
+
+shared_module(
+  'ceilings',
+  'ceilings.c',
+  include_directories: includes,
+  dependencies: dependencies,
+  link_whole: ceiling_kernels,
+  link_with: core,
+)

@@ -1,0 +1,73 @@
+"""Results as a Markdown table and as a chart."""
+
+from pathlib import Path
+
+from .harness import OURS, Result
+
+
+def _peers(results: list[Result]) -> list[str]:
+    return list(dict.fromkeys(name for r in results for name in r.seconds if name != OURS))
+
+
+def cells(result: Result, peers: list[str]) -> list[str]:
+    row = [
+        result.case,
+        result.isa,
+        str(result.threads),
+        f"{result.median() * 1e3:.3g}",
+        f"{result.floor_seconds / result.median():.0%}",
+    ]
+    for peer in peers:
+        if peer in result.seconds:
+            low, middle, high = result.speedup(peer)
+            row += [f"{result.median(peer) * 1e3:.4g}", f"{middle:.1f}x ({low:.1f}-{high:.1f})"]
+        else:
+            row += ["", ""]
+    return row
+
+
+def table(results: list[Result]) -> str:
+    peers = _peers(results)
+    header = ["Case", "ISA", "Threads", "ms", "Of ceiling"]
+    header += [title for peer in peers for title in (f"{peer} ms", "Speed-up")]
+    rows = [header, *(cells(result, peers) for result in results)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    rows.insert(1, ["-" * width for width in widths])
+    return "\n".join(
+        "| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in rows
+    )
+
+
+def chart(results: list[Result], title: str, path: Path) -> None:
+    """Speed-up over the first peer: a bar per case and thread count, with quartiles."""
+    from matplotlib import figure, rc_context
+
+    peer = _peers(results)[0]
+    results = [r for r in results if peer in r.seconds]
+    cases = list(dict.fromkeys(r.case for r in results))
+    series = list(dict.fromkeys((r.isa, r.threads) for r in results))
+    canvas = figure.Figure(figsize=(8, 1.3 + 0.17 * len(results)), layout="constrained")
+    axes = canvas.subplots()
+    height = 0.8 / len(series)
+    for number, (isa, threads) in enumerate(series):
+        chosen = [r for r in results if (r.isa, r.threads) == (isa, threads)]
+        ratios = [r.speedup(peer) for r in chosen]
+        bars = axes.barh(
+            [cases.index(r.case) - 0.4 + (number + 0.5) * height for r in chosen],
+            [middle for _, middle, _ in ratios],
+            height,
+            xerr=[[m - low for low, m, _ in ratios], [high - m for _, m, high in ratios]],
+            error_kw={"linewidth": 0.6},
+            label=f"{isa}, {threads} thread{'s' * (threads > 1)}",
+        )
+        axes.bar_label(bars, fmt="%.1fx", padding=3, fontsize=8)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set_yticks(range(len(cases)), cases)
+    axes.set_ylim(len(cases) - 0.4, -0.6)
+    axes.set_xlabel(f"times as fast as {peer}")
+    axes.margins(x=0.08)
+    axes.spines[["top", "right"]].set_visible(False)
+    canvas.suptitle(title, fontsize=10)
+    canvas.legend(loc="outside lower center", ncols=len(series), frameon=False)
+    with rc_context({"svg.fonttype": "none"}):
+        canvas.savefig(path)

@@ -1,0 +1,57 @@
+"""The ops by their definitions, in float64. Nothing here uses the library."""
+
+import numpy as np
+
+
+def wide(x):
+    return np.asarray(x).astype(np.float64)
+
+
+def relative_error(x, reference):
+    """||x - reference|| / ||reference||, and NaN if x has one."""
+    return float(np.linalg.norm(wide(x) - reference) / max(np.linalg.norm(reference), 1e-300))
+
+
+def sigmoid(x):
+    return np.exp(-np.logaddexp(0, -x))
+
+
+def delta_rule(q, k, v, g, beta, state):
+    """Token by token, with one key head per value head. Returns the output and the new state."""
+    out, state = np.empty_like(v), state.copy()
+    for t in range(len(v)):
+        state *= np.exp(g[t])[:, None, None]
+        update = beta[t][:, None] * (v[t] - (state @ k[t][:, :, None])[..., 0])
+        state += update[:, :, None] * k[t][:, None, :]
+        out[t] = (state @ q[t][:, :, None])[..., 0]
+    return out, state
+
+
+def gdn_prefill(
+    q, k, v, g, beta, state, *, l2norm=False, scale=None, cu_seqlens=None, slots=None,
+    has_state=None, pad_slot=-1, pairing="grouped", a_log=None, dt_bias=None, beta_activation=None,
+):  # fmt: skip
+    """As tilewright.gdn_prefill, but returns the output and a new pool."""
+    q, k, v, g, beta, pool = map(wide, (q, k, v, g, beta, state))
+    tokens, key_heads, key_dim = q.shape
+    heads = np.arange(v.shape[1])
+    if l2norm:
+        q, k = (x / np.sqrt((x * x).sum(-1, keepdims=True) + 1e-6) for x in (q, k))
+    q = q * (key_dim**-0.5 if scale is None else scale)
+    source = heads % key_heads if pairing == "tiled" else heads // (len(heads) // key_heads)
+    q, k = q[:, source], k[:, source]
+    if a_log is not None:
+        g = -np.exp(wide(a_log)) * np.logaddexp(0, g + (0 if dt_bias is None else wide(dt_bias)))
+    if beta_activation is not None:
+        beta = sigmoid(beta) * (2 if beta_activation == "double_sigmoid" else 1)
+
+    out = np.zeros_like(v)
+    bounds = [0, tokens] if cu_seqlens is None else cu_seqlens
+    for i in range(len(bounds) - 1):
+        rows = slice(bounds[i], bounds[i + 1])
+        slot = i if slots is None else slots[i]
+        if rows.start == rows.stop or (slots is not None and slot == pad_slot):
+            continue
+        start = pool[slot] if has_state is None or has_state[i] else np.zeros_like(pool[slot])
+        out[rows], pool[slot] = delta_rule(q[rows], k[rows], v[rows], g[rows], beta[rows], start)
+    return out, pool
