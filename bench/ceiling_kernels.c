@@ -1,6 +1,6 @@
 /* The ceiling loops of one ISA. */
 #include "bench/ceilings.h"
-#include "cpu/simd/simd.h"
+#include "cpu/kernels/product.h"
 
 TW_API ceiling_loop TW_PER_ISA(ceiling_compute), TW_PER_ISA(ceiling_read);
 
@@ -30,19 +30,19 @@ double TW_PER_ISA(ceiling_compute)(char *data, int64_t bytes) {
     return 2.0 * STEPS * 32 * 32 * 32;
 #else
     enum { SUMS = 12 };
-    const vec half = vec_splat(0.5f), term = vec_load(data);
+    const vec left = vec_load(data), right = vec_load(data + sizeof left);
     vec sums[SUMS], total = {0};
     for (int i = 0; i < SUMS; i++)
         sums[i] = vec_load(data + i * sizeof(vec));
     for (int step = 0; step < STEPS; step++) {
         TW_UNROLL
         for (int i = 0; i < SUMS; i++)
-            sums[i] = vec_fma(sums[i], half, term);
+            sums[i] = lanes_dot(left, right, sums[i]);
     }
     for (int i = 0; i < SUMS; i++)
         total += sums[i];
     keep(total);
-    return 2.0 * STEPS * SUMS * LANES;
+    return 2.0 * STEPS * SUMS * LANES * LANE_DEPTH;
 #endif
 }
 

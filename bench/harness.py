@@ -11,6 +11,7 @@ COLD_BYTES = 400 << 20  # More than any last-level cache here holds.
 OURS = "tilewright"
 _TURN_SECONDS = 0.01
 _IDLE_SECONDS = 0.03
+_SETTLE_SECONDS = 0.3  # NumPy's BLAS threads spin this long after the reference has run.
 
 
 @dataclass(frozen=True)
@@ -91,6 +92,7 @@ def race(contenders: list[Contender], rounds: int, bound: float) -> dict[str, li
     for contender in contenders:
         if not contender.error < bound:
             raise RuntimeError(f"{contender.name} is wrong: error {contender.error:.2g}")
+    time.sleep(_SETTLE_SECONDS)
     seconds: dict[str, list[float]] = {contender.name: [] for contender in contenders}
     for number in range(rounds):
         for contender in reversed(contenders) if number % 2 else contenders:

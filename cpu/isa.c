@@ -8,41 +8,46 @@
 #include "config.h"
 #include "cpu/x86.h"
 
-extern const tw_kernels tw_kernels_portable, tw_kernels_avx2, tw_kernels_avx512, tw_kernels_amx,
-    tw_kernels_avx512_emulated, tw_kernels_amx_emulated;
+extern const tw_kernels tw_kernels_portable, tw_kernels_avx2, tw_kernels_avx512,
+    tw_kernels_avx512bf16, tw_kernels_amx, tw_kernels_avx512_emulated,
+    tw_kernels_avx512bf16_emulated, tw_kernels_amx_emulated;
 
-static const char *no_obstacle(void) {
-    return NULL;
-}
-
-#ifdef __x86_64__
-#define X86_ISA(name, kernels, float32_kernels, obstacle)                                          \
-    { name, &(kernels), &(float32_kernels), obstacle, false }
-#else
+#ifndef __x86_64__
 static const char *not_x86(void) {
     return "this is not an x86-64 processor";
 }
-#define X86_ISA(name, kernels, float32_kernels, obstacle)                                          \
-    { name, NULL, NULL, not_x86, false }
 #endif
 
-/* Best first. */
+/* Best first. The search for the best ends at the portable one. */
 static const tw_isa isas[] = {
-    X86_ISA("amx", tw_kernels_amx, tw_kernels_avx512, tw_amx_obstacle),
-    X86_ISA("avx512", tw_kernels_avx512, tw_kernels_avx512, tw_avx512_obstacle),
-    X86_ISA("avx2", tw_kernels_avx2, tw_kernels_avx2, tw_avx2_obstacle),
-    {"portable", &tw_kernels_portable, &tw_kernels_portable, no_obstacle, false},
+#ifdef __x86_64__
+    {"amx", &tw_kernels_amx, &tw_kernels_avx512, tw_amx_obstacle},
+    {"avx512bf16", &tw_kernels_avx512bf16, &tw_kernels_avx512, tw_avx512bf16_obstacle,
+     tw_avx512bf16_drawback},
+    {"avx512", &tw_kernels_avx512, &tw_kernels_avx512, tw_avx512_obstacle},
+    {"avx2", &tw_kernels_avx2, &tw_kernels_avx2, tw_avx2_obstacle},
+#else
+    {"amx", .obstacle = not_x86},
+    {"avx512bf16", .obstacle = not_x86},
+    {"avx512", .obstacle = not_x86},
+    {"avx2", .obstacle = not_x86},
+#endif
+    {"portable", &tw_kernels_portable, &tw_kernels_portable},
 #if TW_HAVE_EMULATION
-    {"amx-emulated", &tw_kernels_amx_emulated, &tw_kernels_avx512_emulated, no_obstacle, true},
-    {"avx512-emulated", &tw_kernels_avx512_emulated, &tw_kernels_avx512_emulated, no_obstacle,
-     true},
+    {"amx-emulated", &tw_kernels_amx_emulated, &tw_kernels_avx512_emulated},
+    {"avx512bf16-emulated", &tw_kernels_avx512bf16_emulated, &tw_kernels_avx512_emulated},
+    {"avx512-emulated", &tw_kernels_avx512_emulated, &tw_kernels_avx512_emulated},
 #endif
 };
+
+static const char *ask(tw_isa_objection *objection) {
+    return objection ? objection() : NULL;
+}
 
 #define APPEND(text, ...) snprintf((text) + strlen(text), sizeof(text) - strlen(text), __VA_ARGS__)
 
 static tw_status find_isa(const char *argument, const char *name, const tw_isa **isa) {
-    char names[96] = "";
+    char names[160] = "";
     for (*isa = isas; *isa < isas + TW_COUNT(isas); ++*isa) {
         if (strcmp(name, (*isa)->name) == 0)
             return TW_OK;
@@ -52,10 +57,10 @@ static tw_status find_isa(const char *argument, const char *name, const tw_isa *
                    name);
 }
 
-/* The first ISA from `isa` on that can run, with the reason for each one passed over. */
+/* The first ISA from `isa` on that is fit to run, with the reason for each one passed over. */
 static const tw_isa *best_from(const tw_isa *isa, tw_isa_choice *choice) {
-    for (const char *obstacle; (obstacle = isa->obstacle()); isa++)
-        APPEND(choice->reason, "; no %s: %s", isa->name, obstacle);
+    for (const char *why; (why = ask(isa->obstacle)) || (why = ask(isa->drawback)); isa++)
+        APPEND(choice->reason, "; no %s: %s", isa->name, why);
     return isa;
 }
 
@@ -64,7 +69,7 @@ tw_status tw_choose_isa(const char *name, tw_isa_choice *choice) {
     const char *cap = getenv("TILEWRIGHT_ISA");
     if (name) {
         TW_TRY(find_isa("isa", name, &choice->isa));
-        const char *obstacle = choice->isa->obstacle();
+        const char *obstacle = ask(choice->isa->obstacle);
         if (obstacle)
             return TW_FAIL(TW_UNSUPPORTED, "isa: %s cannot run here: %s", name, obstacle);
         APPEND(choice->reason, "asked for by name");
@@ -74,12 +79,13 @@ tw_status tw_choose_isa(const char *name, tw_isa_choice *choice) {
     } else {
         APPEND(choice->reason, "the best available");
     }
-    choice->isa = best_from(choice->isa, choice);
-    if (choice->isa->emulated)
+    if (!name)
+        choice->isa = best_from(choice->isa, choice);
+    if (strstr(choice->isa->name, "-emulated"))
         APPEND(choice->reason, "; emulated in software, for tests only");
 
     for (const tw_isa *isa = isas; isa < isas + TW_COUNT(isas); isa++)
-        if (!isa->obstacle())
+        if (!ask(isa->obstacle))
             APPEND(choice->available, "%s%s", *choice->available ? " " : "", isa->name);
     return TW_OK;
 }

@@ -3,6 +3,7 @@ sources += files(
   'cgroup.c',
   'isa.c',
   'ops/gdn_prefill.c',
+  'ops/handoff.c',
   'ops/sequences.c',
   'scratch.c',
   'threads.c',
@@ -10,22 +11,24 @@ sources += files(
 )
 kernel_sources = files('kernels/block.c', 'kernels/gdn_prefill.c', 'kernels/table.c')
 
-# Per ISA: the TW_LANES, TW_TILES and TW_NATIVE of simd/simd.h, and compiler flags.
-isas = {'portable': [4, 0, 0, []]}
+# Per ISA: the TW_LANES, TW_PAIRS, TW_TILES and TW_NATIVE of simd/simd.h, and compiler flags.
+isas = {'portable': [4, 0, 0, 0, []]}
 if host_machine.cpu_family() == 'x86_64'
   sources += files('x86.c')
   avx2 = ['-mavx2', '-mfma', '-mf16c']
   avx512 = avx2 + ['-mavx512f', '-mavx512bw', '-mavx512dq', '-mavx512vl']
   isas += {
-    'avx2': [8, 0, 1, avx2],
-    'avx512': [16, 0, 1, avx512],
-    'amx': [16, 1, 1, avx512 + ['-mavx512bf16', '-mamx-tile', '-mamx-bf16']],
+    'avx2': [8, 0, 0, 1, avx2],
+    'avx512': [16, 0, 0, 1, avx512],
+    'avx512bf16': [16, 1, 0, 1, avx512 + ['-mavx512bf16']],
+    'amx': [16, 1, 1, 1, avx512 + ['-mavx512bf16', '-mamx-tile', '-mamx-bf16']],
   }
 endif
 if get_option('emulation')
   isas += {
-    'avx512_emulated': [16, 0, 0, ['-Wno-psabi']],
-    'amx_emulated': [16, 1, 0, ['-Wno-psabi']],
+    'avx512_emulated': [16, 0, 0, 0, ['-Wno-psabi']],
+    'avx512bf16_emulated': [16, 1, 0, 0, ['-Wno-psabi']],
+    'amx_emulated': [16, 1, 1, 0, ['-Wno-psabi']],
   }
 endif
 
@@ -33,11 +36,12 @@ isa_arguments = {}
 kernel_libraries = []
 foreach name, isa : isas
   isa_arguments += {
-    name: isa[3] + [
+    name: isa[4] + [
       '-DTW_ISA=' + name,
       '-DTW_LANES=@0@'.format(isa[0]),
-      '-DTW_TILES=@0@'.format(isa[1]),
-      '-DTW_NATIVE=@0@'.format(isa[2]),
+      '-DTW_PAIRS=@0@'.format(isa[1]),
+      '-DTW_TILES=@0@'.format(isa[2]),
+      '-DTW_NATIVE=@0@'.format(isa[3]),
     ],
   }
   kernel_libraries += static_library(

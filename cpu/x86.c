@@ -46,15 +46,23 @@ const char *tw_avx512_obstacle(void) {
                                                   : "the system has not enabled AVX-512";
 }
 
+const char *tw_avx512bf16_obstacle(void) {
+    return has_all(cpuid(7, 1).eax, bit_AVX512BF16) ? tw_avx512_obstacle()
+                                                    : "the processor lacks AVX512-BF16";
+}
+
+const char *tw_avx512bf16_drawback(void) {
+    return cpuid(0, 0).ebx == signature_AMD_ebx ? NULL : "it outruns float32 only on AMD cores";
+}
+
 const char *tw_amx_obstacle(void) {
-    enum { AMX_BF16 = 22, AMX_TILE = 24, AVX512_BF16 = 5 };
+    enum { AMX_BF16 = 22, AMX_TILE = 24 };
     enum { TILE_CONFIG = 17, TILE_DATA = 18, REQUEST_PERMISSION = 0x1023 };
-    if (!has_all(cpuid(7, 0).edx, BIT(AMX_BF16) | BIT(AMX_TILE)) ||
-        !has_all(cpuid(7, 1).eax, BIT(AVX512_BF16)))
-        return "the processor lacks AMX-BF16 or AVX512-BF16";
+    if (!has_all(cpuid(7, 0).edx, BIT(AMX_BF16) | BIT(AMX_TILE)))
+        return "the processor lacks AMX-BF16";
     if (!system_saves(BIT(TILE_CONFIG) | BIT(TILE_DATA)))
         return "the system has not enabled the tiles";
     if (syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA) != 0)
         return "the kernel refused permission to use the tiles";
-    return tw_avx512_obstacle();
+    return tw_avx512bf16_obstacle();
 }

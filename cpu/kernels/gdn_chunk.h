@@ -113,6 +113,8 @@ static inline void load_gates(head_terms *terms, chunk_workspace *work, const tw
     }
     for (int i = g_column->rows; i < CHUNK; i++)
         g[i] = beta[i] = 0;
+    make_nans_packable(g, CHUNK);
+    make_nans_packable(beta, CHUNK);
 }
 
 /* t = (I - n)^-1 for a strictly lower triangular n, by forward substitution, which unlike a

@@ -56,13 +56,9 @@ typedef struct gdn_scratch {
         strip_workspace strip_work;
     };
     lookahead ahead;
-    _Alignas(64) float state[]; /* [strips][depth][STRIP] */
 } gdn_scratch;
 
-int64_t gdn_scratch_bytes_kernel(int key_dim, int strips) {
-    return (int64_t)(sizeof(gdn_scratch) +
-                     sizeof(float) * STRIP * strips * tw_round_up(key_dim, BLOCK));
-}
+const int64_t TW_PER_ISA(tw_gdn_scratch_bytes) = sizeof(gdn_scratch);
 
 /* The job's tokens of tensor[:, head]. */
 static tw_block token_rows(const tw_gdn_job *job, const tw_tensor *tensor, int head) {
@@ -156,10 +152,8 @@ static void prepare_span(gdn_scratch *s, int first, int chunks) {
             prepare_head(&part->terms[chunk], &s->chunk_work, &s->ahead);
         }
     }
-#ifndef X_EAGER
     for (int i = 0; i < s->head_count; i++)
         defer_decays(s->heads[i].terms, chunks);
-#endif
 }
 
 /* Each strip prefetches the next, and the last the next span's first chunk. */
@@ -176,10 +170,14 @@ static void advance_span(gdn_scratch *s, int first, int chunks) {
         lookahead_spread(&s->ahead, STRIP_FETCHES * chunks);
 
         /* With a single span the strips take turns in one buffer, which then never leaves L1. */
-        float *state = &s->state[first_span && last_span ? 0 : i * s->depth * STRIP];
+        float *state = job->carry;
+        if (!first_span || !last_span)
+            state += i * tw_gdn_strip_floats(job->problem->key_dim);
         const tw_block ours = tw_dense_block(state, TW_FLOAT32, STRIP, s->depth, STRIP);
-        if (first_span)
+        if (first_span) {
             copy_block(&ours, job->has_state ? &strip->state : &tw_empty_block);
+            make_nans_packable(state, s->depth * STRIP);
+        }
         MARK(16);
         for (int chunk = 0; chunk < chunks; chunk++) {
             const tw_block v = tw_block_rows(strip->v, first + chunk * CHUNK, CHUNK);
@@ -193,21 +191,20 @@ static void advance_span(gdn_scratch *s, int first, int chunks) {
     }
 }
 
-void gdn_prefill_kernel(const tw_gdn_job *job, void *scratch) {
+int TW_PER_ISA(tw_gdn_prefill_step)(const tw_gdn_job *job, void *scratch) {
     gdn_scratch *s = scratch;
     MARK(17);
     locate_parts(s, job);
     if (job->slot < 0) {
         for (int i = 0; i < job->strips; i++)
             copy_block(&s->strips[i].out, &tw_empty_block);
-        return;
+        return job->tokens;
     }
+    const int first = job->tokens_done, tokens = (int)tw_min(SPAN, job->tokens - first);
+    const int chunks = (int)tw_ceil_div(tokens, CHUNK);
     product_begin();
-    for (int first = 0, tokens; first < job->tokens; first += tokens) {
-        tokens = (int)tw_min(SPAN, job->tokens - first);
-        const int chunks = (int)tw_ceil_div(tokens, CHUNK);
-        prepare_span(s, first, chunks);
-        advance_span(s, first, chunks);
-    }
+    prepare_span(s, first, chunks);
+    advance_span(s, first, chunks);
     product_end();
+    return first + tokens;
 }

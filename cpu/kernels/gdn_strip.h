@@ -18,11 +18,21 @@ typedef struct strip_workspace {
             operand staging[CHUNK * STRIP]; /* V or O, where the caller's rows are not operands */
         };
     };
+    float spare[CHUNK][STRIP]; /* Q S^T, where a product cannot overwrite its own operand */
 } strip_workspace;
+
+TW_INLINE float *q_reads(strip_workspace *work) {
+    return BLOCK_PRODUCT_STORES_LAST ? work->q_reads[0] : work->spare[0];
+}
+
+static inline bool usable_in_place(const tw_block *block) {
+    return block->dtype == OPERAND_DTYPE && block->column_stride == sizeof(operand) &&
+           block->rows == CHUNK && block->columns == STRIP;
+}
 
 /* R = beta V + read_k (K S^T) */
 TW_INLINE void pack_residual(strip_workspace *work, const head_terms *head, const tw_block *given) {
-    const bool direct = holds_operands(given, CHUNK, STRIP);
+    const bool direct = usable_in_place(given);
     const tw_block staged = operand_block(work->staging, STRIP, CHUNK, STRIP);
     const tw_block v = direct ? *given : staged;
     if (!direct)
@@ -57,12 +67,12 @@ TW_INLINE void pack_updates(strip_workspace *work, const head_terms *head) {
 
 /* O = read_q (Q S^T) + P U */
 TW_INLINE void store_output(strip_workspace *work, const head_terms *head, const tw_block *given) {
-    const bool direct = holds_operands(given, CHUNK, STRIP);
+    const bool direct = usable_in_place(given);
     const tw_block staged = operand_block(work->staging, STRIP, CHUNK, STRIP);
     const tw_block out = direct ? *given : staged;
     for (int i = 0; i < CHUNK; i++) {
         const vec scale = vec_splat(head->read_q[i]);
-        const float *read = work->q_reads[i], *within = work->sums[i];
+        const float *read = &q_reads(work)[i * STRIP], *within = work->sums[i];
         TW_UNROLL
         for (int j = 0; j < STRIP; j += 2 * LANES) {
 #ifdef X_NT
@@ -83,13 +93,13 @@ static inline void advance_strip(float *state, int depth, const key_terms *keys,
                                  const head_terms *head, const tw_block *v, const tw_block *out,
                                  strip_workspace *work, lookahead *ahead) {
     lookahead_fetch(ahead);
-    const operand *old = recurrence_read(work->rounded_state, state, depth, STRIP, head->decay);
+    const operand *old = as_right(work->rounded_state, state, depth, STRIP);
     MARK(7);
     lookahead_fetch(ahead);
     product(work->sums[0], keys->kq[0], KEY_LD, old, CHUNK, STRIP, depth);
     MARK(8);
     lookahead_fetch(ahead);
-    product(work->q_reads[0], keys->kq[CHUNK], KEY_LD, old, CHUNK, STRIP, depth);
+    product(q_reads(work), keys->kq[CHUNK], KEY_LD, old, CHUNK, STRIP, depth);
     MARK(9);
     lookahead_fetch(ahead);
     pack_residual(work, head, v);
@@ -102,7 +112,7 @@ static inline void advance_strip(float *state, int depth, const key_terms *keys,
     product_lower(work->sums[0], head->attention, work->update, STRIP);
     MARK(13);
     lookahead_fetch(ahead);
-    recurrence_write(state, keys->kt, work->weighted_update, depth, STRIP, head->decay);
+    product_add(state, head->decay, keys->kt, work->weighted_update, depth, STRIP);
     MARK(14);
     lookahead_fetch(ahead);
     store_output(work, head, out);

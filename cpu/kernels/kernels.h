@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/gdn.h"
+#include "common/integers.h"
 #include "cpu/kernels/block.h"
 
 /* Rows of the state S [V, K] evolve independently, and are worked on in strips of this many.
@@ -11,24 +12,29 @@ enum { TW_GDN_STRIP = 32 };
 /* The most that one job may touch, which bounds a thread's scratch. */
 enum { TW_GDN_JOB_HEADS = 4, TW_GDN_JOB_STRIPS = 16 };
 
-/* Some strips of one key head, through one whole sequence. */
+static inline int tw_gdn_strip_floats(int key_dim) {
+    return TW_GDN_STRIP * (int)tw_round_up(key_dim, 32);
+}
+
+/* Some strips of one key head, through one sequence. */
 typedef struct tw_gdn_job {
     const tw_gdn_problem *problem;
     int64_t first_token;
     int64_t slot; /* Negative for padding, which only zeroes the output. */
-    int tokens;
+    int tokens, tokens_done;
     int key_head, first_strip, strips;
     bool has_state;
+    float *carry; /* [strips][tw_gdn_strip_floats]: the state between steps */
 } tw_gdn_job;
 
 typedef struct tw_kernels {
-    int64_t (*gdn_scratch_bytes)(int key_dim, int strips);
-    void (*gdn_prefill)(const tw_gdn_job *job, void *scratch);
+    /* Takes a job a few chunks further and returns its new tokens_done. Nothing in `scratch`
+     * outlives the step. */
+    int (*gdn_prefill_step)(const tw_gdn_job *job, void *scratch);
+    const int64_t *gdn_scratch_bytes;
 } tw_kernels;
 
 #ifdef TW_ISA
-#define gdn_scratch_bytes_kernel TW_PER_ISA(tw_gdn_scratch_bytes)
-#define gdn_prefill_kernel TW_PER_ISA(tw_gdn_prefill)
-int64_t gdn_scratch_bytes_kernel(int key_dim, int strips);
-void gdn_prefill_kernel(const tw_gdn_job *job, void *scratch);
+int TW_PER_ISA(tw_gdn_prefill_step)(const tw_gdn_job *job, void *scratch);
+extern const int64_t TW_PER_ISA(tw_gdn_scratch_bytes);
 #endif

@@ -1,6 +1,6 @@
 #include "cpu/kernels/kernels.h"
 
 const tw_kernels TW_PER_ISA(tw_kernels) = {
-    .gdn_scratch_bytes = gdn_scratch_bytes_kernel,
-    .gdn_prefill = gdn_prefill_kernel,
+    .gdn_prefill_step = TW_PER_ISA(tw_gdn_prefill_step),
+    .gdn_scratch_bytes = &TW_PER_ISA(tw_gdn_scratch_bytes),
 };

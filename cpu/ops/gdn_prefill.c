@@ -1,17 +1,28 @@
 /* Cuts a delta rule call into jobs, which threads claim longest sequence first.
  *
  * A job is some strips of one key head through one sequence. A job with all of them prepares each
- * chunk's keys once; narrower jobs repeat that work but fill more threads. The cut changes no bit
- * of the result, because strips are independent. */
+ * chunk's keys once; narrower jobs repeat that work but fill more threads. When no job is left,
+ * idle threads take half the strips of running ones. Strips are independent, so no cut changes a
+ * bit of the result. */
 #include "common/error.h"
 #include "common/integers.h"
 #include "cpu/backend.h"
+#include "cpu/ops/handoff.h"
 #include "cpu/ops/sequences.h"
 
-enum { PAGE = 4096 };
+#ifndef X_SHARE
+#define X_SHARE 256
+#endif
+enum { PAGE = 4096, FEWEST_TOKENS_TO_SHARE = X_SHARE };
 
 /* What a job spends on a chunk, in tenths of a strip's time. */
 enum { KEY_COST = 8, HEAD_COST = 5, STRIP_COST = 10 };
+
+/* The start of a thread's scratch. The job's carry follows the kernel's part. */
+typedef struct gdn_worker {
+    tw_gdn_job job;
+    _Alignas(64) char kernel_scratch[];
+} gdn_worker;
 
 typedef struct gdn_plan {
     const tw_gdn_problem *problem;
@@ -22,8 +33,9 @@ typedef struct gdn_plan {
     const tw_sequence *sequences;
     int count;
     int64_t live_tokens;
-    char *thread_scratch;
-    int64_t thread_scratch_bytes;
+    tw_desk *desks;
+    char *workers;
+    int64_t worker_bytes;
     _Alignas(64) _Atomic int64_t next_job;
 } gdn_plan;
 
@@ -57,9 +69,54 @@ static int64_t count_jobs(const gdn_plan *plan, int width) {
     return plan->problem->key_heads * tw_ceil_div(plan->strips, width);
 }
 
+static gdn_worker *worker_of(const gdn_plan *plan, int64_t thread) {
+    return (gdn_worker *)(plan->workers + thread * plan->worker_bytes);
+}
+
+static float *carry_of(const gdn_plan *plan, gdn_worker *worker) {
+    return (float *)(worker->kernel_scratch + *plan->kernels->gdn_scratch_bytes);
+}
+
+static int64_t work_to_share(const tw_gdn_job *job) {
+    const int64_t tokens = job->tokens - job->tokens_done;
+    return job->slot >= 0 && job->strips > 1 && tokens >= FEWEST_TOKENS_TO_SHARE
+               ? tokens * job->strips
+               : 0;
+}
+
+/* The helper was the first to finish, so it gets the larger half. */
+static void give_half(const gdn_plan *plan, tw_gdn_job *job, tw_desk *helper) {
+    gdn_worker *receiver = worker_of(plan, helper - plan->desks);
+    const int kept = job->strips / 2;
+    const size_t strip_floats = (size_t)tw_gdn_strip_floats(plan->problem->key_dim);
+    tw_gdn_job *half = &receiver->job;
+    *half = *job;
+    half->first_strip += kept;
+    half->strips -= kept;
+    half->carry = carry_of(plan, receiver);
+    if (job->tokens_done > 0)
+        memcpy(half->carry, job->carry + kept * strip_floats,
+               half->strips * strip_floats * sizeof(float));
+    job->strips = kept;
+    tw_deliver_work(helper, work_to_share(half));
+}
+
+static void finish_job(const gdn_plan *plan, int thread) {
+    gdn_worker *worker = worker_of(plan, thread);
+    tw_gdn_job *job = &worker->job;
+    for (;;) {
+        for (tw_desk *helper; (helper = tw_offer_work(&plan->desks[thread], work_to_share(job)));)
+            give_half(plan, job, helper);
+        if (job->tokens_done == job->tokens)
+            return;
+        job->tokens_done = plan->kernels->gdn_prefill_step(job, worker->kernel_scratch);
+    }
+}
+
 /* Jobs are numbered through the sequences in order, and a thread's numbers only rise. */
 static void work(void *shared, int thread) {
     gdn_plan *plan = shared;
+    gdn_worker *worker = worker_of(plan, thread);
     int64_t claimed = plan->next_job++, first = 0;
     for (int i = 0; i < plan->count; i++) {
         const tw_sequence *sequence = &plan->sequences[i];
@@ -67,7 +124,7 @@ static void work(void *shared, int thread) {
         const int64_t end = first + count_jobs(plan, width);
         for (; claimed < end; claimed = plan->next_job++) {
             const int first_strip = (int)((claimed - first) % cuts) * width;
-            const tw_gdn_job job = {
+            worker->job = (tw_gdn_job){
                 .problem = plan->problem,
                 .first_token = sequence->first_token,
                 .tokens = sequence->tokens,
@@ -76,12 +133,14 @@ static void work(void *shared, int thread) {
                 .key_head = (int)((claimed - first) / cuts),
                 .first_strip = first_strip,
                 .strips = (int)tw_min(width, plan->strips - first_strip),
+                .carry = carry_of(plan, worker),
             };
-            plan->kernels->gdn_prefill(&job,
-                                       plan->thread_scratch + thread * plan->thread_scratch_bytes);
+            finish_job(plan, thread);
         }
         first = end;
     }
+    while (tw_await_work(plan->desks, plan->threads, &plan->desks[thread]))
+        finish_job(plan, thread);
 }
 
 static const tw_kernels *choose_kernels(const tw_isa *isa, const tw_gdn_prefill_args *args) {
@@ -102,19 +161,25 @@ tw_status tw_cpu_gdn_prefill(void *self, const tw_gdn_problem *problem) {
     plan.strips = plan.strips_per_head * group;
     plan.widest = plan.strips_per_head * (int)tw_min(tw_min(group, TW_GDN_JOB_HEADS),
                                                      TW_GDN_JOB_STRIPS / plan.strips_per_head);
-    plan.thread_scratch_bytes =
-        tw_round_up(plan.kernels->gdn_scratch_bytes(problem->key_dim, plan.widest), PAGE);
+    const int64_t carry_bytes =
+        (int64_t)sizeof(float) * plan.widest * tw_gdn_strip_floats(problem->key_dim);
+    plan.worker_bytes = tw_round_up(
+        (int64_t)sizeof(gdn_worker) + *plan.kernels->gdn_scratch_bytes + carry_bytes, PAGE);
 
-    const int64_t list_offset = plan.threads * plan.thread_scratch_bytes;
-    const int64_t list_bytes = (problem->batch.sequences + 1) * (int64_t)sizeof(tw_sequence);
+    /* Scratch holds the workers, their desks and the list of sequences. */
+    const int64_t desks_at = plan.threads * plan.worker_bytes;
+    const int64_t list_at = desks_at + plan.threads * (int64_t)sizeof(tw_desk);
+    const int64_t bytes = list_at + (problem->batch.sequences + 1) * (int64_t)sizeof(tw_sequence);
     tw_scratch *scratch;
-    TW_TRY(tw_scratch_borrow(&cpu->scratch, list_offset + tw_round_up(list_bytes, PAGE), &scratch));
-    tw_sequence *list = (tw_sequence *)(scratch->data + list_offset);
-    plan.thread_scratch = scratch->data;
+    TW_TRY(tw_scratch_borrow(&cpu->scratch, tw_round_up(bytes, PAGE), &scratch));
+    tw_sequence *list = (tw_sequence *)(scratch->data + list_at);
+    plan.workers = scratch->data;
+    plan.desks = (tw_desk *)(scratch->data + desks_at);
     plan.sequences = list;
 
     const tw_status status = tw_list_sequences(&problem->batch, list, &plan.count);
     if (status == TW_OK && plan.count > 0) {
+        memset(plan.desks, 0, plan.threads * sizeof(tw_desk));
         for (int i = 0; i < plan.count; i++)
             plan.live_tokens += list[i].slot >= 0 ? list[i].tokens : 0;
         tw_team_run(&cpu->team, plan.count * count_jobs(&plan, job_width(&plan, list)), work,

@@ -2,6 +2,7 @@
  *
  *     TW_ISA     the suffix of its external names
  *     TW_LANES   floats in a vector
+ *     TW_PAIRS   1 if products take pairs of bfloat16 (pairs_generic.h)
  *     TW_TILES   1 if there is a matrix unit (tiles.h)
  *     TW_NATIVE  1 for the ISA's own instructions, 0 for generic vectors and modelled tiles
  *
@@ -46,6 +47,13 @@ TW_INLINE vec vec_select(ivec mask, vec yes, vec no) {
     return (vec)((mask & (ivec)yes) | (~mask & (ivec)no));
 }
 
+/* The bits of the 4 bytes at `from` in every lane. */
+TW_INLINE vec vec_broadcast(const void *from) {
+    uint32_t bits;
+    memcpy(&bits, from, sizeof bits);
+    return (vec)((uvec){0} + bits);
+}
+
 /* All ones in lane `lane`, which may be outside the vector. */
 TW_INLINE ivec vec_lane_mask(int lane) {
     static const int32_t numbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
@@ -64,6 +72,12 @@ TW_INLINE uvec vec_round_bf16(vec x) {
 #include "cpu/simd/avx512.h"
 #else
 #include "cpu/simd/avx2.h"
+#endif
+
+#if TW_PAIRS && TW_NATIVE
+#include "cpu/simd/pairs_avx512.h"
+#elif TW_PAIRS
+#include "cpu/simd/pairs_generic.h"
 #endif
 
 #if TW_TILES

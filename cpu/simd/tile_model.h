@@ -3,35 +3,6 @@
  * Its state is per translation unit, so a kernel acquires the tiles in the file that uses them. */
 #pragma once
 
-/* A vector of pairs has two bfloat16 in each lane; "low" is the one at the lower address. */
-
-/* Rounds 32 floats: first[0], first[1], ..., second[15]. */
-static inline vec pairs_concatenate(vec first, vec second) {
-    uint16_t halves[2][LANES];
-    vec_store_bf16(halves[0], first);
-    vec_store_bf16(halves[1], second);
-    return vec_load(halves);
-}
-
-/* Rounds 32 floats: low[0], high[0], low[1], high[1], ... */
-static inline vec pairs_interleave(vec low, vec high) {
-    return (vec)(vec_round_bf16(low) | vec_round_bf16(high) << 16);
-}
-
-static inline vec pairs_widen(int half, vec pairs) {
-    return (vec)(half ? (uvec)pairs & 0xffff0000 : (uvec)pairs << 16);
-}
-
-/* The low (0) or high (1) element of each pair of `first`, then those of `second`. */
-static inline vec pairs_take(int half, vec first, vec second) {
-    return pairs_concatenate(pairs_widen(half, first), pairs_widen(half, second));
-}
-
-/* c + a.low b.low + a.high b.high */
-static inline vec pairs_dot(vec a, vec b, vec c) {
-    return c + pairs_widen(0, a) * pairs_widen(0, b) + pairs_widen(1, a) * pairs_widen(1, b);
-}
-
 static _Thread_local struct {
     tile_config config;
     uint32_t data[8][16][LANES];
@@ -94,7 +65,7 @@ static inline void tile_dot(int c, int a, int b) {
     for (int m = 0; m < 16; m++) {
         vec sum = vec_load(tile_model.data[c][m]);
         for (int p = 0; p < 16; p++)
-            sum = pairs_dot((vec)((uvec){0} + tile_model.data[a][m][p]),
+            sum = pairs_dot(vec_broadcast(&tile_model.data[a][m][p]),
                             vec_load(tile_model.data[b][p]), sum);
         vec_store(tile_model.data[c][m], sum);
     }

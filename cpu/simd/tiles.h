@@ -1,4 +1,4 @@
-/* The matrix unit: eight tiles of 16 rows by 64 bytes, and vectors of bfloat16 pairs to feed them.
+/* The matrix unit: eight tiles of 16 rows by 64 bytes.
  * tile_model.h defines the meaning of each operation. */
 #pragma once
 

@@ -1,0 +1,31 @@
+/* Vectors of pairs: two bfloat16 in each of 16 lanes, "low" being the one at the lower address.
+ * This file defines the meaning of each operation, and is their emulation. */
+#pragma once
+
+/* Rounds 32 floats: first[0], first[1], ..., second[15]. */
+static inline vec pairs_concatenate(vec first, vec second) {
+    uint16_t halves[2][LANES];
+    vec_store_bf16(halves[0], first);
+    vec_store_bf16(halves[1], second);
+    return vec_load(halves);
+}
+
+/* Rounds 32 floats: low[0], high[0], low[1], high[1], ... It takes half the time of rounding to
+ * even: ties go away from zero, and a NaN whose top 8 mantissa bits are all set becomes zero. */
+static inline vec pairs_interleave(vec low, vec high) {
+    return (vec)(((uvec)low + 0x8000) >> 16 | (((uvec)high + 0x8000) & 0xffff0000));
+}
+
+static inline vec pairs_widen(int half, vec pairs) {
+    return (vec)(half ? (uvec)pairs & 0xffff0000 : (uvec)pairs << 16);
+}
+
+/* The low (0) or high (1) element of each pair of `first`, then those of `second`. */
+static inline vec pairs_take(int half, vec first, vec second) {
+    return pairs_concatenate(pairs_widen(half, first), pairs_widen(half, second));
+}
+
+/* c + a.low b.low + a.high b.high */
+static inline vec pairs_dot(vec a, vec b, vec c) {
+    return c + pairs_widen(0, a) * pairs_widen(0, b) + pairs_widen(1, a) * pairs_widen(1, b);
+}
