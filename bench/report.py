@@ -33,9 +33,7 @@ def table(results: list[Result]) -> str:
     rows = [header, *(cells(result, peers) for result in results)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     rows.insert(1, ["-" * width for width in widths])
-    return "\n".join(
-        "| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in rows
-    )
+    return "\n".join("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in rows)
 
 
 def chart(results: list[Result], title: str, path: Path) -> None:

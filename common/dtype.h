@@ -1,4 +1,5 @@
-/* Sizes of the dtypes, and one element of each at any alignment. Narrowing rounds to nearest even. */
+/* Sizes of the dtypes, and one element of each at any alignment. Narrowing rounds to nearest even.
+ */
 #pragma once
 
 #include <string.h>

@@ -43,7 +43,6 @@ static tw_status check_size(const char *name, const char *what, int64_t size, in
 
 static tw_status check_sizes(const tw_gdn_prefill_args *a) {
     const int64_t Hk = a->q.shape[1], Hv = a->v.shape[1], N = count_sequences(a);
-    TW_TRY(check_size("q", "T", a->q.shape[0], 0, TW_MAX_TOKENS));
     TW_TRY(check_size("q", "Hk", Hk, 1, TW_GDN_MAX_HEADS));
     TW_TRY(check_size("q", "K", a->q.shape[2], 1, TW_GDN_MAX_HEAD_DIM));
     TW_TRY(check_size("v", "Hv", Hv, 1, TW_GDN_MAX_HEADS));
@@ -80,8 +79,10 @@ tw_status tw_gdn_prefill(tw_context *context, const tw_gdn_prefill_args *args) {
     tw_gdn_problem problem;
     tw_gdn_prefill_args *a = &problem.args;
     TW_TRY(tw_check_context(context));
-    TW_TRY(tw_read_struct("args", args, TW_SIZE_THROUGH(tw_gdn_prefill_args, precise), a,
-                          sizeof *a));
+    TW_TRY(
+        tw_read_struct("args", args, TW_SIZE_THROUGH(tw_gdn_prefill_args, precise), a, sizeof *a));
+    if (a->q.rank == 3) /* First, since no memory could hold the other tensors of such a call. */
+        TW_TRY(check_size("q", "T", a->q.shape[0], 0, TW_MAX_TOKENS));
     TW_TRY(check_tensors(context->device, a));
     TW_TRY(check_sizes(a));
     TW_TRY(check_options(a));

@@ -3,7 +3,8 @@
 
 #include <tilewright/gdn.h>
 
-/* How packed sequences map to tokens and state slots. Tensors may be absent; see tilewright/gdn.h. */
+/* How packed sequences map to tokens and state slots. Tensors may be absent; see tilewright/gdn.h.
+ */
 typedef struct tw_batch {
     const tw_tensor *cu_seqlens, *slots, *has_state;
     int64_t tokens, sequences, pool_slots, pad_slot;

@@ -52,9 +52,8 @@ static void choose_thread_count(tw_team *team) {
 }
 
 tw_status tw_team_init(tw_team *team, const tw_context_options *options) {
-    *team = (tw_team){.threads = options->threads,
-                      .reason = "asked for",
-                      .pinned = options->pin_threads};
+    *team = (tw_team){
+        .threads = options->threads, .reason = "asked for", .pinned = options->pin_threads};
     if (options->threads < 0 || options->threads > TW_MAX_THREADS)
         return TW_FAIL(options->threads < 0 ? TW_INVALID_ARGUMENT : TW_UNSUPPORTED,
                        "threads: expected 1 to %d, or 0 for the default, got %d", TW_MAX_THREADS,

@@ -28,7 +28,8 @@ static extent copy_rows(const tw_block to, const tw_block from, extent all) {
 }
 
 /* `to` has dense rows and `from` dense columns. */
-TW_INLINE extent copy_transposing_as(const tw_block to, tw_dtype to_dtype, const tw_block from, tw_dtype from_dtype, extent all) {
+TW_INLINE extent copy_transposing_as(const tw_block to, tw_dtype to_dtype, const tw_block from,
+                                     tw_dtype from_dtype, extent all) {
     const extent done = {all.rows / LANES * LANES, all.columns / LANES * LANES};
     for (int column = 0; column < done.columns; column += LANES)
         for (int row = 0; row < done.rows; row += LANES) {

@@ -54,21 +54,16 @@ static inline void prepare_keys(key_terms *keys, chunk_workspace *work,
     const tw_block q_rows = operand_block(keys->kq[CHUNK], KEY_LD, CHUNK, depth);
     lookahead_fetch(ahead);
     copy_block(&k_rows, k);
-    MARK(0);
     lookahead_fetch(ahead);
     const operand *kt = transpose_operand(keys->kt, work->kt_right, keys->kq[0], KEY_LD, depth);
-    MARK(1);
     lookahead_fetch(ahead);
     copy_block(&q_rows, q);
-    MARK(0);
     lookahead_fetch(ahead);
     if (args->l2norm)
         for (int i = 0; i < CHUNK; i++)
             work->rq[i] = sum_squares(keys->kq[CHUNK + i], depth);
-    MARK(3);
     lookahead_fetch(ahead);
     product(work->gram[0], keys->kq[0], KEY_LD, kt, 2 * CHUNK, CHUNK, depth);
-    MARK(2);
     lookahead_fetch(ahead);
 
     for (int i = 0; i < CHUNK; i++)
@@ -80,7 +75,6 @@ static inline void prepare_keys(key_terms *keys, chunk_workspace *work,
         vec_store(&work->rk[i], 1.f / k_norm);
         vec_store(&work->rq[i], args->scale / q_norm);
     }
-    MARK(3);
 }
 
 static inline void load_column(float to[CHUNK], const tw_block *column) {
@@ -95,8 +89,9 @@ static inline float head_parameter(const tw_tensor *tensor, int head) {
 }
 
 /* Reads a chunk's g and beta, and activates them if they are raw. */
-static inline void load_gates(head_terms *terms, chunk_workspace *work, const tw_gdn_prefill_args *args,
-                              int head, const tw_block *g_column, const tw_block *beta_column) {
+static inline void load_gates(head_terms *terms, chunk_workspace *work,
+                              const tw_gdn_prefill_args *args, int head, const tw_block *g_column,
+                              const tw_block *beta_column) {
     float *g = work->g, *beta = terms->beta;
     load_column(g, g_column);
     load_column(beta, beta_column);
@@ -148,7 +143,7 @@ static inline void invert_unit_lower(float t[CHUNK][CHUNK], float n[CHUNK][CHUNK
 
 static inline void round_square(operand *to, const float *from) {
     for (int i = 0; i < CHUNK * CHUNK; i += 2 * LANES)
-        store_operands(&to[i], vec_load(&from[i]), vec_load(&from[i + LANES]));
+        vec_store_two_as(&to[i], OPERAND_DTYPE, vec_load(&from[i]), vec_load(&from[i + LANES]));
 }
 
 /* Follows prepare_keys and load_gates. */
@@ -178,11 +173,11 @@ static inline void prepare_head(head_terms *head, chunk_workspace *work, lookahe
             }
             e[part] = vec_select(vec_lane_mask(i - j), vec_load(&work->rk[j]), e[part] * step[i]);
             vec_store(&work->minus_a[i][j], e[part] * vec_load(&work->gram[i][j]) * row_scale[i]);
-            vec_store(&work->square[i][j], e[part] * vec_load(&work->gram[CHUNK + i][j]) * work->rq[i]);
+            vec_store(&work->square[i][j],
+                      e[part] * vec_load(&work->gram[CHUNK + i][j]) * work->rq[i]);
         }
     }
     round_square(head->attention, work->square[0]);
-    MARK(5);
     lookahead_fetch(ahead);
     invert_unit_lower(work->square, work->minus_a);
     lookahead_fetch(ahead);
@@ -196,7 +191,6 @@ static inline void prepare_head(head_terms *head, chunk_workspace *work, lookahe
         vec_store(&head->write[i], e[part]);
         head->decay = gamma[LANES - 1];
     }
-    MARK(6);
 }
 
 /* Spares most chunks their pass over the state to decay it. The true state is `owed` times the

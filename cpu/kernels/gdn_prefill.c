@@ -20,15 +20,9 @@
  * than the products. So a span of chunks is prepared first (gdn_chunk.h); then each strip stays
  * in L1 while those terms stream past it (gdn_strip.h).
  */
-#ifndef MARK
-#define MARK(i)
-#endif
 #include "cpu/kernels/gdn_strip.h"
 
-#ifndef X_SPAN
-#define X_SPAN 4
-#endif
-enum { SPAN_CHUNKS = X_SPAN, SPAN = SPAN_CHUNKS * CHUNK };
+enum { SPAN_CHUNKS = 4, SPAN = SPAN_CHUNKS * CHUNK };
 
 /* The part of a job that lies in one value head. */
 typedef struct head_part {
@@ -122,9 +116,7 @@ static void look_ahead_to_chunk(gdn_scratch *s, int64_t token) {
 }
 
 static void look_ahead_to_strip(gdn_scratch *s, const strip_part *strip, int first) {
-#if !defined X_NOOUTFETCH && !defined X_NT
     lookahead_add(&s->ahead, tw_block_rows(strip->out, first, SPAN));
-#endif
     lookahead_add(&s->ahead, tw_block_rows(strip->v, first, SPAN));
     if (first == 0)
         lookahead_add(&s->ahead, strip->state);
@@ -148,7 +140,6 @@ static void prepare_span(gdn_scratch *s, int first, int chunks) {
             const tw_block g = tw_block_rows(part->g, token, CHUNK);
             const tw_block beta = tw_block_rows(part->beta, token, CHUNK);
             load_gates(&part->terms[chunk], &s->chunk_work, args, part->head, &g, &beta);
-            MARK(4);
             prepare_head(&part->terms[chunk], &s->chunk_work, &s->ahead);
         }
     }
@@ -178,7 +169,6 @@ static void advance_span(gdn_scratch *s, int first, int chunks) {
             copy_block(&ours, job->has_state ? &strip->state : &tw_empty_block);
             make_nans_packable(state, s->depth * STRIP);
         }
-        MARK(16);
         for (int chunk = 0; chunk < chunks; chunk++) {
             const tw_block v = tw_block_rows(strip->v, first + chunk * CHUNK, CHUNK);
             const tw_block out = tw_block_rows(strip->out, first + chunk * CHUNK, CHUNK);
@@ -187,13 +177,11 @@ static void advance_span(gdn_scratch *s, int first, int chunks) {
         }
         if (last_span)
             copy_block(&strip->state, &ours);
-        MARK(16);
     }
 }
 
 int TW_PER_ISA(tw_gdn_prefill_step)(const tw_gdn_job *job, void *scratch) {
     gdn_scratch *s = scratch;
-    MARK(17);
     locate_parts(s, job);
     if (job->slot < 0) {
         for (int i = 0; i < job->strips; i++)

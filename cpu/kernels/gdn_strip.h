@@ -15,7 +15,7 @@ typedef struct strip_workspace {
             float q_reads[CHUNK][STRIP];            /* Q S^T */
             operand update[CHUNK * STRIP];          /* R, then U */
             operand weighted_update[CHUNK * STRIP]; /* w U */
-            operand staging[CHUNK * STRIP]; /* V or O, where the caller's rows are not operands */
+            operand staging[CHUNK * STRIP]; /* V or O, where the caller's is ragged or strided */
         };
     };
     float spare[CHUNK][STRIP]; /* Q S^T, where a product cannot overwrite its own operand */
@@ -26,8 +26,12 @@ TW_INLINE float *q_reads(strip_workspace *work) {
 }
 
 static inline bool usable_in_place(const tw_block *block) {
-    return block->dtype == OPERAND_DTYPE && block->column_stride == sizeof(operand) &&
-           block->rows == CHUNK && block->columns == STRIP;
+    return tw_block_has_dense_rows(block) && block->rows == CHUNK && block->columns == STRIP;
+}
+
+/* Kernels that round to bfloat16 are given nothing else, which saves them a branch. */
+TW_INLINE tw_dtype dtype_of(const tw_block *block) {
+    return TW_PAIRS ? TW_BFLOAT16 : block->dtype;
 }
 
 /* R = beta V + read_k (K S^T) */
@@ -43,9 +47,9 @@ TW_INLINE void pack_residual(strip_workspace *work, const head_terms *head, cons
             vec r[2];
             TW_UNROLL
             for (int row = i; row < i + 2; row++) {
-                const char *value = tw_block_at(&v, row, 0) + j * sizeof(operand);
+                const char *value = tw_block_at(&v, row, 0) + j * tw_dtype_bytes(dtype_of(&v));
                 r[row - i] = vec_fma(vec_splat(head->read_k[row]), vec_load(&work->sums[row][j]),
-                                     head->beta[row] * vec_load_as(value, OPERAND_DTYPE));
+                                     head->beta[row] * vec_load_as(value, dtype_of(&v)));
             }
             pack_rows(work->update, STRIP, i, j, r[0], r[1]);
         }
@@ -74,15 +78,11 @@ TW_INLINE void store_output(strip_workspace *work, const head_terms *head, const
         const vec scale = vec_splat(head->read_q[i]);
         const float *read = &q_reads(work)[i * STRIP], *within = work->sums[i];
         TW_UNROLL
-        for (int j = 0; j < STRIP; j += 2 * LANES) {
-#ifdef X_NT
-            if (direct) { _mm512_stream_ps((void *)tw_block_at(&out, i, 0), pairs_concatenate(vec_fma(scale, vec_load(&read[j]), vec_load(&within[j])), vec_fma(scale, vec_load(&read[j + LANES]), vec_load(&within[j + LANES])))); continue; }
-#endif
-            store_operands(
-                tw_block_at(&out, i, 0) + j * sizeof(operand),
+        for (int j = 0; j < STRIP; j += 2 * LANES)
+            vec_store_two_as(
+                tw_block_at(&out, i, 0) + j * tw_dtype_bytes(dtype_of(&out)), dtype_of(&out),
                 vec_fma(scale, vec_load(&read[j]), vec_load(&within[j])),
                 vec_fma(scale, vec_load(&read[j + LANES]), vec_load(&within[j + LANES])));
-        }
     }
     if (!direct)
         copy_block(given, &staged);
@@ -94,27 +94,18 @@ static inline void advance_strip(float *state, int depth, const key_terms *keys,
                                  strip_workspace *work, lookahead *ahead) {
     lookahead_fetch(ahead);
     const operand *old = as_right(work->rounded_state, state, depth, STRIP);
-    MARK(7);
     lookahead_fetch(ahead);
     product(work->sums[0], keys->kq[0], KEY_LD, old, CHUNK, STRIP, depth);
-    MARK(8);
     lookahead_fetch(ahead);
     product(q_reads(work), keys->kq[CHUNK], KEY_LD, old, CHUNK, STRIP, depth);
-    MARK(9);
     lookahead_fetch(ahead);
     pack_residual(work, head, v);
-    MARK(10);
     product_lower(work->sums[0], head->inverse, work->update, STRIP);
-    MARK(11);
     lookahead_fetch(ahead);
     pack_updates(work, head);
-    MARK(12);
     product_lower(work->sums[0], head->attention, work->update, STRIP);
-    MARK(13);
     lookahead_fetch(ahead);
     product_add(state, head->decay, keys->kt, work->weighted_update, depth, STRIP);
-    MARK(14);
     lookahead_fetch(ahead);
     store_output(work, head, out);
-    MARK(15);
 }

@@ -6,9 +6,6 @@
 #include "common/integers.h"
 #include "cpu/kernels/block.h"
 
-#ifndef X_HINT
-#define X_HINT 2
-#endif
 enum { CACHE_LINE = 64, LOOKAHEAD_BLOCKS = 4 };
 
 typedef struct lookahead {
@@ -46,15 +43,12 @@ static inline void lookahead_spread(lookahead *ahead, int fetches) {
 }
 
 TW_INLINE void lookahead_fetch(lookahead *ahead) {
-#ifdef X_NOFETCH
-    return;
-#endif
     for (int budget = ahead->burst; budget > 0 && ahead->count > 0;) {
         struct lookahead_rows *block = &ahead->blocks[ahead->count - 1];
         uintptr_t row = block->next;
         for (; budget > 0 && block->rows > 0; block->rows--, budget -= block->lines) {
             for (int line = 0; line < block->lines; line++)
-                __builtin_prefetch((const char *)row + line * CACHE_LINE, 0, X_HINT);
+                __builtin_prefetch((const char *)row + line * CACHE_LINE, 0, 2);
             row += (uintptr_t)block->stride;
         }
         block->next = row;

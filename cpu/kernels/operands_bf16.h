@@ -10,10 +10,6 @@ TW_INLINE vec lanes_dot(vec a, vec b, vec sums) {
     return pairs_dot(a, b, sums);
 }
 
-TW_INLINE void store_operands(void *to, vec first, vec second) {
-    vec_store(to, pairs_concatenate(first, second));
-}
-
 TW_INLINE void pack_rows(operand *b, int n, int row, int column, vec upper, vec lower) {
     vec_store(&b[row * n + 2 * column], pairs_interleave(upper, lower));
 }

@@ -9,11 +9,6 @@ TW_INLINE vec lanes_dot(vec a, vec b, vec sums) {
     return vec_fma(a, b, sums);
 }
 
-TW_INLINE void store_operands(void *to, vec first, vec second) {
-    vec_store(to, first);
-    vec_store((char *)to + sizeof first, second);
-}
-
 TW_INLINE void pack_rows(operand *b, int n, int row, int column, vec upper, vec lower) {
     vec_store(&b[row * n + column], upper);
     vec_store(&b[(row + 1) * n + column], lower);

@@ -7,7 +7,6 @@
  * m, n and depth are multiples of BLOCK.
  *
  * operands_*.h, by precision:
- *     store_operands(to, first, second)            rounds two vectors into a row of A
  *     pack_rows(b, n, row, column, upper, lower)   rounds a vector each of rows `row` (even) and
  *                                                  `row` + 1 into B
  *     as_right(buffer, c, m, n)                    returns C as a B

@@ -10,13 +10,10 @@
 #include "cpu/ops/handoff.h"
 #include "cpu/ops/sequences.h"
 
-#ifndef X_SHARE
-#define X_SHARE 256
-#endif
-enum { PAGE = 4096, FEWEST_TOKENS_TO_SHARE = X_SHARE };
+enum { PAGE = 4096, FEWEST_TOKENS_TO_SHARE = 256 };
 
 /* What a job spends on a chunk, in tenths of a strip's time. */
-enum { KEY_COST = 8, HEAD_COST = 5, STRIP_COST = 10 };
+enum { KEY_COST = 14, HEAD_COST = 5, STRIP_COST = 10 };
 
 /* The start of a thread's scratch. The job's carry follows the kernel's part. */
 typedef struct gdn_worker {
@@ -143,10 +140,12 @@ static void work(void *shared, int thread) {
         finish_job(plan, thread);
 }
 
+/* Keys of a few dimensions are all nearly parallel, which is the worst case for bfloat16. */
 static const tw_kernels *choose_kernels(const tw_isa *isa, const tw_gdn_prefill_args *args) {
     const bool all_bf16 = args->q.dtype == TW_BFLOAT16 && args->k.dtype == TW_BFLOAT16 &&
                           args->v.dtype == TW_BFLOAT16 && args->out.dtype == TW_BFLOAT16;
-    return all_bf16 && !args->precise ? isa->kernels : isa->float32_kernels;
+    return all_bf16 && args->k.shape[2] >= 16 && !args->precise ? isa->kernels
+                                                                : isa->float32_kernels;
 }
 
 tw_status tw_cpu_gdn_prefill(void *self, const tw_gdn_problem *problem) {

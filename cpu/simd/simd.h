@@ -98,3 +98,14 @@ TW_INLINE void vec_store_as(void *to, tw_dtype dtype, vec x) {
     else
         vec_store_f16(to, x);
 }
+
+TW_INLINE void vec_store_two_as(void *to, tw_dtype dtype, vec first, vec second) {
+#if TW_PAIRS
+    if (dtype == TW_BFLOAT16) {
+        vec_store(to, pairs_concatenate(first, second));
+        return;
+    }
+#endif
+    vec_store_as(to, dtype, first);
+    vec_store_as((char *)to + LANES * tw_dtype_bytes(dtype), dtype, second);
+}

@@ -16,7 +16,7 @@ typedef struct tw_context tw_context;
 typedef struct tw_context_options {
     size_t size; /* sizeof(tw_context_options) */
     tw_device device;
-    /* "amx", "avx512", "avx2" or "portable"; TW_UNSUPPORTED if it cannot run here.
+    /* "amx", "avx512bf16", "avx512", "avx2" or "portable"; TW_UNSUPPORTED if it cannot run here.
      * NULL: the best that can, and no better than the environment's TILEWRIGHT_ISA. */
     const char *isa;
     /* 0: the physical cores in the affinity mask, capped by the cgroup's CPU quota and by

@@ -16,6 +16,7 @@ Array = Any
 
 MAX_RANK = 6
 _POINTER = struct.Struct("P")
+_pack_pointer = _POINTER.pack
 _LAYOUT = struct.Struct(f"4i{2 * MAX_RANK}q")  # dtype, rank, device, shape, strides
 FORMAT = f"{_POINTER.size + _LAYOUT.size}s"
 _ABSENT = bytes(struct.calcsize(FORMAT))
@@ -39,16 +40,21 @@ def _layout(name: str, dtype: object, shape: tuple[int, ...], strides: tuple[int
     if len(shape) > MAX_RANK:
         raise ValueError(f"{name}: expected at most {MAX_RANK} axes, got {len(shape)}")
     if isinstance(dtype, np.dtype):
-        if any(step % dtype.itemsize for step, size in zip(strides, shape, strict=True) if size > 1):
+        if any(
+            step % dtype.itemsize for step, size in zip(strides, shape, strict=True) if size > 1
+        ):
             raise ValueError(f"{name}: expected strides of whole elements, got {strides} bytes")
         strides = tuple(step // dtype.itemsize for step in strides)
     unused = (0,) * (MAX_RANK - len(shape))
     return _LAYOUT.pack(code, len(shape), 0, 0, *shape, *unused, *strides, *unused)
 
 
-def _is_torch(array: Array) -> bool:
+@functools.cache
+def _family(kind: Any) -> str:
     torch = sys.modules.get("torch")
-    return torch is not None and isinstance(array, torch.Tensor)
+    if torch and issubclass(kind, torch.Tensor):
+        return "torch"
+    return "numpy" if issubclass(kind, np.ndarray) else "other"
 
 
 def pack(name: str, array: Array, owners: list[object], written: bool = False) -> bytes:
@@ -56,27 +62,28 @@ def pack(name: str, array: Array, owners: list[object], written: bool = False) -
     if array is None:
         return _ABSENT
     owners.append(array)
-    if isinstance(array, np.ndarray):
+    family = _family(type(array))
+    if family == "torch":
+        if not array.is_cpu:
+            raise ValueError(f"{name}: expected a tensor on the CPU, got one on {array.device}")
+        if array.is_neg():
+            raise ValueError(f"{name}: is a lazily negated view; call resolve_neg()")
+        try:
+            layout = _layout(name, array.dtype, array.shape, array.stride())
+            return _pack_pointer(array.data_ptr()) + layout
+        except RuntimeError as cause:
+            raise TypeError(f"{name}: expected a tensor with strided storage") from cause
+    if family == "numpy":
         if written and not array.flags.writeable:
             raise ValueError(f"{name}: is written, but the array is read-only")
         pointer = _pointer_at(id(array) + _DATA_OFFSET).raw
         return pointer + _layout(name, array.dtype, array.shape, array.strides)
-    if _is_torch(array):
-        if not array.is_cpu:
-            raise ValueError(f"{name}: expected a tensor on the CPU, got one on {array.device}")
-        try:
-            address, strides = array.data_ptr(), array.stride()
-        except RuntimeError as cause:
-            raise TypeError(f"{name}: expected a tensor with strided storage") from cause
-        if array.is_neg():
-            raise ValueError(f"{name}: is a lazily negated view; call resolve_neg()")
-        return _POINTER.pack(address) + _layout(name, array.dtype, array.shape, strides)
 
     view = _dlpack.borrow(name, array)
     if written and view.read_only:
         raise ValueError(f"{name}: is written, but the array is read-only")
     owners.append(view.capsule)
-    return _POINTER.pack(view.address) + _layout(name, view.dtype, view.shape, view.strides)
+    return _pack_pointer(view.address) + _layout(name, view.dtype, view.shape, view.strides)
 
 
 def pack_indices(name: str, indices: Array, owners: list[object]) -> bytes:
@@ -95,10 +102,12 @@ def _aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
 
 def empty_like(name: str, array: Array) -> Array:
     """A new row-major array of the same kind; a NumPy array if that kind has no way to make one."""
-    if isinstance(array, np.ndarray):
+    family = _family(type(array))
+    if family == "numpy":
         return _aligned_empty(array.shape, array.dtype)
-    if _is_torch(array):
-        return array.new_empty(array.shape)
+    if family == "torch":
+        torch = sys.modules["torch"]
+        return torch.empty_like(array, memory_format=torch.contiguous_format)
     if hasattr(array, "__array_namespace__"):
         return array.__array_namespace__().empty_like(array)
     view = _dlpack.borrow(name, array)

@@ -62,8 +62,9 @@ class Context:
     """Where and how ops run. Several threads may use one context at once.
 
     `threads` defaults to the physical cores in the affinity mask, capped by the cgroup's quota and
-    OMP_NUM_THREADS. `isa` is "amx", "avx512", "avx2" or "portable", and defaults to the best that
-    can run and is no better than TILEWRIGHT_ISA. `pin_threads` binds each thread to a core.
+    OMP_NUM_THREADS. `isa` is "amx", "avx512bf16", "avx512", "avx2" or "portable", and defaults to
+    the best that can run and is no better than TILEWRIGHT_ISA.
+    `pin_threads` binds each thread to a core.
     """
 
     def __init__(

@@ -1,0 +1,67 @@
+# Every target does its own set-up, in .venv/ and build/. It needs a C compiler and Python 3.10+.
+#   make demo      a real-sized prefill on this machine's best path
+#   make test      the test suite; ARGS go to pytest
+#   make sanitize  the same under AddressSanitizer and UndefinedBehaviorSanitizer
+#   make bench     the benchmark; ARGS go to `python -m bench`
+#   make peers     installs torch, transformers and onnxruntime for the tests and the benchmark
+#   make lint      formatters in check mode, linters and the type checker
+# OPTIONS go to `meson setup`, for example OPTIONS=-Dhwloc=disabled.
+
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+export PATH := $(BIN):$(PATH)
+C_FILES = $(shell find include common cpu bench tests examples -name '*.[ch]')
+
+# $(call build,folder,options) and $(call python,folder)
+build = meson setup --reconfigure $1 -Ddevelopment=true $2 $(OPTIONS) >$1.log || \
+	{ cat $1.log; exit 1; }; rm $1.log; meson compile -C $1
+python = TILEWRIGHT_LIBRARY="$(CURDIR)/$1" PYTHONPATH="$(CURDIR)/python" "$(BIN)/python"
+
+.PHONY: demo test sanitize bench peers lint library test-library clean
+.PRECIOUS: .venv/has-%
+.NOTPARALLEL:
+
+demo: library
+	@$(call python,build) -m bench.demo
+
+bench: library
+	@$(call python,build) -m bench $(ARGS)
+
+test: test-library .venv/has-test
+	$(call python,build) -m pytest $(ARGS)
+
+# Python itself is not instrumented, so the runtime is preloaded and its leaks are not ours.
+sanitize: .venv/has-test
+	@$(call build,build-sanitize,-Demulation=true -Db_sanitize=address$(,)undefined -Db_lundef=false \
+		-Doptimization=1 -Ddebug=true -Dc_args=-fno-sanitize-recover=all)
+	LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so.6)" \
+		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
+		$(call python,build-sanitize) -m pytest --capture=sys -m "not toolchain" $(ARGS)
+, := ,
+
+lint: test-library .venv/has-lint
+	clang-format --dry-run --Werror $(C_FILES)
+	run-clang-tidy.py -quiet -p build
+	ruff format --check
+	ruff check
+	mypy
+
+peers: .venv/has-peers
+
+library: .venv/has-demo
+	@$(call build,build)
+
+test-library: .venv/has-demo
+	@$(call build,build,-Demulation=true)
+
+.venv/has-pip:
+	$(PYTHON) -m venv .venv
+	"$(BIN)/python" -m pip install --quiet "pip>=25.1"
+	@touch $@
+
+.venv/has-%: pyproject.toml .venv/has-pip
+	"$(BIN)/python" -m pip install --quiet --group $*
+	@touch $@
+
+clean:
+	rm -rf build build-sanitize .venv

@@ -1,0 +1,82 @@
+"""Arrays in awkward memory, and child processes."""
+
+import ctypes
+import mmap
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tilewright as tw
+from tilewright import _library
+
+ROOT = Path(__file__).resolve().parent.parent
+BUILD = _library.path.parent
+
+
+def needs(part):
+    present = part in tw.default_context().info.built_with
+    return pytest.mark.skipif(not present, reason=f"built without {part}")
+
+
+def built(name):
+    if not (BUILD / name).exists():
+        pytest.skip("needs a build folder with -Ddevelopment=true")
+    return BUILD / name
+
+
+def run(*command, cwd=ROOT, timeout=600, **variables):
+    """The command's output. A variable of None is unset."""
+    env = {
+        name: str(value) for name, value in (os.environ | variables).items() if value is not None
+    }
+    done = subprocess.run(
+        list(map(str, command)), cwd=cwd, env=env, timeout=timeout, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def run_python(code, **variables):
+    return run(sys.executable, "-c", code, timeout=180, **variables)
+
+
+def same_bits(a, b):
+    return a.shape == b.shape and a.dtype == b.dtype and a.tobytes() == b.tobytes()
+
+
+def guarded(array, side):
+    """A dense copy whose "start" or "end" touches a page that cannot be read or written."""
+    page = mmap.PAGESIZE
+    inner = -(-array.nbytes // page) * page
+    memory = np.frombuffer(mmap.mmap(-1, inner + 2 * page), np.uint8)
+    for offset in (0, page + inner):
+        address = ctypes.c_void_p(memory.ctypes.data + offset)
+        assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(page), 0) == 0
+    start = page if side == "start" else page + inner - array.nbytes
+    copy = np.ndarray(array.shape, array.dtype, memory, start)
+    copy[...] = array
+    return copy
+
+
+def scattered(array, rng):
+    """A copy with permuted, padded, stepped or reversed axes at any byte offset. What lies between
+    its elements is 0xff, which is NaN; `untouched_around` checks that it still is."""
+    order = rng.permutation(array.ndim) if rng.random() < 0.5 else np.arange(array.ndim)
+    steps = rng.choice([1, 1, 1, 1, 2, -1], array.ndim)
+    sizes = [array.shape[axis] * abs(steps[axis]) + rng.integers(3) for axis in order]
+    offset = rng.integers(64)
+    memory = np.full(offset + np.prod(sizes) * array.itemsize + 64, 0xFF, np.uint8)
+    whole = np.ndarray(sizes, array.dtype, memory, offset).transpose(np.argsort(order))
+    copy = whole[tuple(slice(None, None, step) for step in steps)][tuple(map(slice, array.shape))]
+    copy[...] = array
+    return copy
+
+
+def untouched_around(array):
+    """For an array from `scattered`, which this overwrites."""
+    array.view(f"i{array.itemsize}")[...] = -1
+    return bool((array.base == 0xFF).all())

@@ -1,0 +1,89 @@
+/* Shows the tests what the library makes of a machine that they have made up.
+ *
+ *     system quota ROOT        the CPU quota in ROOT/proc and ROOT/sys
+ *     system places CPU...     cores, NUMA nodes and the order of places, for HWLOC_SYNTHETIC
+ *     system refuse-amx        the ISA and its reason when the kernel refuses the tiles
+ *     system float-mode        fails unless workers flush denormals and the caller's mode survives
+ */
+#include <errno.h>
+#include <fenv.h>
+#include <float.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
+
+#include "cpu/backend.h"
+#include "cpu/cgroup.h"
+#include "tests/check.h"
+
+static void print_places(char **cpus) {
+    tw_cpu_mask allowed = {0};
+    for (; *cpus; cpus++)
+        CPU_SET_S(strtol(*cpus, NULL, 10), sizeof allowed, allowed.sets);
+    tw_topology topology;
+    CHECK(tw_topology_read(&allowed, &topology) == TW_OK);
+    printf("%d %d", topology.cores, topology.numa_nodes);
+    for (int i = 0; i < topology.cpus; i++)
+        printf(" %d", topology.places[i]);
+    tw_topology_free(&topology);
+}
+
+static void print_isa_without_permission(void) {
+#ifdef SYS_arch_prctl
+    struct sock_filter filter[] = {
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_arch_prctl, 0, 1),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+    };
+    const struct sock_fprog program = {TW_COUNT(filter), filter};
+    CHECK(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0);
+    CHECK(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program) == 0);
+#endif
+    tw_isa_choice choice;
+    CHECK(tw_choose_isa("amx", &choice) == TW_UNSUPPORTED);
+    CHECK(tw_choose_isa(NULL, &choice) == TW_OK);
+    printf("%s: %s", choice.isa->name, choice.reason);
+}
+
+static bool flushes_denormals(void) {
+    volatile float smallest = FLT_MIN;
+    return smallest / 2 == 0;
+}
+
+static bool rounds_upward(void) {
+    volatile float tiny = 1e-20f;
+    return 1 + tiny > 1;
+}
+
+static void check_kernel_mode(void *runs, int thread) {
+    (void)thread;
+    CHECK(flushes_denormals() && !rounds_upward());
+    ++*(_Atomic int *)runs;
+}
+
+static void test_float_mode(void) {
+    tw_team team;
+    _Atomic int runs = 0;
+    CHECK(tw_team_init(&team, &(tw_context_options){0}) == TW_OK);
+    fesetround(FE_UPWARD);
+    tw_team_run(&team, 2, check_kernel_mode, &runs);
+    CHECK(runs == team.threads && rounds_upward() && !flushes_denormals());
+    tw_team_free(&team);
+}
+
+int main(int count, char **words) {
+    const char *command = count > 1 ? words[1] : "";
+    if (strcmp(command, "quota") == 0 && count == 3)
+        printf("%d", tw_cgroup_cpu_quota(words[2]));
+    else if (strcmp(command, "places") == 0)
+        print_places(words + 2);
+    else if (strcmp(command, "refuse-amx") == 0)
+        print_isa_without_permission();
+    else if (strcmp(command, "float-mode") == 0)
+        test_float_mode();
+    else
+        return EXIT_FAILURE;
+    return EXIT_SUCCESS;
+}
