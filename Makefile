@@ -10,6 +10,7 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
+COMMA := ,
 C_FILES = $(shell find include common cpu bench tests examples -name '*.[ch]')
 
 # $(call build,folder,options) and $(call python,folder)
@@ -32,19 +33,18 @@ test: test-library .venv/has-test
 
 # Python itself is not instrumented, so the runtime is preloaded and its leaks are not ours.
 sanitize: .venv/has-test
-	@$(call build,build-sanitize,-Demulation=true -Db_sanitize=address$(,)undefined -Db_lundef=false \
+	@$(call build,build-sanitize,-Demulation=true -Db_sanitize=address$(COMMA)undefined -Db_lundef=false \
 		-Doptimization=1 -Ddebug=true -Dc_args=-fno-sanitize-recover=all)
 	LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so.6)" \
 		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
 		$(call python,build-sanitize) -m pytest --capture=sys -m "not toolchain" $(ARGS)
-, := ,
 
 lint: test-library .venv/has-lint
-	clang-format --dry-run --Werror $(C_FILES)
-	run-clang-tidy.py -quiet -p build
-	ruff format --check
-	ruff check
-	mypy
+	@"$(BIN)/clang-format" --dry-run --Werror $(C_FILES)
+	@echo $(filter %.c,$(C_FILES)) | xargs -n 1 -P "$$(nproc)" "$(BIN)/clang-tidy" --quiet -p build
+	"$(BIN)/ruff" format --check
+	"$(BIN)/ruff" check
+	"$(BIN)/mypy"
 
 peers: .venv/has-peers
 

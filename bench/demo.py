@@ -16,8 +16,8 @@ def errors(work: Workload) -> tuple[float, float]:
     """Of the output and the final state, over all tokens, for the heads of the first key head."""
     state = work.zero_state()
     heads = slice(work.shape.value_heads // work.shape.key_heads)
-    per_head = (x[:, heads] for x in (work.v, work.g, work.beta, state))
-    expected = reference.gdn_prefill(work.q[:, :1], work.k[:, :1], *per_head, l2norm=True)
+    v, g, beta, zeros = (x[:, heads] for x in (work.v, work.g, work.beta, state))
+    expected = reference.gdn_prefill(work.q[:, :1], work.k[:, :1], v, g, beta, zeros, l2norm=True)
     out = tw.gdn_prefill(work.q, work.k, work.v, work.g, work.beta, state, l2norm=True)
     return (
         reference.relative_error(out[:, heads], expected[0]),

@@ -80,15 +80,17 @@ class Workload:
         self.turns: Iterator[int] = itertools.cycle(range(len(self.pools)))
 
     def zero_state(self) -> NDArray[np.float32]:
-        return np.zeros_like(self.pools[0])
+        return np.zeros(self.pools.shape[1:], np.float32)
 
     @functools.cached_property
     def _expected(self) -> NDArray[np.float64]:
         """The last value head over the first tokens, from zero states."""
         bounds = np.minimum(self.cu_seqlens, _CHECKED_TOKENS)
-        inputs = (x[: bounds[-1], -1:] for x in (self.q, self.k, self.v, self.g, self.beta))
+        inputs = (self.q, self.k, self.v, self.g, self.beta)
+        q, k, v, g, beta = (x[: bounds[-1], -1:] for x in inputs)
         state = self.zero_state()[:, -1:]
-        return np.asarray(reference.gdn_prefill(*inputs, state, l2norm=True, cu_seqlens=bounds)[0])
+        out, _ = reference.gdn_prefill(q, k, v, g, beta, state, l2norm=True, cu_seqlens=bounds)
+        return np.asarray(out)
 
     def error(self, out: NDArray[Any]) -> float:
         return float(reference.relative_error(out[: len(self._expected), -1:], self._expected))

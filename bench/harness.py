@@ -76,7 +76,7 @@ def _seconds(run: Callable[[], object]) -> float:
 
 def _turn(run: Callable[[], object]) -> float:
     """The median of one contender's calls, after the previous one's threads have gone idle.
-    The first call wakes the threads, and counts only if it is long enough for that not to matter."""
+    The first call wakes the threads, and counts only if it is too long for that to matter."""
     time.sleep(_IDLE_SECONDS)
     first = _seconds(run)
     if first > 10 * _TURN_SECONDS:

@@ -1,4 +1,13 @@
-# Run by tests/test_c_programs.py. They link the internals, and count or refuse allocations.
+# The example is built here too, so that the compiler's warnings and the linter see it.
+executable(
+  'prefill',
+  '../examples/prefill.c',
+  include_directories: includes,
+  dependencies: dependencies,
+  link_with: core,
+)
+
+# Run by test_c_programs.py. They link the internals.
 foreach name : ['api', 'system']
   executable(
     name,

@@ -50,7 +50,7 @@ def _layout(name: str, dtype: object, shape: tuple[int, ...], strides: tuple[int
 
 
 @functools.cache
-def _family(kind: Any) -> str:
+def _family(kind: type) -> str:
     torch = sys.modules.get("torch")
     if torch and issubclass(kind, torch.Tensor):
         return "torch"
@@ -62,7 +62,7 @@ def pack(name: str, array: Array, owners: list[object], written: bool = False) -
     if array is None:
         return _ABSENT
     owners.append(array)
-    family = _family(type(array))
+    family = _family(array.__class__)
     if family == "torch":
         if not array.is_cpu:
             raise ValueError(f"{name}: expected a tensor on the CPU, got one on {array.device}")
@@ -102,7 +102,7 @@ def _aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
 
 def empty_like(name: str, array: Array) -> Array:
     """A new row-major array of the same kind; a NumPy array if that kind has no way to make one."""
-    family = _family(type(array))
+    family = _family(array.__class__)
     if family == "numpy":
         return _aligned_empty(array.shape, array.dtype)
     if family == "torch":
