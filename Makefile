@@ -41,7 +41,8 @@ sanitize: .venv/has-test
 
 lint: test-library .venv/has-lint
 	@"$(BIN)/clang-format" --dry-run --Werror $(C_FILES)
-	@echo $(filter %.c,$(C_FILES)) | xargs -n 1 -P "$$(nproc)" "$(BIN)/clang-tidy" --quiet -p build
+	@echo $(filter %.c,$(C_FILES)) | xargs -n 1 -P "$$(nproc)" "$(BIN)/clang-tidy" --quiet -p build \
+		--extra-arg=-idirafter"$$(dirname "$$(find /usr/lib/llvm* -name omp.h | head -n 1)")"
 	"$(BIN)/ruff" format --check
 	"$(BIN)/ruff" check
 	"$(BIN)/mypy"

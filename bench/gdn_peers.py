@@ -13,14 +13,14 @@ from .harness import Contender
 
 
 def _as_torch(work: Workload, threads: int) -> list[Any]:
-    """q, k, v, g and beta with a batch axis, in memory that torch has aligned."""
+    """q, k, v, g and beta with a batch axis."""
     import torch
 
     torch.set_num_threads(threads)
     return [
-        torch.from_numpy(x).clone()[None]
+        torch.from_numpy(x)[None]
         if x.dtype == np.float32
-        else torch.from_numpy(x.view(np.int16)).view(torch.bfloat16).clone()[None]
+        else torch.from_numpy(x.view(np.int16)).view(torch.bfloat16)[None]
         for x in (work.q, work.k, work.v, work.g, work.beta)
     ]
 

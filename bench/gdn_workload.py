@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 import tilewright as tw
 from tests import reference
+from tilewright._tensor import aligned_empty
 
 from .harness import COLD_BYTES, OURS, Contender
 
@@ -51,9 +52,18 @@ def _noise() -> NDArray[Any]:
     return np.random.default_rng(0).standard_normal(1_000_003).astype(ml_dtypes.bfloat16)
 
 
+def _filled(shape: tuple[int, ...], pattern: NDArray[Any]) -> NDArray[Any]:
+    """`pattern` repeated, starting on a cache line as torch's tensors do."""
+    array: NDArray[Any] = aligned_empty(shape, pattern.dtype)
+    flat = array.reshape(-1)
+    for start in range(0, flat.size, pattern.size):
+        flat[start : start + pattern.size] = pattern[: flat.size - start]
+    return array
+
+
 @functools.cache
 def _state_memory() -> NDArray[np.float32]:
-    return np.resize(0.1 * _noise().astype(np.float32), 2 * COLD_BYTES // 4)
+    return _filled((2 * COLD_BYTES // 4,), 0.1 * _noise().astype(np.float32))
 
 
 class Workload:
@@ -65,7 +75,7 @@ class Workload:
         tokens, heads = shape.tokens, shape.value_heads
         self.shape = shape
         self.q, self.k, self.v = (
-            np.resize(np.roll(_noise(), 1000 * count + shift), (tokens, count, DIM))
+            _filled((tokens, count, DIM), np.roll(_noise(), 1000 * shift))
             for shift, count in enumerate((shape.key_heads, shape.key_heads, heads))
         )
         softplus = np.logaddexp(0, rng.standard_normal((tokens, heads)))

@@ -45,8 +45,8 @@ static inline tw_block tw_block_columns(tw_block block, int first, int count) {
 #ifdef TW_ISA
 #include "cpu/simd/simd.h"
 
-/* Converts `from` into `to`. Where `to` is larger it is padded with zeros; where it is smaller,
- * the rest of `from` is not read. */
+/* Converts as it copies. A larger destination is padded with zeros; with a smaller one, the rest
+ * of the source is not read. */
 #define copy_block TW_PER_ISA(tw_copy_block)
-void copy_block(const tw_block *to, const tw_block *from);
+void copy_block(const tw_block *destination, const tw_block *source);
 #endif

@@ -15,7 +15,8 @@ typedef struct tile_config {
 #include "cpu/simd/tile_model.h"
 #endif
 
-/* A thread calls this each time it starts work: another library may have released the tiles. */
+/* A thread calls this each time it starts work: another library may have released the tiles.
+ * They start as zero. */
 TW_INLINE void tiles_acquire(void) {
     static const tile_config whole_tiles = {
         .palette = 1,

@@ -93,7 +93,7 @@ def pack_indices(name: str, indices: Array, owners: list[object]) -> bytes:
     return pack(name, indices, owners)
 
 
-def _aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     """Starts on a cache line, so that threads which write neighbouring heads share none."""
     buffer = np.empty(math.prod(shape) * dtype.itemsize + _CACHE_LINE, np.uint8)
     (address,) = _POINTER.unpack(_pointer_at(id(buffer) + _DATA_OFFSET))
@@ -104,11 +104,11 @@ def empty_like(name: str, array: Array) -> Array:
     """A new row-major array of the same kind; a NumPy array if that kind has no way to make one."""
     family = _family(array.__class__)
     if family == "numpy":
-        return _aligned_empty(array.shape, array.dtype)
+        return aligned_empty(array.shape, array.dtype)
     if family == "torch":
         torch = sys.modules["torch"]
         return torch.empty_like(array, memory_format=torch.contiguous_format)
     if hasattr(array, "__array_namespace__"):
         return array.__array_namespace__().empty_like(array)
     view = _dlpack.borrow(name, array)
-    return _aligned_empty(view.shape, _NUMPY_DTYPES[view.dtype])
+    return aligned_empty(view.shape, _NUMPY_DTYPES[view.dtype])
