@@ -81,7 +81,7 @@ def test_edge_sizes_against_guard_pages(context, tokens, dims, dtype):
 
 
 @pytest.mark.parametrize("pairing", ["grouped", "tiled"])
-@pytest.mark.parametrize("heads", [(2, 4), (1, 9), (3, 3)])
+@pytest.mark.parametrize("heads", [(2, 4), (1, 9), (3, 3), (50, 50), (2, 100)])
 def test_head_pairings(context, heads, pairing):
     check(inputs(50, heads, (32, 96)) | {"pairing": pairing}, context)
 
@@ -193,7 +193,7 @@ def test_the_most_sequences():
 
 
 @needs("openmp")
-@pytest.mark.parametrize("heads", [(1, 1), (3, 6), (2, 6)])
+@pytest.mark.parametrize("heads", [(1, 1), (3, 6), (2, 10)])
 def test_the_thread_count_changes_no_bit(isa, heads):
     """The lengths differ, so that threads run out of jobs and take over strips of the longest."""
     args = inputs(1500, heads, (32, 128), pool=3) | {"cu_seqlens": [0, 1200, 1460, 1500]}
@@ -218,3 +218,14 @@ def test_scratch_does_not_grow_with_tokens():
         call(inputs(tokens, (1, 1), (8, 8)), context)
         sizes.append(context.info.scratch_bytes)
     assert sizes[0] == sizes[1] > 0
+
+
+@pytest.mark.parametrize("offset", [0, 2])
+def test_an_output_too_large_for_the_cache(isa, offset):
+    """One thread streams it if its rows are aligned; each half alone is stored the usual way."""
+    context, args = tw.Context(isa=isa, threads=1), inputs(1030, (5, 5), (16, 224))
+    memory = np.zeros(args["v"].nbytes + 128, np.uint8)
+    out = np.ndarray(args["v"].shape, bfloat16, memory, -memory.ctypes.data % 64 + offset)
+    first, state = call(tokens_of(args, slice(512)), context)
+    second, _ = call(tokens_of(args, slice(512, None)) | {"state": state}, context)
+    assert same_bits(check(args, context, out=out), np.concatenate([first, second]))

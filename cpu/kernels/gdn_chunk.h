@@ -143,7 +143,8 @@ static inline void invert_unit_lower(float t[CHUNK][CHUNK], float n[CHUNK][CHUNK
 
 static inline void round_square(operand *to, const float *from) {
     for (int i = 0; i < CHUNK * CHUNK; i += 2 * LANES)
-        vec_store_two_as(&to[i], OPERAND_DTYPE, vec_load(&from[i]), vec_load(&from[i + LANES]));
+        vec_store_two_as(&to[i], OPERAND_DTYPE, vec_load(&from[i]), vec_load(&from[i + LANES]),
+                         false);
 }
 
 /* Follows prepare_keys and load_gates. */

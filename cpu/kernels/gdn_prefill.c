@@ -116,7 +116,8 @@ static void look_ahead_to_chunk(gdn_scratch *s, int64_t token) {
 }
 
 static void look_ahead_to_strip(gdn_scratch *s, const strip_part *strip, int first) {
-    lookahead_add(&s->ahead, tw_block_rows(strip->out, first, SPAN));
+    if (!streams_output(&strip->out, s->job->stream_output))
+        lookahead_add(&s->ahead, tw_block_rows(strip->out, first, SPAN));
     lookahead_add(&s->ahead, tw_block_rows(strip->v, first, SPAN));
     if (first == 0)
         lookahead_add(&s->ahead, strip->state);
@@ -172,7 +173,7 @@ static void advance_span(gdn_scratch *s, int first, int chunks) {
         for (int chunk = 0; chunk < chunks; chunk++) {
             const tw_block v = tw_block_rows(strip->v, first + chunk * CHUNK, CHUNK);
             const tw_block out = tw_block_rows(strip->out, first + chunk * CHUNK, CHUNK);
-            advance_strip(state, s->depth, &s->keys[chunk], &strip->head->terms[chunk], &v, &out,
+            advance_strip(state, s->depth, &s->keys[chunk], &strip->head->terms[chunk], &v, &out, job->stream_output,
                           &s->strip_work, &s->ahead);
         }
         if (last_span)
@@ -194,5 +195,7 @@ int TW_PER_ISA(tw_gdn_prefill_step)(const tw_gdn_job *job, void *scratch) {
     prepare_span(s, first, chunks);
     advance_span(s, first, chunks);
     product_end();
+    if (job->stream_output)
+        vec_finish_streaming();
     return first + tokens;
 }

@@ -69,20 +69,31 @@ TW_INLINE void pack_updates(strip_workspace *work, const head_terms *head) {
     }
 }
 
+/* Writing past the caches spares reading the lines first. That counts only on tiles, which wait for
+ * memory, and needs each row of the strip to be one whole line. */
+static inline bool streams_output(const tw_block *out, bool wanted) {
+    return TW_TILES && wanted && tw_block_has_dense_rows(out) && out->columns == STRIP &&
+           ((uintptr_t)out->data | (uintptr_t)out->row_stride) % CACHE_LINE == 0;
+}
+
 /* O = read_q (Q S^T) + P U */
-TW_INLINE void store_output(strip_workspace *work, const head_terms *head, const tw_block *given) {
+TW_INLINE void store_output(strip_workspace *work, const head_terms *head, const tw_block *given,
+                            bool stream_output) {
     const bool direct = usable_in_place(given);
+    const bool stream = direct && streams_output(given, stream_output);
     const tw_block staged = operand_block(work->staging, STRIP, CHUNK, STRIP);
     const tw_block out = direct ? *given : staged;
     for (int i = 0; i < CHUNK; i++) {
         const vec scale = vec_splat(head->read_q[i]);
         const float *read = &q_reads(work)[i * STRIP], *within = work->sums[i];
         TW_UNROLL
-        for (int j = 0; j < STRIP; j += 2 * LANES)
-            vec_store_two_as(
-                tw_block_at(&out, i, 0) + j * tw_dtype_bytes(dtype_of(&out)), dtype_of(&out),
-                vec_fma(scale, vec_load(&read[j]), vec_load(&within[j])),
-                vec_fma(scale, vec_load(&read[j + LANES]), vec_load(&within[j + LANES])));
+        for (int j = 0; j < STRIP; j += 2 * LANES) {
+            const vec first = vec_fma(scale, vec_load(&read[j]), vec_load(&within[j]));
+            const vec second =
+                vec_fma(scale, vec_load(&read[j + LANES]), vec_load(&within[j + LANES]));
+            vec_store_two_as(tw_block_at(&out, i, 0) + j * tw_dtype_bytes(dtype_of(&out)),
+                             dtype_of(&out), first, second, stream);
+        }
     }
     if (!direct)
         copy_block(given, &staged);
@@ -91,7 +102,7 @@ TW_INLINE void store_output(strip_workspace *work, const head_terms *head, const
 /* `state` is [depth][STRIP]. Makes STRIP_FETCHES fetches. */
 static inline void advance_strip(float *state, int depth, const key_terms *keys,
                                  const head_terms *head, const tw_block *v, const tw_block *out,
-                                 strip_workspace *work, lookahead *ahead) {
+                                 bool stream_output, strip_workspace *work, lookahead *ahead) {
     lookahead_fetch(ahead);
     const operand *old = as_right(work->rounded_state, state, depth, STRIP);
     lookahead_fetch(ahead);
@@ -107,5 +118,5 @@ static inline void advance_strip(float *state, int depth, const key_terms *keys,
     lookahead_fetch(ahead);
     product_add(state, head->decay, keys->kt, work->weighted_update, depth, STRIP);
     lookahead_fetch(ahead);
-    store_output(work, head, out);
+    store_output(work, head, out, stream_output);
 }

@@ -10,7 +10,11 @@
 #include "cpu/ops/handoff.h"
 #include "cpu/ops/sequences.h"
 
-enum { PAGE = 4096, FEWEST_TOKENS_TO_SHARE = 256 };
+enum {
+    PAGE = 4096,
+    CACHED_OUTPUT_BYTES = 2 << 20, /* A core's L2. More output for each thread is streamed. */
+    FEWEST_TOKENS_TO_SHARE = 256,
+};
 
 /* What a job spends on a chunk, in tenths of a strip's time. */
 enum { KEY_COST = 14, HEAD_COST = 5, STRIP_COST = 10 };
@@ -27,6 +31,7 @@ typedef struct gdn_plan {
     int threads;
     int strips_per_head, strips; /* Of a value head, and of a key head. */
     int widest;                  /* The most strips in a job. */
+    bool stream_output;
     const tw_sequence *sequences;
     int count;
     int64_t live_tokens;
@@ -127,6 +132,7 @@ static void work(void *shared, int thread) {
                 .tokens = sequence->tokens,
                 .slot = sequence->slot,
                 .has_state = sequence->has_state,
+                .stream_output = plan->stream_output,
                 .key_head = (int)((claimed - first) / cuts),
                 .first_strip = first_strip,
                 .strips = (int)tw_min(width, plan->strips - first_strip),
@@ -160,6 +166,9 @@ tw_status tw_cpu_gdn_prefill(void *self, const tw_gdn_problem *problem) {
     plan.strips = plan.strips_per_head * group;
     plan.widest = plan.strips_per_head * (int)tw_min(tw_min(group, TW_GDN_JOB_HEADS),
                                                      TW_GDN_JOB_STRIPS / plan.strips_per_head);
+    plan.stream_output = problem->batch.tokens * problem->value_heads * problem->value_dim *
+                             tw_dtype_bytes(problem->args.out.dtype) >
+                         (int64_t)CACHED_OUTPUT_BYTES * plan.threads;
     const int64_t carry_bytes =
         (int64_t)sizeof(float) * plan.widest * tw_gdn_strip_floats(problem->key_dim);
     plan.worker_bytes = tw_round_up(

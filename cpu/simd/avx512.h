@@ -9,6 +9,14 @@ TW_INLINE vec vec_fma(vec a, vec b, vec c) {
     return _mm512_fmadd_ps(a, b, c);
 }
 
+TW_INLINE void vec_stream(void *to, vec x) {
+    _mm512_stream_ps(to, x);
+}
+
+TW_INLINE void vec_finish_streaming(void) {
+    _mm_sfence();
+}
+
 TW_INLINE vec vec_sqrt(vec x) {
     return _mm512_sqrt_ps(x);
 }

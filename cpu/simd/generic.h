@@ -17,6 +17,16 @@ TW_INLINE vec vec_fma(vec a, vec b, vec c) {
 #endif
 }
 
+/* A store past the caches. `to` is aligned to the vector, and the thread calls
+ * vec_finish_streaming before another one reads it. */
+static inline void vec_stream(void *to, vec x) {
+    if ((uintptr_t)to % sizeof x)
+        __builtin_trap();
+    vec_store(to, x);
+}
+
+static inline void vec_finish_streaming(void) {}
+
 static inline vec vec_sqrt(vec x) {
     for (int i = 0; i < LANES; i++)
         x[i] = sqrtf(x[i]);

@@ -99,13 +99,18 @@ TW_INLINE void vec_store_as(void *to, tw_dtype dtype, vec x) {
         vec_store_f16(to, x);
 }
 
-TW_INLINE void vec_store_two_as(void *to, tw_dtype dtype, vec first, vec second) {
+/* `stream` allows vec_stream, with its conditions. */
+TW_INLINE void vec_store_two_as(void *to, tw_dtype dtype, vec first, vec second, bool stream) {
 #if TW_PAIRS
     if (dtype == TW_BFLOAT16) {
-        vec_store(to, pairs_concatenate(first, second));
+        if (stream)
+            vec_stream(to, pairs_concatenate(first, second));
+        else
+            vec_store(to, pairs_concatenate(first, second));
         return;
     }
 #endif
+    (void)stream;
     vec_store_as(to, dtype, first);
     vec_store_as((char *)to + LANES * tw_dtype_bytes(dtype), dtype, second);
 }
