@@ -63,7 +63,7 @@ static inline void prepare_keys(key_terms *keys, chunk_workspace *work,
         for (int i = 0; i < CHUNK; i++)
             work->rq[i] = sum_squares(keys->kq[CHUNK + i], depth);
     lookahead_fetch(ahead);
-    product(work->gram[0], keys->kq[0], KEY_LD, kt, 2 * CHUNK, CHUNK, depth);
+    product(work->gram[0], keys->kq[0], KEY_LD, kt, 2 * CHUNK, CHUNK, depth, NO_SIDE_WORK);
     lookahead_fetch(ahead);
 
     for (int i = 0; i < CHUNK; i++)

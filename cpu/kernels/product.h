@@ -16,9 +16,9 @@
  *
  * product_*.h, by execution unit:
  *     product_begin(), product_end()               bracket a thread's products
- *     product(c, a, lda, b, m, n, depth)           C = A B
+ *     product(c, a, lda, b, m, n, depth, side)     C = A B
  *     product_lower(c, a, b, n)                    the same, A lower triangular and BLOCK x BLOCK
- *     product_add(c, decay, a, b, m, n)            C = decay C + A B, with depth BLOCK
+ *     product_add(c, decay, a, b, m, n, side)      C = decay C + A B, with depth BLOCK
  *     BLOCK_PRODUCT_STORES_LAST                    whether C may overlay B when m = n = BLOCK
  */
 #pragma once
@@ -27,6 +27,25 @@
 
 #include "cpu/kernels/block.h"
 #include "cpu/simd/simd.h"
+
+/* Vector work that does not depend on a product, for the matrix unit to hide. `step` is an inline
+ * function that does a few dozen instructions of it, or returns false if none is left. The
+ * product calls it between its own instructions, and finishes it before returning. */
+typedef struct side_work {
+    bool (*step)(void *context);
+    void *context;
+} side_work;
+
+#define NO_SIDE_WORK ((side_work){0})
+
+TW_INLINE bool step_aside(side_work side) {
+    return side.step && side.step(side.context);
+}
+
+TW_INLINE void finish_side_work(side_work side) {
+    while (step_aside(side))
+        continue;
+}
 
 #if TW_PAIRS
 #include "cpu/kernels/operands_bf16.h"
@@ -54,8 +73,14 @@ TW_INLINE float sum_squares(const operand *row, int depth) {
 /* pack_rows can lose a NaN with a full payload, which is the kind that GPUs make. Pass through
  * here whatever did not come as bfloat16 and may reach it. */
 TW_INLINE void make_nans_packable(float *x, int count) {
-    for (int i = 0; TW_PAIRS && i < count; i += LANES) {
-        const vec y = vec_load(&x[i]);
-        vec_store(&x[i], vec_select(y <= INFINITY, y, vec_splat(NAN)));
+    if (!TW_PAIRS)
+        return;
+    vec sums[2] = {{0}}; /* A NaN shows in them, and summing is quicker than rewriting. */
+    for (int i = 0; i < count; i += 2 * LANES) {
+        sums[0] += vec_load(&x[i]);
+        sums[1] += vec_load(&x[i + LANES]);
     }
+    if (isnan(vec_sum(sums[0] + sums[1])))
+        for (int i = 0; i < count; i++)
+            x[i] = isnan(x[i]) ? NAN : x[i];
 }

@@ -27,16 +27,18 @@ TW_INLINE void product_end(void) {
     } while (0)
 
 /* Tiles `left` and `right` += 16 rows of A times 32 columns of B. */
-#define MULTIPLY_BAND(left, right, a, lda, b, n, depth)                                            \
+#define MULTIPLY_BAND(left, right, a, lda, b, n, depth, side)                                            \
     for (int p = 0; p < (depth); p += BLOCK) {                                                     \
         tile_stream(4, (a) + p, (lda) * (int64_t)sizeof(operand));                                 \
         tile_load(6, (b) + p * (n), row_bytes(n));                                                 \
         tile_dot(left, 4, 6);                                                                      \
-        tile_zero(6);                                                                              \
+        tile_zero(6); \
+        step_aside(side);                                                                              \
         tile_load(7, (b) + p * (n) + 2 * TILE, row_bytes(n));                                      \
         tile_dot(right, 4, 7);                                                                     \
         tile_zero(7);                                                                              \
-        tile_zero(4);                                                                              \
+        tile_zero(4); \
+        step_aside(side);                                                                             \
     }
 
 /* Of a row of C, or of a row of pairs of B. */
@@ -45,27 +47,28 @@ TW_INLINE int64_t row_bytes(int n) {
 }
 
 TW_INLINE void product(float *c, const operand *a, int lda, const operand *b, int m, int n,
-                       int depth) {
+                       int depth, side_work side) {
     for (int row = 0; row < m; row += BLOCK)
         for (int column = 0; column < n; column += BLOCK) {
             float *upper = &c[row * n + column], *lower = upper + TILE * n;
-            MULTIPLY_BAND(0, 1, &a[row * lda], lda, &b[2 * column], n, depth)
-            MULTIPLY_BAND(2, 3, &a[(row + TILE) * lda], lda, &b[2 * column], n, depth)
+            MULTIPLY_BAND(0, 1, &a[row * lda], lda, &b[2 * column], n, depth, side)
+            MULTIPLY_BAND(2, 3, &a[(row + TILE) * lda], lda, &b[2 * column], n, depth, side)
             RETIRE_SUMS(0, upper, row_bytes(n));
             RETIRE_SUMS(1, upper + TILE, row_bytes(n));
             RETIRE_SUMS(2, lower, row_bytes(n));
             RETIRE_SUMS(3, lower + TILE, row_bytes(n));
         }
+    finish_side_work(side);
 }
 
 TW_INLINE void product_lower(float *c, const operand *a, const operand *b, int n) {
-    product(c, a, BLOCK, b, BLOCK, n, BLOCK);
+    product(c, a, BLOCK, b, BLOCK, n, BLOCK, NO_SIDE_WORK);
 }
 
 /* B stays in its tiles while C and A pass. Each tile of C is stored during the next one's product.
  */
 TW_INLINE void product_add(float *c, float decay, const operand *a, const operand *b, int m,
-                           int n) {
+                           int n, side_work side) {
     if (decay != 1)
         for (int i = 0; i < m * n; i += LANES)
             vec_store(&c[i], vec_load(&c[i]) * decay);
@@ -79,13 +82,16 @@ TW_INLINE void product_add(float *c, float decay, const operand *a, const operan
             tile_dot(0, 4, 6);
             if (row > 0)
                 RETIRE_SUMS(1, right - TILE * n, row_bytes(n));
+            step_aside(side);
             tile_load(1, right, row_bytes(n));
             tile_dot(1, 4, 7);
             tile_zero(4);
             RETIRE_SUMS(0, left, row_bytes(n));
+            step_aside(side);
         }
         RETIRE_SUMS(1, &c[(m - TILE) * n + column + TILE], row_bytes(n));
         tile_zero(6);
         tile_zero(7);
     }
+    finish_side_work(side);
 }

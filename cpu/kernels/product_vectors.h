@@ -53,10 +53,11 @@ TW_INLINE void product_rows(float *c, const operand *a, int lda, const operand *
 }
 
 TW_INLINE void product(float *c, const operand *a, int lda, const operand *b, int m, int n,
-                       int depth) {
+                       int depth, side_work side) {
 #pragma GCC unroll 1
     for (int row = 0; row < m; row += BLOCK)
         product_rows(&c[row * n], &a[row * lda], lda, b, n, depth, false, false, 0);
+    finish_side_work(side);
 }
 
 TW_INLINE void product_lower(float *c, const operand *a, const operand *b, int n) {
@@ -64,7 +65,8 @@ TW_INLINE void product_lower(float *c, const operand *a, const operand *b, int n
 }
 
 TW_INLINE void product_add(float *c, float decay, const operand *a, const operand *b, int m,
-                           int n) {
+                           int n, side_work side) {
     for (int row = 0; row < m; row += BLOCK)
         product_rows(&c[row * n], &a[row * BLOCK], BLOCK, b, n, BLOCK, false, true, decay);
+    finish_side_work(side);
 }
