@@ -173,8 +173,8 @@ static void advance_span(gdn_scratch *s, int first, int chunks) {
         for (int chunk = 0; chunk < chunks; chunk++) {
             const tw_block v = tw_block_rows(strip->v, first + chunk * CHUNK, CHUNK);
             const tw_block out = tw_block_rows(strip->out, first + chunk * CHUNK, CHUNK);
-            advance_strip(state, s->depth, &s->keys[chunk], &strip->head->terms[chunk], &v, &out, job->stream_output,
-                          &s->strip_work, &s->ahead);
+            advance_strip(state, s->depth, &s->keys[chunk], &strip->head->terms[chunk], &v, &out,
+                          job->stream_output, &s->strip_work, &s->ahead);
         }
         if (last_span)
             copy_block(&strip->state, &ours);

@@ -35,11 +35,12 @@ typedef struct row_pass {
     int next;
 } row_pass;
 
-TW_INLINE row_pass start_pass(strip_workspace *work, const head_terms *head, const tw_block *given) {
+TW_INLINE row_pass start_pass(strip_workspace *work, const head_terms *head,
+                              const tw_block *given) {
     const bool staged =
         !tw_block_has_dense_rows(given) || given->rows != CHUNK || given->columns != STRIP;
-    return (row_pass){work, head, staged ? operand_block(work->staging, STRIP, CHUNK, STRIP) : *given,
-                      staged};
+    return (row_pass){work, head,
+                      staged ? operand_block(work->staging, STRIP, CHUNK, STRIP) : *given, staged};
 }
 
 /* Kernels that round to bfloat16 are given nothing else, which saves them a branch. */
@@ -98,10 +99,11 @@ TW_INLINE bool store_output(void *context) {
         const float *read = &q_reads(pass->work)[i * STRIP], *within = &pass->work->sums[i * STRIP];
         TW_UNROLL
         for (int j = 0; j < STRIP; j += 2 * LANES)
-            vec_store_two_as(pass_at(pass, i, j), pass_dtype(pass),
-                             vec_fma(scale, vec_load(&read[j]), vec_load(&within[j])),
-                             vec_fma(scale, vec_load(&read[j + LANES]), vec_load(&within[j + LANES])),
-                             pass->stream);
+            vec_store_two_as(
+                pass_at(pass, i, j), pass_dtype(pass),
+                vec_fma(scale, vec_load(&read[j]), vec_load(&within[j])),
+                vec_fma(scale, vec_load(&read[j + LANES]), vec_load(&within[j + LANES])),
+                pass->stream);
     }
     pass->next += 2;
     return true;

@@ -25,7 +25,7 @@ typedef struct tw_gdn_job {
     int key_head, first_strip, strips;
     bool has_state;
     bool stream_output; /* It is too large to stay in cache. */
-    float *carry; /* [strips][tw_gdn_strip_floats]: the state between steps */
+    float *carry;       /* [strips][tw_gdn_strip_floats]: the state between steps */
 } tw_gdn_job;
 
 typedef struct tw_kernels {

@@ -27,18 +27,18 @@ TW_INLINE void product_end(void) {
     } while (0)
 
 /* Tiles `left` and `right` += 16 rows of A times 32 columns of B. */
-#define MULTIPLY_BAND(left, right, a, lda, b, n, depth, side)                                            \
+#define MULTIPLY_BAND(left, right, a, lda, b, n, depth, side)                                      \
     for (int p = 0; p < (depth); p += BLOCK) {                                                     \
         tile_stream(4, (a) + p, (lda) * (int64_t)sizeof(operand));                                 \
         tile_load(6, (b) + p * (n), row_bytes(n));                                                 \
         tile_dot(left, 4, 6);                                                                      \
-        tile_zero(6); \
-        step_aside(side);                                                                              \
+        tile_zero(6);                                                                              \
+        step_aside(side);                                                                          \
         tile_load(7, (b) + p * (n) + 2 * TILE, row_bytes(n));                                      \
         tile_dot(right, 4, 7);                                                                     \
         tile_zero(7);                                                                              \
-        tile_zero(4); \
-        step_aside(side);                                                                             \
+        tile_zero(4);                                                                              \
+        step_aside(side);                                                                          \
     }
 
 /* Of a row of C, or of a row of pairs of B. */
@@ -67,8 +67,8 @@ TW_INLINE void product_lower(float *c, const operand *a, const operand *b, int n
 
 /* B stays in its tiles while C and A pass. Each tile of C is stored during the next one's product.
  */
-TW_INLINE void product_add(float *c, float decay, const operand *a, const operand *b, int m,
-                           int n, side_work side) {
+TW_INLINE void product_add(float *c, float decay, const operand *a, const operand *b, int m, int n,
+                           side_work side) {
     if (decay != 1)
         for (int i = 0; i < m * n; i += LANES)
             vec_store(&c[i], vec_load(&c[i]) * decay);

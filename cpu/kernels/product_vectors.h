@@ -64,8 +64,8 @@ TW_INLINE void product_lower(float *c, const operand *a, const operand *b, int n
     product_rows(c, a, BLOCK, b, n, BLOCK, true, false, 0);
 }
 
-TW_INLINE void product_add(float *c, float decay, const operand *a, const operand *b, int m,
-                           int n, side_work side) {
+TW_INLINE void product_add(float *c, float decay, const operand *a, const operand *b, int m, int n,
+                           side_work side) {
     for (int row = 0; row < m; row += BLOCK)
         product_rows(&c[row * n], &a[row * BLOCK], BLOCK, b, n, BLOCK, false, true, decay);
     finish_side_work(side);
