@@ -1,15 +1,54 @@
-"""What the wrappers of all ops share: the bound form, and checks of plain arguments."""
+"""What the wrappers of all ops share: argument structs, the bound form, and checks of plain arguments."""
 
 import ctypes
 import functools
 import numbers
 import operator
+import struct
 from collections.abc import Callable, Mapping
 from typing import Any, Generic, ParamSpec
 
+from . import _tensor
 from ._library import error
 
 Parameters = ParamSpec("Parameters")
+
+
+class ArgumentStruct:
+    """A tw_<op>_args: its size, its tensors, and then scalars in the `struct` format given.
+
+    A model repeats a few layouts and options, so each combination is checked and encoded once,
+    and a call only fills in the addresses."""
+
+    def __init__(
+        self,
+        tensors: tuple[str, ...],
+        written: set[str],
+        scalars: str,
+        encode_scalars: Callable[..., tuple[Any, ...]],
+    ) -> None:
+        self._names = tensors
+        self._written = written
+        self._struct = struct.Struct(f"N{_tensor.FORMAT * len(tensors)}{scalars}0q")
+        self._addresses = slice(1, 1 + 2 * len(tensors), 2)
+        self._encode_scalars = encode_scalars
+        self._cached_fields = functools.lru_cache(maxsize=1024, typed=True)(self._fields)
+
+    def _fields(self, layouts: tuple[_tensor.Layout | None, ...], *options: Any) -> list[Any]:
+        fields: list[Any] = [self._struct.size]
+        for name, layout in zip(self._names, layouts, strict=True):
+            fields += [0, _tensor.encode(name, layout, name in self._written)]
+        return [*fields, *self._encode_scalars(*options)]
+
+    def pack(self, arrays: list[Any], *options: Any) -> bytes:
+        """The result is valid while `arrays` is alive."""
+        addresses, layouts = _tensor.read(self._names, arrays)
+        try:
+            fields = self._cached_fields(layouts, *options).copy()
+        except TypeError:  # Either an option cannot be hashed, or this raises it again.
+            fields = self._fields(layouts, *options)
+        fields[self._addresses] = addresses
+        return self._struct.pack(*fields)
 
 
 class Bound:
@@ -71,7 +110,7 @@ def nonzero_float(name: str, value: float | None) -> float:
     """For a float32 field in which C takes 0 to mean the default."""
     if value is None:
         return 0.0
-    if not isinstance(value, (float, numbers.Real)):
+    if not isinstance(value, numbers.Real):
         raise TypeError(f"{name}: expected a number, got {type(value).__name__}")
     if not 1e-37 < abs(float(value)) < 1e38:
         raise ValueError(f"{name}: expected a finite, nonzero float32, got {value}")

@@ -1,10 +1,10 @@
-"""Describes NumPy arrays, torch tensors and DLPack exporters as tw_tensor, without copying."""
+"""Reads NumPy arrays, torch tensors and DLPack exporters without copying them."""
 
 import ctypes
-import functools
 import math
 import struct
 import sys
+from collections.abc import Hashable
 from typing import Any
 
 import ml_dtypes
@@ -14,101 +14,115 @@ from . import _dlpack
 
 Array = Any
 
+# All that a call needs to know of an array but its address, as cheap to get and to hash as can be:
+# dtype, shape, strides (in bytes under a NumPy dtype, else in elements), flaw and writability.
+Layout = tuple[Hashable, tuple[int, ...], tuple[int, ...], str | None, bool]
+
 MAX_RANK = 6
-_POINTER = struct.Struct("P")
-_pack_pointer = _POINTER.pack
-_LAYOUT = struct.Struct(f"4i{2 * MAX_RANK}q")  # dtype, rank, device, shape, strides
-FORMAT = f"{_POINTER.size + _LAYOUT.size}s"
-_ABSENT = bytes(struct.calcsize(FORMAT))
+_AFTER_POINTER = struct.Struct(f"4i{2 * MAX_RANK}q")  # dtype, rank, device, shape, strides
+FORMAT = f"P{_AFTER_POINTER.size}s"  # tw_tensor
 
 _DTYPES = {"float32": 1, "float16": 2, "bfloat16": 3, "int32": 4, "int64": 5, "uint8": 6, "bool": 7}
-_NUMPY_DTYPES = {name: np.dtype(getattr(ml_dtypes, name, name)) for name in _DTYPES}
+_CACHE_LINE = 64
 
 # NumPy's ABI puts the data pointer right after the object header (PyArray_DATA). Reading it there
 # is five times as fast as `array.ctypes.data`, which would be half of a call's overhead.
 _DATA_OFFSET = object.__basicsize__
-_pointer_at = (ctypes.c_char * _POINTER.size).from_address
-_CACHE_LINE = 64
+_address_at = ctypes.c_size_t.from_address
 
 
-@functools.lru_cache(maxsize=4096)
-def _layout(name: str, dtype: object, shape: tuple[int, ...], strides: tuple[int, ...]) -> bytes:
-    """All of a tw_tensor but its pointer. NumPy counts strides in bytes, the others in elements."""
+class _Families(dict[type, str]):
+    def __missing__(self, kind: type) -> str:
+        torch = sys.modules.get("torch")
+        if torch and issubclass(kind, torch.Tensor):
+            return self.setdefault(kind, "torch")
+        return self.setdefault(kind, "numpy" if issubclass(kind, np.ndarray) else "other")
+
+
+_family = _Families()
+
+
+def read(
+    names: tuple[str, ...], arrays: list[Array]
+) -> tuple[list[int], tuple[Layout | None, ...]]:
+    """The address and layout of each array. Appends to `arrays` what else must be kept alive."""
+    addresses = [0] * len(names)
+    layouts: list[Layout | None] = [None] * len(names)
+    for i in range(len(names)):
+        array = arrays[i]
+        if array is None:
+            continue
+        family = _family[type(array)]
+        if family == "torch":
+            flaw = None
+            if not array.is_cpu:
+                flaw = f"expected a tensor on the CPU, got one on {array.device}"
+            elif array.is_neg():
+                flaw = "is a lazily negated view; call resolve_neg()"
+            try:
+                addresses[i] = array.data_ptr()
+                layouts[i] = array.dtype, array.shape, array.stride(), flaw, True
+            except RuntimeError as cause:
+                raise TypeError(f"{names[i]}: expected a tensor with strided storage") from cause
+        elif family == "numpy":
+            addresses[i] = _address_at(id(array) + _DATA_OFFSET).value
+            layouts[i] = array.dtype, array.shape, array.strides, None, array.flags.writeable
+        else:
+            view = _dlpack.borrow(names[i], array)
+            arrays.append(view.capsule)
+            addresses[i] = view.address
+            layouts[i] = view.dtype, view.shape, view.strides, None, not view.read_only
+    return addresses, tuple(layouts)
+
+
+def encode(name: str, layout: Layout | None, written: bool) -> bytes:
+    """All of a tw_tensor after its pointer."""
+    if layout is None:
+        return bytes(_AFTER_POINTER.size)
+    dtype, shape, strides, flaw, writable = layout
     code = _DTYPES.get(str(dtype).removeprefix("torch."))
     if code is None:
         raise TypeError(f"{name}: expected one of the dtypes {', '.join(_DTYPES)}, got {dtype}")
     if len(shape) > MAX_RANK:
-        raise ValueError(f"{name}: expected at most {MAX_RANK} axes, got {len(shape)}")
+        flaw = f"expected at most {MAX_RANK} axes, got {len(shape)}"
+    if written and not writable:
+        flaw = "is written, but the array is read-only"
     if isinstance(dtype, np.dtype):
-        if any(
-            step % dtype.itemsize for step, size in zip(strides, shape, strict=True) if size > 1
-        ):
-            raise ValueError(f"{name}: expected strides of whole elements, got {strides} bytes")
+        if any(step % dtype.itemsize for step, n in zip(strides, shape, strict=True) if n > 1):
+            flaw = f"expected strides of whole elements, got {strides} bytes"
         strides = tuple(step // dtype.itemsize for step in strides)
+    if flaw:
+        raise ValueError(f"{name}: {flaw}")
     unused = (0,) * (MAX_RANK - len(shape))
-    return _LAYOUT.pack(code, len(shape), 0, 0, *shape, *unused, *strides, *unused)
+    return _AFTER_POINTER.pack(code, len(shape), 0, 0, *shape, *unused, *strides, *unused)
 
 
-@functools.cache
-def _family(kind: type) -> str:
-    torch = sys.modules.get("torch")
-    if torch and issubclass(kind, torch.Tensor):
-        return "torch"
-    return "numpy" if issubclass(kind, np.ndarray) else "other"
-
-
-def pack(name: str, array: Array, owners: list[object], written: bool = False) -> bytes:
-    """The tw_tensor of an array, or of None. Adds to `owners` what keeps its memory alive."""
-    if array is None:
-        return _ABSENT
-    owners.append(array)
-    family = _family(array.__class__)
-    if family == "torch":
-        if not array.is_cpu:
-            raise ValueError(f"{name}: expected a tensor on the CPU, got one on {array.device}")
-        if array.is_neg():
-            raise ValueError(f"{name}: is a lazily negated view; call resolve_neg()")
-        try:
-            layout = _layout(name, array.dtype, array.shape, array.stride())
-            return _pack_pointer(array.data_ptr()) + layout
-        except RuntimeError as cause:
-            raise TypeError(f"{name}: expected a tensor with strided storage") from cause
-    if family == "numpy":
-        if written and not array.flags.writeable:
-            raise ValueError(f"{name}: is written, but the array is read-only")
-        pointer = _pointer_at(id(array) + _DATA_OFFSET).raw
-        return pointer + _layout(name, array.dtype, array.shape, array.strides)
-
-    view = _dlpack.borrow(name, array)
-    if written and view.read_only:
-        raise ValueError(f"{name}: is written, but the array is read-only")
-    owners.append(view.capsule)
-    return _pack_pointer(view.address) + _layout(name, view.dtype, view.shape, view.strides)
-
-
-def pack_indices(name: str, indices: Array, owners: list[object]) -> bytes:
-    """As `pack`, but a list or tuple will do too."""
-    if isinstance(indices, (list, tuple)):
-        indices = np.array(indices, dtype=None if indices else np.int64)
-    return pack(name, indices, owners)
+def indices(values: Array) -> Array:
+    """Lets a list or a tuple stand for an index array."""
+    if type(values) in (list, tuple):
+        return np.array(values, dtype=None if values else np.int64)
+    return values
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     """Starts on a cache line, so that threads which write neighbouring heads share none."""
     buffer = np.empty(math.prod(shape) * dtype.itemsize + _CACHE_LINE, np.uint8)
-    (address,) = _POINTER.unpack(_pointer_at(id(buffer) + _DATA_OFFSET))
+    address = _address_at(id(buffer) + _DATA_OFFSET).value
     return np.ndarray(shape, dtype, buffer, -address % _CACHE_LINE)
 
 
 def empty_like(name: str, array: Array) -> Array:
     """A new row-major array of the same kind; a NumPy array if that kind has no way to make one."""
-    family = _family(array.__class__)
+    family = _family[type(array)]
     if family == "numpy":
         return aligned_empty(array.shape, array.dtype)
     if family == "torch":
         torch = sys.modules["torch"]
+        if array.is_contiguous():  # The keyword would double the time.
+            return torch.empty_like(array)
         return torch.empty_like(array, memory_format=torch.contiguous_format)
     if hasattr(array, "__array_namespace__"):
         return array.__array_namespace__().empty_like(array)
     view = _dlpack.borrow(name, array)
-    return aligned_empty(view.shape, _NUMPY_DTYPES[view.dtype])
+    encode(name, (view.dtype, view.shape, view.strides, None, True), written=False)
+    return aligned_empty(view.shape, np.dtype(getattr(ml_dtypes, view.dtype, view.dtype)))

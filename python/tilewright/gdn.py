@@ -1,16 +1,41 @@
 """Gated Delta Network ops."""
 
-import struct
-from typing import Literal
+from typing import Any, Literal
 
 from ._library import library
-from ._op import Bound, Op, choice, integer, nonzero_float
-from ._tensor import FORMAT, Array, empty_like, pack, pack_indices
+from ._op import ArgumentStruct, Bound, Op, choice, integer, nonzero_float
+from ._tensor import Array, empty_like, indices
 from .context import Context, handle_of
 
-_PREFILL_ARGS = struct.Struct(f"N{FORMAT * 12}qfii???0q")  # tw_gdn_prefill_args
-_PAIRINGS = {"grouped": 0, "tiled": 1}
-_BETA_ACTIVATIONS = {None: 0, "sigmoid": 1, "double_sigmoid": 2}
+
+def _prefill_scalars(
+    pad_slot: int,
+    scale: float | None,
+    pairing: str,
+    beta_activation: str | None,
+    l2norm: bool,
+    precise: bool,
+) -> tuple[Any, ...]:
+    return (
+        integer("pad_slot", pad_slot, bits=64),
+        nonzero_float("scale", scale),
+        choice("pairing", pairing, {"grouped": 0, "tiled": 1}),
+        choice("beta_activation", beta_activation, {None: 0, "sigmoid": 1, "double_sigmoid": 2}),
+        True,  # has_pad_slot
+        l2norm,
+        precise,
+    )
+
+
+_PREFILL_ARGS = ArgumentStruct(
+    tensors=(
+        *("q", "k", "v", "g", "beta", "state", "out"),
+        *("cu_seqlens", "slots", "has_state", "a_log", "dt_bias"),
+    ),
+    written={"state", "out"},
+    scalars="qfii???",
+    encode_scalars=_prefill_scalars,
+)
 
 
 @Op
@@ -60,30 +85,11 @@ def gdn_prefill(
         out: Where to write, which may be `v`. By default a new array of v's kind and dtype.
         context: By default `default_context()`.
     """
-    owners: list[object] = []
-    packed_v = pack("v", v, owners)
     if out is None and v is not None:
         out = empty_like("v", v)
+    cu_seqlens, slots, has_state = indices(cu_seqlens), indices(slots), indices(has_state)
+    arrays = [q, k, v, g, beta, state, out, cu_seqlens, slots, has_state, a_log, dt_bias]
     arguments = _PREFILL_ARGS.pack(
-        _PREFILL_ARGS.size,
-        pack("q", q, owners),
-        pack("k", k, owners),
-        packed_v,
-        pack("g", g, owners),
-        pack("beta", beta, owners),
-        pack("state", state, owners, written=True),
-        pack("out", out, owners, written=True),
-        pack_indices("cu_seqlens", cu_seqlens, owners),
-        pack_indices("slots", slots, owners),
-        pack_indices("has_state", has_state, owners),
-        pack("a_log", a_log, owners),
-        pack("dt_bias", dt_bias, owners),
-        integer("pad_slot", pad_slot, bits=64),
-        nonzero_float("scale", scale),
-        choice("pairing", pairing, _PAIRINGS),
-        choice("beta_activation", beta_activation, _BETA_ACTIVATIONS),
-        True,  # has_pad_slot
-        l2norm,
-        precise,
+        arrays, pad_slot, scale, pairing, beta_activation, l2norm, precise
     )
-    return Bound(library.tw_gdn_prefill, handle_of(context), arguments, owners, out)
+    return Bound(library.tw_gdn_prefill, handle_of(context), arguments, arrays, out)
