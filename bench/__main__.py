@@ -37,6 +37,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--json", type=Path, help="write every timing here")
     add("--load", type=Path, help="report on this JSON file instead of measuring")
     add("--chart", type=Path, help="draw the speed-up over the first peer, as SVG or PNG")
+    add("--title", help="of the chart")
     arguments = parser.parse_args()
 
     missing = {
@@ -95,6 +96,9 @@ def measure(settings: Settings) -> dict[str, Any]:
 
 def main() -> None:
     arguments = parse_arguments()
+    settings = Settings(
+        arguments.isa, arguments.threads, arguments.peers, arguments.rounds, arguments.only
+    )
     if arguments.load:
         record = json.loads(arguments.load.read_text())
     else:
@@ -102,15 +106,11 @@ def main() -> None:
             import torch
 
             torch.ops.load_library(str(arguments.sglang))
-        record = measure(
-            Settings(
-                arguments.isa, arguments.threads, arguments.peers, arguments.rounds, arguments.only
-            )
-        )
+        record = measure(settings)
     if arguments.json:
         arguments.json.write_text(json.dumps(record, indent=1))
 
-    results = [Result(**fields) for fields in record["results"]]
+    results = [Result(**fields) for fields in record["results"] if settings.wants(fields["case"])]
     print(record["processor"], end="\n\n")
     if results:
         print(report.table(results), end="\n\n")
@@ -119,7 +119,8 @@ def main() -> None:
     if arguments.chart:
         if not any(len(result.seconds) > 1 for result in results):
             raise SystemExit("--chart: no case was run beside a peer")
-        report.chart(results, f"{results[0].op} on {record['processor']}", arguments.chart)
+        title = arguments.title or f"{results[0].op} on {record['processor']}"
+        report.chart(results, title, arguments.chart)
 
 
 if __name__ == "__main__":

@@ -25,7 +25,7 @@ class Ceilings:
 
 @functools.cache
 def measure(isa: str, threads: int) -> Ceilings:
-    """The best of several short runs of each loop."""
+    """The best of many short runs, which gives the scheduler time to spread the threads."""
     if isa.endswith("-emulated"):
         raise ValueError(f"isa: {isa} is for tests, and its speed means nothing")
     module = ctypes.CDLL(str(_library.path.parent / "bench" / "libceilings.so"))
@@ -44,4 +44,4 @@ def measure(isa: str, threads: int) -> Ceilings:
         )
         return max(float(module.ceiling_rate(*arguments)) for _ in range(runs))
 
-    return Ceilings(best("compute", 0.02, 12), best("read", 0.15, 3))
+    return Ceilings(best("compute", 0.02, 50), best("read", 0.15, 3))

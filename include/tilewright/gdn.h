@@ -54,7 +54,7 @@ typedef struct tw_gdn_prefill_args {
     tw_beta_activation beta_activation;
     bool has_pad_slot;
     bool l2norm;  /* Replace each row x of q and k by x / sqrt(sum(x^2) + 1e-6). */
-    bool precise; /* Use float32 products even when q, k, v and out are all bfloat16. */
+    bool precise; /* Never round the operands of products to bfloat16. */
 } tw_gdn_prefill_args;
 
 TW_API tw_status tw_gdn_prefill(tw_context *context, const tw_gdn_prefill_args *args);

@@ -77,7 +77,7 @@ def gdn_prefill(
         cu_seqlens: [N + 1], where each sequence starts and the last ends. By default one sequence.
         slots: [N], each sequence's slot in `state`. By default 0 to N - 1.
         has_state: [N], false to start a sequence from zero. By default all true.
-        precise: Use float32 products even when q, k, v and out are all bfloat16.
+        precise: Never round the operands of products to bfloat16.
         pad_slot: A sequence with this entry in `slots` has no state and gets zero rows.
         pairing: Value head h reads key head h // (Hv // Hk) if "grouped", h % Hk if "tiled".
         a_log, dt_bias: [Hv]. The gate becomes -exp(a_log) * softplus(g + dt_bias).
