@@ -39,10 +39,12 @@ sanitize: .venv/has-test
 		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
 		$(call python,build-sanitize) -m pytest --capture=sys -m "not toolchain" $(ARGS)
 
+# The packaged clang-tidy has no omp.h and cannot read gcc's.
 lint: test-library .venv/has-lint
 	@"$(BIN)/clang-format" --dry-run --Werror $(C_FILES)
+	@mkdir -p build/lint && cp "$$(find /usr/lib/llvm* -name omp.h | head -n 1)" build/lint
 	@echo $(filter %.c,$(C_FILES)) | xargs -n 1 -P "$$(nproc)" "$(BIN)/clang-tidy" --quiet -p build \
-		--extra-arg=-idirafter"$$(dirname "$$(find /usr/lib/llvm* -name omp.h | head -n 1)")"
+		--extra-arg=-isystem"$(CURDIR)/build/lint"
 	"$(BIN)/ruff" format --check
 	"$(BIN)/ruff" check
 	"$(BIN)/mypy"
