@@ -1,4 +1,4 @@
-"""What the wrappers of all ops share: argument structs, the bound form, and checks of plain arguments."""
+"""What the wrappers of all ops share: argument structs, the bound form and checks of options."""
 
 import ctypes
 import functools
