@@ -26,7 +26,7 @@ demo: library
 	@$(call python,build) -m bench.demo
 
 bench: library
-	@$(call python,build) -m bench $(ARGS)
+	@$(if $(PRELOAD),LD_PRELOAD="$(abspath $(PRELOAD))") $(call python,build) -m bench $(ARGS)
 
 test: test-library .venv/has-test
 	$(call python,build) -m pytest $(ARGS)

@@ -19,6 +19,9 @@ add_project_arguments(
 )
 
 openmp = dependency('openmp', required: get_option('openmp'))
+if openmp.found() and cc.get_id() == 'clang'
+  warning('clang links libomp, a second thread pool beside torch\'s libgomp; use gcc with torch')
+endif
 hwloc = dependency('hwloc', version: '>=2.5', required: get_option('hwloc'))
 dependencies = [openmp, hwloc, dependency('threads'), cc.find_library('m')]
 

@@ -18,3 +18,7 @@ shared_module(
   link_whole: ceiling_kernels,
   link_with: core,
 )
+
+if host_machine.cpu_family() == 'x86_64'
+  shared_module('hide_avx512', 'hide_avx512.c')
+endif

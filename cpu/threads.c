@@ -23,6 +23,8 @@ __attribute__((constructor)) static void prepare_for_fork(void) {
 
 /* Under OMP_PROC_BIND the runtime has narrowed this thread to one place; its team has them all. */
 static void add_openmp_places(tw_cpu_mask *mask) {
+    if (omp_get_proc_bind() == omp_proc_bind_false)
+        return;
     for (int place = 0; place < omp_get_num_places(); place++) {
         int cpus[8 * sizeof *mask];
         omp_get_place_proc_ids(place, cpus);
@@ -39,13 +41,13 @@ static void cap_threads(tw_team *team, long limit, const char *reason) {
     }
 }
 
-static void choose_thread_count(tw_team *team) {
+void tw_choose_thread_count(tw_team *team, const char *root) {
     const tw_topology *topology = &team->topology;
     const char *requested = getenv("OMP_NUM_THREADS");
     team->threads = topology->cores ? topology->cores : topology->cpus;
     team->reason = topology->cores ? "the physical cores in the affinity mask"
                                    : "the CPUs in the affinity mask";
-    cap_threads(team, tw_cgroup_cpu_quota(""), "the cgroup's CPU quota");
+    cap_threads(team, tw_cgroup_cpu_quota(root), "the cgroup's CPU quota");
     cap_threads(team, requested ? strtol(requested, NULL, 10) : 0, "OMP_NUM_THREADS");
     cap_threads(team, TW_MAX_THREADS, "TW_MAX_THREADS");
     cap_threads(team, !TW_HAVE_OPENMP, "built without OpenMP");
@@ -70,8 +72,10 @@ tw_status tw_team_init(tw_team *team, const tw_context_options *options) {
     add_openmp_places(&allowed);
 #endif
     TW_TRY(tw_topology_read(&allowed, &team->topology));
+    if (team->pinned && !team->topology.cores)
+        return TW_FAIL(TW_UNSUPPORTED, "pin_threads: hwloc found no core in the affinity mask");
     if (options->threads == 0)
-        choose_thread_count(team);
+        tw_choose_thread_count(team, "");
     return TW_OK;
 }
 

@@ -16,6 +16,9 @@ typedef struct tw_team {
 tw_status tw_team_init(tw_team *team, const tw_context_options *options);
 void tw_team_free(tw_team *team);
 
+/* The default for team->topology. `root` is as in cgroup.h. */
+void tw_choose_thread_count(tw_team *team, const char *root);
+
 typedef void tw_worker(void *shared, int thread);
 
 /* Runs `worker` on each thread, or only on the caller's if there is a single job. OpenMP may

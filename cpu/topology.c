@@ -34,7 +34,8 @@ static void describe(hwloc_topology_t machine, const tw_cpu_mask *allowed, tw_to
         if (sibling == 0)
             topology->cores = placed;
     }
-    topology->cpus = placed;
+    if (placed > 0)
+        topology->cpus = placed;
 }
 
 static tw_status add_hwloc(const tw_cpu_mask *allowed, tw_topology *topology) {
@@ -47,9 +48,7 @@ static tw_status add_hwloc(const tw_cpu_mask *allowed, tw_topology *topology) {
     if (hwloc_topology_load(machine) == 0)
         describe(machine, allowed, topology);
     hwloc_topology_destroy(machine);
-    return topology->cores
-               ? TW_OK
-               : TW_FAIL(TW_DEVICE_ERROR, "context: hwloc found no core in the affinity mask");
+    return TW_OK;
 }
 #endif
 

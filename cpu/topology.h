@@ -12,7 +12,7 @@ typedef struct tw_cpu_mask {
 
 typedef struct tw_topology {
     int cpus;
-    int cores, numa_nodes; /* 0 without hwloc */
+    int cores, numa_nodes; /* 0 without hwloc, or if it knows none of the CPUs */
     /* The CPUs in the order that threads take them: one of every core, node after node, before
      * the second of any. NULL without hwloc. */
     int *places;

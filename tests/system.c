@@ -1,8 +1,9 @@
 /* Shows the tests what the library makes of a machine that they have made up.
  *
- *     system quota ROOT        the CPU quota in ROOT/proc and ROOT/sys
+ *     system quota ROOT        the default threads on 64 cores, given ROOT/proc and ROOT/sys
  *     system places CPU...     cores, NUMA nodes and the order of places, for HWLOC_SYNTHETIC
  *     system refuse-amx        the ISA and its reason when the kernel refuses the tiles
+ *     system handoff           fails unless an idle thread is given work, and then leaves
  *     system float-mode        fails unless workers flush denormals and the caller's mode survives
  */
 #include <errno.h>
@@ -10,12 +11,44 @@
 #include <float.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
+#include <pthread.h>
 #include <sys/prctl.h>
 #include <sys/syscall.h>
 
 #include "cpu/backend.h"
-#include "cpu/cgroup.h"
+#include "cpu/ops/handoff.h"
 #include "tests/check.h"
+
+static void print_default_threads(const char *root) {
+    tw_team team = {.topology = {.cpus = 128, .cores = 64}};
+    tw_choose_thread_count(&team, root);
+    printf("%d", team.threads);
+}
+
+static tw_desk desks[3];
+static int parcel;
+
+static void *help(void *received) {
+    while (tw_await_work(desks, TW_COUNT(desks), &desks[2]))
+        *(int *)received += parcel;
+    return NULL;
+}
+
+/* The helper goes to the larger offer, and leaves once both are withdrawn. */
+static void test_handoff(void) {
+    int received = 0;
+    pthread_t thread;
+    CHECK(!tw_offer_work(&desks[0], 5) && !tw_offer_work(&desks[1], 9));
+    CHECK(pthread_create(&thread, NULL, help, &received) == 0);
+    tw_desk *helper;
+    while (!(helper = tw_offer_work(&desks[1], 9)))
+        CHECK(!desks[0].helper);
+    CHECK(helper == &desks[2]);
+    parcel = 7;
+    tw_deliver_work(helper, 0);
+    CHECK(!tw_offer_work(&desks[0], 0) && !tw_offer_work(&desks[1], 0));
+    CHECK(pthread_join(thread, NULL) == 0 && received == 7);
+}
 
 static void print_places(char **cpus) {
     tw_cpu_mask allowed = {0};
@@ -76,11 +109,13 @@ static void test_float_mode(void) {
 int main(int count, char **words) {
     const char *command = count > 1 ? words[1] : "";
     if (strcmp(command, "quota") == 0 && count == 3)
-        printf("%d", tw_cgroup_cpu_quota(words[2]));
+        print_default_threads(words[2]);
     else if (strcmp(command, "places") == 0)
         print_places(words + 2);
     else if (strcmp(command, "refuse-amx") == 0)
         print_isa_without_permission();
+    else if (strcmp(command, "handoff") == 0)
+        test_handoff();
     else if (strcmp(command, "float-mode") == 0)
         test_float_mode();
     else

@@ -17,6 +17,11 @@ def test_kernels_have_their_own_float_mode():
     run(built("tests/system"), "float-mode")
 
 
+def test_handoff():
+    run(built("tests/system"), "handoff", timeout=60)
+
+
+@needs("openmp")
 @pytest.mark.parametrize(
     ("membership", "files", "quota"),
     [
@@ -36,12 +41,13 @@ def test_kernels_have_their_own_float_mode():
         ("4:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 0),
     ],
 )
-def test_cgroup_quota(tmp_path, membership, files, quota):
+def test_default_threads_follow_the_cgroup_quota(tmp_path, membership, files, quota):
     tree = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
     for name, text in (tree | {"proc/self/cgroup": membership}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    assert int(run(built("tests/system"), "quota", tmp_path)) == quota
+    threads = run(built("tests/system"), "quota", tmp_path, OMP_NUM_THREADS=None)
+    assert int(threads) == (quota or 64)
 
 
 @needs("hwloc")
@@ -63,3 +69,9 @@ def test_places_fill_cores_before_their_siblings(allowed, cores, nodes, places):
 def test_the_next_isa_runs_when_the_kernel_refuses_amx():
     text = run(built("tests/system"), "refuse-amx", TILEWRIGHT_ISA=None)
     assert text.startswith("avx512: ") and "no amx: the kernel refused permission" in text
+
+
+@needs("hwloc")
+def test_a_topology_that_hwloc_does_not_know_is_no_failure():
+    text = run(built("tests/system"), "places", 9, HWLOC_SYNTHETIC="core:1 pu:1")
+    assert text.startswith("0 0")

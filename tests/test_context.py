@@ -161,6 +161,8 @@ def test_calls_between_torch_products(context):
 @pytest.mark.parametrize("first", ["torch", "tilewright"])
 def test_one_thread_pool_with_torch_in_either_import_order(first):
     pytest.importorskip("torch")
+    if "/libomp" in Path("/proc/self/maps").read_text():
+        pytest.skip("a build with clang has a thread pool of its own")
     run_python(f"""import {first}, torch
 {PRELUDE}
 torch.set_num_threads(2)
@@ -168,5 +170,7 @@ torch.ones(1 << 20).exp()
 before = tasks()
 call(args, tw.Context(threads=2))
 assert tasks() == before
+torch.set_num_threads(1)
+assert tw.default_context().info.threads == 1
 assert len({{line.split()[-1] for line in open("/proc/self/maps") if "libgomp" in line}}) == 1
 """)

@@ -125,6 +125,14 @@ def test_decay_around_the_point_where_it_is_no_longer_deferred(context, g, magni
     check(args, context)
 
 
+def test_all_inputs_at_the_top_of_the_documented_range(context):
+    args = inputs(200, dims=(128, 32))
+    args["g"][:] = -0.56
+    for name in ("q", "k", "v", "state"):
+        args[name] = (args[name].astype(np.float32) * 1e11).astype(args[name].dtype)
+    check(args, context)
+
+
 def test_identical_keys_with_full_overwrite(context):
     args = inputs(64, dtype=np.float32)
     args["k"][:], args["beta"][:], args["g"][:] = args["k"][0], 1, 0

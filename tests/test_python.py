@@ -3,6 +3,7 @@
 import copy
 import gc
 import inspect
+import pickle
 import subprocess
 import sys
 
@@ -123,6 +124,7 @@ def test_a_bound_call_sees_new_contents_and_keeps_everything_alive():
 
 def test_an_op_looks_like_its_function():
     assert list(inspect.signature(tw.gdn_prefill).parameters)[:3] == ["q", "k", "v"]
+    assert pickle.loads(pickle.dumps(tw.gdn_prefill)) is tw.gdn_prefill
     assert "delta rule" in tw.gdn_prefill.__doc__
 
 

@@ -35,7 +35,7 @@ typedef struct chunk_workspace {
     };
 } chunk_workspace;
 
-/* And of its gates, for one value head. */
+/* What the strips of one value head need of a chunk's gates. */
 typedef struct head_terms {
     _Alignas(64) operand inverse[CHUNK * CHUNK]; /* T */
     operand attention[CHUNK * CHUNK];            /* P */

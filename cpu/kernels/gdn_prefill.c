@@ -22,6 +22,8 @@
  */
 #include "cpu/kernels/gdn_strip.h"
 
+_Static_assert(TW_LARGEST_BLOCK % BLOCK == 0, "a strip of the carry must hold K rounded up");
+
 enum { SPAN_CHUNKS = 4, SPAN = SPAN_CHUNKS * CHUNK };
 
 /* The part of a job that lies in one value head. */

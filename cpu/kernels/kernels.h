@@ -7,13 +7,13 @@
 
 /* Rows of the state S [V, K] evolve independently, and are worked on in strips of this many.
  * The strips of a key head are numbered through all the value heads that read it. */
-enum { TW_GDN_STRIP = 32 };
+enum { TW_GDN_STRIP = 32, TW_LARGEST_BLOCK = 32 };
 
 /* The most that one job may touch, which bounds a thread's scratch. */
 enum { TW_GDN_JOB_HEADS = 4, TW_GDN_JOB_STRIPS = 16 };
 
 static inline int tw_gdn_strip_floats(int key_dim) {
-    return TW_GDN_STRIP * (int)tw_round_up(key_dim, 32);
+    return TW_GDN_STRIP * (int)tw_round_up(key_dim, TW_LARGEST_BLOCK);
 }
 
 /* Some strips of one key head, through one sequence. */

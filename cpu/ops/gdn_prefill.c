@@ -41,6 +41,10 @@ typedef struct gdn_plan {
     _Alignas(64) _Atomic int64_t next_job;
 } gdn_plan;
 
+static int64_t count_jobs(const gdn_plan *plan, int width) {
+    return plan->problem->key_heads * tw_ceil_div(plan->strips, width);
+}
+
 /* Widths of more than a head are whole heads. A narrower job may lie in two. */
 static int next_width(const gdn_plan *plan, int width) {
     return width > plan->strips_per_head ? width - plan->strips_per_head : width - 1;
@@ -55,7 +59,7 @@ static int job_width(const gdn_plan *plan, const tw_sequence *sequence) {
     int best = plan->widest;
     int64_t best_time = INT64_MAX;
     for (int width = plan->widest; width > 0; width = next_width(plan, width)) {
-        const int64_t jobs = plan->problem->key_heads * tw_ceil_div(plan->strips, width);
+        const int64_t jobs = count_jobs(plan, width);
         const int64_t heads = tw_ceil_div(width, plan->strips_per_head);
         const int64_t time = tw_ceil_div(jobs, threads) *
                              (KEY_COST + HEAD_COST * heads + (int64_t)STRIP_COST * width);
@@ -65,10 +69,6 @@ static int job_width(const gdn_plan *plan, const tw_sequence *sequence) {
         }
     }
     return best;
-}
-
-static int64_t count_jobs(const gdn_plan *plan, int width) {
-    return plan->problem->key_heads * tw_ceil_div(plan->strips, width);
 }
 
 static gdn_worker *worker_of(const gdn_plan *plan, int64_t thread) {

@@ -9,10 +9,6 @@ TW_INLINE vec vec_fma(vec a, vec b, vec c) {
     return _mm256_fmadd_ps(a, b, c);
 }
 
-TW_INLINE void vec_stream(void *to, vec x) {
-    _mm256_stream_ps(to, x);
-}
-
 TW_INLINE void vec_finish_streaming(void) {
     _mm_sfence();
 }

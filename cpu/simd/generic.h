@@ -17,8 +17,8 @@ TW_INLINE vec vec_fma(vec a, vec b, vec c) {
 #endif
 }
 
-/* A store past the caches. `to` is aligned to the vector, and the thread calls
- * vec_finish_streaming before another one reads it. */
+/* A store past the caches, which only ISAs with pairs need. `to` is aligned to the vector, and the
+ * thread calls vec_finish_streaming before another one reads it. */
 static inline void vec_stream(void *to, vec x) {
     if ((uintptr_t)to % sizeof x)
         __builtin_trap();

@@ -10,7 +10,7 @@ def print_info() -> None:
     info = Context().info
     topology = f"logical CPUs {info.cpus}, "
     if info.cores is None:
-        topology += "cores and NUMA nodes unknown without hwloc"
+        topology += "cores and NUMA nodes unknown (they need hwloc)"
     else:
         topology += f"physical cores {info.cores}, NUMA nodes {info.numa_nodes}"
     rows = {
@@ -33,7 +33,7 @@ def main() -> None:
     parser.parse_args()
     try:
         print_info()
-    except ValueError as problem:
+    except (ValueError, RuntimeError) as problem:
         sys.exit(f"tilewright: {problem}")
 
 

@@ -65,6 +65,8 @@ def borrow(name: str, array: Any) -> View:
     address = _capsule_pointer(capsule, label)
     if label == b"dltensor_versioned":
         managed = _Versioned.from_address(address)
+        if managed.version[0] != 1:
+            raise TypeError(f"{name}: expected DLPack version 1, got {managed.version[0]}")
         tensor, read_only = managed.tensor, bool(managed.flags & _READ_ONLY_OR_COPIED)
     else:
         tensor, read_only = _Tensor.from_address(address), False

@@ -2,16 +2,18 @@
 
 import ctypes
 import functools
-import numbers
 import operator
 import struct
 from collections.abc import Callable, Mapping
 from typing import Any, Generic, ParamSpec
 
+import numpy as np
+
 from . import _tensor
 from ._library import error
 
 Parameters = ParamSpec("Parameters")
+FLAG = {False: 0, True: 1}
 
 
 class ArgumentStruct:
@@ -87,6 +89,10 @@ class Op(Generic[Parameters]):
     def __call__(self, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Any:
         return self.bind(*args, **kwargs)()
 
+    def __reduce__(self) -> str:
+        """Pickles by name, as a function does."""
+        return self.bind.__name__
+
 
 def choice(name: str, value: Any, codes: Mapping[Any, int]) -> int:
     try:
@@ -110,8 +116,8 @@ def nonzero_float(name: str, value: float | None) -> float:
     """For a float32 field in which C takes 0 to mean the default."""
     if value is None:
         return 0.0
-    if not isinstance(value, numbers.Real):
+    if not isinstance(value, float | int | np.floating | np.integer):
         raise TypeError(f"{name}: expected a number, got {type(value).__name__}")
-    if not 1e-37 < abs(float(value)) < 1e38:
+    if not (1e-37 < value < 1e38 or -1e38 < value < -1e-37):
         raise ValueError(f"{name}: expected a finite, nonzero float32, got {value}")
     return value

@@ -97,10 +97,13 @@ def encode(name: str, layout: Layout | None, written: bool) -> bytes:
     return _AFTER_POINTER.pack(code, len(shape), 0, 0, *shape, *unused, *strides, *unused)
 
 
-def indices(values: Array) -> Array:
+def indices(name: str, values: Array) -> Array:
     """Lets a list or a tuple stand for an index array."""
     if type(values) in (list, tuple):
-        return np.array(values, dtype=None if values else np.int64)
+        try:
+            return np.array(values, dtype=None if values else np.int64)
+        except ValueError as cause:
+            raise ValueError(f"{name}: expected a flat list of integers") from cause
     return values
 
 

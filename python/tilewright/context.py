@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import sys
 import weakref
 from dataclasses import dataclass
 
@@ -120,9 +121,18 @@ class Context:
 
 
 @functools.cache
+def _shared_context(most_threads: int | None) -> Context:
+    if most_threads is None:
+        return Context()
+    whole = _shared_context(None)
+    return whole if whole.info.threads <= most_threads else Context(threads=most_threads)
+
+
 def default_context() -> Context:
-    """The context of calls that name none, made on first use."""
-    return Context()
+    """The context of calls that name none. It takes no more threads than torch does, if that is
+    loaded: OpenMP ends and restarts threads whenever the size of the team changes."""
+    torch = sys.modules.get("torch")
+    return _shared_context(torch.get_num_threads() if torch else None)
 
 
 def handle_of(context: Context | None) -> ctypes.c_void_p:

@@ -3,7 +3,7 @@
 from typing import Any, Literal
 
 from ._library import library
-from ._op import ArgumentStruct, Bound, Op, choice, integer, nonzero_float
+from ._op import FLAG, ArgumentStruct, Bound, Op, choice, integer, nonzero_float
 from ._tensor import Array, empty_like, indices
 from .context import Context, handle_of
 
@@ -22,8 +22,8 @@ def _prefill_scalars(
         choice("pairing", pairing, {"grouped": 0, "tiled": 1}),
         choice("beta_activation", beta_activation, {None: 0, "sigmoid": 1, "double_sigmoid": 2}),
         True,  # has_pad_slot
-        l2norm,
-        precise,
+        choice("l2norm", l2norm, FLAG),
+        choice("precise", precise, FLAG),
     )
 
 
@@ -87,7 +87,8 @@ def gdn_prefill(
     """
     if out is None and v is not None:
         out = empty_like("v", v)
-    cu_seqlens, slots, has_state = indices(cu_seqlens), indices(slots), indices(has_state)
+    cu_seqlens, slots = indices("cu_seqlens", cu_seqlens), indices("slots", slots)
+    has_state = indices("has_state", has_state)
     arrays = [q, k, v, g, beta, state, out, cu_seqlens, slots, has_state, a_log, dt_bias]
     arguments = _PREFILL_ARGS.pack(
         arrays, pad_slot, scale, pairing, beta_activation, l2norm, precise
