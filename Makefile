@@ -12,9 +12,10 @@ BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 COMMA := ,
 C_FILES = $(shell find include common cpu bench tests examples -name '*.[ch]')
+CUDA_FILES = $(wildcard cuda/*.cu cuda/*.cuh)
 
 # $(call build,folder,options) and $(call python,folder)
-build = meson setup --reconfigure $1 -Ddevelopment=true $2 $(OPTIONS) >$1.log || \
+build = meson setup --reconfigure $1 -Ddevelopment=true $(OPTIONS) $2 >$1.log || \
 	{ cat $1.log; exit 1; }; rm $1.log; meson compile -C $1
 python = TILEWRIGHT_LIBRARY="$(CURDIR)/$1" PYTHONPATH="$(CURDIR)/python" "$(BIN)/python"
 
@@ -33,7 +34,7 @@ test: test-library .venv/has-test
 
 # Python itself is not instrumented, so the runtime is preloaded and its leaks are not ours.
 sanitize: .venv/has-test
-	@$(call build,build-sanitize,-Demulation=true -Db_sanitize=address$(COMMA)undefined -Db_lundef=false \
+	@$(call build,build-sanitize,-Demulation=true -Dcuda=disabled -Db_sanitize=address$(COMMA)undefined -Db_lundef=false \
 		-Doptimization=1 -Ddebug=true -Dc_args=-fno-sanitize-recover=all)
 	LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so.6)" \
 		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
@@ -41,7 +42,7 @@ sanitize: .venv/has-test
 
 # The packaged clang-tidy has no omp.h and cannot read gcc's.
 lint: test-library .venv/has-lint
-	@"$(BIN)/clang-format" --dry-run --Werror $(C_FILES)
+	@"$(BIN)/clang-format" --dry-run --Werror $(C_FILES) $(CUDA_FILES)
 	@mkdir -p build/lint && cp "$$(find /usr/lib/llvm* -name omp.h | head -n 1)" build/lint
 	@echo $(filter %.c,$(C_FILES)) | xargs -n 1 -P "$$(nproc)" "$(BIN)/clang-tidy" --quiet -p build \
 		--extra-arg=-isystem"$(CURDIR)/build/lint"

@@ -23,7 +23,12 @@ if openmp.found() and cc.get_id() == 'clang'
   warning('clang links libomp, a second thread pool beside torch\'s libgomp; use gcc with torch')
 endif
 hwloc = dependency('hwloc', version: '>=2.5', required: get_option('hwloc'))
-dependencies = [openmp, hwloc, dependency('threads'), cc.find_library('m')]
+dependencies = [openmp, hwloc, dependency('threads'), dependency('dl'), cc.find_library('m')]
+have_cuda = add_languages('cuda', required: get_option('cuda'), native: false)
+if have_cuda and meson.get_compiler('cuda').version().version_compare('<12.0')
+  assert(not get_option('cuda').enabled(), 'the CUDA backend needs nvcc 12.0 or later')
+  have_cuda = false
+endif
 
 config = configuration_data()
 built_with = []
@@ -31,6 +36,7 @@ built_without = []
 foreach part, present : {
   'openmp': openmp.found(),
   'hwloc': hwloc.found(),
+  'cuda': have_cuda,
   'emulation': get_option('emulation'),
 }
   config.set10('TW_HAVE_' + part.to_upper(), present)
@@ -47,7 +53,15 @@ config.set_quoted('TW_BUILT_WITHOUT', ' '.join(built_without))
 configure_file(output: 'config.h', configuration: config)
 
 includes = include_directories('.', 'include')
-sources = files('common/context.c', 'common/error.c', 'common/gdn.c', 'common/tensor.c')
+sources = files(
+  'common/context.c',
+  'common/cuda_module.c',
+  'common/error.c',
+  'common/gdn.c',
+  'common/route.c',
+  'common/softmax.c',
+  'common/tensor.c',
+)
 subdir('cpu')
 
 core = static_library(
@@ -61,7 +75,7 @@ core = static_library(
 
 if get_option('python_package')
   python = import('python').find_installation(pure: false)
-  package_dir = python.get_install_dir() / 'tilewright'
+  library_dir = python.get_install_dir() / 'tilewright'
   install_subdir(
     'python/tilewright',
     install_dir: python.get_install_dir(),
@@ -72,9 +86,10 @@ if get_option('python_package')
     link_whole: core,
     dependencies: dependencies,
     install: true,
-    install_dir: package_dir,
+    install_dir: library_dir,
   )
 else
+  library_dir = get_option('libdir')
   library = both_libraries(
     'tilewright',
     link_whole: core,
@@ -87,6 +102,22 @@ else
   import('pkgconfig').generate(
     library,
     description: 'Inference kernels for hybrid language models',
+  )
+endif
+
+# Declared here so that it lies beside the library in a build folder too. nvcc links the runtime
+# statically, so the module needs only the driver.
+if have_cuda
+  subdir('cuda')
+  shared_module(
+    'tilewright_cuda',
+    cuda_sources,
+    cuda_args: cuda_arguments,
+    include_directories: includes,
+    gnu_symbol_visibility: 'hidden',
+    override_options: ['cuda_std=c++20', 'warning_level=1'],
+    install: true,
+    install_dir: library_dir,
   )
 endif
 

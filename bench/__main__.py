@@ -2,24 +2,26 @@
 
 import argparse
 import dataclasses
-import itertools
 import json
 import re
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import tilewright as tw
 
-from . import ceilings, gdn_prefill, report
+from . import gdn_prefill, report, softmax
 from .harness import Result, Settings, progress, reuse_heap
 
-OPS = [gdn_prefill]  # Each has results(settings) and figures(settings).
+# Each module has PEERS, results(settings) and figures(settings).
+OPS = {"gdn_prefill": gdn_prefill, "softmax": softmax}
 PEER_PACKAGES = {
     "sglang": ["torch"],
     "onnxruntime": ["onnxruntime", "onnx"],
     "transformers": ["transformers", "torch"],
+    "torch": ["torch"],
 }
 
 
@@ -28,6 +30,8 @@ def parse_arguments() -> argparse.Namespace:
     native = [isa for isa in info.available_isas if not isa.endswith("-emulated")]
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     add = parser.add_argument
+    add("--op", choices=list(OPS), default="gdn_prefill")
+    add("--devices", nargs="+", choices=["cpu", "cuda"], default=["cpu"], help="cuda needs torch")
     add("--isa", nargs="+", choices=native, default=[info.isa])
     add("--threads", nargs="+", type=int, default=sorted({1, info.threads}))
     add("--peers", nargs="*", choices=list(PEER_PACKAGES), help="default: those installed")
@@ -49,12 +53,21 @@ def parse_arguments() -> argparse.Namespace:
     elif not arguments.sglang.is_file():
         parser.error(f"--sglang: {arguments.sglang} is not a file")
     for peer, needs in missing.items():
+        if peer not in OPS[arguments.op].PEERS:
+            needs[:] = ["another --op"]
         if needs and peer in (arguments.peers or []):
             parser.error(f"{peer} needs {' and '.join(needs)}")
-        if needs and arguments.peers is None and not arguments.load:
+        if (
+            needs
+            and arguments.peers is None
+            and not arguments.load
+            and peer in OPS[arguments.op].PEERS
+        ):
             progress(f"leaving out {peer}, which needs {' and '.join(needs)}")
     if arguments.peers is None:
         arguments.peers = [peer for peer, needs in missing.items() if not needs]
+    if "cuda" in arguments.devices and arguments.op == "gdn_prefill":
+        parser.error("gdn_prefill runs on the CPU only")
     if arguments.rounds < 2 or min(arguments.threads) < 1:
         parser.error("--rounds must be at least 2, and --threads at least 1")
     for path in filter(None, (arguments.json, arguments.chart)):
@@ -69,7 +82,7 @@ def processor() -> str:
     return ", model ".join(found[1] for found in fields if found)
 
 
-def measure(settings: Settings) -> dict[str, Any]:
+def measure(op: ModuleType, settings: Settings) -> dict[str, Any]:
     reuse_heap()
     packages = {name for peer in settings.peers for name in PEER_PACKAGES[peer]}
     record: dict[str, Any] = {
@@ -78,26 +91,24 @@ def measure(settings: Settings) -> dict[str, Any]:
         "figures": {},
         "results": [],
     }
-    for isa, threads in itertools.product(settings.isas, settings.threads):
-        limits = ceilings.measure(isa, threads)
-        label = f"ceiling, {isa}, threads={threads}"
-        record["figures"][f"{label}: GFLOP/s"] = limits.flops / 1e9
-        record["figures"][f"{label}: GB/s read"] = limits.bytes_per_second / 1e9
-        progress(f"{label}: measured")
-    for op in OPS:
-        for result in op.results(settings):
-            progress("  ".join([result.op, *report.cells(result, settings.peers)]))
-            record["results"].append(dataclasses.asdict(result))
-        for label, value in op.figures(settings):
-            progress(f"{label}: {value:.4g}")
-            record["figures"][label] = value
+    for result in op.results(settings):
+        progress("  ".join([result.op, *report.cells(result, settings.peers)]))
+        record["results"].append(dataclasses.asdict(result))
+    for label, value in op.figures(settings):
+        progress(f"{label}: {value:.4g}")
+        record["figures"][label] = value
     return record
 
 
 def main() -> None:
     arguments = parse_arguments()
     settings = Settings(
-        arguments.isa, arguments.threads, arguments.peers, arguments.rounds, arguments.only
+        arguments.isa,
+        arguments.threads,
+        arguments.peers,
+        arguments.rounds,
+        arguments.only,
+        arguments.devices,
     )
     if arguments.load:
         record = json.loads(arguments.load.read_text())
@@ -106,7 +117,7 @@ def main() -> None:
             import torch
 
             torch.ops.load_library(str(arguments.sglang))
-        record = measure(settings)
+        record = measure(OPS[arguments.op], settings)
     if arguments.json:
         arguments.json.write_text(json.dumps(record, indent=1))
 

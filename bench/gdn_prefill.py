@@ -14,6 +14,7 @@ from . import ceilings, gdn_peers
 from .gdn_workload import ERROR_BOUND, Shape, Workload, tilewright
 from .harness import OURS, Result, Settings, race
 
+PEERS = list(gdn_peers.BUILDERS)
 HEADS = [(16, 32), (16, 16), (2, 4)]  # Qwen3.5-9B, Qwen3.5-0.8B, one of 8 ranks of Qwen3-Next
 _MIXED = tuple(int(n) for n in np.random.default_rng(0).permutation(np.geomspace(1, 1024, 64)))
 SHAPES = [
@@ -85,6 +86,10 @@ def _overhead() -> Iterator[tuple[str, float]]:
 
 def figures(settings: Settings) -> Iterator[tuple[str, float]]:
     """Measurements that have no peer."""
+    for isa, threads in itertools.product(settings.isas, settings.threads):
+        limits = ceilings.measure(isa, threads)
+        yield f"ceiling, {isa}, threads={threads}: GFLOP/s", limits.flops / 1e9
+        yield f"ceiling, {isa}, threads={threads}: GB/s read", limits.bytes_per_second / 1e9
     if settings.wants("scaling"):
         yield from _scaling(settings)
     if settings.wants("overhead"):

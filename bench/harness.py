@@ -21,6 +21,7 @@ class Settings:
     peers: list[str]
     rounds: int
     only: list[str]
+    devices: list[str]
 
     def wants(self, case: str) -> bool:
         return not self.only or any(word in case for word in self.only)
@@ -31,6 +32,7 @@ class Contender:
     name: str
     run: Callable[[], object]
     error: float  # Against float64, on the inputs that `run` uses.
+    calls: int = 1  # That one run makes.
 
 
 @dataclass
@@ -96,5 +98,5 @@ def race(contenders: list[Contender], rounds: int, bound: float) -> dict[str, li
     seconds: dict[str, list[float]] = {contender.name: [] for contender in contenders}
     for number in range(rounds):
         for contender in reversed(contenders) if number % 2 else contenders:
-            seconds[contender.name].append(_turn(contender.run))
+            seconds[contender.name].append(_turn(contender.run) / contender.calls)
     return seconds

@@ -13,7 +13,7 @@ def cells(result: Result, peers: list[str]) -> list[str]:
     row = [
         result.case,
         result.isa,
-        str(result.threads),
+        str(result.threads or ""),
         f"{result.median() * 1e3:.3g}",
         f"{result.floor_seconds / result.median():.0%}",
     ]

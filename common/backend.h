@@ -5,6 +5,8 @@
 #include <tilewright/context.h>
 
 #include "common/gdn.h"
+#include "common/route.h"
+#include "common/softmax.h"
 
 typedef struct tw_backend {
     /* `self` is the backend's own part of a context. */
@@ -12,7 +14,10 @@ typedef struct tw_backend {
     void (*destroy)(void *self);
     void (*describe)(const void *self, tw_context_info *info);
 
+    /* NULL for an op that the backend lacks. */
     tw_status (*gdn_prefill)(void *self, const tw_gdn_problem *problem);
+    tw_status (*softmax)(void *self, const tw_softmax_problem *problem);
+    tw_status (*moe_route)(void *self, const tw_route_problem *problem);
 } tw_backend;
 
 struct tw_context {
@@ -22,5 +27,11 @@ struct tw_context {
 };
 
 extern const tw_backend tw_cpu_backend;
+
+/* A module's one export. It returns NULL unless it was built at the core's `version`. */
+typedef void tw_error_setter(const char *format, ...);
+typedef const tw_backend *tw_module_entry(const char *version, tw_error_setter *set_error);
+
+tw_status tw_load_cuda_backend(const tw_backend **backend);
 
 tw_status tw_check_context(const tw_context *context);

@@ -15,7 +15,7 @@ tw_status tw_check_context(const tw_context *context) {
 
 static tw_status find_backend(tw_device device, const tw_backend **backend) {
     if (device.type == TW_DEVICE_CUDA)
-        return TW_FAIL(TW_UNSUPPORTED, "device: this library has no CUDA backend");
+        return tw_load_cuda_backend(backend);
     if (device.type != TW_DEVICE_CPU || device.index != 0)
         return TW_FAIL(TW_INVALID_ARGUMENT, "device: expected the CPU, got type %d, index %d",
                        (int)device.type, device.index);

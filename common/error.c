@@ -1,5 +1,6 @@
 #include "common/error.h"
 
+#include <inttypes.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
@@ -41,4 +42,13 @@ tw_status tw_read_struct(const char *name, const void *given, size_t oldest, voi
     memcpy(ours, given, shared);
     memset((char *)ours + shared, 0, our_size - shared);
     return TW_OK;
+}
+
+tw_status tw_check_size(const char *name, const char *what, int64_t size, int64_t least,
+                        int64_t most) {
+    if (size >= least && size <= most)
+        return TW_OK;
+    return TW_FAIL(size < least ? TW_INVALID_ARGUMENT : TW_UNSUPPORTED,
+                   "%s: expected %s from %" PRId64 " to %" PRId64 ", got %" PRId64, name, what,
+                   least, most, size);
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <stddef.h>
+#include <stdint.h>
 
 #include <tilewright/status.h>
 
@@ -16,6 +17,10 @@ void tw_set_error(const char *format, ...) __attribute__((format(printf, 1, 2), 
         if (tried != TW_OK)                                                                        \
             return tried;                                                                          \
     } while (0)
+
+/* Too small a size is invalid, and too large a one unsupported. */
+tw_status tw_check_size(const char *name, const char *what, int64_t size, int64_t least,
+                        int64_t most);
 
 /* The size of a struct up to the end of one field, without the padding that may follow. */
 #define TW_SIZE_THROUGH(type, field) (offsetof(type, field) + sizeof(((type *)0)->field))

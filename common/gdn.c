@@ -32,22 +32,13 @@ static tw_status check_tensors(tw_device device, const tw_gdn_prefill_args *a) {
     return tw_check_tensors(device, rules, TW_COUNT(rules));
 }
 
-static tw_status check_size(const char *name, const char *what, int64_t size, int64_t least,
-                            int64_t most) {
-    if (size >= least && size <= most)
-        return TW_OK;
-    return TW_FAIL(size < least ? TW_INVALID_ARGUMENT : TW_UNSUPPORTED,
-                   "%s: expected %s from %" PRId64 " to %" PRId64 ", got %" PRId64, name, what,
-                   least, most, size);
-}
-
 static tw_status check_sizes(const tw_gdn_prefill_args *a) {
     const int64_t Hk = a->q.shape[1], Hv = a->v.shape[1], N = count_sequences(a);
-    TW_TRY(check_size("q", "Hk", Hk, 1, TW_GDN_MAX_HEADS));
-    TW_TRY(check_size("q", "K", a->q.shape[2], 1, TW_GDN_MAX_HEAD_DIM));
-    TW_TRY(check_size("v", "Hv", Hv, 1, TW_GDN_MAX_HEADS));
-    TW_TRY(check_size("v", "V", a->v.shape[2], 1, TW_GDN_MAX_HEAD_DIM));
-    TW_TRY(check_size("cu_seqlens", "N", N, 0, TW_MAX_SEQUENCES));
+    TW_TRY(tw_check_size("q", "Hk", Hk, 1, TW_GDN_MAX_HEADS));
+    TW_TRY(tw_check_size("q", "K", a->q.shape[2], 1, TW_GDN_MAX_HEAD_DIM));
+    TW_TRY(tw_check_size("v", "Hv", Hv, 1, TW_GDN_MAX_HEADS));
+    TW_TRY(tw_check_size("v", "V", a->v.shape[2], 1, TW_GDN_MAX_HEAD_DIM));
+    TW_TRY(tw_check_size("cu_seqlens", "N", N, 0, TW_MAX_SEQUENCES));
     if (Hv % Hk)
         return TW_FAIL(TW_INVALID_ARGUMENT,
                        "v: expected Hv to be a multiple of Hk = %" PRId64 ", got %" PRId64, Hk, Hv);
@@ -79,10 +70,12 @@ tw_status tw_gdn_prefill(tw_context *context, const tw_gdn_prefill_args *args) {
     tw_gdn_problem problem;
     tw_gdn_prefill_args *a = &problem.args;
     TW_TRY(tw_check_context(context));
+    if (!context->backend->gdn_prefill)
+        return TW_FAIL(TW_UNSUPPORTED, "context: gdn_prefill runs on the CPU only");
     TW_TRY(
         tw_read_struct("args", args, TW_SIZE_THROUGH(tw_gdn_prefill_args, precise), a, sizeof *a));
     if (a->q.rank == 3) /* First, since no memory could hold the other tensors of such a call. */
-        TW_TRY(check_size("q", "T", a->q.shape[0], 0, TW_MAX_TOKENS));
+        TW_TRY(tw_check_size("q", "T", a->q.shape[0], 0, TW_MAX_TOKENS));
     TW_TRY(check_tensors(context->device, a));
     TW_TRY(check_sizes(a));
     TW_TRY(check_options(a));

@@ -24,13 +24,6 @@ tw_tensor tw_dense_tensor(const void *data, tw_dtype dtype, int32_t rank, const 
     return tensor;
 }
 
-static bool is_empty(const tw_tensor *tensor) {
-    bool empty = !tw_given(tensor);
-    for (int axis = 0; !empty && axis < tensor->rank; axis++)
-        empty = tensor->shape[axis] == 0;
-    return empty;
-}
-
 typedef struct shape_text {
     char text[TW_MAX_RANK * 24];
 } shape_text;
@@ -91,7 +84,7 @@ static tw_status check_tensor(tw_device device, const tw_tensor_rule *rule) {
                        rule->name, device.type ? "cuda" : "cpu", device.index,
                        tensor->device.type ? "cuda" : "cpu", tensor->device.index);
     TW_TRY(check_shape(rule));
-    if (!tensor->data && !is_empty(tensor))
+    if (!tensor->data && !tw_is_empty(tensor))
         return TW_FAIL(TW_INVALID_ARGUMENT, "%s: expected data, got NULL", rule->name);
     return TW_OK;
 }
@@ -118,7 +111,7 @@ typedef struct footprint {
 } footprint;
 
 static footprint footprint_of(const tw_tensor *tensor) {
-    if (is_empty(tensor))
+    if (tw_is_empty(tensor))
         return (footprint){0};
     uint64_t first = (uintptr_t)tensor->data, span = (uint64_t)tw_dtype_bytes(tensor->dtype);
     uint64_t period = 0, coarsest_reach = 0;
@@ -175,7 +168,7 @@ tw_status tw_check_tensors(tw_device device, const tw_tensor_rule *rules, int co
     for (int i = 0; i < count; i++)
         TW_TRY(check_tensor(device, &rules[i]));
     for (int i = 0; i < count; i++)
-        if (rules[i].written && !is_empty(rules[i].tensor))
+        if (rules[i].written && !tw_is_empty(rules[i].tensor))
             TW_TRY(check_output(&rules[i], rules, count));
     return TW_OK;
 }

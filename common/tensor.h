@@ -21,7 +21,7 @@ typedef struct tw_tensor_rule {
     unsigned dtypes;
     const char *axes; /* For messages: "[T, Hv, V]" */
     int rank;
-    int64_t shape[4];
+    int64_t shape[TW_MAX_RANK];
     bool optional;
     bool written;
     const tw_tensor *in_place_of; /* An input that this output may be exactly. */
@@ -33,6 +33,13 @@ tw_status tw_check_tensors(tw_device device, const tw_tensor_rule *rules, int co
 
 static inline bool tw_given(const tw_tensor *tensor) {
     return tensor->dtype != TW_DTYPE_NONE;
+}
+
+static inline bool tw_is_empty(const tw_tensor *tensor) {
+    bool empty = !tw_given(tensor);
+    for (int axis = 0; !empty && axis < tensor->rank; axis++)
+        empty = tensor->shape[axis] == 0;
+    return empty;
 }
 
 /* An axis of one element has no use for its stride, so that is never checked and counts as 0. */

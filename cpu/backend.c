@@ -44,4 +44,6 @@ const tw_backend tw_cpu_backend = {
     .destroy = destroy,
     .describe = describe,
     .gdn_prefill = tw_cpu_gdn_prefill,
+    .softmax = tw_cpu_softmax,
+    .moe_route = tw_cpu_moe_route,
 };

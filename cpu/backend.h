@@ -12,4 +12,11 @@ typedef struct tw_cpu {
     tw_scratch_pool scratch;
 } tw_cpu;
 
+/* Whether an output is larger than the threads' L2 caches, and so better written past them. */
+static inline bool tw_outgrows_caches(const tw_cpu *cpu, int64_t bytes) {
+    return bytes > (int64_t)cpu->team.threads * (2 << 20);
+}
+
 tw_status tw_cpu_gdn_prefill(void *self, const tw_gdn_problem *problem);
+tw_status tw_cpu_softmax(void *self, const tw_softmax_problem *problem);
+tw_status tw_cpu_moe_route(void *self, const tw_route_problem *problem);

@@ -4,12 +4,19 @@ sources += files(
   'isa.c',
   'ops/gdn_prefill.c',
   'ops/handoff.c',
+  'ops/route.c',
   'ops/sequences.c',
+  'ops/softmax.c',
   'scratch.c',
   'threads.c',
   'topology.c',
 )
-kernel_sources = files('kernels/block.c', 'kernels/gdn_prefill.c', 'kernels/table.c')
+kernel_sources = files(
+  'kernels/block.c',
+  'kernels/gdn_prefill.c',
+  'kernels/softmax.c',
+  'kernels/table.c',
+)
 
 # Per ISA: the TW_LANES, TW_PAIRS, TW_TILES and TW_NATIVE of simd/simd.h, and compiler flags.
 isas = {'portable': [4, 0, 0, 0, []]}

@@ -1,8 +1,8 @@
-import functools
-
 import pytest
 
 import tilewright as tw
+
+from .support import gpu_context
 
 NATIVE = ["amx", "avx512bf16", "avx512", "avx2", "portable"]
 EMULATED = ["amx-emulated", "avx512bf16-emulated", "avx512-emulated"]
@@ -13,19 +13,26 @@ def pytest_report_header():
     return f"tilewright: {', '.join(info.available_isas)}; built with {', '.join(info.built_with)}"
 
 
-@functools.cache
-def _available():
-    return tw.default_context().info.available_isas
+def _runnable(name):
+    if name not in tw.default_context().info.available_isas:
+        pytest.skip(f"{name} cannot run on this machine or is not in this build")
+    return name
 
 
 @pytest.fixture(params=NATIVE + EMULATED, scope="session")
 def isa(request):
-    if request.param not in _available():
-        pytest.skip(f"{request.param} cannot run on this machine or is not in this build")
-    return request.param
+    return _runnable(request.param)
 
 
 @pytest.fixture(scope="session")
 def context(isa):
     """One per ISA for the whole run, so its scratch holds whatever earlier tests left there."""
     return tw.Context(isa=isa)
+
+
+@pytest.fixture(params=[*NATIVE, *EMULATED, "cuda", "cuda-sm_80"], scope="session")
+def backend(request):
+    """Like `context`, for the ops that a GPU has too. Call through `support.on`."""
+    if request.param.startswith("cuda"):
+        return gpu_context(request.param.partition("-")[2] or None)
+    return tw.Context(isa=_runnable(request.param))

@@ -55,3 +55,37 @@ def gdn_prefill(
         start = pool[slot] if has_state is None or has_state[i] else np.zeros_like(pool[slot])
         out[rows], pool[slot] = delta_rule(q[rows], k[rows], v[rows], g[rows], beta[rows], start)
     return out, pool
+
+
+def softmax(x, *, scale=1.0, mask=None, causal=False, log=False):
+    y = wide(x) * scale
+    if mask is not None:
+        y = np.where(mask, y, -np.inf) if mask.dtype in (bool, np.uint8) else y + wide(mask)
+    if causal:
+        rows, columns = y.shape[-2:]
+        y = np.where(np.tri(rows, columns, columns - rows, bool), y, -np.inf)
+    top = y.max(-1, keepdims=True, initial=-np.inf)
+    blank = top == -np.inf
+    with np.errstate(invalid="ignore"):
+        y = y - np.where(blank, 0, top)
+        y = y - np.log(np.where(blank, 1, np.exp(y).sum(-1, keepdims=True)))
+    return y if log else np.exp(y)
+
+
+def moe_route(
+    logits, top_k, *, renormalize=True, scoring="softmax", bias=None, groups=1, top_groups=1,
+    scale=1.0,
+):  # fmt: skip
+    scores = softmax(logits) if scoring == "softmax" else sigmoid(wide(logits))
+    rank = wide(logits) if scoring == "softmax" else scores + (0 if bias is None else wide(bias))
+    if groups > 1:
+        grouped = rank.reshape(len(rank), groups, -1)
+        merit = np.sort(grouped, -1)[..., -2:].sum(-1)
+        losers = np.argsort(-merit, -1, kind="stable")[:, top_groups:]
+        np.put_along_axis(grouped, losers[..., None], -np.inf, 1)
+        rank = grouped.reshape(rank.shape)
+    ids = np.argsort(-rank, -1, kind="stable")[:, :top_k]
+    weights = np.take_along_axis(scores, ids, -1)
+    if renormalize:
+        weights = weights / np.maximum(weights.sum(-1, keepdims=True), 1e-300)
+    return ids, scale * weights

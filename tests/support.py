@@ -62,13 +62,14 @@ def guarded(array, side):
     return copy
 
 
-def scattered(array, rng):
+def scattered(array, rng, for_torch=False):
     """A copy with permuted, padded, stepped or reversed axes at any byte offset. What lies between
-    its elements is 0xff, which is NaN; `untouched_around` checks that it still is."""
+    its elements is 0xff, which is NaN; `untouched_around` checks that it still is.
+    torch can describe neither reversed axes nor odd addresses."""
     order = rng.permutation(array.ndim) if rng.random() < 0.5 else np.arange(array.ndim)
-    steps = rng.choice([1, 1, 1, 1, 2, -1], array.ndim)
+    steps = rng.choice([1, 1, 1, 1, 2, 1 if for_torch else -1], array.ndim)
     sizes = [array.shape[axis] * abs(steps[axis]) + rng.integers(3) for axis in order]
-    offset = rng.integers(64)
+    offset = rng.integers(64) & (~7 if for_torch else ~0)
     memory = np.full(offset + np.prod(sizes) * array.itemsize + 64, 0xFF, np.uint8)
     whole = np.ndarray(sizes, array.dtype, memory, offset).transpose(np.argsort(order))
     copy = whole[tuple(slice(None, None, step) for step in steps)][tuple(map(slice, array.shape))]
@@ -80,3 +81,44 @@ def untouched_around(array):
     """For an array from `scattered`, which this overwrites."""
     array.view(f"i{array.itemsize}")[...] = -1
     return bool((array.base == 0xFF).all())
+
+
+def gpu_context(isa=None):
+    try:
+        context = tw.Context("cuda", isa=isa)
+    except tw.UnsupportedError as problem:
+        pytest.skip(str(problem))
+    pytest.importorskip("torch")
+    return context
+
+
+def on(context, op, *args, out, **options):
+    """Runs an op on NumPy arrays. For a GPU, each array's whole buffer goes there and `out`'s comes
+    back, so that strides, aliasing and stray writes carry over."""
+    if not context.info.isa.startswith("sm_"):
+        return op(*args, out=out, context=context, **options)
+    import torch
+
+    buffers = {}
+
+    def moved(array):
+        if isinstance(array, tuple):
+            return tuple(map(moved, array))
+        if not isinstance(array, np.ndarray):
+            return array
+        owner = array if array.base is None else array.base
+        host = torch.from_numpy(owner.reshape(-1, order="A").view(np.uint8))
+        _, device = buffers.setdefault(id(owner), (host, host.cuda()))
+        typed = device[: len(device) // array.itemsize * array.itemsize]
+        return typed.view(getattr(torch, array.dtype.name)).as_strided(
+            array.shape,
+            [stride // array.itemsize for stride in array.strides],
+            (array.ctypes.data - owner.ctypes.data) // array.itemsize,
+        )
+
+    options = {name: moved(value) for name, value in options.items()}
+    op(*map(moved, args), out=moved(out), context=context, **options)
+    for array in out if isinstance(out, tuple) else [out]:
+        host, device = buffers[id(array if array.base is None else array.base)]
+        host.copy_(device)
+    return out

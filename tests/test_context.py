@@ -69,7 +69,7 @@ def test_emulation_is_labelled_and_never_the_default(monkeypatch):
         (TypeError, {"threads": 1.5}),
         (tw.UnsupportedError, {"threads": 1025}),
         (ValueError, {"device": "tpu"}),
-        (tw.UnsupportedError, {"device": "cuda"}),
+        (ValueError, {"device": "cuda:-1"}),
     ],
 )
 def test_bad_options(kind, options):

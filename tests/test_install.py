@@ -11,6 +11,7 @@ from .support import ROOT, run
 
 pytestmark = pytest.mark.toolchain
 CLEAN = {"TILEWRIGHT_LIBRARY": None, "PYTHONPATH": None}
+ONE_GPU = ["--config-settings=setup-args=-Dgpus=80"]
 
 SMALLEST_CALL = """
 import numpy as np, tilewright as tw
@@ -44,7 +45,7 @@ def python(tmp_path_factory):
 def test_pip_install(python, source, tmp_path, way):
     pip, target = (python, "-m", "pip"), source
     if way == "wheel":
-        run(*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, source, **CLEAN)
+        run(*pip, "wheel", *ONE_GPU, "--no-deps", "--wheel-dir", tmp_path, source, **CLEAN)
         (target,) = tmp_path.glob("tilewright-*.whl")
     elif way == "git":
         require("git")
@@ -55,10 +56,11 @@ def test_pip_install(python, source, tmp_path, way):
         target = f"git+file://{repository}"
 
     run(*pip, "uninstall", "--yes", "tilewright", **CLEAN)
-    run(*pip, "install", target, cwd=tmp_path, **CLEAN)
+    run(*pip, "install", *ONE_GPU, target, cwd=tmp_path, **CLEAN)
     location, result = run(python, "-c", SMALLEST_CALL, cwd=tmp_path, **CLEAN).split()
     assert location.startswith(str(python.parent.parent)) and result == "1.5"
-    assert "ISA:" in run(python, "-m", "tilewright", "info", cwd=tmp_path, **CLEAN)
+    info = run(python, "-m", "tilewright", "info", cwd=tmp_path, **CLEAN)
+    assert "ISA:" in info and "cannot load" not in info
     shown = run(*pip, "show", "--files", "tilewright", **CLEAN).replace("ml-dtypes", "ml_dtypes")
     assert "Requires: ml_dtypes, numpy\n" in shown and "py.typed" in shown
 
@@ -68,7 +70,13 @@ def installed(source, tmp_path_factory):
     """A plain Meson build without hwloc, and the prefix that it is installed in."""
     require("meson")
     build, prefix = tmp_path_factory.mktemp("build"), tmp_path_factory.mktemp("prefix")
-    options = [f"--prefix={prefix}", "--libdir=lib", "-Dhwloc=disabled", "-Dwerror=true"]
+    options = [
+        f"--prefix={prefix}",
+        "--libdir=lib",
+        "-Dhwloc=disabled",
+        "-Dcuda=disabled",
+        "-Dwerror=true",
+    ]
     run("meson", "setup", build, source, *options)
     run("meson", "install", "-C", build)
     return build, prefix
@@ -77,7 +85,8 @@ def installed(source, tmp_path_factory):
 def test_python_on_a_plain_build_without_hwloc(installed, tmp_path):
     there = {"cwd": tmp_path, "TILEWRIGHT_LIBRARY": installed[0], "PYTHONPATH": ROOT / "python"}
     assert run(sys.executable, "-c", SMALLEST_CALL, **there).split()[1] == "1.5"
-    assert "Built without: hwloc" in run(sys.executable, "-m", "tilewright", "info", **there)
+    info = run(sys.executable, "-m", "tilewright", "info", **there)
+    assert "Built without: hwloc" in info and "built without CUDA" in info
     with pytest.raises(AssertionError, match=r"pin_threads: .* without hwloc"):
         run(sys.executable, "-c", "import tilewright as t; t.Context(pin_threads=True)", **there)
 

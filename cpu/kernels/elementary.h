@@ -24,6 +24,20 @@ TW_INLINE vec vec_exp(vec x) {
                       vec_select(x > 88.f, vec_splat(INFINITY), series * power));
 }
 
+/* 2^x for x <= 0, in half the instructions of vec_exp. The polynomial is the best of degree 5 on
+ * [-1/2, 1/2] that is 1 at 0, and is good to 9e-8. At -127 the power's exponent field is 0. */
+TW_INLINE vec vec_exp2_of_nonpositive(vec x) {
+    const float rounder = 0x1.8p23f + 127;
+    x = vec_max(vec_splat(-127), x);
+    const vec shifted = x + rounder, r = x - (shifted - rounder);
+    static const float terms[] = {0.00967151286f, 0.0555073375f, 0.240222421f, 0.693146978f, 1};
+    vec series = vec_splat(0.00132647271f);
+    TW_UNROLL
+    for (int i = 0; i < 5; i++)
+        series = vec_fma(series, r, vec_splat(terms[i]));
+    return series * (vec)((uvec)shifted << 23);
+}
+
 TW_INLINE vec vec_sigmoid(vec x) {
     return 1.f / (1.f + vec_exp(-x));
 }

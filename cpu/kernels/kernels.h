@@ -3,6 +3,7 @@
 
 #include "common/gdn.h"
 #include "common/integers.h"
+#include "common/softmax.h"
 #include "cpu/kernels/block.h"
 
 /* Rows of the state S [V, K] evolve independently, and are worked on in strips of this many.
@@ -28,14 +29,35 @@ typedef struct tw_gdn_job {
     float *carry;       /* [strips][tw_gdn_strip_floats]: the state between steps */
 } tw_gdn_job;
 
+/* Some columns of one row of a softmax. */
+typedef struct tw_softmax_piece {
+    const tw_softmax_problem *problem;
+    tw_softmax_row row;
+    int first, count;
+    uintptr_t next_input; /* As much again is prefetched from here. */
+    bool stream_output;
+} tw_softmax_piece;
+
+typedef struct tw_moments {
+    float max, sum; /* sum = the sum of exp(y - max) */
+} tw_moments;
+
 typedef struct tw_kernels {
     /* Takes a job a few chunks further and returns its new tokens_done. Nothing in `scratch`
      * outlives the step. */
     int (*gdn_prefill_step)(const tw_gdn_job *job, void *scratch);
     const int64_t *gdn_scratch_bytes;
+
+    /* `y` has room for the piece rounded up to 32 columns, and links the two calls. */
+    tw_moments (*softmax_gather)(const tw_softmax_piece *piece, float *y);
+    void (*softmax_emit)(const tw_softmax_piece *piece, float *y, tw_moments own, tw_moments all);
+    void (*finish_streaming)(void); /* A thread calls it after its last streamed piece. */
 } tw_kernels;
 
 #ifdef TW_ISA
 int TW_PER_ISA(tw_gdn_prefill_step)(const tw_gdn_job *job, void *scratch);
 extern const int64_t TW_PER_ISA(tw_gdn_scratch_bytes);
+tw_moments TW_PER_ISA(tw_softmax_gather)(const tw_softmax_piece *piece, float *y);
+void TW_PER_ISA(tw_softmax_emit)(const tw_softmax_piece *piece, float *y, tw_moments own,
+                                 tw_moments all);
 #endif

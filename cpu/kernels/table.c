@@ -1,6 +1,13 @@
 #include "cpu/kernels/kernels.h"
 
+static void finish_streaming(void) {
+    vec_finish_streaming();
+}
+
 const tw_kernels TW_PER_ISA(tw_kernels) = {
     .gdn_prefill_step = TW_PER_ISA(tw_gdn_prefill_step),
     .gdn_scratch_bytes = &TW_PER_ISA(tw_gdn_scratch_bytes),
+    .softmax_gather = TW_PER_ISA(tw_softmax_gather),
+    .softmax_emit = TW_PER_ISA(tw_softmax_emit),
+    .finish_streaming = finish_streaming,
 };

@@ -12,7 +12,6 @@
 
 enum {
     PAGE = 4096,
-    CACHED_OUTPUT_BYTES = 2 << 20, /* A core's L2. More output for each thread is streamed. */
     FEWEST_TOKENS_TO_SHARE = 256,
 };
 
@@ -166,9 +165,9 @@ tw_status tw_cpu_gdn_prefill(void *self, const tw_gdn_problem *problem) {
     plan.strips = plan.strips_per_head * group;
     plan.widest = plan.strips_per_head * (int)tw_min(tw_min(group, TW_GDN_JOB_HEADS),
                                                      TW_GDN_JOB_STRIPS / plan.strips_per_head);
-    plan.stream_output = problem->batch.tokens * problem->value_heads * problem->value_dim *
-                             tw_dtype_bytes(problem->args.out.dtype) >
-                         (int64_t)CACHED_OUTPUT_BYTES * plan.threads;
+    plan.stream_output =
+        tw_outgrows_caches(cpu, problem->batch.tokens * problem->value_heads * problem->value_dim *
+                                    tw_dtype_bytes(problem->args.out.dtype));
     const int64_t carry_bytes =
         (int64_t)sizeof(float) * plan.widest * tw_gdn_strip_floats(problem->key_dim);
     plan.worker_bytes = tw_round_up(

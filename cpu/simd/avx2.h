@@ -17,6 +17,16 @@ TW_INLINE vec vec_sqrt(vec x) {
     return _mm256_sqrt_ps(x);
 }
 
+TW_INLINE vec vec_max(vec a, vec b) {
+    return _mm256_max_ps(a, b);
+}
+
+TW_INLINE float vec_largest(vec x) {
+    __m128 max = _mm_max_ps(_mm256_castps256_ps128(x), _mm256_extractf128_ps(x, 1));
+    max = _mm_max_ps(max, _mm_movehl_ps(max, max));
+    return max[0] > max[1] ? max[0] : max[1];
+}
+
 TW_INLINE float vec_sum(vec x) {
     __m128 sum = _mm256_castps256_ps128(x) + _mm256_extractf128_ps(x, 1);
     sum += _mm_movehl_ps(sum, sum);

@@ -21,6 +21,14 @@ TW_INLINE vec vec_sqrt(vec x) {
     return _mm512_sqrt_ps(x);
 }
 
+TW_INLINE vec vec_max(vec a, vec b) {
+    return _mm512_max_ps(a, b);
+}
+
+TW_INLINE float vec_largest(vec x) {
+    return _mm512_reduce_max_ps(x);
+}
+
 TW_INLINE float vec_sum(vec x) {
     return _mm512_reduce_add_ps(x);
 }

@@ -33,6 +33,19 @@ static inline vec vec_sqrt(vec x) {
     return x;
 }
 
+/* The larger of each pair; b if either is NaN. */
+static inline vec vec_max(vec a, vec b) {
+    return vec_select(a > b, a, b);
+}
+
+/* The largest lane. With a NaN among them it is NaN or some other lane. */
+static inline float vec_largest(vec x) {
+    float largest = x[0];
+    for (int i = 1; i < LANES; i++)
+        largest = x[i] > largest ? x[i] : largest;
+    return largest;
+}
+
 static inline float vec_sum(vec x) {
     float sum = 0;
     for (int i = 0; i < LANES; i++)

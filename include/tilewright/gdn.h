@@ -11,7 +11,6 @@
 #define TW_GDN_MAX_HEAD_DIM 256
 #define TW_GDN_MAX_HEADS 4096
 #define TW_MAX_SEQUENCES 65536
-#define TW_MAX_TOKENS INT32_MAX
 
 /* The key head that value head h reads. */
 typedef enum tw_head_pairing {
@@ -28,6 +27,7 @@ typedef enum tw_beta_activation {
 /* q, k, v, g, beta, state, out, a_log and dt_bias are each float32, float16 or bfloat16. */
 typedef struct tw_gdn_prefill_args {
     size_t size; /* sizeof(tw_gdn_prefill_args) */
+    void *stream;
 
     tw_tensor q, k;  /* [T, Hk, K] */
     tw_tensor v;     /* [T, Hv, V], Hv a multiple of Hk */

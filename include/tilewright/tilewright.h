@@ -3,6 +3,8 @@
  * Every op has the form `tw_status tw_<op>(tw_context *, const tw_<op>_args *)`.
  * - An argument struct starts with its own size and only ever grows at the end. Zero is the
  *   default in every other field, so write it as a designated initializer.
+ * - Next comes `stream`: the cudaStream_t to run on, NULL for the default one. A CUDA op only
+ *   enqueues work there, so it can be captured in a graph. The CPU ignores it.
  * - A call that does not return TW_OK has written nothing, and tw_last_error() says why.
  * - Any number of threads may call at once, on one context or on several.
  * - The same inputs on the same ISA give the same bits, whatever the thread count.
@@ -12,6 +14,8 @@
 
 #include "context.h"
 #include "gdn.h"
+#include "moe.h"
+#include "softmax.h"
 #include "status.h"
 #include "tensor.h"
 

@@ -3,7 +3,15 @@
 import argparse
 import sys
 
-from . import Context, __version__, _library
+from . import Context, UnsupportedError, __version__, _library
+
+
+def describe_gpu() -> str:
+    try:
+        info = Context("cuda").info
+    except UnsupportedError as problem:
+        return f"none ({str(problem).removeprefix('device: ')})"
+    return f"{info.isa} ({info.isa_reason})"
 
 
 def print_info() -> None:
@@ -19,6 +27,7 @@ def print_info() -> None:
         "Available": ", ".join(info.available_isas),
         "Threads": f"{info.threads} ({info.threads_reason})",
         "Topology": topology,
+        "GPU": describe_gpu(),
         "Built with": ", ".join(info.built_with) or "nothing optional",
         "Built without": ", ".join(info.built_without) or "nothing",
     }

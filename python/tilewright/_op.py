@@ -4,6 +4,7 @@ import ctypes
 import functools
 import operator
 import struct
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any, Generic, ParamSpec
 
@@ -16,8 +17,12 @@ Parameters = ParamSpec("Parameters")
 FLAG = {False: 0, True: 1}
 
 
+# A packed argument struct with no stream in it, and the GPU of its first tensor or None.
+Call = tuple[bytes, int | None]
+
+
 class ArgumentStruct:
-    """A tw_<op>_args: its size, its tensors, and then scalars in the `struct` format given.
+    """A tw_<op>_args: its size, stream and tensors, then scalars in the `struct` format given.
 
     A model repeats a few layouts and options, so each combination is checked and encoded once,
     and a call only fills in the addresses."""
@@ -31,18 +36,18 @@ class ArgumentStruct:
     ) -> None:
         self._names = tensors
         self._written = written
-        self._struct = struct.Struct(f"N{_tensor.FORMAT * len(tensors)}{scalars}0q")
-        self._addresses = slice(1, 1 + 2 * len(tensors), 2)
+        self._struct = struct.Struct(f"NP{_tensor.FORMAT * len(tensors)}{scalars}0q")
+        self._addresses = slice(2, 2 + 2 * len(tensors), 2)
         self._encode_scalars = encode_scalars
         self._cached_fields = functools.lru_cache(maxsize=1024, typed=True)(self._fields)
 
     def _fields(self, layouts: tuple[_tensor.Layout | None, ...], *options: Any) -> list[Any]:
-        fields: list[Any] = [self._struct.size]
+        fields: list[Any] = [self._struct.size, 0]
         for name, layout in zip(self._names, layouts, strict=True):
             fields += [0, _tensor.encode(name, layout, name in self._written)]
         return [*fields, *self._encode_scalars(*options)]
 
-    def pack(self, arrays: list[Any], *options: Any) -> bytes:
+    def pack(self, arrays: list[Any], *options: Any) -> Call:
         """The result is valid while `arrays` is alive."""
         addresses, layouts = _tensor.read(self._names, arrays)
         try:
@@ -50,31 +55,38 @@ class ArgumentStruct:
         except TypeError:  # Either an option cannot be hashed, or this raises it again.
             fields = self._fields(layouts, *options)
         fields[self._addresses] = addresses
-        return self._struct.pack(*fields)
+        first = layouts[0]
+        return self._struct.pack(*fields), first[4] if first else None
 
 
 class Bound:
-    """An op with its arguments packed once. Each call runs it on what the arrays then hold, and
-    returns `out`. It keeps the arrays alive; they must not be resized or given other storage."""
+    """An op with its arguments packed once. Each call runs it on what the arrays then hold, on
+    torch's current stream if they are on a GPU, and returns `out`. It keeps the arrays alive; they
+    must not be resized or given other storage."""
 
-    __slots__ = ("_arguments", "_context", "_function", "_owners", "out")
+    __slots__ = ("_arguments", "_context", "_function", "_gpu", "_owners", "out")
 
     def __init__(
         self,
         function: Callable[[ctypes.c_void_p, bytes], int],
         context: ctypes.c_void_p,
-        arguments: bytes,
+        call: Call,
         owners: list[object],
         out: Any,
     ) -> None:
         self._function = function
         self._context = context
-        self._arguments = arguments
+        self._arguments, self._gpu = call
         self._owners = owners
         self.out = out
 
     def __call__(self) -> Any:
-        if status := self._function(self._context, self._arguments):
+        arguments = self._arguments
+        if self._gpu is not None:
+            # What torch.cuda.current_stream(gpu).cuda_stream gives, without building an object.
+            stream = sys.modules["torch"]._C._cuda_getCurrentRawStream(self._gpu)
+            arguments = arguments[:8] + stream.to_bytes(8, sys.byteorder) + arguments[16:]
+        if status := self._function(self._context, arguments):
             raise error(status)
         return self.out
 

@@ -15,8 +15,9 @@ from . import _dlpack
 Array = Any
 
 # All that a call needs to know of an array but its address, as cheap to get and to hash as can be:
-# dtype, shape, strides (in bytes under a NumPy dtype, else in elements), flaw and writability.
-Layout = tuple[Hashable, tuple[int, ...], tuple[int, ...], str | None, bool]
+# dtype, shape, strides (in bytes under a NumPy dtype, else in elements), writability,
+# and the GPU's index or None.
+Layout = tuple[Hashable, tuple[int, ...], tuple[int, ...], bool, int | None]
 
 MAX_RANK = 6
 _AFTER_POINTER = struct.Struct(f"4i{2 * MAX_RANK}q")  # dtype, rank, device, shape, strides
@@ -54,24 +55,26 @@ def read(
             continue
         family = _family[type(array)]
         if family == "torch":
-            flaw = None
+            gpu = None
             if not array.is_cpu:
-                flaw = f"expected a tensor on the CPU, got one on {array.device}"
-            elif array.is_neg():
-                flaw = "is a lazily negated view; call resolve_neg()"
+                if not array.is_cuda:
+                    raise ValueError(f"{names[i]}: expected the CPU or CUDA, got {array.device}")
+                gpu = array.get_device()
+            if array.is_neg():
+                raise ValueError(f"{names[i]}: is a lazily negated view; call resolve_neg()")
             try:
                 addresses[i] = array.data_ptr()
-                layouts[i] = array.dtype, array.shape, array.stride(), flaw, True
+                layouts[i] = array.dtype, array.shape, array.stride(), True, gpu
             except RuntimeError as cause:
                 raise TypeError(f"{names[i]}: expected a tensor with strided storage") from cause
         elif family == "numpy":
             addresses[i] = _address_at(id(array) + _DATA_OFFSET).value
-            layouts[i] = array.dtype, array.shape, array.strides, None, array.flags.writeable
+            layouts[i] = array.dtype, array.shape, array.strides, array.flags.writeable, None
         else:
             view = _dlpack.borrow(names[i], array)
             arrays.append(view.capsule)
             addresses[i] = view.address
-            layouts[i] = view.dtype, view.shape, view.strides, None, not view.read_only
+            layouts[i] = view.dtype, view.shape, view.strides, not view.read_only, None
     return addresses, tuple(layouts)
 
 
@@ -79,7 +82,8 @@ def encode(name: str, layout: Layout | None, written: bool) -> bytes:
     """All of a tw_tensor after its pointer."""
     if layout is None:
         return bytes(_AFTER_POINTER.size)
-    dtype, shape, strides, flaw, writable = layout
+    dtype, shape, strides, writable, gpu = layout
+    flaw = None
     code = _DTYPES.get(str(dtype).removeprefix("torch."))
     if code is None:
         raise TypeError(f"{name}: expected one of the dtypes {', '.join(_DTYPES)}, got {dtype}")
@@ -94,7 +98,8 @@ def encode(name: str, layout: Layout | None, written: bool) -> bytes:
     if flaw:
         raise ValueError(f"{name}: {flaw}")
     unused = (0,) * (MAX_RANK - len(shape))
-    return _AFTER_POINTER.pack(code, len(shape), 0, 0, *shape, *unused, *strides, *unused)
+    device = (0, 0) if gpu is None else (1, gpu)
+    return _AFTER_POINTER.pack(code, len(shape), *device, *shape, *unused, *strides, *unused)
 
 
 def indices(name: str, values: Array) -> Array:
@@ -127,5 +132,17 @@ def empty_like(name: str, array: Array) -> Array:
     if hasattr(array, "__array_namespace__"):
         return array.__array_namespace__().empty_like(array)
     view = _dlpack.borrow(name, array)
-    encode(name, (view.dtype, view.shape, view.strides, None, True), written=False)
+    encode(name, (view.dtype, view.shape, view.strides, True, None), written=False)
     return aligned_empty(view.shape, np.dtype(getattr(ml_dtypes, view.dtype, view.dtype)))
+
+
+def empty_beside(array: Array, shape: tuple[int, ...], dtype: str) -> Array:
+    """A new array of another shape and dtype: torch's on the same device, or else NumPy's."""
+    if _family[type(array)] == "torch":
+        return array.new_empty(shape, dtype=getattr(sys.modules["torch"], dtype))
+    return np.empty(shape, dtype)
+
+
+def shape_of(name: str, array: Array) -> tuple[int, ...]:
+    layout = read((name,), [array])[1][0]
+    return layout[1] if layout else ()

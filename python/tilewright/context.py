@@ -2,14 +2,20 @@
 
 import ctypes
 import functools
+import re
 import sys
 import weakref
 from dataclasses import dataclass
 
 from ._library import error, library
-from ._op import choice, integer
+from ._op import integer
 
-_DEVICE_TYPES = {"cpu": 0, "cuda": 1}
+
+def _parse_device(device: object) -> tuple[int, int]:
+    found = re.fullmatch(r"cpu|(cuda)(?::(\d{1,4}))?", str(device))
+    if not found:
+        raise ValueError(f"device: expected 'cpu', 'cuda' or 'cuda:N', got {device!r}")
+    return bool(found[1]), int(found[2] or 0)
 
 
 class _Options(ctypes.Structure):
@@ -62,6 +68,8 @@ class ContextInfo:
 class Context:
     """Where and how ops run. Several threads may use one context at once.
 
+    `device` is "cpu", "cuda:N" or "cuda", which is the first GPU. On the CPU:
+
     `threads` defaults to the physical cores in the affinity mask, capped by the cgroup's quota and
     OMP_NUM_THREADS. `isa` is "amx", "avx512bf16", "avx512", "avx2" or "portable", and defaults to
     the best that can run and is no better than TILEWRIGHT_ISA.
@@ -78,9 +86,11 @@ class Context:
     ) -> None:
         if not isinstance(isa, str | None):
             raise TypeError(f"isa: expected a name, got {type(isa).__name__}")
+        device_type, device_index = _parse_device(device)
         options = _Options(
             size=ctypes.sizeof(_Options),
-            device_type=choice("device", device, _DEVICE_TYPES),
+            device_type=device_type,
+            device_index=device_index,
             isa=None if isa is None else isa.encode(),
             threads=0 if threads is None else integer("threads", threads, bits=32),
             pin_threads=pin_threads,
@@ -129,15 +139,20 @@ def _shared_context(most_threads: int | None) -> Context:
 
 
 def default_context() -> Context:
-    """The context of calls that name none. It takes no more threads than torch does, if that is
+    """The context of CPU calls that name none. It takes no more threads than torch does, if that is
     loaded: OpenMP ends and restarts threads whenever the size of the team changes."""
     torch = sys.modules.get("torch")
     return _shared_context(torch.get_num_threads() if torch else None)
 
 
-def handle_of(context: Context | None) -> ctypes.c_void_p:
+@functools.cache
+def _gpu_context(index: int) -> Context:
+    return Context(f"cuda:{index}")
+
+
+def handle_of(context: Context | None, gpu: int | None) -> ctypes.c_void_p:
     if context is None:
-        context = default_context()
+        context = default_context() if gpu is None else _gpu_context(gpu)
     elif not isinstance(context, Context):
         raise TypeError(f"context: expected a Context, got {type(context).__name__}")
     return context._handle

@@ -90,7 +90,5 @@ def gdn_prefill(
     cu_seqlens, slots = indices("cu_seqlens", cu_seqlens), indices("slots", slots)
     has_state = indices("has_state", has_state)
     arrays = [q, k, v, g, beta, state, out, cu_seqlens, slots, has_state, a_log, dt_bias]
-    arguments = _PREFILL_ARGS.pack(
-        arrays, pad_slot, scale, pairing, beta_activation, l2norm, precise
-    )
-    return Bound(library.tw_gdn_prefill, handle_of(context), arguments, arrays, out)
+    call = _PREFILL_ARGS.pack(arrays, pad_slot, scale, pairing, beta_activation, l2norm, precise)
+    return Bound(library.tw_gdn_prefill, handle_of(context, call[1]), call, arrays, out)

@@ -1,0 +1,95 @@
+"""What is measured of tw_softmax. The ceiling is a copy of the same arrays in the same rounds, by
+one of torch's kernels: a memcpy inside a CUDA graph would be slower, and flatter the fraction."""
+
+import itertools
+import statistics
+from collections.abc import Callable, Iterator
+from importlib.util import find_spec
+from typing import Any
+
+import tilewright as tw
+from tests import reference
+
+from .harness import COLD_BYTES, OURS, Contender, Result, Settings, race
+
+PEERS = ["torch"]
+COLUMNS = [128, 1024, 4096, 32768, 262144]
+VOCABULARY = 248320  # Qwen3.5's
+
+
+def _contender(
+    name: str, step: Callable[[Any, Any], Any], x: Any, out: Any, error: float
+) -> Contender:
+    """One run takes each of the arrays along the first axis in turn; on a GPU, as one graph."""
+    import torch
+
+    pairs = list(zip(x, out, strict=True))
+
+    def run() -> None:
+        for pair in pairs:
+            step(*pair)
+
+    if x.is_cpu:
+        return Contender(name, run, error, len(pairs))
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        run()
+
+    def replay() -> None:
+        graph.replay()
+        torch.cuda.synchronize()
+
+    return Contender(name, replay, error, len(pairs))
+
+
+def _measure(case: str, x: Any, context: tw.Context, settings: Settings) -> Result:
+    import torch
+
+    out = torch.empty_like(x)
+    steps: dict[str, Callable[[Any, Any], Any]] = {
+        OURS: lambda source, to: tw.softmax(source, out=to, context=context)
+    }
+    if "torch" in settings.peers:
+        steps["torch"] = lambda source, to: torch.softmax(source, -1, out=to)
+    expected = reference.softmax(x[0, -2:].float().cpu().numpy())
+    contenders = []
+    for name, step in steps.items():
+        step(x[0], out[0].zero_())
+        error = reference.relative_error(out[0, -2:].float().cpu().numpy(), expected)
+        contenders.append(_contender(name, step, x, out, error))
+    as_words = x.view(torch.float32), out.view(torch.float32)
+    copy = _contender("copy", lambda source, to: torch.neg(source, out=to), *as_words, 0)
+    seconds = race([*contenders, copy], settings.rounds, bound=torch.finfo(x.dtype).eps + 1e-4)
+    floor, info = statistics.median(seconds.pop("copy")), context.info
+    errors = {contender.name: contender.error for contender in contenders}
+    return Result("softmax", case, info.isa, info.threads, 0, floor, seconds, errors)
+
+
+def results(settings: Settings) -> Iterator[Result]:
+    if not find_spec("torch"):
+        raise SystemExit("the softmax benchmark needs torch: run `make peers`")
+    import torch
+
+    for device, name in itertools.product(settings.devices, ("float32", "bfloat16")):
+        dtype, gpu = getattr(torch, name), device == "cuda"
+        elements = COLD_BYTES // dtype.itemsize
+        data = (
+            torch.randn(1 << 20).mul(3).to(device, dtype).repeat((4 if gpu else 1) * elements >> 20)
+        )
+        shapes = [(4 if gpu else 1, elements // n, n) for n in COLUMNS]
+        for shape in [*shapes, (elements // VOCABULARY, 1, VOCABULARY)]:
+            case = f"{name} {shape[1]} x {shape[2]}"
+            if not settings.wants(case):
+                continue
+            x = data[: shape[0] * shape[1] * shape[2]].view(shape)
+            if gpu:
+                yield _measure(case, x, tw.Context(device), settings)
+                continue
+            for threads, isa in itertools.product(settings.threads, settings.isas):
+                torch.set_num_threads(threads)
+                yield _measure(case, x, tw.Context(threads=threads, isa=isa), settings)
+
+
+def figures(settings: Settings) -> Iterator[tuple[str, float]]:
+    """There are none without a peer."""
+    return iter(())

@@ -1,0 +1,37 @@
+/* Loads the CUDA backend, a module of its own so that the core needs nothing of CUDA. */
+#include <dlfcn.h>
+#include <limits.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "common/backend.h"
+#include "common/error.h"
+#include "config.h"
+
+#define MODULE "libtilewright_cuda.so"
+
+static void *open_beside_this_code(void) {
+    Dl_info self;
+    char path[PATH_MAX];
+    if (!dladdr(&tw_cpu_backend, &self) || self.dli_fname[0] != '/')
+        return NULL;
+    const int folder = (int)(strrchr(self.dli_fname, '/') - self.dli_fname);
+    snprintf(path, sizeof path, "%.*s/" MODULE, folder, self.dli_fname);
+    return dlopen(path, RTLD_NOW | RTLD_LOCAL);
+}
+
+/* The module stays loaded. A program with the static library finds it on the library path. */
+tw_status tw_load_cuda_backend(const tw_backend **backend) {
+    if (!TW_HAVE_CUDA)
+        return TW_FAIL(TW_UNSUPPORTED, "device: this library was built without CUDA");
+    void *module = open_beside_this_code();
+    if (!module)
+        module = dlopen(MODULE, RTLD_NOW | RTLD_LOCAL);
+    if (!module)
+        return TW_FAIL(TW_UNSUPPORTED, "device: cannot load the CUDA backend: %s", dlerror());
+    tw_module_entry *entry = (tw_module_entry *)dlsym(module, "tw_cuda_backend_v1");
+    *backend = entry ? entry(TW_VERSION, tw_set_error) : NULL;
+    if (!*backend)
+        return TW_FAIL(TW_UNSUPPORTED, "device: " MODULE " is not of version " TW_VERSION);
+    return TW_OK;
+}

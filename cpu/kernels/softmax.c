@@ -1,0 +1,146 @@
+/* Softmax of a piece of a row, in two halves so that pieces can be merged in between.
+ *
+ * `gather` reads y = scale x + mask into a float32 buffer, takes its maximum m, replaces y by
+ * exp(y - m) unless the logarithm is wanted, and sums that to s. `emit` writes the buffer out,
+ * given the m and s of the whole row. The buffer is padded with -inf to whole steps. */
+#include "cpu/kernels/elementary.h"
+#include "cpu/kernels/kernels.h"
+
+enum { STEP = 2 * LANES };
+
+static tw_block columns_of(const tw_softmax_piece *piece, int tensor, tw_dtype dtype, int count) {
+    const int64_t stride = piece->problem->column_stride[tensor];
+    return (tw_block){piece->row.data[tensor] + piece->first * stride, dtype, 0, stride, 1, count};
+}
+
+/* Returns the lanes' maxima. NaN may or may not count; the sum shows it either way. */
+TW_INLINE vec scale_into(float *y, const char *x, tw_dtype dtype, int count, float scale) {
+    const int64_t bytes = tw_dtype_bytes(dtype);
+    vec max[2] = {vec_splat(-INFINITY), vec_splat(-INFINITY)};
+    for (int i = 0; i < count; i += STEP) {
+        TW_UNROLL
+        for (int half = 0; half < 2; half++) {
+            const vec value = vec_load_as(x + (i + half * LANES) * bytes, dtype) * scale;
+            vec_store(&y[i + half * LANES], value);
+            max[half] = vec_max(value, max[half]);
+        }
+    }
+    return vec_max(max[0], max[1]);
+}
+
+/* Loads the whole steps directly if it can, and returns how many columns that was. */
+static int load_scaled(float *y, const tw_block *x, float scale, vec *max) {
+    const int whole = tw_block_has_dense_rows(x) ? x->columns / STEP * STEP : 0;
+    *max = x->dtype == TW_FLOAT32    ? scale_into(y, x->data, TW_FLOAT32, whole, scale)
+           : x->dtype == TW_BFLOAT16 ? scale_into(y, x->data, TW_BFLOAT16, whole, scale)
+                                     : scale_into(y, x->data, TW_FLOAT16, whole, scale);
+    if (whole < x->columns) {
+        const tw_block from = tw_block_columns(*x, whole, x->columns);
+        const tw_block to = tw_dense_block(&y[whole], TW_FLOAT32, 0, 1, from.columns);
+        copy_block(&to, &from);
+        for (int i = whole; i < x->columns; i++)
+            y[i] *= scale;
+    }
+    return whole;
+}
+
+static void apply_mask(float *restrict y, const tw_block *mask) {
+    const int count = mask->columns;
+    const bool dense = tw_block_has_dense_rows(mask);
+    if (mask->dtype == TW_BOOL || mask->dtype == TW_UINT8) {
+        const char *restrict keep = mask->data;
+        const int64_t stride = mask->column_stride;
+        for (int i = 0; i < count; i++)
+            y[i] = keep[dense ? i : i * stride] ? y[i] : -INFINITY;
+        return;
+    }
+    int i = 0;
+    for (; dense && i + LANES <= count; i += LANES)
+        vec_store(&y[i], vec_load(&y[i]) + vec_load_as(tw_block_at(mask, 0, i), mask->dtype));
+    for (; i < count; i++)
+        y[i] += tw_load_float(tw_block_at(mask, 0, i), mask->dtype);
+}
+
+/* Has the slowest loop of the three, so it prefetches the next input. Sums are folded every few
+ * hundred columns, which keeps their rounding errors from growing with the row. */
+TW_INLINE float exponentiate(float *y, int count, float max, bool log, uintptr_t next, int bytes) {
+    enum { FOLD = 32 * STEP };
+    vec total = {0};
+    for (int start = 0; start < count; start += FOLD) {
+        vec sum = {0};
+        for (int i = start; i < tw_min(start + FOLD, count); i += LANES) {
+            __builtin_prefetch((const char *)next + (int64_t)i * bytes, 0, 2);
+            const vec e = vec_exp2_of_nonpositive((vec_load(&y[i]) - max) * 1.44269504f);
+            sum += e;
+            if (!log)
+                vec_store(&y[i], e);
+        }
+        total += sum;
+    }
+    return vec_sum(total);
+}
+
+tw_moments TW_PER_ISA(tw_softmax_gather)(const tw_softmax_piece *piece, float *y) {
+    const tw_softmax_problem *problem = piece->problem;
+    const int visible = (int)tw_min(tw_max(piece->row.visible - piece->first, 0), piece->count);
+    const int padded = (int)tw_round_up(piece->count, STEP);
+    const tw_block x = columns_of(piece, TW_SOFTMAX_X, problem->dtype, visible);
+    vec max;
+    int scanned = load_scaled(y, &x, problem->scale, &max);
+    for (int i = visible; i < padded; i++)
+        y[i] = -INFINITY;
+    if (problem->mask_dtype != TW_DTYPE_NONE) {
+        const tw_block mask = columns_of(piece, TW_SOFTMAX_MASK, problem->mask_dtype, visible);
+        apply_mask(y, &mask);
+        max = vec_splat(-INFINITY);
+        scanned = 0;
+    }
+    for (int i = scanned; i < visible; i += LANES)
+        max = vec_max(vec_load(&y[i]), max);
+
+    tw_moments own = {vec_largest(max)};
+    const float base = own.max == -INFINITY ? 0 : own.max;
+    const int bytes = (int)tw_dtype_bytes(problem->dtype);
+    own.sum = problem->log ? exponentiate(y, padded, base, true, piece->next_input, bytes)
+                           : exponentiate(y, padded, base, false, piece->next_input, bytes);
+    return own;
+}
+
+/* out = (y - shift) factor + offset */
+TW_INLINE void emit_as(char *out, tw_dtype dtype, const float *y, int count, const float terms[3],
+                       bool stream) {
+    const vec shift = vec_splat(terms[0]), factor = vec_splat(terms[1]);
+    const vec offset = vec_splat(terms[2]);
+    for (int i = 0; i < count; i += STEP)
+        vec_store_two_as(out + i * tw_dtype_bytes(dtype), dtype,
+                         vec_fma(vec_load(&y[i]) - shift, factor, offset),
+                         vec_fma(vec_load(&y[i + LANES]) - shift, factor, offset), stream);
+}
+
+void TW_PER_ISA(tw_softmax_emit)(const tw_softmax_piece *piece, float *y, tw_moments own,
+                                 tw_moments all) {
+    const tw_softmax_problem *problem = piece->problem;
+    float terms[3] = {0, 1, 0}; /* Right as it is for a row with nothing in it. */
+    if (all.sum != 0 && problem->log) {
+        terms[0] = all.max;
+        terms[2] = -logf(all.sum);
+    } else if (all.sum != 0) {
+        terms[1] = (own.max == all.max ? 1 : expf(own.max - all.max)) / all.sum;
+    }
+
+    const tw_block out = columns_of(piece, TW_SOFTMAX_OUT, problem->dtype, piece->count);
+    const int whole = tw_block_has_dense_rows(&out) ? piece->count / STEP * STEP : 0;
+    if (out.dtype == TW_FLOAT32)
+        emit_as(out.data, TW_FLOAT32, y, whole, terms, false);
+    else if (out.dtype == TW_BFLOAT16)
+        emit_as(out.data, TW_BFLOAT16, y, whole, terms,
+                piece->stream_output && (uintptr_t)out.data % sizeof(vec) == 0);
+    else
+        emit_as(out.data, TW_FLOAT16, y, whole, terms, false);
+    if (whole < piece->count) {
+        const tw_block to = tw_block_columns(out, whole, piece->count);
+        const tw_block from = tw_dense_block(&y[whole], TW_FLOAT32, 0, 1, to.columns);
+        emit_as(from.data, TW_FLOAT32, &y[whole], to.columns, terms, false);
+        copy_block(&to, &from);
+    }
+}

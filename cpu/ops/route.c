@@ -1,0 +1,32 @@
+/* Routing on the CPU: one thread for each token. */
+#include "cpu/backend.h"
+
+enum { ROUTE_LANES = 1, JOB_TOKENS = 4 };
+#define route_max(key) (key)
+#define route_sum(x) (x)
+#define route_sync() ((void)0)
+#define route_load tw_load_float
+#define route_store tw_store_float
+#include "common/route_rule.h"
+
+typedef struct route_plan {
+    const tw_route_problem *problem;
+    _Atomic int64_t next_token;
+} route_plan;
+
+static void work(void *shared, int thread) {
+    (void)thread;
+    route_plan *plan = shared;
+    const int64_t tokens = plan->problem->tokens;
+    route_scratch scratch = {0};
+    for (int64_t first; (first = atomic_fetch_add(&plan->next_token, JOB_TOKENS)) < tokens;)
+        for (int64_t token = first; token < tw_min(first + JOB_TOKENS, tokens); token++)
+            route_token(plan->problem, token, &scratch, 0);
+}
+
+tw_status tw_cpu_moe_route(void *self, const tw_route_problem *problem) {
+    const tw_cpu *cpu = self;
+    route_plan plan = {problem};
+    tw_team_run(&cpu->team, tw_ceil_div(problem->tokens, JOB_TOKENS), work, &plan);
+    return TW_OK;
+}

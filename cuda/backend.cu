@@ -1,0 +1,104 @@
+/* The module's entry point: contexts, and running ops on their device. */
+#include "cuda/backend.cuh"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "config.h"
+
+tw_error_setter *tw_module_set_error;
+
+tw_status tw_check_cuda(cudaError_t error, const char *call) {
+    if (error == cudaSuccess)
+        return TW_OK;
+    cudaGetLastError(); /* Reported here, so it must not surface again in the next call. */
+    const tw_status status = error == cudaErrorMemoryAllocation         ? TW_OUT_OF_MEMORY
+                             : error == cudaErrorNoKernelImageForDevice ? TW_UNSUPPORTED
+                                                                        : TW_DEVICE_ERROR;
+    return TW_FAIL(status, "device: %.*s failed: %s", (int)strcspn(call, "("), call,
+                   cudaGetErrorString(error));
+}
+
+static tw_status find_device(int index, cudaDeviceProp *device) {
+    int count;
+    const cudaError_t error = cudaGetDeviceCount(&count);
+    if (error != cudaSuccess)
+        return TW_FAIL(TW_UNSUPPORTED, "device: no CUDA driver or GPU is usable: %s",
+                       cudaGetErrorString(error));
+    if (index < 0 || index >= count)
+        return TW_FAIL(TW_INVALID_ARGUMENT, "device: expected a GPU from 0 to %d, got %d",
+                       count - 1, index);
+    TW_TRY_CUDA(cudaGetDeviceProperties(device, index));
+    if (device->major < 8)
+        return TW_FAIL(TW_UNSUPPORTED, "device: expected sm_80 or later, got sm_%d%d",
+                       device->major, device->minor);
+    return TW_OK;
+}
+
+/* The ISA "sm_80" makes any GPU take the kernels that Ampere would, so that they can be tested. */
+static tw_status choose_architecture(tw_gpu *gpu, const cudaDeviceProp &device, const char *name) {
+    char own[16];
+    gpu->architecture = 10 * device.major + device.minor;
+    snprintf(own, sizeof own, "sm_%d", gpu->architecture);
+    snprintf(gpu->available, sizeof gpu->available, gpu->architecture > 80 ? "%s sm_80" : "%s",
+             own);
+    if (name && strcmp(name, "sm_80") == 0)
+        gpu->architecture = 80;
+    else if (name && strcmp(name, own) != 0)
+        return TW_FAIL(TW_UNSUPPORTED, "isa: expected one of %s, got \"%.64s\"", gpu->available,
+                       name);
+    snprintf(gpu->isa, sizeof gpu->isa, "sm_%d", gpu->architecture);
+    snprintf(gpu->reason, sizeof gpu->reason, "%s %s", name ? "asked for by name, on" : "native to",
+             device.name);
+    return TW_OK;
+}
+
+static tw_status create(const tw_context_options *options, void **self) {
+    if (options->threads || options->pin_threads)
+        return TW_FAIL(TW_INVALID_ARGUMENT, "%s: is for CPU contexts only",
+                       options->threads ? "threads" : "pin_threads");
+    cudaDeviceProp device;
+    TW_TRY(find_device(options->device.index, &device));
+    tw_gpu gpu = {options->device.index, device.multiProcessorCount};
+    TW_TRY(choose_architecture(&gpu, device, options->isa));
+    *self = malloc(sizeof gpu);
+    if (!*self)
+        return TW_FAIL(TW_OUT_OF_MEMORY, "context: out of memory");
+    *(tw_gpu *)*self = gpu;
+    return TW_OK;
+}
+
+static void describe(const void *self, tw_context_info *info) {
+    const tw_gpu *gpu = (const tw_gpu *)self;
+    info->isa = gpu->isa;
+    info->isa_reason = gpu->reason;
+    info->available_isas = gpu->available;
+    info->threads_reason = "ops run on the GPU";
+}
+
+/* Runs an op with the context's device current, and puts the caller's back. */
+template <typename Problem, tw_status (*op)(const tw_gpu *, const Problem *)>
+static tw_status on_device(void *self, const Problem *problem) {
+    const tw_gpu *gpu = (const tw_gpu *)self;
+    int callers;
+    TW_TRY_CUDA(cudaGetDevice(&callers));
+    if (callers == gpu->index)
+        return op(gpu, problem);
+    TW_TRY_CUDA(cudaSetDevice(gpu->index));
+    const tw_status status = op(gpu, problem);
+    TW_TRY_CUDA(cudaSetDevice(callers));
+    return status;
+}
+
+TW_API const tw_backend *tw_cuda_backend_v1(const char *version, tw_error_setter *set_error) {
+    static const tw_backend backend = {
+        .create = create,
+        .destroy = free,
+        .describe = describe,
+        .softmax = on_device<tw_softmax_problem, tw_cuda_softmax>,
+        .moe_route = on_device<tw_route_problem, tw_cuda_moe_route>,
+    };
+    tw_module_set_error = set_error;
+    return strcmp(version, TW_VERSION) == 0 ? &backend : nullptr;
+}

@@ -1,0 +1,26 @@
+/* The GPU's part of a context, and its ops. */
+#pragma once
+
+#include <cuda_runtime.h>
+
+extern "C" {
+#include "common/backend.h"
+#include "common/error.h"
+}
+
+struct tw_gpu {
+    int index;
+    int multiprocessors;
+    int architecture; /* 90 for sm_90. Kernels use nothing newer, even if the device has it. */
+    char isa[16], reason[384], available[32];
+};
+
+/* The core's tw_set_error, which the module cannot link to. */
+extern tw_error_setter *tw_module_set_error;
+#define tw_set_error tw_module_set_error
+
+tw_status tw_check_cuda(cudaError_t error, const char *call);
+#define TW_TRY_CUDA(call) TW_TRY(tw_check_cuda(call, #call))
+
+tw_status tw_cuda_softmax(const tw_gpu *gpu, const tw_softmax_problem *problem);
+tw_status tw_cuda_moe_route(const tw_gpu *gpu, const tw_route_problem *problem);

@@ -1,0 +1,97 @@
+/* Elements of the float dtypes: singly at any address, or 16 bytes of them in registers. */
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <stdint.h>
+#include <type_traits>
+
+#include <tilewright/tensor.h>
+
+/* Tensors need no alignment, so an element alone moves by bytes if it has to. */
+template <typename T> static __device__ __forceinline__ T load_element(const char *from) {
+    if ((uintptr_t)from % sizeof(T) == 0)
+        return *(const T *)from;
+    T x;
+    memcpy(&x, from, sizeof x);
+    return x;
+}
+
+template <typename T> static __device__ __forceinline__ void store_element(char *to, T x) {
+    if ((uintptr_t)to % sizeof(T) == 0)
+        *(T *)to = x;
+    else
+        memcpy(to, &x, sizeof x);
+}
+
+static __device__ __forceinline__ float load_float(const char *from, tw_dtype dtype) {
+    return dtype == TW_FLOAT32   ? load_element<float>(from)
+           : dtype == TW_FLOAT16 ? (float)load_element<half>(from)
+                                 : (float)load_element<nv_bfloat16>(from);
+}
+
+static __device__ __forceinline__ void store_float(char *to, tw_dtype dtype, float x) {
+    if (dtype == TW_FLOAT32)
+        store_element(to, x);
+    else if (dtype == TW_FLOAT16)
+        store_element(to, (half)x);
+    else
+        store_element(to, (nv_bfloat16)x);
+}
+
+template <typename T, typename Pair> struct paired_words {
+    static __device__ __forceinline__ uint4 minus_infinity() {
+        const Pair pair = {(T)-INFINITY, (T)-INFINITY};
+        const uint32_t bits = *(const uint32_t *)&pair;
+        return {bits, bits, bits, bits};
+    }
+
+    /* NaN counts only if there is nothing else. */
+    static __device__ __forceinline__ float largest(uint4 w) {
+        const Pair *pairs = (const Pair *)&w;
+        const Pair top = __hmax2(__hmax2(pairs[0], pairs[1]), __hmax2(pairs[2], pairs[3]));
+        return (float)__hmax(top.x, top.y);
+    }
+
+    /* Applies f in float32 to each element in order, and rounds the results. */
+    template <typename F> static __device__ __forceinline__ uint4 map(uint4 w, F f) {
+        Pair *pairs = (Pair *)&w;
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            const uint32_t bits = (&w.x)[i];
+            const float2 wide =
+                std::is_same_v<T, half>
+                    ? __half22float2(*(half2 *)&bits)
+                    : float2{__uint_as_float(bits << 16), __uint_as_float(bits & 0xffff0000)};
+            const float low = f(wide.x), high = f(wide.y);
+            if constexpr (std::is_same_v<T, half>)
+                pairs[i] = __floats2half2_rn(low, high);
+            else
+                pairs[i] = __floats2bfloat162_rn(low, high);
+        }
+        return w;
+    }
+};
+
+template <typename T> struct words;
+template <> struct words<half> : paired_words<half, half2> {};
+template <> struct words<nv_bfloat16> : paired_words<nv_bfloat16, nv_bfloat162> {};
+
+template <> struct words<float> {
+    static __device__ __forceinline__ uint4 minus_infinity() {
+        return {0xff800000, 0xff800000, 0xff800000, 0xff800000};
+    }
+
+    static __device__ __forceinline__ float largest(uint4 w) {
+        const float *x = (const float *)&w;
+        return fmaxf(fmaxf(x[0], x[1]), fmaxf(x[2], x[3]));
+    }
+
+    template <typename F> static __device__ __forceinline__ uint4 map(uint4 w, F f) {
+        float *x = (float *)&w;
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+            x[i] = f(x[i]);
+        return w;
+    }
+};

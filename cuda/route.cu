@@ -1,0 +1,25 @@
+/* Routing on the GPU: one warp for each token. */
+#include "cuda/backend.cuh"
+#include "cuda/elements.cuh"
+#include "cuda/warp.cuh"
+
+enum { ROUTE_LANES = WARP };
+#define route_max(key) lanes_max<unsigned long long>(key, WARP)
+#define route_sum(x) lanes_sum(x, WARP)
+#define route_sync __syncwarp
+#define route_load load_float
+#define route_store store_float
+#include "common/route_rule.h"
+
+static __global__ void __launch_bounds__(WARP)
+    route_kernel(const __grid_constant__ tw_route_problem p) {
+    __shared__ route_scratch scratch;
+    route_token(&p, blockIdx.x, &scratch, (int)threadIdx.x);
+}
+
+tw_status tw_cuda_moe_route(const tw_gpu *, const tw_route_problem *p) {
+    const cudaLaunchConfig_t config = {
+        .gridDim = (unsigned)p->tokens, .blockDim = WARP, .stream = (cudaStream_t)p->stream};
+    TW_TRY_CUDA(cudaLaunchKernelEx(&config, route_kernel, *p));
+    return TW_OK;
+}

@@ -1,0 +1,122 @@
+/* The threads that own one row of a softmax: part of a warp, a block, or a cluster of up to 16
+ * blocks. Each warp finds the maximum of its part and the sum of exponentials against that; one
+ * exchange of these moments then gives every thread the row's. */
+#pragma once
+
+#include "cuda/backend.cuh"
+#include "cuda/ptx.cuh"
+#include "cuda/warp.cuh"
+
+enum { MOST_THREADS = 512, MOST_BLOCKS = 16, PORTABLE_BLOCKS = 8, RUN_BYTES = 16 };
+
+struct team_shape {
+    int lanes;      /* Of a row in one block. Under WARP + 1, a block has several rows. */
+    int blocks;     /* In the cluster. */
+    int rows_ahead; /* The row that a team prefetches, counted from its own; 0 for none. */
+};
+
+struct moments {
+    float max, sum; /* sum = the sum of 2^(slope (y - max)) */
+};
+
+constexpr float LOG2_E = 1.44269504f;
+
+/* What to subtract in the exponent, so that a part with only -inf gives zeros. */
+static __device__ __forceinline__ float finite_base(float max) {
+    return max == -INFINITY ? 0 : max;
+}
+
+static __device__ __forceinline__ float exp_below(float y, float max, float slope = LOG2_E) {
+    return fast_exp2((y - finite_base(max)) * slope);
+}
+
+static __device__ __forceinline__ moments merge(moments a, moments b, float slope = LOG2_E) {
+    const float max = fmaxf(a.max, b.max);
+    return {max, a.sum * exp_below(a.max, max, slope) + b.sum * exp_below(b.max, max, slope)};
+}
+
+/* Each warp posts its moments in every block of the team, then each merges them all. */
+static __device__ __forceinline__ moments exchange(moments own, team_shape team,
+                                                   float slope = LOG2_E) {
+    __shared__ moments posted[MOST_BLOCKS * MOST_THREADS / WARP];
+    const int warps = team.lanes / WARP, lane = threadIdx.x % WARP;
+    moments *place = &posted[(blockIdx.x & (team.blocks - 1)) * warps + threadIdx.x / WARP];
+    if (team.blocks > 1) {
+        cluster_wait(); /* Until all the blocks have started. */
+        if (lane < team.blocks)
+            *in_block(place, lane) = own;
+        cluster_arrive();
+        cluster_wait();
+    } else {
+        if (lane == 0)
+            *place = own;
+        __syncthreads();
+    }
+    moments part = {-INFINITY, 0};
+    for (int i = lane; i < team.blocks * warps; i += WARP)
+        part = merge(part, posted[i], slope);
+    const float max = lanes_max(part.max, WARP);
+    return {max, lanes_sum(part.sum * exp_below(part.max, max, slope), WARP)};
+}
+
+struct team_member {
+    int64_t row;    /* May be past the last; such threads still take part in the shuffles. */
+    int rank, size; /* In the team, and of it. */
+};
+
+/* Every thread calls this first, and `exchange` later if the team is more than a warp. */
+static __device__ __forceinline__ team_member join_team(team_shape team, int64_t first_row) {
+    if (team.blocks > 1)
+        cluster_arrive();
+    const int size = team.lanes * team.blocks;
+    const int64_t thread = (int64_t)blockIdx.x * blockDim.x + threadIdx.x;
+    return {first_row + (thread >> (__ffs(size) - 1)), (int)(thread & (size - 1)), size};
+}
+
+static inline bool holds_row(team_shape team, int items, int columns) {
+    return team.lanes * team.blocks * items >= columns;
+}
+
+/* The smallest team that holds a row at `items` a thread, or else the largest. */
+static inline team_shape choose_team(const tw_gpu *gpu, int items, int columns) {
+    enum { FEWEST_LANES = 4 };
+    const int most_blocks = gpu->architecture < 90    ? 1
+                            : gpu->architecture < 120 ? MOST_BLOCKS
+                                                      : PORTABLE_BLOCKS;
+    team_shape team = {FEWEST_LANES, 1};
+    while (!holds_row(team, items, columns) && team.lanes < MOST_THREADS)
+        team.lanes *= 2;
+    while (!holds_row(team, items, columns) && team.blocks < most_blocks)
+        team.blocks *= 2;
+    /* A cluster waits long for its slowest block, so it keeps memory busy for one that starts
+     * later. */
+    team.rows_ahead = team.blocks > 1 ? gpu->multiprocessors / team.blocks : 0;
+    return team;
+}
+
+typedef void team_kernel(tw_softmax_problem, team_shape, int64_t first_row);
+
+static inline tw_status launch_teams(team_kernel *kernel, team_shape team,
+                                     const tw_softmax_problem *p) {
+    const int block_threads = team.lanes > WARP ? team.lanes : 128;
+    const int block_rows = block_threads / team.lanes;
+    if (team.blocks > 8)
+        TW_TRY_CUDA(
+            cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
+
+    cudaLaunchAttribute cluster = {cudaLaunchAttributeClusterDimension};
+    cluster.val.clusterDim = {(unsigned)team.blocks, 1, 1};
+    const int64_t most_rows = 1 << 26; /* In one grid. */
+    for (int64_t first = 0; first < p->rows; first += most_rows) {
+        const int64_t rows = p->rows - first < most_rows ? p->rows - first : most_rows;
+        const cudaLaunchConfig_t config = {
+            .gridDim = (unsigned)((rows + block_rows - 1) / block_rows * team.blocks),
+            .blockDim = (unsigned)block_threads,
+            .stream = (cudaStream_t)p->stream,
+            .attrs = &cluster,
+            .numAttrs = team.blocks > 1,
+        };
+        TW_TRY_CUDA(cudaLaunchKernelEx(&config, kernel, *p, team, first));
+    }
+    return TW_OK;
+}

@@ -1,0 +1,38 @@
+/* Mixture-of-experts ops. */
+#ifndef TILEWRIGHT_MOE_H
+#define TILEWRIGHT_MOE_H
+
+#include "context.h"
+
+/* Past these a call returns TW_UNSUPPORTED. */
+#define TW_MOE_MAX_EXPERTS 1024
+#define TW_MOE_MAX_TOP_K 16
+#define TW_MOE_MAX_GROUPS 64
+
+typedef enum tw_scoring {
+    TW_SCORING_SOFTMAX = 0, /* Experts are ranked by their logits. */
+    TW_SCORING_SIGMOID = 1  /* Experts are ranked by sigmoid(logit) + bias. */
+} tw_scoring;
+
+/* Chooses each token's top_k experts, best first, and weights them by their scores. Of equals the
+ * lower number wins, NaN ranks first, and every backend chooses the same ids. */
+typedef struct tw_moe_route_args {
+    size_t size; /* sizeof(tw_moe_route_args) */
+    void *stream;
+
+    tw_tensor logits;  /* [T, E], float32, float16 or bfloat16 */
+    tw_tensor ids;     /* [T, top_k], int32 or int64; written */
+    tw_tensor weights; /* [T, top_k], float32, float16 or bfloat16; written */
+    tw_tensor bias;    /* Optional, with sigmoid: [E]. It ranks, but is not part of the weights. */
+
+    tw_scoring scoring;
+    /* Optional, with sigmoid: the experts form `groups` equal runs, each ranked by the sum of its
+     * two best, and only those of the best `top_groups` can be chosen. */
+    int32_t groups, top_groups;
+    float scale;      /* Multiplies the weights. 0: 1 */
+    bool renormalize; /* Divide the weights by their sum, before the scale. */
+} tw_moe_route_args;
+
+TW_API tw_status tw_moe_route(tw_context *context, const tw_moe_route_args *args);
+
+#endif

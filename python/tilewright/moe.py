@@ -1,0 +1,70 @@
+"""Mixture-of-experts ops."""
+
+from typing import Any, Literal
+
+from ._library import UnsupportedError, library
+from ._op import FLAG, ArgumentStruct, Bound, Op, choice, integer, nonzero_float
+from ._tensor import Array, empty_beside, shape_of
+from .context import Context, handle_of
+
+MAX_TOP_K = 16
+
+
+def _route_scalars(
+    scoring: str, groups: int, top_groups: int | None, scale: float, renormalize: bool
+) -> tuple[Any, ...]:
+    return (
+        choice("scoring", scoring, {"softmax": 0, "sigmoid": 1}),
+        integer("groups", groups, bits=32),
+        0 if top_groups is None else integer("top_groups", top_groups, bits=32),
+        nonzero_float("scale", scale),
+        choice("renormalize", renormalize, FLAG),
+    )
+
+
+_ROUTE_ARGS = ArgumentStruct(
+    ("logits", "ids", "weights", "bias"), {"ids", "weights"}, "iiif?", _route_scalars
+)
+
+
+@Op
+def moe_route(
+    logits: Array,
+    top_k: int,
+    *,
+    renormalize: bool = True,
+    scoring: Literal["softmax", "sigmoid"] = "softmax",
+    bias: Array | None = None,
+    groups: int = 1,
+    top_groups: int | None = None,
+    scale: float = 1.0,
+    out: tuple[Array, Array] | None = None,
+    context: Context | None = None,
+) -> Bound:
+    """Returns the ids and weights [T, top_k] of each token's experts, best first. Of equals the
+    lower number wins, and every backend chooses the same ids.
+
+    Args:
+        logits: [T, E], float32, float16 or bfloat16.
+        renormalize: Divide each token's weights by their sum.
+        scoring: The weights are the softmax over all experts, or each one's sigmoid.
+        bias: [E], with sigmoid. It is added for the ranking, but not to the weights.
+        groups, top_groups: With sigmoid, the experts form `groups` equal runs, each ranked by the
+            sum of its two best, and only those of the best `top_groups` can be chosen.
+        scale: Multiplies the weights last.
+        out: Where to write ids and weights. By default new int32 and float32 arrays.
+        context: By default one that is shared by all calls on the device of `logits`.
+    """
+    if not 1 <= integer("top_k", top_k, bits=64) <= MAX_TOP_K:
+        kind = ValueError if top_k < 1 else UnsupportedError
+        raise kind(f"top_k: expected a number from 1 to {MAX_TOP_K}, got {top_k}")
+    shape = (*shape_of("logits", logits)[:1], top_k)
+    if out is None:
+        out = empty_beside(logits, shape, "int32"), empty_beside(logits, shape, "float32")
+    elif not isinstance(out, tuple) or len(out) != 2:
+        raise TypeError("out: expected a pair of ids and weights")
+    elif shape_of("ids", out[0]) != shape:
+        raise ValueError(f"ids: expected shape {shape}, got {shape_of('ids', out[0])}")
+    arrays = [logits, *out, bias]
+    call = _ROUTE_ARGS.pack(arrays, scoring, groups, top_groups, scale, renormalize)
+    return Bound(library.tw_moe_route, handle_of(context, call[1]), call, arrays, out)

@@ -1,0 +1,44 @@
+"""Softmax."""
+
+from typing import Any
+
+from ._library import library
+from ._op import FLAG, ArgumentStruct, Bound, Op, choice, nonzero_float
+from ._tensor import Array, empty_like
+from .context import Context, handle_of
+
+
+def _scalars(scale: float, causal: bool, log: bool) -> tuple[Any, ...]:
+    return nonzero_float("scale", scale), choice("causal", causal, FLAG), choice("log", log, FLAG)
+
+
+_ARGS = ArgumentStruct(("x", "out", "mask"), {"out"}, "f??", _scalars)
+
+
+@Op
+def softmax(
+    x: Array,
+    *,
+    scale: float = 1.0,
+    mask: Array | None = None,
+    causal: bool = False,
+    log: bool = False,
+    out: Array | None = None,
+    context: Context | None = None,
+) -> Bound:
+    """Returns softmax(scale * x + mask) over the last axis, computed in float32 on x's device.
+
+    Args:
+        x: [..., N], float32, float16 or bfloat16, with any strides.
+        mask: Broadcast against x. Floats are added; booleans keep the elements that are true.
+            A row with nothing left gives zeros, or with `log` -inf.
+        causal: For x [..., M, N], row i keeps only the columns j <= i + N - M.
+        log: Give the logarithm of the softmax.
+        out: Where to write, which may be `x`. By default a new array like x.
+        context: By default one that is shared by all calls on x's device.
+    """
+    if out is None and x is not None:
+        out = empty_like("x", x)
+    arrays = [x, out, mask]
+    call = _ARGS.pack(arrays, scale, causal, log)
+    return Bound(library.tw_softmax, handle_of(context, call[1]), call, arrays, out)
