@@ -12,7 +12,7 @@ BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 COMMA := ,
 C_FILES = $(shell find include common cpu bench tests examples -name '*.[ch]')
-CUDA_FILES = $(wildcard cuda/*.cu cuda/*.cuh)
+CUDA_FILES = $(shell find cuda -name '*.cu*')
 
 # $(call build,folder,options) and $(call python,folder)
 build = meson setup --reconfigure $1 -Ddevelopment=true $(OPTIONS) $2 >$1.log || \

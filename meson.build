@@ -58,9 +58,11 @@ sources = files(
   'common/cuda_module.c',
   'common/error.c',
   'common/gdn.c',
+  'common/moe.c',
   'common/route.c',
   'common/softmax.c',
   'common/tensor.c',
+  'common/weights.c',
 )
 subdir('cpu')
 

@@ -12,16 +12,18 @@ from typing import Any
 
 import tilewright as tw
 
-from . import gdn_prefill, report, softmax
+from . import gdn_prefill, moe, report, softmax
 from .harness import Result, Settings, progress, reuse_heap
 
-# Each module has PEERS, results(settings) and figures(settings).
-OPS = {"gdn_prefill": gdn_prefill, "softmax": softmax}
+# Each module has PEERS, DEVICES, results(settings) and figures(settings).
+OPS = {"gdn_prefill": gdn_prefill, "softmax": softmax, "moe": moe}
 PEER_PACKAGES = {
     "sglang": ["torch"],
     "onnxruntime": ["onnxruntime", "onnx"],
     "transformers": ["transformers", "torch"],
     "torch": ["torch"],
+    "grouped_mm": ["torch"],
+    "sglang_triton": ["sglang", "triton", "torch"],
 }
 
 
@@ -31,7 +33,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     add = parser.add_argument
     add("--op", choices=list(OPS), default="gdn_prefill")
-    add("--devices", nargs="+", choices=["cpu", "cuda"], default=["cpu"], help="cuda needs torch")
+    add("--devices", nargs="+", choices=["cpu", "cuda"], help="default: the op's first")
     add("--isa", nargs="+", choices=native, default=[info.isa])
     add("--threads", nargs="+", type=int, default=sorted({1, info.threads}))
     add("--peers", nargs="*", choices=list(PEER_PACKAGES), help="default: those installed")
@@ -66,8 +68,12 @@ def parse_arguments() -> argparse.Namespace:
             progress(f"leaving out {peer}, which needs {' and '.join(needs)}")
     if arguments.peers is None:
         arguments.peers = [peer for peer, needs in missing.items() if not needs]
-    if "cuda" in arguments.devices and arguments.op == "gdn_prefill":
-        parser.error("gdn_prefill runs on the CPU only")
+    devices = OPS[arguments.op].DEVICES
+    arguments.devices = arguments.devices or devices[:1]
+    if not set(arguments.devices) <= set(devices):
+        parser.error(f"{arguments.op} is measured on {devices[0]} only")
+    if arguments.op != "gdn_prefill" and not arguments.load and not find_spec("torch"):
+        parser.error(f"the {arguments.op} benchmark needs torch: run `make peers`")
     if arguments.rounds < 2 or min(arguments.threads) < 1:
         parser.error("--rounds must be at least 2, and --threads at least 1")
     for path in filter(None, (arguments.json, arguments.chart)):

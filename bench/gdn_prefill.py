@@ -15,6 +15,7 @@ from .gdn_workload import ERROR_BOUND, Shape, Workload, tilewright
 from .harness import OURS, Result, Settings, race
 
 PEERS = list(gdn_peers.BUILDERS)
+DEVICES = ["cpu"]
 HEADS = [(16, 32), (16, 16), (2, 4)]  # Qwen3.5-9B, Qwen3.5-0.8B, one of 8 ranks of Qwen3-Next
 _MIXED = tuple(int(n) for n in np.random.default_rng(0).permutation(np.geomspace(1, 1024, 64)))
 SHAPES = [

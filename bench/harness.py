@@ -34,6 +34,10 @@ class Contender:
     error: float  # Against float64, on the inputs that `run` uses.
     calls: int = 1  # That one run makes.
 
+    def check(self, bound: float) -> None:
+        if not self.error < bound:
+            raise RuntimeError(f"{self.name} is wrong: error {self.error:.2g}")
+
 
 @dataclass
 class Result:
@@ -66,6 +70,21 @@ def reuse_heap() -> None:
     libc.mallopt(trim_threshold, -1)
 
 
+def in_graph(run: Callable[[], object]) -> Callable[[], None]:
+    """Captures GPU work. The result replays it and waits."""
+    import torch
+
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        run()
+
+    def replay() -> None:
+        graph.replay()
+        torch.cuda.synchronize()
+
+    return replay
+
+
 def progress(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
@@ -92,8 +111,7 @@ def _turn(run: Callable[[], object]) -> float:
 def race(contenders: list[Contender], rounds: int, bound: float) -> dict[str, list[float]]:
     """Gives every contender a turn in each round, so that all meet the same drift."""
     for contender in contenders:
-        if not contender.error < bound:
-            raise RuntimeError(f"{contender.name} is wrong: error {contender.error:.2g}")
+        contender.check(bound)
     time.sleep(_SETTLE_SECONDS)
     seconds: dict[str, list[float]] = {contender.name: [] for contender in contenders}
     for number in range(rounds):

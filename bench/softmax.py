@@ -4,15 +4,15 @@ one of torch's kernels: a memcpy inside a CUDA graph would be slower, and flatte
 import itertools
 import statistics
 from collections.abc import Callable, Iterator
-from importlib.util import find_spec
 from typing import Any
 
 import tilewright as tw
 from tests import reference
 
-from .harness import COLD_BYTES, OURS, Contender, Result, Settings, race
+from .harness import COLD_BYTES, OURS, Contender, Result, Settings, in_graph, race
 
 PEERS = ["torch"]
+DEVICES = ["cpu", "cuda"]
 COLUMNS = [128, 1024, 4096, 32768, 262144]
 VOCABULARY = 248320  # Qwen3.5's
 
@@ -21,25 +21,13 @@ def _contender(
     name: str, step: Callable[[Any, Any], Any], x: Any, out: Any, error: float
 ) -> Contender:
     """One run takes each of the arrays along the first axis in turn; on a GPU, as one graph."""
-    import torch
-
     pairs = list(zip(x, out, strict=True))
 
     def run() -> None:
         for pair in pairs:
             step(*pair)
 
-    if x.is_cpu:
-        return Contender(name, run, error, len(pairs))
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        run()
-
-    def replay() -> None:
-        graph.replay()
-        torch.cuda.synchronize()
-
-    return Contender(name, replay, error, len(pairs))
+    return Contender(name, run if x.is_cpu else in_graph(run), error, len(pairs))
 
 
 def _measure(case: str, x: Any, context: tw.Context, settings: Settings) -> Result:
@@ -66,8 +54,6 @@ def _measure(case: str, x: Any, context: tw.Context, settings: Settings) -> Resu
 
 
 def results(settings: Settings) -> Iterator[Result]:
-    if not find_spec("torch"):
-        raise SystemExit("the softmax benchmark needs torch: run `make peers`")
     import torch
 
     for device, name in itertools.product(settings.devices, ("float32", "bfloat16")):

@@ -1,5 +1,4 @@
 #include <stdlib.h>
-#include <string.h>
 
 #include "common/backend.h"
 #include "common/error.h"
@@ -51,13 +50,9 @@ void tw_context_destroy(tw_context *context) {
 }
 
 tw_status tw_context_get_info(const tw_context *context, tw_context_info *info) {
-    size_t size;
     TW_TRY(tw_check_context(context));
-    TW_TRY(tw_check_struct("info", info, TW_SIZE_THROUGH(tw_context_info, pin_threads), &size));
-    tw_context_info ours = {
-        .size = size, .built_with = TW_BUILT_WITH, .built_without = TW_BUILT_WITHOUT};
+    tw_context_info ours = {.built_with = TW_BUILT_WITH, .built_without = TW_BUILT_WITHOUT};
     context->backend->describe(context->self, &ours);
-    memset(info, 0, size);
-    memcpy(info, &ours, size < sizeof ours ? size : sizeof ours);
-    return TW_OK;
+    return tw_write_struct("info", info, TW_SIZE_THROUGH(tw_context_info, pin_threads), &ours,
+                           sizeof ours);
 }

@@ -1,17 +1,26 @@
 /* Sizes of the dtypes, and one element of each at any alignment. Narrowing rounds to nearest even.
- */
+ * Also compiled as CUDA. */
 #pragma once
 
 #include <string.h>
 
 #include <tilewright/tensor.h>
 
-static inline int64_t tw_dtype_bytes(tw_dtype dtype) {
-    static const int8_t bytes[] = {
-        [TW_FLOAT32] = 4, [TW_FLOAT16] = 2, [TW_BFLOAT16] = 2, [TW_INT32] = 4,
-        [TW_INT64] = 8,   [TW_UINT8] = 1,   [TW_BOOL] = 1,
-    };
-    return bytes[dtype];
+#include "common/portable.h"
+
+TW_CONSTANT int64_t tw_dtype_bytes(tw_dtype dtype) {
+    switch (dtype) {
+    case TW_INT64:
+        return 8;
+    case TW_FLOAT32:
+    case TW_INT32:
+        return 4;
+    case TW_FLOAT16:
+    case TW_BFLOAT16:
+        return 2;
+    default:
+        return dtype != TW_DTYPE_NONE;
+    }
 }
 
 typedef union tw_float_bits {
@@ -19,7 +28,7 @@ typedef union tw_float_bits {
     uint32_t bits;
 } tw_float_bits;
 
-static inline float tw_from_bf16(uint16_t x) {
+TW_PORTABLE float tw_from_bf16(uint16_t x) {
     return (tw_float_bits){.bits = (uint32_t)x << 16}.value;
 }
 
@@ -30,7 +39,7 @@ static inline uint16_t tw_to_bf16(float x) {
     return (uint16_t)((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
 }
 
-static inline float tw_from_f16(uint16_t x) {
+TW_PORTABLE float tw_from_f16(uint16_t x) {
     const uint32_t magnitude = x & 0x7fff;
     tw_float_bits y;
     if (magnitude < 0x400) /* subnormal */
@@ -54,7 +63,7 @@ static inline uint16_t tw_to_f16(float x) {
     return (uint16_t)(y | (bits >> 16 & 0x8000));
 }
 
-static inline float tw_load_float(const void *from, tw_dtype dtype) {
+TW_PORTABLE float tw_load_float(const void *from, tw_dtype dtype) {
     if (dtype == TW_FLOAT32) {
         float x;
         memcpy(&x, from, sizeof x);

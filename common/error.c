@@ -20,7 +20,7 @@ const char *tw_last_error(void) {
     return message;
 }
 
-tw_status tw_check_struct(const char *name, const void *given, size_t oldest, size_t *size) {
+static tw_status check_struct(const char *name, const void *given, size_t oldest, size_t *size) {
     if (!given)
         return TW_FAIL(TW_INVALID_ARGUMENT, "%s: expected a pointer, got NULL", name);
     *size = *(const size_t *)given;
@@ -33,7 +33,7 @@ tw_status tw_check_struct(const char *name, const void *given, size_t oldest, si
 tw_status tw_read_struct(const char *name, const void *given, size_t oldest, void *ours,
                          size_t our_size) {
     size_t size;
-    TW_TRY(tw_check_struct(name, given, oldest, &size));
+    TW_TRY(check_struct(name, given, oldest, &size));
     for (size_t i = our_size; i < size; i++)
         if (((const char *)given)[i])
             return TW_FAIL(TW_UNSUPPORTED, "%s: byte %zu sets a field newer than this library",
@@ -41,6 +41,16 @@ tw_status tw_read_struct(const char *name, const void *given, size_t oldest, voi
     const size_t shared = size < our_size ? size : our_size;
     memcpy(ours, given, shared);
     memset((char *)ours + shared, 0, our_size - shared);
+    return TW_OK;
+}
+
+tw_status tw_write_struct(const char *name, void *given, size_t oldest, const void *ours,
+                          size_t our_size) {
+    size_t size;
+    TW_TRY(check_struct(name, given, oldest, &size));
+    memset(given, 0, size);
+    memcpy(given, ours, size < our_size ? size : our_size);
+    *(size_t *)given = size;
     return TW_OK;
 }
 

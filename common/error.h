@@ -25,10 +25,11 @@ tw_status tw_check_size(const char *name, const char *what, int64_t size, int64_
 /* The size of a struct up to the end of one field, without the padding that may follow. */
 #define TW_SIZE_THROUGH(type, field) (offsetof(type, field) + sizeof(((type *)0)->field))
 
-/* Checks the `size` that starts a struct. `oldest` is its size in the first release that had it. */
-tw_status tw_check_struct(const char *name, const void *given, size_t oldest, size_t *size);
-
 /* Copies the caller's struct into ours. Fields that an older caller lacks become zero; fields of a
- * newer caller that we lack must be zero. */
+ * newer caller that we lack must be zero. `oldest` is its size in the first release that had it. */
 tw_status tw_read_struct(const char *name, const void *given, size_t oldest, void *ours,
                          size_t our_size);
+
+/* Fills the caller's struct from ours, as far as its `size` goes, and keeps that. */
+tw_status tw_write_struct(const char *name, void *given, size_t oldest, const void *ours,
+                          size_t our_size);

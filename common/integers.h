@@ -2,20 +2,22 @@
 
 #include <stdint.h>
 
+#include "common/portable.h"
+
 #define TW_COUNT(array) ((int)(sizeof(array) / sizeof((array)[0])))
 
-static inline int64_t tw_min(int64_t a, int64_t b) {
+TW_CONSTANT int64_t tw_min(int64_t a, int64_t b) {
     return a < b ? a : b;
 }
 
-static inline int64_t tw_max(int64_t a, int64_t b) {
+TW_CONSTANT int64_t tw_max(int64_t a, int64_t b) {
     return a > b ? a : b;
 }
 
-static inline int64_t tw_ceil_div(int64_t a, int64_t b) {
+TW_CONSTANT int64_t tw_ceil_div(int64_t a, int64_t b) {
     return (a + b - 1) / b;
 }
 
-static inline int64_t tw_round_up(int64_t a, int64_t step) {
+TW_CONSTANT int64_t tw_round_up(int64_t a, int64_t step) {
     return tw_ceil_div(a, step) * step;
 }

@@ -44,13 +44,6 @@ static tw_status check_options(const tw_moe_route_args *a, const tw_route_proble
     return TW_OK;
 }
 
-static tw_route_matrix matrix_of(const tw_tensor *tensor) {
-    if (!tw_given(tensor))
-        return (tw_route_matrix){0};
-    return (tw_route_matrix){tensor->data, tensor->rank == 2 ? tw_byte_stride(tensor, 0) : 0,
-                             tw_byte_stride(tensor, tensor->rank - 1), tensor->dtype};
-}
-
 tw_status tw_moe_route(tw_context *context, const tw_moe_route_args *args) {
     tw_moe_route_args a;
     TW_TRY(tw_check_context(context));
@@ -59,10 +52,10 @@ tw_status tw_moe_route(tw_context *context, const tw_moe_route_args *args) {
     TW_TRY(check_tensors(context->device, &a));
     const int groups = a.groups ? a.groups : 1;
     const tw_route_problem problem = {
-        .logits = matrix_of(&a.logits),
-        .ids = matrix_of(&a.ids),
-        .weights = matrix_of(&a.weights),
-        .bias = matrix_of(&a.bias),
+        .logits = tw_matrix_of(&a.logits),
+        .ids = tw_matrix_of(&a.ids),
+        .weights = tw_matrix_of(&a.weights),
+        .bias = tw_matrix_of(&a.bias),
         .tokens = a.logits.shape[0],
         .experts = (int)a.logits.shape[1],
         .top_k = (int)a.ids.shape[1],

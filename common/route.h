@@ -3,15 +3,11 @@
 
 #include <tilewright/moe.h>
 
-typedef struct tw_route_matrix {
-    char *data;
-    int64_t row_stride, column_stride; /* In bytes. */
-    tw_dtype dtype;
-} tw_route_matrix;
+#include "common/matrix.h"
 
 typedef struct tw_route_problem {
-    tw_route_matrix logits, ids, weights;
-    tw_route_matrix bias; /* One row. */
+    tw_matrix logits, ids, weights;
+    tw_matrix bias; /* One row. */
     int64_t tokens;
     int experts, top_k, groups, top_groups;
     float scale;

@@ -63,12 +63,8 @@ TW_PORTABLE float route_sigmoid(float x) {
     return 1 / fmaf(series, power, 1);
 }
 
-TW_PORTABLE char *route_at(const tw_route_matrix *matrix, int64_t row, int column) {
-    return matrix->data + row * matrix->row_stride + column * matrix->column_stride;
-}
-
 TW_PORTABLE float route_logit(const tw_route_problem *p, int64_t token, int expert) {
-    return route_load(route_at(&p->logits, token, expert), p->logits.dtype);
+    return route_load(tw_matrix_at(&p->logits, token, expert), p->logits.dtype);
 }
 
 /* Gives the experts of the groups that lose a rank of -inf. */
@@ -100,7 +96,7 @@ TW_PORTABLE void route_token(const tw_route_problem *p, int64_t token, route_scr
     for (int expert = lane; expert < p->experts; expert += ROUTE_LANES) {
         const float logit = route_logit(p, token, expert);
         const float bias =
-            p->bias.data ? route_load(route_at(&p->bias, 0, expert), p->bias.dtype) : 0;
+            p->bias.data ? route_load(tw_matrix_at(&p->bias, 0, expert), p->bias.dtype) : 0;
         s->ranks[expert] = p->sigmoid ? route_sigmoid(logit) + bias : logit;
     }
     route_sync();
@@ -123,12 +119,12 @@ TW_PORTABLE void route_token(const tw_route_problem *p, int64_t token, route_scr
     sum = route_sum(sum);
     for (int i = lane; i < p->top_k; i += ROUTE_LANES) {
         const float score = route_score(p, route_logit(p, token, s->chosen[i]), top);
-        route_store(route_at(&p->weights, token, i), p->weights.dtype,
+        route_store(tw_matrix_at(&p->weights, token, i), p->weights.dtype,
                     (sum == 0 ? score : score / sum) * p->scale);
         const int64_t wide = s->chosen[i];
         if (p->ids.dtype == TW_INT64)
-            memcpy(route_at(&p->ids, token, i), &wide, sizeof wide);
+            memcpy(tw_matrix_at(&p->ids, token, i), &wide, sizeof wide);
         else
-            memcpy(route_at(&p->ids, token, i), &s->chosen[i], sizeof(int32_t));
+            memcpy(tw_matrix_at(&p->ids, token, i), &s->chosen[i], sizeof(int32_t));
     }
 }

@@ -10,8 +10,13 @@
 /* Elements along one axis: more than any memory holds, too few for sums of offsets to overflow. */
 #define MAX_REACH (INT64_C(1) << 55)
 
-static const char *const dtype_names[] = {"no tensor", "float32", "float16", "bfloat16",
-                                          "int32",     "int64",   "uint8",   "bool"};
+static const char *const dtype_names[] = {
+    "no tensor", "float32", "float16",       "bfloat16",       "int32",           "int64",
+    "uint8",     "bool",    "float8_e4m3fn", "float8_e8m0fnu", "float4_e2m1fn_x2"};
+
+const char *tw_dtype_name(tw_dtype dtype) {
+    return (unsigned)dtype < TW_COUNT(dtype_names) ? dtype_names[dtype] : "an unknown dtype";
+}
 
 tw_tensor tw_dense_tensor(const void *data, tw_dtype dtype, int32_t rank, const int64_t *shape) {
     tw_tensor tensor = {.data = (void *)data, .dtype = dtype, .rank = rank};
@@ -79,7 +84,7 @@ static tw_status check_tensor(tw_device device, const tw_tensor_rule *rule) {
     if (rule->optional && !tw_given(tensor) && !tensor->data)
         return TW_OK;
     TW_TRY(check_dtype(rule));
-    if (tensor->device.type != device.type || tensor->device.index != device.index)
+    if (!tw_same_device(tensor->device, device))
         return TW_FAIL(TW_INVALID_ARGUMENT, "%s: expected the context's device %s:%d, got %s:%d",
                        rule->name, device.type ? "cuda" : "cpu", device.index,
                        tensor->device.type ? "cuda" : "cpu", tensor->device.index);
@@ -130,7 +135,7 @@ static footprint footprint_of(const tw_tensor *tensor) {
 }
 
 /* Exact for separate buffers and for columns of one packed buffer; otherwise errs towards true. */
-static bool may_overlap(footprint a, footprint b) {
+static bool footprints_overlap(footprint a, footprint b) {
     if (a.end <= b.first || b.end <= a.first)
         return false;
     if (a.period != b.period || a.period == 0)
@@ -138,6 +143,10 @@ static bool may_overlap(footprint a, footprint b) {
     const footprint low = a.first < b.first ? a : b, high = a.first < b.first ? b : a;
     const uint64_t gap = (high.first - low.first) % a.period;
     return gap < low.width || gap + high.width > a.period;
+}
+
+bool tw_may_overlap(const tw_tensor *a, const tw_tensor *b) {
+    return footprints_overlap(footprint_of(a), footprint_of(b));
 }
 
 static bool same_view(const tw_tensor *a, const tw_tensor *b) {
@@ -157,7 +166,8 @@ static tw_status check_output(const tw_tensor_rule *output, const tw_tensor_rule
     for (const tw_tensor_rule *other = rules; other < rules + count; other++) {
         const bool in_place =
             other->tensor == output->in_place_of && same_view(tensor, other->tensor);
-        if (other != output && !in_place && may_overlap(written, footprint_of(other->tensor)))
+        if (other != output && !in_place &&
+            footprints_overlap(written, footprint_of(other->tensor)))
             return TW_FAIL(TW_INVALID_ARGUMENT, "%s: is written, but its memory overlaps %s",
                            output->name, other->name);
     }

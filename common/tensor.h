@@ -4,6 +4,7 @@
 #include <stdbool.h>
 
 #include "common/dtype.h"
+#include "common/matrix.h"
 
 /* Sets of dtypes. */
 enum {
@@ -31,6 +32,14 @@ typedef struct tw_tensor_rule {
  * overlaps itself or another. A rule's shape may come from a tensor of an earlier rule. */
 tw_status tw_check_tensors(tw_device device, const tw_tensor_rule *rules, int count);
 
+bool tw_may_overlap(const tw_tensor *a, const tw_tensor *b);
+
+const char *tw_dtype_name(tw_dtype dtype);
+
+static inline bool tw_same_device(tw_device a, tw_device b) {
+    return a.type == b.type && a.index == b.index;
+}
+
 static inline bool tw_given(const tw_tensor *tensor) {
     return tensor->dtype != TW_DTYPE_NONE;
 }
@@ -50,4 +59,11 @@ static inline int64_t tw_byte_stride(const tw_tensor *tensor, int axis) {
 /* The address of tensor[i]. */
 static inline char *tw_element(const tw_tensor *tensor, int64_t i) {
     return (char *)tensor->data + i * tw_byte_stride(tensor, 0);
+}
+
+static inline tw_matrix tw_matrix_of(const tw_tensor *tensor) {
+    if (!tw_given(tensor))
+        return (tw_matrix){0};
+    return (tw_matrix){tensor->data, tensor->rank == 2 ? tw_byte_stride(tensor, 0) : 0,
+                       tw_byte_stride(tensor, tensor->rank - 1), tensor->dtype};
 }

@@ -46,4 +46,5 @@ const tw_backend tw_cpu_backend = {
     .gdn_prefill = tw_cpu_gdn_prefill,
     .softmax = tw_cpu_softmax,
     .moe_route = tw_cpu_moe_route,
+    .moe = tw_cpu_moe,
 };

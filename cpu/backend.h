@@ -20,3 +20,4 @@ static inline bool tw_outgrows_caches(const tw_cpu *cpu, int64_t bytes) {
 tw_status tw_cpu_gdn_prefill(void *self, const tw_gdn_problem *problem);
 tw_status tw_cpu_softmax(void *self, const tw_softmax_problem *problem);
 tw_status tw_cpu_moe_route(void *self, const tw_route_problem *problem);
+tw_status tw_cpu_moe(void *self, const tw_moe_problem *problem);

@@ -4,6 +4,7 @@ sources += files(
   'isa.c',
   'ops/gdn_prefill.c',
   'ops/handoff.c',
+  'ops/moe.c',
   'ops/route.c',
   'ops/sequences.c',
   'ops/softmax.c',

@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "config.h"
+#include "cuda/scratch.cuh"
 
 tw_error_setter *tw_module_set_error;
 
@@ -69,18 +70,24 @@ static tw_status create(const tw_context_options *options, void **self) {
     return TW_OK;
 }
 
+static void destroy(void *self) {
+    tw_gpu_scratch_free((tw_gpu *)self);
+    free(self);
+}
+
 static void describe(const void *self, tw_context_info *info) {
     const tw_gpu *gpu = (const tw_gpu *)self;
     info->isa = gpu->isa;
     info->isa_reason = gpu->reason;
     info->available_isas = gpu->available;
     info->threads_reason = "ops run on the GPU";
+    info->scratch_bytes = tw_gpu_scratch_bytes(gpu);
 }
 
 /* Runs an op with the context's device current, and puts the caller's back. */
-template <typename Problem, tw_status (*op)(const tw_gpu *, const Problem *)>
+template <typename Problem, tw_status (*op)(tw_gpu *, const Problem *)>
 static tw_status on_device(void *self, const Problem *problem) {
-    const tw_gpu *gpu = (const tw_gpu *)self;
+    tw_gpu *gpu = (tw_gpu *)self;
     int callers;
     TW_TRY_CUDA(cudaGetDevice(&callers));
     if (callers == gpu->index)
@@ -94,10 +101,11 @@ static tw_status on_device(void *self, const Problem *problem) {
 TW_API const tw_backend *tw_cuda_backend_v1(const char *version, tw_error_setter *set_error) {
     static const tw_backend backend = {
         .create = create,
-        .destroy = free,
+        .destroy = destroy,
         .describe = describe,
         .softmax = on_device<tw_softmax_problem, tw_cuda_softmax>,
         .moe_route = on_device<tw_route_problem, tw_cuda_moe_route>,
+        .moe = on_device<tw_moe_problem, tw_cuda_moe>,
     };
     tw_module_set_error = set_error;
     return strcmp(version, TW_VERSION) == 0 ? &backend : nullptr;

@@ -6,12 +6,14 @@
 extern "C" {
 #include "common/backend.h"
 #include "common/error.h"
+#include "common/integers.h"
 }
 
 struct tw_gpu {
     int index;
     int multiprocessors;
-    int architecture; /* 90 for sm_90. Kernels use nothing newer, even if the device has it. */
+    int architecture;   /* 90 for sm_90. Kernels use nothing newer, even if the device has it. */
+    cudaMemPool_t pool; /* For scratch; made on first use. */
     char isa[16], reason[384], available[32];
 };
 
@@ -22,5 +24,6 @@ extern tw_error_setter *tw_module_set_error;
 tw_status tw_check_cuda(cudaError_t error, const char *call);
 #define TW_TRY_CUDA(call) TW_TRY(tw_check_cuda(call, #call))
 
-tw_status tw_cuda_softmax(const tw_gpu *gpu, const tw_softmax_problem *problem);
-tw_status tw_cuda_moe_route(const tw_gpu *gpu, const tw_route_problem *problem);
+tw_status tw_cuda_softmax(tw_gpu *gpu, const tw_softmax_problem *problem);
+tw_status tw_cuda_moe_route(tw_gpu *gpu, const tw_route_problem *problem);
+tw_status tw_cuda_moe(tw_gpu *gpu, const tw_moe_problem *problem);

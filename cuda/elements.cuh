@@ -39,6 +39,13 @@ static __device__ __forceinline__ void store_float(char *to, tw_dtype dtype, flo
         store_element(to, (nv_bfloat16)x);
 }
 
+/* A pair of half or nv_bfloat16. */
+template <typename T> static __device__ __forceinline__ float2 widen(uint32_t bits) {
+    return std::is_same_v<T, half>
+               ? __half22float2(*(half2 *)&bits)
+               : float2{__uint_as_float(bits << 16), __uint_as_float(bits & 0xffff0000)};
+}
+
 template <typename T, typename Pair> struct paired_words {
     static __device__ __forceinline__ uint4 minus_infinity() {
         const Pair pair = {(T)-INFINITY, (T)-INFINITY};
@@ -58,11 +65,7 @@ template <typename T, typename Pair> struct paired_words {
         Pair *pairs = (Pair *)&w;
 #pragma unroll
         for (int i = 0; i < 4; i++) {
-            const uint32_t bits = (&w.x)[i];
-            const float2 wide =
-                std::is_same_v<T, half>
-                    ? __half22float2(*(half2 *)&bits)
-                    : float2{__uint_as_float(bits << 16), __uint_as_float(bits & 0xffff0000)};
+            const float2 wide = widen<T>((&w.x)[i]);
             const float low = f(wide.x), high = f(wide.y);
             if constexpr (std::is_same_v<T, half>)
                 pairs[i] = __floats2half2_rn(low, high);

@@ -1,5 +1,13 @@
-cuda_sources = files('backend.cu', 'route.cu', 'softmax.cu')
-cuda_arguments = ['-Xcompiler=-Wall,-Wextra,-Wno-missing-field-initializers', '--threads=0']
+cuda_sources = files(
+  'backend.cu',
+  'moe/moe.cu',
+  'moe/tiles.cu',
+  'moe/warps.cu',
+  'route.cu',
+  'scratch.cu',
+  'softmax.cu',
+)
+cuda_arguments = ['-Xcompiler=-Wall,-Wextra,-Wno-missing-field-initializers', '-Xfatbin=-compress-all', '--threads=0']
 first_nvcc = {'100': '12.8', '103': '12.9', '120': '12.8'}
 foreach gpu : get_option('gpus')
   needed = first_nvcc.get(gpu, '12.0')

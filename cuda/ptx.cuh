@@ -1,6 +1,10 @@
 /* Instructions that CUDA C does not offer directly. */
 #pragma once
 
+#include <cuda_fp16.h>
+#include <stdint.h>
+#include <type_traits>
+
 /* 2^x in one MUFU.EX2, within 2 ulp. Denormal results become zero. */
 static __device__ __forceinline__ float fast_exp2(float x) {
     float y;
@@ -14,8 +18,92 @@ static __device__ __forceinline__ uint4 opaque(uint4 w) {
     return w;
 }
 
+static __device__ __forceinline__ unsigned opaque(unsigned x) {
+    asm volatile("" : "+r"(x));
+    return x;
+}
+
 static __device__ __forceinline__ void prefetch_to_l2(const void *address) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+/* For data that is read once: it passes L1 by. With AHEAD, L2 fetches the whole 256 bytes around.
+ */
+template <bool AHEAD> static __device__ __forceinline__ uint4 load_once(const uint4 *from) {
+    uint4 w;
+#define LOAD(hint)                                                                                 \
+    asm volatile("ld.global.L1::no_allocate" hint ".v4.u32 {%0, %1, %2, %3}, [%4];"                \
+                 : "=r"(w.x), "=r"(w.y), "=r"(w.z), "=r"(w.w)                                      \
+                 : "l"(from)                                                                       \
+                 : "memory")
+    if constexpr (AHEAD)
+        LOAD(".L2::256B");
+    else
+        LOAD("");
+#undef LOAD
+    return w;
+}
+
+/* Any bits if it is not wanted, which saves clearing the registers. */
+static __device__ __forceinline__ uint4 load_if(bool wanted, const uint4 *from) {
+    uint4 w;
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0;"
+                 "  @p ld.global.v4.u32 {%0, %1, %2, %3}, [%4]; }"
+                 : "=r"(w.x), "=r"(w.y), "=r"(w.z), "=r"(w.w)
+                 : "l"(from), "r"((unsigned)wanted)
+                 : "memory");
+    return w;
+}
+
+#if __CUDA_ARCH__ >= 890
+/* The low or the high two bytes of a word. Taking the word whole saves a shift. */
+static __device__ __forceinline__ uint32_t halves_from_e4m3(uint32_t four, bool high) {
+    uint32_t pairs[2];
+    asm("{ .reg .b16 a, b; mov.b32 {a, b}, %2;"
+        "  cvt.rn.f16x2.e4m3x2 %0, a; cvt.rn.f16x2.e4m3x2 %1, b; }"
+        : "=r"(pairs[0]), "=r"(pairs[1])
+        : "r"(four));
+    return pairs[high];
+}
+#endif
+
+/* Each nibble of `choice` picks one of the 8 bytes of a and b; adding 8 spreads that byte's sign.
+ */
+static __device__ __forceinline__ uint32_t pick_bytes(uint32_t a, uint32_t b, uint32_t choice) {
+    uint32_t y;
+    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(y) : "r"(a), "r"(b), "r"(choice));
+    return y;
+}
+
+/* The bits of a where the mask has ones, and of b elsewhere. */
+static __device__ __forceinline__ uint32_t pick_bits(uint32_t mask, uint32_t a, uint32_t b) {
+    uint32_t y;
+    asm("lop3.b32 %0, %1, %2, %3, 0xe2;" : "=r"(y) : "r"(a), "r"(mask), "r"(b));
+    return y;
+}
+
+/* c [16, 8] += a [16, 16] b [16, 8]. Lane 4 g + q holds, as pairs along the inner axis:
+ *     a: x and z of row g, y and w of row g + 8;  b: of column g
+ *     c: x and y at row g, columns 2 q and 2 q + 1; z and w at row g + 8 */
+template <typename T> static __device__ __forceinline__ void mma(float4 &c, uint4 a, uint2 b) {
+#define MMA(type)                                                                                  \
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 {%0, %1, %2, %3}, "           \
+        "{%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                                            \
+        : "+f"(c.x), "+f"(c.y), "+f"(c.z), "+f"(c.w)                                               \
+        : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y))
+    if constexpr (std::is_same_v<T, half>)
+        MMA("f16");
+    else
+        MMA("bf16");
+#undef MMA
+}
+
+/* From sm_90 a kernel can be launched to start while the one before it in the stream is ending.
+ * This waits for that one's results, and lets the next one start. */
+static __device__ __forceinline__ void take_turn() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+#endif
 }
 
 /* Clusters exist from sm_90. Older GPUs are never launched with one. */

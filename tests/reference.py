@@ -1,5 +1,6 @@
 """The ops by their definitions, in float64. Nothing here uses the library."""
 
+import ml_dtypes
 import numpy as np
 
 
@@ -89,3 +90,42 @@ def moe_route(
     if renormalize:
         weights = weights / np.maximum(weights.sum(-1, keepdims=True), 1e-300)
     return ids, scale * weights
+
+
+def dequantize(data, format, scales=None, tensor_scale=None):
+    """The values of `data`, whose dtypes come from ml_dtypes but for 4-bit pairs, which are bytes."""
+    if format.endswith("fp4"):
+        nibbles = np.stack([data & 15, data >> 4], -1).reshape(*data.shape[:-1], -1)
+        data = nibbles.view(ml_dtypes.float4_e2m1fn)
+    values = wide(data)
+    if scales is not None:
+        rows, columns = {"block_fp8": (128, 128), "nvfp4": (1, 16)}.get(format, (1, 32))
+        factors = wide(scales).repeat(rows, -2).repeat(columns, -1)
+        values = values * factors[..., : values.shape[-2], : values.shape[-1]]
+    return values if tensor_scale is None else values * wide(tensor_scale)[..., None, None]
+
+
+def round_to_mxfp8(x):
+    """With the smallest scales under which nothing saturates."""
+    blocks = wide(x).reshape(-1, 32)
+    scales = np.exp2(np.ceil(np.log2(np.abs(blocks).max(1, keepdims=True) / 448)))
+    return (wide((blocks / scales).astype(ml_dtypes.float8_e4m3fn)) * scales).reshape(x.shape)
+
+
+def expert(x, gate, up, down, rounding=wide):
+    """`rounding` is applied to the input of each product."""
+    before = rounding(x) @ gate.T
+    return rounding(before * sigmoid(before) * (rounding(x) @ up.T)) @ down.T
+
+
+def moe(x, experts, ids, weights, *, shared=None, shared_gate=None, rounding=wide):
+    """`experts` is gate, up and down as float64 stacks, and `shared` as single matrices."""
+    out = np.zeros(x.shape)
+    for e in np.intersect1d(ids, range(len(experts[0]))):
+        rows = (ids == e).any(1)
+        share = np.where(ids == e, wide(weights), 0).sum(1, keepdims=True)
+        out[rows] += share[rows] * expert(x[rows], *(stack[e] for stack in experts), rounding)
+    if shared is not None:
+        share = 1 if shared_gate is None else sigmoid(wide(x) @ wide(shared_gate).reshape(-1, 1))
+        out += share * expert(x, *shared)
+    return out

@@ -92,23 +92,26 @@ def gpu_context(isa=None):
     return context
 
 
-def on(context, op, *args, out, **options):
-    """Runs an op on NumPy arrays. For a GPU, each array's whole buffer goes there and `out`'s comes
-    back, so that strides, aliasing and stray writes carry over."""
-    if not context.info.isa.startswith("sm_"):
-        return op(*args, out=out, context=context, **options)
-    import torch
+class Mirror:
+    """Puts NumPy arrays where a context needs them. For a GPU, each array's whole buffer goes there,
+    so that strides, aliasing and stray writes carry over."""
 
-    buffers = {}
+    def __init__(self, context):
+        self.on_gpu = context.info.isa.startswith("sm_")
+        self._buffers = {}
 
-    def moved(array):
+    def __call__(self, array):
         if isinstance(array, tuple):
-            return tuple(map(moved, array))
-        if not isinstance(array, np.ndarray):
+            return tuple(map(self, array))
+        if not (self.on_gpu and isinstance(array, np.ndarray)):
             return array
+        import torch
+
         owner = array if array.base is None else array.base
-        host = torch.from_numpy(owner.reshape(-1, order="A").view(np.uint8))
-        _, device = buffers.setdefault(id(owner), (host, host.cuda()))
+        if id(owner) not in self._buffers:
+            host = torch.from_numpy(owner.reshape(-1, order="A").view(np.uint8))
+            self._buffers[id(owner)] = host, host.cuda(), owner
+        device = self._buffers[id(owner)][1]
         typed = device[: len(device) // array.itemsize * array.itemsize]
         return typed.view(getattr(torch, array.dtype.name)).as_strided(
             array.shape,
@@ -116,9 +119,17 @@ def on(context, op, *args, out, **options):
             (array.ctypes.data - owner.ctypes.data) // array.itemsize,
         )
 
-    options = {name: moved(value) for name, value in options.items()}
-    op(*map(moved, args), out=moved(out), context=context, **options)
+    def fetch(self, array):
+        if self.on_gpu:
+            host, device, _ = self._buffers[id(array if array.base is None else array.base)]
+            host.copy_(device)
+
+
+def on(context, op, *args, out, **options):
+    """Runs an op on NumPy arrays, wherever the context is."""
+    mirror = Mirror(context)
+    options = {name: mirror(value) for name, value in options.items()}
+    op(*mirror(args), out=mirror(out), context=context, **options)
     for array in out if isinstance(out, tuple) else [out]:
-        host, device = buffers[id(array if array.base is None else array.base)]
-        host.copy_(device)
+        mirror.fetch(array)
     return out

@@ -149,3 +149,21 @@ def test_too_many_columns():
     x = np.empty((0, 2**30 + 1), np.float16)
     with pytest.raises(tw.UnsupportedError, match=r"^x: expected N from 0 to 1073741824"):
         tw.softmax(x)
+
+
+@pytest.mark.parametrize("columns", [32, 128, 1024])
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_short_rows_that_go_together(backend, dtype, columns):
+    x = logits(21, columns + 8, dtype=dtype)[:, :columns]
+    x[1], x[2, :-1], x[4, 3], x[9, 0] = -np.inf, -np.inf, np.nan, np.inf
+    out = check(backend, x, scale=0.5)
+    assert not out[1].any() and np.isnan(out[[4, 9]]).all()
+
+
+@pytest.mark.parametrize(("columns", "padding"), [(128, 0), (128, 8), (5000, 24)])
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_outputs_written_past_the_caches(isa, dtype, columns, padding):
+    x = logits(1100000 // columns, columns, dtype=dtype)
+    out = guarded(np.zeros((len(x), columns + padding), dtype), "start")
+    check(tw.Context(isa=isa, threads=1), x, out[:, :columns])
+    assert not out[:, columns:].any()

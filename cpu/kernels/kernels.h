@@ -38,6 +38,8 @@ typedef struct tw_softmax_piece {
     bool stream_output;
 } tw_softmax_piece;
 
+enum { TW_SOFTMAX_PLAIN_ROWS = 8 };
+
 typedef struct tw_moments {
     float max, sum; /* sum = the sum of exp(y - max) */
 } tw_moments;
@@ -51,6 +53,9 @@ typedef struct tw_kernels {
     /* `y` has room for the piece rounded up to 32 columns, and links the two calls. */
     tw_moments (*softmax_gather)(const tw_softmax_piece *piece, float *y);
     void (*softmax_emit)(const tw_softmax_piece *piece, float *y, tw_moments own, tw_moments all);
+    /* Both halves, for up to TW_SOFTMAX_PLAIN_ROWS whole rows along the first axis. They are dense,
+     * a multiple of 32 long, and have no mask and no logarithm. `y` has room for all. */
+    void (*softmax_plain_rows)(const tw_softmax_piece *first, int rows, float *y);
     void (*finish_streaming)(void); /* A thread calls it after its last streamed piece. */
 } tw_kernels;
 
@@ -60,4 +65,5 @@ extern const int64_t TW_PER_ISA(tw_gdn_scratch_bytes);
 tw_moments TW_PER_ISA(tw_softmax_gather)(const tw_softmax_piece *piece, float *y);
 void TW_PER_ISA(tw_softmax_emit)(const tw_softmax_piece *piece, float *y, tw_moments own,
                                  tw_moments all);
+void TW_PER_ISA(tw_softmax_plain_rows)(const tw_softmax_piece *piece, int rows, float *y);
 #endif

@@ -61,6 +61,11 @@ static void apply_mask(float *restrict y, const tw_block *mask) {
         y[i] += tw_load_float(tw_block_at(mask, 0, i), mask->dtype);
 }
 
+/* What to subtract, so that a piece with only -inf gives zeros. */
+static inline float finite_base(float max) {
+    return max == -INFINITY ? 0 : max;
+}
+
 /* Has the slowest loop of the three, so it prefetches the next input. Sums are folded every few
  * hundred columns, which keeps their rounding errors from growing with the row. */
 TW_INLINE float exponentiate(float *y, int count, float max, bool log, uintptr_t next, int bytes) {
@@ -99,7 +104,7 @@ tw_moments TW_PER_ISA(tw_softmax_gather)(const tw_softmax_piece *piece, float *y
         max = vec_max(vec_load(&y[i]), max);
 
     tw_moments own = {vec_largest(max)};
-    const float base = own.max == -INFINITY ? 0 : own.max;
+    const float base = finite_base(own.max);
     const int bytes = (int)tw_dtype_bytes(problem->dtype);
     own.sum = problem->log ? exponentiate(y, padded, base, true, piece->next_input, bytes)
                            : exponentiate(y, padded, base, false, piece->next_input, bytes);
@@ -130,17 +135,49 @@ void TW_PER_ISA(tw_softmax_emit)(const tw_softmax_piece *piece, float *y, tw_mom
 
     const tw_block out = columns_of(piece, TW_SOFTMAX_OUT, problem->dtype, piece->count);
     const int whole = tw_block_has_dense_rows(&out) ? piece->count / STEP * STEP : 0;
+    const bool stream = piece->stream_output && (uintptr_t)out.data % sizeof(vec) == 0;
     if (out.dtype == TW_FLOAT32)
-        emit_as(out.data, TW_FLOAT32, y, whole, terms, false);
+        emit_as(out.data, TW_FLOAT32, y, whole, terms, stream);
     else if (out.dtype == TW_BFLOAT16)
-        emit_as(out.data, TW_BFLOAT16, y, whole, terms,
-                piece->stream_output && (uintptr_t)out.data % sizeof(vec) == 0);
+        emit_as(out.data, TW_BFLOAT16, y, whole, terms, stream);
     else
-        emit_as(out.data, TW_FLOAT16, y, whole, terms, false);
+        emit_as(out.data, TW_FLOAT16, y, whole, terms, stream);
     if (whole < piece->count) {
         const tw_block to = tw_block_columns(out, whole, piece->count);
         const tw_block from = tw_dense_block(&y[whole], TW_FLOAT32, 0, 1, to.columns);
         emit_as(from.data, TW_FLOAT32, &y[whole], to.columns, terms, false);
         copy_block(&to, &from);
     }
+}
+
+TW_INLINE void plain_rows_as(const tw_softmax_piece *piece, tw_dtype dtype, int rows, float *y) {
+    const tw_softmax_problem *problem = piece->problem;
+    const int64_t *strides = problem->axes[0].stride;
+    const int count = piece->count, bytes = (int)tw_dtype_bytes(dtype);
+    const char *x = piece->row.data[TW_SOFTMAX_X];
+    char *out = piece->row.data[TW_SOFTMAX_OUT];
+    const bool stream = piece->stream_output &&
+                        ((uintptr_t)out | (uintptr_t)strides[TW_SOFTMAX_OUT]) % sizeof(vec) == 0;
+    float bases[TW_SOFTMAX_PLAIN_ROWS], sums[TW_SOFTMAX_PLAIN_ROWS];
+    for (int64_t r = 0; r < rows; r++)
+        bases[r] = finite_base(vec_largest(scale_into(&y[r * count], x + r * strides[TW_SOFTMAX_X],
+                                                      dtype, count, problem->scale)));
+    for (int64_t r = 0; r < rows; r++)
+        sums[r] =
+            exponentiate(&y[r * count], count, bases[r], false,
+                         (uintptr_t)x + (uintptr_t)((r + rows) * strides[TW_SOFTMAX_X]), bytes);
+    for (int64_t r = 0; r < rows; r++) {
+        const float terms[3] = {0, sums[r] == 0 ? 1 : 1 / sums[r], 0};
+        emit_as(out + r * strides[TW_SOFTMAX_OUT], dtype, &y[r * count], count, terms, stream);
+    }
+}
+
+/* A short row is mostly waiting for its reductions, so several go through each stage together. */
+void TW_PER_ISA(tw_softmax_plain_rows)(const tw_softmax_piece *piece, int rows, float *y) {
+    if (piece->problem->dtype == TW_FLOAT32)
+        plain_rows_as(piece, TW_FLOAT32, rows, y);
+    else if (piece->problem->dtype == TW_BFLOAT16)
+        plain_rows_as(piece, TW_BFLOAT16, rows, y);
+    else
+        plain_rows_as(piece, TW_FLOAT16, rows, y);
 }

@@ -9,5 +9,6 @@ const tw_kernels TW_PER_ISA(tw_kernels) = {
     .gdn_scratch_bytes = &TW_PER_ISA(tw_gdn_scratch_bytes),
     .softmax_gather = TW_PER_ISA(tw_softmax_gather),
     .softmax_emit = TW_PER_ISA(tw_softmax_emit),
+    .softmax_plain_rows = TW_PER_ISA(tw_softmax_plain_rows),
     .finish_streaming = finish_streaming,
 };

@@ -19,6 +19,7 @@ typedef struct softmax_plan {
     const tw_kernels *kernels;
     int pieces, held; /* In a row, and in a thread's buffer. */
     int64_t rows_per_job, jobs;
+    int plain_rows; /* To give softmax_plain_rows at once, or 0. */
     bool stream_output;
     float *buffers;      /* [threads][held][PIECE] */
     tw_moments *moments; /* [threads, or rows if they are shared][pieces] */
@@ -74,12 +75,22 @@ static void take_row(const softmax_plan *plan, int thread, int64_t number) {
     }
 }
 
+static void take_plain_rows(const softmax_plan *plan, int thread, int64_t first, int count) {
+    const tw_softmax_piece piece = piece_of(plan, tw_softmax_row_at(plan->problem, first), 0);
+    plan->kernels->softmax_plain_rows(&piece, count, buffer_of(plan, thread, 0));
+}
+
 static void take_rows(void *shared, int thread) {
     softmax_plan *plan = shared;
     for (int64_t job; (job = plan->next_job++) < plan->jobs;) {
         const int64_t end = tw_min((job + 1) * plan->rows_per_job, plan->problem->rows);
-        for (int64_t row = job * plan->rows_per_job; row < end; row++)
-            take_row(plan, thread, row);
+        for (int64_t row = job * plan->rows_per_job; row < end;
+             row += tw_max(plan->plain_rows, 1)) {
+            if (plan->plain_rows)
+                take_plain_rows(plan, thread, row, (int)tw_min(plan->plain_rows, end - row));
+            else
+                take_row(plan, thread, row);
+        }
     }
     plan->kernels->finish_streaming();
 }
@@ -111,6 +122,15 @@ static void share_rows(softmax_plan *plan, const tw_team *team) {
     tw_team_run(team, plan->jobs, take_pieces, plan);
 }
 
+static int plain_rows_of(const tw_softmax_problem *p) {
+    const int64_t bytes = tw_dtype_bytes(p->dtype);
+    const bool plain = p->mask_dtype == TW_DTYPE_NONE && !p->causal_rows && !p->log &&
+                       p->axis_count == 1 && p->columns % TW_LARGEST_BLOCK == 0 &&
+                       p->column_stride[TW_SOFTMAX_X] == bytes &&
+                       p->column_stride[TW_SOFTMAX_OUT] == bytes;
+    return plain ? (int)tw_min(PIECE / 4 / p->columns, TW_SOFTMAX_PLAIN_ROWS) : 0;
+}
+
 tw_status tw_cpu_softmax(void *self, const tw_softmax_problem *problem) {
     tw_cpu *cpu = self;
     const int64_t threads = cpu->team.threads;
@@ -119,6 +139,7 @@ tw_status tw_cpu_softmax(void *self, const tw_softmax_problem *problem) {
         .kernels = cpu->choice.isa->kernels,
         .pieces = (int)tw_ceil_div(problem->columns, PIECE),
         .rows_per_job = tw_ceil_div(JOB_COLUMNS, problem->columns),
+        .plain_rows = plain_rows_of(problem),
     };
     /* Sharing does nearly twice the work, so it needs more than twice the threads. */
     const bool shared = 2 * problem->rows < threads && problem->columns >= JOB_COLUMNS;

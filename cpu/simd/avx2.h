@@ -9,6 +9,10 @@ TW_INLINE vec vec_fma(vec a, vec b, vec c) {
     return _mm256_fmadd_ps(a, b, c);
 }
 
+TW_INLINE void vec_stream(void *to, vec x) {
+    _mm256_stream_ps(to, x);
+}
+
 TW_INLINE void vec_finish_streaming(void) {
     _mm_sfence();
 }
@@ -69,4 +73,13 @@ TW_INLINE vec vec_load_f16(const void *from) {
 
 TW_INLINE void vec_store_f16(void *to, vec x) {
     _mm_storeu_si128(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
+
+TW_INLINE vec vec_concatenate(tw_dtype dtype, vec first, vec second) {
+    if (dtype == TW_FLOAT16)
+        return (vec)_mm256_set_m128i(_mm256_cvtps_ph(second, _MM_FROUND_TO_NEAREST_INT),
+                                     _mm256_cvtps_ph(first, _MM_FROUND_TO_NEAREST_INT));
+    const __m256i quarters =
+        _mm256_packus_epi32((__m256i)vec_round_bf16(first), (__m256i)vec_round_bf16(second));
+    return (vec)_mm256_permute4x64_epi64(quarters, 0xd8);
 }

@@ -60,12 +60,17 @@ TW_INLINE void vec_transpose(vec rows[LANES]) {
     }
 }
 
+TW_INLINE __m256i narrow_lanes(tw_dtype dtype, vec x) {
+    return dtype == TW_BFLOAT16 ? _mm512_cvtepi32_epi16((__m512i)vec_round_bf16(x))
+                                : _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT);
+}
+
 TW_INLINE vec vec_load_bf16(const void *from) {
     return (vec)((uvec)_mm512_cvtepu16_epi32(_mm256_loadu_si256(from)) << 16);
 }
 
 TW_INLINE void vec_store_bf16(void *to, vec x) {
-    _mm256_storeu_si256(to, _mm512_cvtepi32_epi16((__m512i)vec_round_bf16(x)));
+    _mm256_storeu_si256(to, narrow_lanes(TW_BFLOAT16, x));
 }
 
 TW_INLINE vec vec_load_f16(const void *from) {
@@ -73,5 +78,10 @@ TW_INLINE vec vec_load_f16(const void *from) {
 }
 
 TW_INLINE void vec_store_f16(void *to, vec x) {
-    _mm256_storeu_si256(to, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+    _mm256_storeu_si256(to, narrow_lanes(TW_FLOAT16, x));
+}
+
+TW_INLINE vec vec_concatenate(tw_dtype dtype, vec first, vec second) {
+    return (vec)_mm512_inserti64x4(_mm512_castsi256_si512(narrow_lanes(dtype, first)),
+                                   narrow_lanes(dtype, second), 1);
 }

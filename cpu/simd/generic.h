@@ -17,7 +17,7 @@ TW_INLINE vec vec_fma(vec a, vec b, vec c) {
 #endif
 }
 
-/* A store past the caches, which only ISAs with pairs need. `to` is aligned to the vector, and the
+/* A store past the caches. `to` is aligned to the vector, and the
  * thread calls vec_finish_streaming before another one reads it. */
 static inline void vec_stream(void *to, vec x) {
     if ((uintptr_t)to % sizeof x)
@@ -88,4 +88,12 @@ static inline vec vec_load_f16(const void *from) {
 static inline void vec_store_f16(void *to, vec x) {
     for (int i = 0; i < LANES; i++)
         tw_store_float((char *)to + i * sizeof(uint16_t), TW_FLOAT16, x[i]);
+}
+
+/* Rounds two vectors to a 16-bit dtype: first[0], first[1], ..., second[LANES - 1]. */
+static inline vec vec_concatenate(tw_dtype dtype, vec first, vec second) {
+    uint16_t halves[2][LANES];
+    (dtype == TW_BFLOAT16 ? vec_store_bf16 : vec_store_f16)(halves[0], first);
+    (dtype == TW_BFLOAT16 ? vec_store_bf16 : vec_store_f16)(halves[1], second);
+    return vec_load(halves);
 }

@@ -4,10 +4,7 @@
 
 /* Rounds 32 floats: first[0], first[1], ..., second[15]. */
 static inline vec pairs_concatenate(vec first, vec second) {
-    uint16_t halves[2][LANES];
-    vec_store_bf16(halves[0], first);
-    vec_store_bf16(halves[1], second);
-    return vec_load(halves);
+    return vec_concatenate(TW_BFLOAT16, first, second);
 }
 
 /* Rounds 32 floats: low[0], high[0], low[1], high[1], ... It takes half the time of rounding to

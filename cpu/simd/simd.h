@@ -99,18 +99,23 @@ TW_INLINE void vec_store_as(void *to, tw_dtype dtype, vec x) {
         vec_store_f16(to, x);
 }
 
-/* `stream` allows vec_stream, with its conditions. */
+TW_INLINE void vec_put(void *to, vec x, bool stream) {
+    if (stream)
+        vec_stream(to, x);
+    else
+        vec_store(to, x);
+}
+
+/* `stream` asks for vec_stream, with its conditions. */
 TW_INLINE void vec_store_two_as(void *to, tw_dtype dtype, vec first, vec second, bool stream) {
+    if (dtype == TW_FLOAT32) {
+        vec_put(to, first, stream);
+        vec_put((char *)to + sizeof(vec), second, stream);
 #if TW_PAIRS
-    if (dtype == TW_BFLOAT16) {
-        if (stream)
-            vec_stream(to, pairs_concatenate(first, second));
-        else
-            vec_store(to, pairs_concatenate(first, second));
-        return;
-    }
+    } else if (dtype == TW_BFLOAT16) {
+        vec_put(to, pairs_concatenate(first, second), stream);
 #endif
-    (void)stream;
-    vec_store_as(to, dtype, first);
-    vec_store_as((char *)to + LANES * tw_dtype_bytes(dtype), dtype, second);
+    } else {
+        vec_put(to, vec_concatenate(dtype, first, second), stream);
+    }
 }

@@ -3,6 +3,7 @@
 #define TILEWRIGHT_MOE_H
 
 #include "context.h"
+#include "weights.h"
 
 /* Past these a call returns TW_UNSUPPORTED. */
 #define TW_MOE_MAX_EXPERTS 1024
@@ -34,5 +35,31 @@ typedef struct tw_moe_route_args {
 } tw_moe_route_args;
 
 TW_API tw_status tw_moe_route(tw_context *context, const tw_moe_route_args *args);
+
+/* Each expert computes down (silu(gate x) * (up x)). The three may differ in format. */
+typedef struct tw_experts {
+    const tw_weights *gate; /* [E, I, H] */
+    const tw_weights *up;   /* [E, I, H], or NULL if `gate` is [E, 2 I, H] with up's rows last. */
+    const tw_weights *down; /* [E, H, I] */
+} tw_experts;
+
+/* out[t] = sum over j of weights[t, j] expert[ids[t, j]](x[t]) + sigmoid(shared_gate . x[t])
+ * shared(x[t]). An id outside [0, E) adds nothing, and a repeated one counts each time. */
+typedef struct tw_moe_args {
+    size_t size; /* sizeof(tw_moe_args) */
+    void *stream;
+
+    /* Floats are float32, float16 or bfloat16, in any mix. */
+    tw_tensor x;           /* [T, H] */
+    tw_tensor ids;         /* [T, top_k], int32 or int64 */
+    tw_tensor weights;     /* [T, top_k] */
+    tw_tensor out;         /* [T, H]; written. It may be x itself. */
+    tw_tensor shared_gate; /* Optional: [H] or [1, H]. Without it the shared expert counts whole. */
+
+    tw_experts experts;
+    tw_experts shared; /* Optional: one expert, with an I and formats of its own. */
+} tw_moe_args;
+
+TW_API tw_status tw_moe(tw_context *context, const tw_moe_args *args);
 
 #endif

@@ -18,5 +18,6 @@
 #include "softmax.h"
 #include "status.h"
 #include "tensor.h"
+#include "weights.h"
 
 #endif

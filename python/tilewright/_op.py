@@ -33,16 +33,20 @@ class ArgumentStruct:
         written: set[str],
         scalars: str,
         encode_scalars: Callable[..., tuple[Any, ...]],
+        stream: bool = True,
     ) -> None:
         self._names = tensors
         self._written = written
-        self._struct = struct.Struct(f"NP{_tensor.FORMAT * len(tensors)}{scalars}0q")
+        self._struct = struct.Struct(
+            f"N{'P' if stream else '0s'}{_tensor.FORMAT * len(tensors)}{scalars}0q"
+        )
+        self._no_stream = 0 if stream else b""
         self._addresses = slice(2, 2 + 2 * len(tensors), 2)
         self._encode_scalars = encode_scalars
         self._cached_fields = functools.lru_cache(maxsize=1024, typed=True)(self._fields)
 
     def _fields(self, layouts: tuple[_tensor.Layout | None, ...], *options: Any) -> list[Any]:
-        fields: list[Any] = [self._struct.size, 0]
+        fields: list[Any] = [self._struct.size, self._no_stream]
         for name, layout in zip(self._names, layouts, strict=True):
             fields += [0, _tensor.encode(name, layout, name in self._written)]
         return [*fields, *self._encode_scalars(*options)]

@@ -23,7 +23,18 @@ MAX_RANK = 6
 _AFTER_POINTER = struct.Struct(f"4i{2 * MAX_RANK}q")  # dtype, rank, device, shape, strides
 FORMAT = f"P{_AFTER_POINTER.size}s"  # tw_tensor
 
-_DTYPES = {"float32": 1, "float16": 2, "bfloat16": 3, "int32": 4, "int64": 5, "uint8": 6, "bool": 7}
+_DTYPES = {
+    "float32": 1,
+    "float16": 2,
+    "bfloat16": 3,
+    "int32": 4,
+    "int64": 5,
+    "uint8": 6,
+    "bool": 7,
+    "float8_e4m3fn": 8,
+    "float8_e8m0fnu": 9,
+    "float4_e2m1fn_x2": 10,
+}
 _CACHE_LINE = 64
 
 # NumPy's ABI puts the data pointer right after the object header (PyArray_DATA). Reading it there

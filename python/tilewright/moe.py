@@ -1,11 +1,13 @@
 """Mixture-of-experts ops."""
 
+from dataclasses import dataclass
 from typing import Any, Literal
 
 from ._library import UnsupportedError, library
 from ._op import FLAG, ArgumentStruct, Bound, Op, choice, integer, nonzero_float
-from ._tensor import Array, empty_beside, shape_of
+from ._tensor import Array, empty_beside, empty_like, indices, shape_of
 from .context import Context, handle_of
+from .weights import Weights
 
 MAX_TOP_K = 16
 
@@ -68,3 +70,62 @@ def moe_route(
     arrays = [logits, *out, bias]
     call = _ROUTE_ARGS.pack(arrays, scoring, groups, top_groups, scale, renormalize)
     return Bound(library.tw_moe_route, handle_of(context, call[1]), call, arrays, out)
+
+
+@dataclass(frozen=True)
+class Experts:
+    """Each expert computes down (silu(gate x) * (up x)). `gate` and `up` are [E, I, H] and `down` is
+    [E, H, I]. With `up=None`, `gate` is transformers' gate_up_proj: [E, 2 I, H], up's rows last."""
+
+    gate: Weights
+    up: Weights | None
+    down: Weights
+
+    def __post_init__(self) -> None:
+        for name, part in vars(self).items():
+            if not isinstance(part, Weights) and (name, part is None) != ("up", True):
+                raise TypeError(f"{name}: expected Weights, got {type(part).__name__}")
+
+
+def _handles(name: str, experts: Experts | None) -> tuple[int | None, ...]:
+    if experts is None:
+        return 0, 0, 0
+    if not isinstance(experts, Experts):
+        raise TypeError(f"{name}: expected Experts, got {type(experts).__name__}")
+    return experts.gate._address, experts.up._address if experts.up else 0, experts.down._address
+
+
+_MOE_ARGS = ArgumentStruct(
+    ("x", "ids", "weights", "out", "shared_gate"), {"out"}, "6P", lambda *handles: handles
+)
+
+
+@Op
+def moe(
+    x: Array,
+    experts: Experts,
+    ids: Array,
+    weights: Array,
+    *,
+    shared: Experts | None = None,
+    shared_gate: Array | None = None,
+    out: Array | None = None,
+    context: Context | None = None,
+) -> Bound:
+    """Returns, for each token, the weighted sum of its experts' outputs.
+
+    Args:
+        x: [T, H], float32, float16 or bfloat16.
+        ids: [T, top_k], int32 or int64. One outside [0, E) adds nothing; a repeat counts each time.
+        weights: [T, top_k], any of the float dtypes.
+        shared: One more expert, which every token takes. Its size and formats are its own.
+        shared_gate: [H] or [1, H]. The shared expert is multiplied by sigmoid(shared_gate . x).
+        out: [T, H], any of the float dtypes, and may be `x`. By default a new array like `x`.
+        context: By default one that is shared by all calls on the device of `x`.
+    """
+    if out is None:
+        out = empty_like("x", x)
+    arrays = [x, indices("ids", ids), weights, out, shared_gate]
+    call = _MOE_ARGS.pack(arrays, *_handles("experts", experts), *_handles("shared", shared))
+    owners = [*arrays, experts, shared]
+    return Bound(library.tw_moe, handle_of(context, call[1]), call, owners, out)

@@ -1,0 +1,111 @@
+/* The weight formats: how each is laid out and what its bits mean. Also compiled as CUDA. */
+#pragma once
+
+#include <math.h>
+
+#include <tilewright/weights.h>
+
+#include "common/dtype.h"
+
+typedef struct tw_format_layout {
+    const char *name;
+    tw_dtype values, scales; /* TW_DTYPE_NONE for no scales */
+    int bits;                /* Of a value. */
+    int block_rows;          /* The values that share a scale. */
+    int block_columns;
+} tw_format_layout;
+
+enum { TW_LAST_FORMAT = TW_FORMAT_NVFP4 };
+
+TW_CONSTANT tw_format_layout tw_layout_of(tw_format format) {
+    switch (format) {
+    case TW_FORMAT_FP16:
+        return (tw_format_layout){"fp16", TW_FLOAT16, TW_DTYPE_NONE, 16, 1, 1};
+    case TW_FORMAT_BF16:
+        return (tw_format_layout){"bf16", TW_BFLOAT16, TW_DTYPE_NONE, 16, 1, 1};
+    case TW_FORMAT_BLOCK_FP8:
+        return (tw_format_layout){"block_fp8", TW_FLOAT8_E4M3, TW_FLOAT32, 8, 128, 128};
+    case TW_FORMAT_MXFP8:
+        return (tw_format_layout){"mxfp8", TW_FLOAT8_E4M3, TW_FLOAT8_E8M0, 8, 1, 32};
+    case TW_FORMAT_MXFP4:
+        return (tw_format_layout){"mxfp4", TW_FLOAT4_E2M1_X2, TW_FLOAT8_E8M0, 4, 1, 32};
+    case TW_FORMAT_NVFP4:
+        return (tw_format_layout){"nvfp4", TW_FLOAT4_E2M1_X2, TW_FLOAT8_E4M3, 4, 1, 16};
+    default:
+        return (tw_format_layout){"fp32", TW_FLOAT32, TW_DTYPE_NONE, 32, 1, 1};
+    }
+}
+
+/* One of the tensors behind a stack of matrices. Strides are in bytes. */
+typedef struct tw_weight_plane {
+    const char *data;
+    int64_t expert_stride, row_stride, column_stride;
+} tw_weight_plane;
+
+/* The rows from `first_row` of each matrix in a stack. */
+typedef struct tw_weight_view {
+    tw_weight_plane values, scales, tensor_scale;
+    tw_format format;
+    int first_row, rows, columns;
+} tw_weight_view;
+
+typedef struct tw_weight_row {
+    const char *values, *scales;
+} tw_weight_row;
+
+/* `format` is the view's. A kernel that knows it at compile time passes the constant. */
+TW_PORTABLE tw_weight_row tw_weight_row_at(const tw_weight_view *view, tw_format format, int expert,
+                                           int row) {
+    const tw_format_layout layout = tw_layout_of(format);
+    const tw_weight_plane *values = &view->values, *scales = &view->scales;
+    const unsigned stored = (unsigned)(view->first_row + row);
+    tw_weight_row found = {
+        values->data + expert * values->expert_stride + stored * values->row_stride, NULL};
+    if (layout.scales != TW_DTYPE_NONE)
+        found.scales = scales->data + expert * scales->expert_stride +
+                       stored / (unsigned)layout.block_rows * scales->row_stride;
+    return found;
+}
+
+TW_PORTABLE float tw_tensor_scale(const tw_weight_view *view, int expert) {
+    const tw_weight_plane *plane = &view->tensor_scale;
+    return plane->data ? tw_load_float(plane->data + expert * plane->expert_stride, TW_FLOAT32) : 1;
+}
+
+/* The small floats are float16 with a shorter exponent: placed in one, they lack only its bias. */
+
+TW_PORTABLE float tw_from_e4m3(uint8_t x) {
+    if ((x & 0x7f) == 0x7f)
+        return NAN;
+    return tw_from_f16((uint16_t)((x & 0x80) << 8 | (x & 0x7f) << 7)) * 0x1p8f;
+}
+
+TW_PORTABLE float tw_from_e2m1(uint8_t x) {
+    return tw_from_f16((uint16_t)((x & 8) << 12 | (x & 7) << 9)) * 0x1p14f;
+}
+
+/* 2^(x - 127) as a bfloat16, in which 0 is subnormal. 255 is NaN. */
+TW_PORTABLE uint16_t tw_e8m0_to_bf16(uint8_t x) {
+    return (uint16_t)(x << 7 | (x == 0 || x == 255) << 6);
+}
+
+TW_PORTABLE float tw_load_number(const char *from, tw_dtype dtype, int column) {
+    const uint8_t byte = (uint8_t)*from;
+    return dtype == TW_FLOAT8_E4M3      ? tw_from_e4m3(byte)
+           : dtype == TW_FLOAT8_E8M0    ? tw_from_bf16(tw_e8m0_to_bf16(byte))
+           : dtype == TW_FLOAT4_E2M1_X2 ? tw_from_e2m1((uint8_t)(byte >> column % 2 * 4))
+                                        : tw_load_float(from, dtype);
+}
+
+/* One weight, less tw_tensor_scale. This defines the formats; faster decoders match it. */
+TW_PORTABLE float tw_weight_at(const tw_weight_view *view, tw_weight_row row, int column) {
+    const tw_format_layout layout = tw_layout_of(view->format);
+    const int element = layout.bits == 4 ? column / 2 : column;
+    const float value =
+        tw_load_number(row.values + element * view->values.column_stride, layout.values, column);
+    if (layout.scales == TW_DTYPE_NONE)
+        return value;
+    const int block = column / layout.block_columns;
+    return value *
+           tw_load_number(row.scales + block * view->scales.column_stride, layout.scales, 0);
+}

@@ -1,0 +1,105 @@
+/* The MoE layer's entry point: checks the arguments once, for every backend. */
+#include <inttypes.h>
+
+#include "common/backend.h"
+#include "common/error.h"
+#include "common/integers.h"
+#include "common/tensor.h"
+#include "common/weights.h"
+
+typedef struct expected_weights {
+    const char *name, *axes;
+    const tw_weights *weights;
+    int64_t rows, columns;
+} expected_weights;
+
+static tw_status check_weights(tw_device device, const tw_tensor *out, const char *bank,
+                               int64_t experts, expected_weights e) {
+    const tw_weights *w = e.weights;
+    if (!tw_same_device(w->data.device, device))
+        return TW_FAIL(TW_INVALID_ARGUMENT, "%s.%s: is not on the context's device", bank, e.name);
+    if (w->experts != experts)
+        return TW_FAIL(TW_INVALID_ARGUMENT,
+                       "%s.%s: expected a stack of %" PRId64 " matrices like down, got %" PRId64,
+                       bank, e.name, experts, w->experts);
+    if (w->view.rows != e.rows || w->view.columns != e.columns)
+        return TW_FAIL(TW_INVALID_ARGUMENT,
+                       "%s.%s: expected matrices %s = [%" PRId64 ", %" PRId64 "], got [%d, %d]",
+                       bank, e.name, e.axes, e.rows, e.columns, w->view.rows, w->view.columns);
+    if (tw_may_overlap(out, &w->data) || tw_may_overlap(out, &w->scales) ||
+        tw_may_overlap(out, &w->tensor_scale))
+        return TW_FAIL(TW_INVALID_ARGUMENT, "out: is written, but its memory overlaps %s.%s", bank,
+                       e.name);
+    return TW_OK;
+}
+
+static tw_status read_bank(tw_device device, const tw_tensor *out, const char *name,
+                           tw_experts given, tw_expert_bank *bank) {
+    if (!given.gate || !given.down)
+        return TW_FAIL(TW_INVALID_ARGUMENT, "%s.%s: expected weights, got NULL", name,
+                       given.gate ? "down" : "gate");
+    const bool fused = !given.up;
+    const int64_t H = out->shape[1], I = given.down->view.columns, E = given.down->experts;
+    const expected_weights expected[] = {
+        {"down", "[H, I]", given.down, H, I},
+        {"gate", fused ? "[2 I, H]" : "[I, H]", given.gate, fused ? 2 * I : I, H},
+        {"up", "[I, H]", given.up, I, H},
+    };
+    for (int i = 0; i < TW_COUNT(expected) - fused; i++)
+        TW_TRY(check_weights(device, out, name, E, expected[i]));
+    *bank = (tw_expert_bank){given.gate->view, (fused ? given.gate : given.up)->view,
+                             given.down->view, .experts = (int)tw_max(E, 1), .top_k = 1};
+    bank->gate.rows = bank->up.rows = (int)I;
+    bank->up.first_row = fused ? (int)I : 0;
+    return TW_OK;
+}
+
+static tw_status check_tensors(tw_device device, const tw_moe_args *a) {
+    const int64_t T = a->x.shape[0], H = a->x.shape[1], top_k = a->ids.shape[1];
+    const bool as_linear = a->shared_gate.rank == 2;
+    const tw_tensor_rule rules[] = {
+        {"x", &a->x, TW_FLOATS, "[T, H]", 2, .shape = {TW_ANY_SIZE, TW_ANY_SIZE}},
+        {"ids", &a->ids, TW_INDICES, "[T, top_k]", 2, .shape = {T, TW_ANY_SIZE}},
+        {"weights", &a->weights, TW_FLOATS, "[T, top_k]", 2, .shape = {T, top_k}},
+        {"out", &a->out, TW_FLOATS, "[T, H]", 2, {T, H}, .written = true, .in_place_of = &a->x},
+        {"shared_gate", &a->shared_gate, TW_FLOATS, as_linear ? "[1, H]" : "[H]", 1 + as_linear,
+         .shape = {as_linear ? 1 : H, H}, .optional = true},
+    };
+    TW_TRY(tw_check_tensors(device, rules, TW_COUNT(rules)));
+    TW_TRY(tw_check_size("x", "T", T, 0, TW_MAX_TOKENS));
+    return tw_check_size("ids", "top_k", top_k, 1, TW_MOE_MAX_TOP_K);
+}
+
+static tw_status read_banks(tw_device device, const tw_moe_args *a, tw_expert_bank banks[]) {
+    TW_TRY(read_bank(device, &a->out, "experts", a->experts, &banks[TW_ROUTED]));
+    TW_TRY(tw_check_size("experts", "E", banks[TW_ROUTED].experts, 1, TW_MOE_MAX_EXPERTS));
+    banks[TW_ROUTED].top_k = (int)a->ids.shape[1];
+    if (!a->shared.gate && !a->shared.up && !a->shared.down)
+        return tw_given(&a->shared_gate)
+                   ? TW_FAIL(TW_INVALID_ARGUMENT, "shared_gate: needs a shared expert")
+                   : TW_OK;
+    TW_TRY(read_bank(device, &a->out, "shared", a->shared, &banks[TW_SHARED]));
+    if (banks[TW_SHARED].experts > 1)
+        return TW_FAIL(TW_INVALID_ARGUMENT, "shared: expected one expert, got %d",
+                       banks[TW_SHARED].experts);
+    return TW_OK;
+}
+
+tw_status tw_moe(tw_context *context, const tw_moe_args *args) {
+    tw_moe_args a;
+    TW_TRY(tw_check_context(context));
+    TW_TRY(tw_read_struct("args", args, TW_SIZE_THROUGH(tw_moe_args, shared), &a, sizeof a));
+    TW_TRY(check_tensors(context->device, &a));
+    tw_moe_problem problem = {
+        .x = tw_matrix_of(&a.x),
+        .ids = tw_matrix_of(&a.ids),
+        .weights = tw_matrix_of(&a.weights),
+        .out = tw_matrix_of(&a.out),
+        .shared_gate = tw_matrix_of(&a.shared_gate),
+        .tokens = a.x.shape[0],
+        .stream = a.stream,
+    };
+    TW_TRY(read_banks(context->device, &a, problem.banks));
+    problem.hidden = problem.banks[TW_ROUTED].down.rows;
+    return problem.tokens ? context->backend->moe(context->self, &problem) : TW_OK;
+}

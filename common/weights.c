@@ -1,0 +1,136 @@
+/* Making weights handles: checks the tensors against their format once. */
+#include "common/weights.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "common/backend.h"
+#include "common/error.h"
+#include "common/integers.h"
+#include "common/tensor.h"
+
+/* Many array libraries have no small floats, so bytes may stand for them. */
+static unsigned dtypes_for(tw_dtype dtype) {
+    return 1u << dtype | (tw_dtype_bytes(dtype) == 1 ? 1u << TW_UINT8 : 0);
+}
+
+static bool allows(tw_dtype wanted, const tw_tensor *tensor) {
+    return (unsigned)tensor->dtype < 32 && dtypes_for(wanted) >> tensor->dtype & 1;
+}
+
+static tw_status choose_format(const tw_weights_options *o, tw_format *format) {
+    *format = o->format;
+    if ((unsigned)o->format > TW_LAST_FORMAT)
+        return TW_FAIL(TW_INVALID_ARGUMENT, "format: expected a tw_format, got %d", (int)o->format);
+    if (o->format != TW_FORMAT_FROM_DTYPES)
+        return TW_OK;
+    int matches = 0;
+    for (int candidate = 1; candidate <= TW_LAST_FORMAT; candidate++) {
+        const tw_format_layout layout = tw_layout_of(candidate);
+        if (allows(layout.values, &o->data) && allows(layout.scales, &o->scales)) {
+            *format = candidate;
+            matches++;
+        }
+    }
+    if (matches != 1)
+        return TW_FAIL(TW_INVALID_ARGUMENT, "format: %s has data of %s with %s%s",
+                       matches ? "must be named, since more than one" : "none",
+                       tw_dtype_name(o->data.dtype), tw_given(&o->scales) ? "scales of " : "",
+                       tw_given(&o->scales) ? tw_dtype_name(o->scales.dtype) : "no scales");
+    return TW_OK;
+}
+
+static tw_status check_data(tw_device device, tw_format_layout layout, tw_weights *w) {
+    const bool stacked = w->data.rank == 3;
+    const tw_tensor_rule rule = {"data",
+                                 &w->data,
+                                 dtypes_for(layout.values),
+                                 "[N, K] or [E, N, K]",
+                                 2 + stacked,
+                                 .shape = {TW_ANY_SIZE, TW_ANY_SIZE, TW_ANY_SIZE}};
+    TW_TRY(tw_check_tensors(device, &rule, 1));
+    const int64_t rows = w->data.shape[stacked];
+    const int64_t columns = tw_min(w->data.shape[stacked + 1], INT64_MAX / 2) << (layout.bits == 4);
+    w->experts = stacked ? w->data.shape[0] : 0;
+    TW_TRY(tw_check_size("data", "E", w->experts, stacked, INT32_MAX));
+    TW_TRY(tw_check_size("data", "N", rows, 1, TW_MAX_FEATURES));
+    TW_TRY(tw_check_size("data", "K", columns, 1, TW_MAX_FEATURES));
+    if (layout.block_rows == 1 && columns % layout.block_columns)
+        return TW_FAIL(TW_INVALID_ARGUMENT,
+                       "data: expected K to be a multiple of %s's block of %d, got %" PRId64,
+                       layout.name, layout.block_columns, columns);
+    w->view.rows = (int)rows;
+    w->view.columns = (int)columns;
+    return TW_OK;
+}
+
+static tw_status check_scales(tw_device device, tw_format_layout layout, const tw_weights *w) {
+    const bool scaled = layout.scales != TW_DTYPE_NONE, stacked = w->experts > 0;
+    if (!scaled && tw_given(&w->scales))
+        return TW_FAIL(TW_INVALID_ARGUMENT, "scales: %s has none", layout.name);
+    if (w->view.format != TW_FORMAT_NVFP4 && tw_given(&w->tensor_scale))
+        return TW_FAIL(TW_INVALID_ARGUMENT, "tensor_scale: %s has none", layout.name);
+    const bool one = w->tensor_scale.rank == 0 || w->tensor_scale.shape[0] == 1 || !stacked;
+    tw_tensor_rule rules[] = {
+        {"scales", &w->scales, dtypes_for(layout.scales),
+         stacked ? "[E, blocks of N, blocks of K]" : "[blocks of N, blocks of K]", 2 + stacked,
+         .shape = {w->experts}, .optional = !scaled},
+        {"tensor_scale", &w->tensor_scale, 1 << TW_FLOAT32, stacked ? "[] or [E]" : "[]",
+         w->tensor_scale.rank != 0, .shape = {one ? 1 : w->experts}, .optional = true},
+    };
+    rules[0].shape[stacked] = tw_ceil_div(w->view.rows, layout.block_rows);
+    rules[0].shape[stacked + 1] = tw_ceil_div(w->view.columns, layout.block_columns);
+    return tw_check_tensors(device, rules, TW_COUNT(rules));
+}
+
+static tw_weight_plane plane_of(const tw_tensor *tensor) {
+    if (!tw_given(tensor))
+        return (tw_weight_plane){0};
+    tw_weight_plane plane = {tensor->data};
+    if (tensor->rank % 2)
+        plane.expert_stride = tw_byte_stride(tensor, 0);
+    if (tensor->rank >= 2) {
+        plane.row_stride = tw_byte_stride(tensor, tensor->rank - 2);
+        plane.column_stride = tw_byte_stride(tensor, tensor->rank - 1);
+    }
+    return plane;
+}
+
+tw_status tw_weights_create(tw_context *context, const tw_weights_options *options,
+                            tw_weights **weights) {
+    if (!weights)
+        return TW_FAIL(TW_INVALID_ARGUMENT, "weights: expected a pointer, got NULL");
+    *weights = NULL;
+    tw_weights_options o;
+    TW_TRY(tw_check_context(context));
+    TW_TRY(tw_read_struct("options", options, TW_SIZE_THROUGH(tw_weights_options, format), &o,
+                          sizeof o));
+    tw_weights made = {.data = o.data, .scales = o.scales, .tensor_scale = o.tensor_scale};
+    TW_TRY(choose_format(&o, &made.view.format));
+    TW_TRY(check_data(context->device, tw_layout_of(made.view.format), &made));
+    TW_TRY(check_scales(context->device, tw_layout_of(made.view.format), &made));
+    made.view.values = plane_of(&o.data);
+    made.view.scales = plane_of(&o.scales);
+    made.view.tensor_scale = plane_of(&o.tensor_scale);
+
+    *weights = malloc(sizeof made);
+    if (!*weights)
+        return TW_FAIL(TW_OUT_OF_MEMORY, "weights: out of memory");
+    **weights = made;
+    return TW_OK;
+}
+
+void tw_weights_destroy(tw_weights *weights) {
+    free(weights);
+}
+
+tw_status tw_weights_get_info(const tw_weights *weights, tw_weights_info *info) {
+    if (!weights)
+        return TW_FAIL(TW_INVALID_ARGUMENT, "weights: expected a handle, got NULL");
+    const tw_weights_info ours = {.experts = weights->experts,
+                                  .rows = weights->view.rows,
+                                  .columns = weights->view.columns,
+                                  .format = weights->view.format};
+    return tw_write_struct("info", info, TW_SIZE_THROUGH(tw_weights_info, format), &ours,
+                           sizeof ours);
+}

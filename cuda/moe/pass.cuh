@@ -1,0 +1,87 @@
+/* A pass is the MoE layer for a few tokens, in two kernels:
+ *
+ *     gate_up   a[t, j] = silu(gate[e] x[t]) * (up[e] x[t]), where e = ids[t, j]
+ *     down      out[t]  = sum over j of weights[t, j] down[e] a[t, j]
+ *
+ * Only `a` passes between them. Each output has one owner, which sums over the experts, so nothing
+ * is gathered, scattered or added atomically. There are two such pairs: warps.cu and tiles.cu.
+ *
+ * Each kernel starts while the one before it ends. gate_up reads nothing until it has waited for
+ * that one, and only then allows down to start, which may therefore read the call's inputs at once.
+ */
+#pragma once
+
+#include "cuda/pieces.cuh"
+#include "cuda/warp.cuh"
+
+constexpr int PASS_TOKENS = 32;
+
+struct moe_pass : tw_moe_problem {
+    char *activations[TW_BANKS]; /* [T, top_k, I], in the kernels' dtype */
+    float *shared_weights;       /* [T] */
+};
+
+/* Their type X is that of x and of the activations: half or nv_bfloat16, with everything in aligned
+ * pieces. Warps also take float, which stands for any dtype and any layout. */
+template <typename X> tw_status tw_moe_by_warps(const tw_gpu *gpu, const moe_pass &pass);
+template <typename X> tw_status tw_moe_by_tiles(const tw_gpu *gpu, const moe_pass &pass);
+
+template <typename X>
+static __device__ __forceinline__ X *activations_of(const moe_pass &p, int bank, int pair) {
+    return (X *)p.activations[bank] + pair * p.banks[bank].gate.rows;
+}
+
+static __device__ __forceinline__ int routed_expert(const moe_pass &p, int token, int slot) {
+    const char *id = tw_matrix_at(&p.ids, token, slot);
+    return tw_expert_named(&p, p.ids.dtype == TW_INT64 ? load_element<int64_t>(id)
+                                                       : load_element<int32_t>(id));
+}
+
+static __device__ __forceinline__ float routing_weight(const moe_pass &p, int token, int slot) {
+    return load_float(tw_matrix_at(&p.weights, token, slot), p.weights.dtype);
+}
+
+static __device__ __forceinline__ float sigmoid(float x) {
+    return __fdividef(1, 1 + __expf(-x));
+}
+
+static __device__ __forceinline__ float swiglu(float gate, float up) {
+    return gate * sigmoid(gate) * up;
+}
+
+/* A whole block sets one token's shared_weights. */
+static __device__ __forceinline__ void weigh_shared_expert(const moe_pass &p, int token) {
+    __shared__ float parts[WARP];
+    float sum = 0;
+    if (p.shared_gate.data) {
+#pragma unroll 4
+        for (int h = threadIdx.x; h < p.hidden; h += blockDim.x)
+            sum += load_float(tw_matrix_at(&p.x, token, h), p.x.dtype) *
+                   load_float(tw_matrix_at(&p.shared_gate, 0, h), p.shared_gate.dtype);
+    }
+    sum = lanes_sum(sum, WARP);
+    if (threadIdx.x % WARP == 0)
+        parts[threadIdx.x / WARP] = sum;
+    __syncthreads();
+    sum = lanes_sum(threadIdx.x < blockDim.x / WARP ? parts[threadIdx.x] : 0, WARP);
+    if (threadIdx.x == 0)
+        p.shared_weights[token] = p.shared_gate.data ? sigmoid(sum) : 1;
+    __syncthreads();
+}
+
+/* Launches a kernel that calls take_turn, so that it can start early. */
+static inline tw_status launch_early(const tw_gpu *gpu, void (*kernel)(moe_pass), dim3 grid,
+                                     int warps, size_t shared_bytes, const moe_pass &pass) {
+    cudaLaunchAttribute early = {cudaLaunchAttributeProgrammaticStreamSerialization};
+    early.val.programmaticStreamSerializationAllowed = 1;
+    const cudaLaunchConfig_t config = {
+        .gridDim = grid,
+        .blockDim = (unsigned)(warps * WARP),
+        .dynamicSmemBytes = shared_bytes,
+        .stream = (cudaStream_t)pass.stream,
+        .attrs = &early,
+        .numAttrs = gpu->architecture >= 90,
+    };
+    TW_TRY_CUDA(cudaLaunchKernelEx(&config, kernel, pass));
+    return TW_OK;
+}

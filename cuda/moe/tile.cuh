@@ -1,0 +1,148 @@
+/* One warp multiplies a tile of 16 rows of weights by up to 8 tokens, on the tensor cores.
+ *
+ * The fragments come straight from global memory. The warp is 8 lines of 4 lanes, and line i loads
+ * 4 pieces side by side from rows i and i + 8 and from token i. That permutes the inner axis, but
+ * alike in both operands. A step is two such loads, 128 bytes of each row, and then their products.
+ *
+ * Other warps hide a step's latency. Loading a step ahead would take the registers of half of
+ * them, and a warp alone issues only about every third cycle. */
+#pragma once
+
+#include "cuda/pieces.cuh"
+#include "cuda/warp.cuh"
+
+constexpr int LINES = 8, LINE_LANES = WARP / LINES, TILE_ROWS = 2 * LINES;
+constexpr int STEP_LOADS = 2, STEP_PIECES = STEP_LOADS * LINE_LANES;
+
+static __device__ __forceinline__ unsigned own_line() {
+    return threadIdx.x % WARP / LINE_LANES;
+}
+
+template <tw_format FORMAT> static __device__ __forceinline__ unsigned steps_in(unsigned columns) {
+    constexpr unsigned STEP_COLUMNS = STEP_PIECES * piece<FORMAT>::COLUMNS;
+    return (columns + STEP_COLUMNS - 1) / STEP_COLUMNS;
+}
+
+/* c += an octet of the lane's two rows, in W, times one of its token, in X. */
+template <typename W, typename X>
+static __device__ __forceinline__ void add_product(float4 &c, uint4 top, uint4 bottom, uint4 x) {
+    using B = nv_bfloat16;
+    uint4 high[2], low[2];
+    if constexpr (std::is_same_v<W, X>) {
+        mma<X>(c, {top.x, bottom.x, top.y, bottom.y}, {x.x, x.y});
+        mma<X>(c, {top.z, bottom.z, top.w, bottom.w}, {x.z, x.w});
+    } else if constexpr (std::is_same_v<X, half>) {
+        split_halves(x, high[0], low[0]);
+        add_product<B, B>(c, top, bottom, high[0]);
+        add_product<B, B>(c, top, bottom, low[0]);
+    } else {
+        split_halves(top, high[0], low[0]);
+        split_halves(bottom, high[1], low[1]);
+        add_product<B, B>(c, high[0], high[1], x);
+        add_product<B, B>(c, low[0], low[1], x);
+    }
+}
+
+static __device__ __forceinline__ float4 scale_rows(float4 c, float top, float bottom) {
+    return {c.x * top, c.y * top, c.z * bottom, c.w * bottom};
+}
+
+/* What a line reads of a tile. */
+struct tile_line {
+    tw_weight_row top, bottom;
+    const uint4 *token;
+    bool has_token; /* Without one, the line's column of the result is undefined. */
+};
+
+/* One lane's operands for one step. With ORDERED, tokens are stored in the order of P's octets. */
+template <tw_format FORMAT, typename X, bool ORDERED> struct tile_step {
+    using P = piece<FORMAT>;
+
+    P top[STEP_LOADS], bottom[STEP_LOADS];
+    uint4 token[STEP_LOADS][P::OCTETS];
+
+    static __device__ __forceinline__ tile_line skip(tile_line line, unsigned pieces) {
+        return {P::skip(line.top, pieces), P::skip(line.bottom, pieces),
+                line.token + pieces * P::OCTETS, line.has_token};
+    }
+
+    /* Only 16-bit steps are short enough to gain from having the next one fetched to L2. */
+    __device__ __forceinline__ void load_one(int i, tile_line line) {
+        top[i].template load<P::OCTETS == 1>(line.top);
+        bottom[i].template load<P::OCTETS == 1>(line.bottom);
+#pragma unroll
+        for (int o = 0; o < P::OCTETS; o++)
+            token[i][o] = load_if(line.has_token, line.token + o);
+    }
+
+    /* The rows have `left` pieces from this step on. Zeros stand for the rest. */
+    __device__ __forceinline__ void load(const tile_line &line, int left) {
+        if (left >= STEP_PIECES) {
+#pragma unroll
+            for (int i = 0; i < STEP_LOADS; i++)
+                load_one(i, skip(line, i * LINE_LANES));
+            return;
+        }
+        *this = {};
+#pragma unroll
+        for (int i = 0; i < STEP_LOADS; i++) {
+            const tile_line here = skip(line, i * LINE_LANES);
+            if (i * LINE_LANES + (int)threadIdx.x % LINE_LANES < left) {
+                load_one(i, here);
+            } else if (P::HAS_FACTOR) { /* It applies to the sums of the whole line. */
+                top[i].load_scales(here.top);
+                bottom[i].load_scales(here.bottom);
+            }
+        }
+    }
+
+    template <bool MAYBE_LARGE> __device__ __forceinline__ void add_products(float4 &c) const {
+#pragma unroll
+        for (int i = 0; i < STEP_LOADS; i++) {
+#pragma unroll
+            for (int o = 0; o < P::OCTETS; o++)
+                add_product<typename P::element, X>(
+                    c, top[i].template octet<MAYBE_LARGE>(o),
+                    bottom[i].template octet<MAYBE_LARGE>(o),
+                    P::INTERLEAVED && !ORDERED ? interleave_halves(token[i][o]) : token[i][o]);
+        }
+    }
+
+    __device__ __forceinline__ void multiply(float4 &c) const {
+        bool large = false;
+#pragma unroll
+        for (int i = 0; i < STEP_LOADS; i++)
+            large = large || top[i].has_large_scale() || bottom[i].has_large_scale();
+        if constexpr (P::HAS_FACTOR) {
+            static_assert(P::SHARING % STEP_PIECES == 0, "a step has one factor a row");
+            float4 part = {};
+            add_products<false>(part);
+            const float a = top[0].factor(), b = bottom[0].factor();
+            c = {fmaf(part.x, a, c.x), fmaf(part.y, a, c.y), fmaf(part.z, b, c.z),
+                 fmaf(part.w, b, c.w)};
+        } else if (FORMAT == TW_FORMAT_MXFP4 && __any_sync(~0u, large)) {
+            add_products<true>(c);
+        } else {
+            add_products<false>(c);
+        }
+    }
+};
+
+/* Steps `first` to `end` of a tile, less the tensor scales. The result is laid out as by `mma`. */
+template <tw_format FORMAT, typename X, bool ORDERED>
+static __device__ __forceinline__ float4 multiply_tile(tile_line line, unsigned columns,
+                                                       unsigned first, unsigned end) {
+    using S = tile_step<FORMAT, X, ORDERED>;
+    line = S::skip(line, first * STEP_PIECES + threadIdx.x % LINE_LANES);
+    const int pieces = min(end * STEP_PIECES, columns / S::P::COLUMNS) - first * STEP_PIECES;
+    float4 c = {};
+#pragma unroll 1
+    for (int left = pieces; left > 0; left -= STEP_PIECES) {
+        S step;
+        step.load(line, left);
+        __syncwarp(); /* Or the assembler delays some loads to save registers. */
+        step.multiply(c);
+        line = S::skip(line, STEP_PIECES);
+    }
+    return scale_rows(c, S::P::SHORTFALL, S::P::SHORTFALL);
+}

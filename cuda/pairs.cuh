@@ -1,0 +1,82 @@
+/* Pairs and octets of 16-bit floats in registers, and how small floats become them. */
+#pragma once
+
+#include "cuda/elements.cuh"
+#include "cuda/ptx.cuh"
+
+constexpr int OCTET = 8; /* The 16-bit values in a uint4. */
+
+template <typename To, typename From> static __device__ __forceinline__ To same_bits(From from) {
+    To to;
+    memcpy(&to, &from, sizeof to);
+    return to;
+}
+
+/* Unless said otherwise, a pair is two bfloat16. */
+
+static __device__ __forceinline__ uint32_t pair_from_floats(float2 x) {
+    return same_bits<uint32_t>(__float22bfloat162_rn(x));
+}
+
+/* 2^exponent twice, for an exponent from -126 to 127. */
+static __device__ __forceinline__ uint32_t power_pair(int exponent) {
+    return (exponent + 127) * 0x00800080u;
+}
+
+/* tw_e8m0_to_bf16 twice, but that 255 is infinity. Sums are not finite either way. */
+static __device__ __forceinline__ uint32_t pair_from_e8m0(uint32_t byte) {
+    return max(power_pair((int)byte - 127), 0x00400040u);
+}
+
+static __device__ __forceinline__ uint32_t pair_product(uint32_t a, uint32_t b) {
+    return same_bits<uint32_t>(__hmul2(same_bits<nv_bfloat162>(a), same_bits<nv_bfloat162>(b)));
+}
+
+static __device__ __forceinline__ uint4 octet_product(uint4 w, uint32_t pair) {
+    return {pair_product(w.x, pair), pair_product(w.y, pair), pair_product(w.z, pair),
+            pair_product(w.w, pair)};
+}
+
+/* The low or the high two bytes of a word. */
+static __device__ __forceinline__ float2 floats_from_e4m3(uint32_t four, bool high) {
+#if __CUDA_ARCH__ >= 890
+    return widen<half>(halves_from_e4m3(four, high));
+#else /* As in tw_from_e4m3. Seven set bits carry into the eighth, which makes the NaN. */
+    const uint32_t two = pick_bytes(four, 0, high ? 0xb3a2 : 0x9180);
+    const uint32_t nan = (((two & 0x007f007f) + 0x00010001) & 0x00800080) * 0xfc;
+    const half2 small = same_bits<half2>((two << 7 & 0xbf80bf80) | nan);
+    return __half22float2(__hmul2(small, __float2half2_rn(0x1p8f)));
+#endif
+}
+
+/* The 8 e2m1 of a word, times 2^-126, in the order 0 4 1 5 2 6 3 7. A sign belongs at the top of
+ * its half and the other three bits at the foot of the exponent, 6 places further from it than they
+ * were. `low` and `high` each have two values of a half in that form, 4 places apart. */
+static __device__ __forceinline__ uint4 tiny_octet_from_e2m1(uint32_t eight) {
+    constexpr uint32_t SIGNS = 0x88008800, VALUE = 0x81c081c0;
+    const uint32_t low = pick_bits(SIGNS, eight << 8, eight << 2);
+    const uint32_t high = pick_bits(SIGNS, eight, eight >> 6);
+    return {low << 4 & VALUE, low & VALUE, high << 4 & VALUE, high & VALUE};
+}
+
+/* Puts an octet in that order. */
+static __device__ __forceinline__ uint4 interleave_halves(uint4 x) {
+    return {pick_bytes(x.x, x.z, 0x5410), pick_bytes(x.x, x.z, 0x7632),
+            pick_bytes(x.y, x.w, 0x5410), pick_bytes(x.y, x.w, 0x7632)};
+}
+
+/* Where that puts element `i` of a row. */
+static __device__ __forceinline__ unsigned interleaved_index(unsigned i) {
+    return (i & ~7u) | (i & 3) << 1 | (i >> 2 & 1);
+}
+
+/* A float16 is exactly the sum of two bfloat16. */
+static __device__ __forceinline__ void split_halves(uint4 halves, uint4 &high, uint4 &low) {
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+        const float2 x = widen<half>((&halves.x)[i]);
+        (&high.x)[i] = pair_from_floats(x);
+        const float2 rounded = widen<nv_bfloat16>((&high.x)[i]);
+        (&low.x)[i] = pair_from_floats({x.x - rounded.x, x.y - rounded.y});
+    }
+}

@@ -1,0 +1,49 @@
+/* Weights: a matrix [N, K], or a stack [E, N, K] of them, described once and used in many calls. */
+#ifndef TILEWRIGHT_WEIGHTS_H
+#define TILEWRIGHT_WEIGHTS_H
+
+#include "context.h"
+
+#define TW_MAX_FEATURES (1 << 20) /* N and K */
+
+/* A weight is its value times its scales. Every 8-bit or 4-bit tensor may also be TW_UINT8. */
+typedef enum tw_format {
+    TW_FORMAT_FROM_DTYPES = 0, /* The one format that the dtypes of data and scales allow. */
+    TW_FORMAT_FP32 = 1,
+    TW_FORMAT_FP16 = 2,
+    TW_FORMAT_BF16 = 3,
+    TW_FORMAT_BLOCK_FP8 = 4, /* e4m3; a float32 for each 128 x 128 block, partial at the edges */
+    TW_FORMAT_MXFP8 = 5,     /* e4m3; an e8m0 for each 32 of a row */
+    TW_FORMAT_MXFP4 = 6,     /* e2m1, the first of two in a byte's low half; an e8m0 for each 32 */
+    TW_FORMAT_NVFP4 = 7      /* e2m1 likewise; an e4m3 for each 16, and a float32 for the matrix */
+} tw_format;
+
+typedef struct tw_weights tw_weights;
+
+typedef struct tw_weights_options {
+    size_t size;            /* sizeof(tw_weights_options) */
+    tw_tensor data;         /* [N, K] or [E, N, K]; K / 2 bytes in the 4-bit formats */
+    tw_tensor scales;       /* The same axes, counting blocks. Row-major, not swizzled. */
+    tw_tensor tensor_scale; /* Optional, with NVFP4: one float32, or [E]. It multiplies. */
+    tw_format format;
+} tw_weights_options;
+
+/* The handle borrows the tensors: they must outlive it, and calls see what they hold then. It
+ * serves every context of the same device. Sets *weights to NULL on failure. */
+TW_API tw_status tw_weights_create(tw_context *context, const tw_weights_options *options,
+                                   tw_weights **weights);
+
+/* No call may be running with the handle, but work that is queued on a GPU needs only the tensors.
+ * NULL is ignored. */
+TW_API void tw_weights_destroy(tw_weights *weights);
+
+typedef struct tw_weights_info {
+    size_t size;     /* Set it to sizeof(tw_weights_info) before the call. */
+    int64_t experts; /* E, or 0 for a single matrix */
+    int64_t rows, columns;
+    tw_format format;
+} tw_weights_info;
+
+TW_API tw_status tw_weights_get_info(const tw_weights *weights, tw_weights_info *info);
+
+#endif
