@@ -78,7 +78,7 @@ def in_graph(run: Callable[[], object]) -> Callable[[], None]:
     with torch.cuda.graph(graph):
         run()
 
-    def replay() -> None:
+    def replay(keeps_the_tensors_alive: object = run) -> None:
         graph.replay()
         torch.cuda.synchronize()
 

@@ -1,5 +1,5 @@
-"""What is measured of tw_moe on a GPU. The ceiling is the time in which the copy kernel moves as many
-bytes as the distinct experts hold."""
+"""What is measured of tw_moe on a GPU. The ceiling is the time in which a copy kernel moves as
+many bytes as the distinct experts hold."""
 
 import functools
 import itertools
@@ -109,11 +109,13 @@ def contender(name: str, layers: list[Layer], inputs: list[Any], expected: Any) 
 
 @functools.cache
 def copy_of_one_byte() -> Contender:
-    """Its time is for a byte read or written. torch.neg is a kernel, where a memcpy would be slower."""
+    """Its time is for a byte read or written. A memcpy would be slower than this kernel."""
     import torch
 
     source, to = torch.randn(2, 4, COLD_BYTES // 4, device="cuda")
-    return Contender("copy", in_graph(lambda: torch.neg(source, out=to)), 0, 2 * source.nbytes)
+    repeats = 10  # To drown the time of the launch.
+    run = in_graph(lambda: [torch.neg(source, out=to) for _ in range(repeats)])
+    return Contender("copy", run, 0, 2 * repeats * source.nbytes)
 
 
 def _measure(case: str, model: Model, batch: int, settings: Settings) -> Result:

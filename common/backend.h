@@ -13,7 +13,7 @@ typedef struct tw_backend {
     /* `self` is the backend's own part of a context. */
     tw_status (*create)(const tw_context_options *options, void **self);
     void (*destroy)(void *self);
-    void (*describe)(const void *self, tw_context_info *info);
+    tw_status (*describe)(const void *self, tw_context_info *info);
 
     /* NULL for an op that the backend lacks. */
     tw_status (*gdn_prefill)(void *self, const tw_gdn_problem *problem);

@@ -52,7 +52,7 @@ void tw_context_destroy(tw_context *context) {
 tw_status tw_context_get_info(const tw_context *context, tw_context_info *info) {
     TW_TRY(tw_check_context(context));
     tw_context_info ours = {.built_with = TW_BUILT_WITH, .built_without = TW_BUILT_WITHOUT};
-    context->backend->describe(context->self, &ours);
+    TW_TRY(context->backend->describe(context->self, &ours));
     return tw_write_struct("info", info, TW_SIZE_THROUGH(tw_context_info, pin_threads), &ours,
                            sizeof ours);
 }

@@ -25,7 +25,7 @@ static tw_status create(const tw_context_options *options, void **self) {
     return status;
 }
 
-static void describe(const void *self, tw_context_info *info) {
+static tw_status describe(const void *self, tw_context_info *info) {
     const tw_cpu *cpu = self;
     info->isa = cpu->choice.isa->name;
     info->isa_reason = cpu->choice.reason;
@@ -37,6 +37,7 @@ static void describe(const void *self, tw_context_info *info) {
     info->cores = cpu->team.topology.cores;
     info->numa_nodes = cpu->team.topology.numa_nodes;
     info->scratch_bytes = cpu->scratch.bytes;
+    return TW_OK;
 }
 
 const tw_backend tw_cpu_backend = {

@@ -27,6 +27,7 @@ static tw_status find_device(int index, cudaDeviceProp *device) {
     if (error != cudaSuccess)
         return TW_FAIL(TW_UNSUPPORTED, "device: no CUDA driver or GPU is usable: %s",
                        cudaGetErrorString(error));
+    count = (int)tw_min(count, MOST_GPUS);
     if (index < 0 || index >= count)
         return TW_FAIL(TW_INVALID_ARGUMENT, "device: expected a GPU from 0 to %d, got %d",
                        count - 1, index);
@@ -70,24 +71,19 @@ static tw_status create(const tw_context_options *options, void **self) {
     return TW_OK;
 }
 
-static void destroy(void *self) {
-    tw_gpu_scratch_free((tw_gpu *)self);
-    free(self);
-}
-
-static void describe(const void *self, tw_context_info *info) {
+static tw_status describe(const void *self, tw_context_info *info) {
     const tw_gpu *gpu = (const tw_gpu *)self;
     info->isa = gpu->isa;
     info->isa_reason = gpu->reason;
     info->available_isas = gpu->available;
     info->threads_reason = "ops run on the GPU";
-    info->scratch_bytes = tw_gpu_scratch_bytes(gpu);
+    return tw_gpu_scratch_bytes(gpu, &info->scratch_bytes);
 }
 
 /* Runs an op with the context's device current, and puts the caller's back. */
-template <typename Problem, tw_status (*op)(tw_gpu *, const Problem *)>
+template <typename Problem, tw_status (*op)(const tw_gpu *, const Problem *)>
 static tw_status on_device(void *self, const Problem *problem) {
-    tw_gpu *gpu = (tw_gpu *)self;
+    const tw_gpu *gpu = (const tw_gpu *)self;
     int callers;
     TW_TRY_CUDA(cudaGetDevice(&callers));
     if (callers == gpu->index)
@@ -101,7 +97,7 @@ static tw_status on_device(void *self, const Problem *problem) {
 TW_API const tw_backend *tw_cuda_backend_v1(const char *version, tw_error_setter *set_error) {
     static const tw_backend backend = {
         .create = create,
-        .destroy = destroy,
+        .destroy = free,
         .describe = describe,
         .softmax = on_device<tw_softmax_problem, tw_cuda_softmax>,
         .moe_route = on_device<tw_route_problem, tw_cuda_moe_route>,

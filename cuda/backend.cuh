@@ -9,11 +9,12 @@ extern "C" {
 #include "common/integers.h"
 }
 
+constexpr int MOST_GPUS = 256;
+
 struct tw_gpu {
     int index;
     int multiprocessors;
-    int architecture;   /* 90 for sm_90. Kernels use nothing newer, even if the device has it. */
-    cudaMemPool_t pool; /* For scratch; made on first use. */
+    int architecture; /* 90 for sm_90. Kernels use nothing newer, even if the device has it. */
     char isa[16], reason[384], available[32];
 };
 
@@ -24,6 +25,6 @@ extern tw_error_setter *tw_module_set_error;
 tw_status tw_check_cuda(cudaError_t error, const char *call);
 #define TW_TRY_CUDA(call) TW_TRY(tw_check_cuda(call, #call))
 
-tw_status tw_cuda_softmax(tw_gpu *gpu, const tw_softmax_problem *problem);
-tw_status tw_cuda_moe_route(tw_gpu *gpu, const tw_route_problem *problem);
-tw_status tw_cuda_moe(tw_gpu *gpu, const tw_moe_problem *problem);
+tw_status tw_cuda_softmax(const tw_gpu *gpu, const tw_softmax_problem *problem);
+tw_status tw_cuda_moe_route(const tw_gpu *gpu, const tw_route_problem *problem);
+tw_status tw_cuda_moe(const tw_gpu *gpu, const tw_moe_problem *problem);

@@ -40,6 +40,15 @@ static inline bool has_pieces(const tw_weight_view &view) {
            aligned(view.tensor_scale, sizeof(float));
 }
 
+/* tw_tensor_scale for a view that has_pieces. `format` is the view's. */
+static __device__ __forceinline__ float tensor_scale(const tw_weight_view &view, int expert,
+                                                     tw_format format) {
+    const tw_weight_plane &plane = view.tensor_scale;
+    if (format != TW_FORMAT_NVFP4 || !plane.data)
+        return 1;
+    return __ldca((const float *)(plane.data + expert * plane.expert_stride));
+}
+
 /* A weight is its value in an octet, times `factor`, times SHORTFALL, times `tensor_scale`. */
 template <tw_format FORMAT> struct piece {
     using element = std::conditional_t<FORMAT == TW_FORMAT_FP16, half, nv_bfloat16>;
@@ -60,13 +69,6 @@ template <tw_format FORMAT> struct piece {
         return {row.values + pieces * PIECE_BYTES, row.scales + pieces / SHARING * SCALE_BYTES};
     }
 
-    static __device__ __forceinline__ float tensor_scale(const tw_weight_view &view, int expert) {
-        const tw_weight_plane &plane = view.tensor_scale;
-        if (FORMAT != TW_FORMAT_NVFP4 || !plane.data)
-            return 1;
-        return __ldca((const float *)(plane.data + expert * plane.expert_stride));
-    }
-
     __device__ __forceinline__ void load_scales(tw_weight_row row) {
         scales = SCALE_BYTES == 4   ? __ldca((const uint32_t *)row.scales)
                  : SCALE_BYTES == 2 ? __ldca((const uint16_t *)row.scales)
@@ -74,8 +76,8 @@ template <tw_format FORMAT> struct piece {
                                     : 0;
     }
 
-    template <bool AHEAD = false> __device__ __forceinline__ void load(tw_weight_row row) {
-        bits = load_once<AHEAD>((const uint4 *)row.values);
+    __device__ __forceinline__ void load(tw_weight_row row) {
+        bits = load_once((const uint4 *)row.values);
         load_scales(row);
     }
 
@@ -107,8 +109,9 @@ template <tw_format FORMAT> struct piece {
             const uint4 tiny = tiny_octet_from_e2m1((&bits.x)[o]);
             if constexpr (FORMAT == TW_FORMAT_NVFP4) {
                 const uint32_t both = pair_from_floats(floats_from_e4m3(scales, false));
-                const uint32_t raised = pair_product(both, power_pair(118));
-                return octet_product(tiny, pick_bytes(raised, 0, o < 2 ? 0x1010 : 0x3232));
+                const auto raised = same_bits<nv_bfloat162>(pair_product(both, power_pair(118)));
+                const nv_bfloat162 own = o < 2 ? __low2bfloat162(raised) : __high2bfloat162(raised);
+                return octet_product(tiny, same_bits<uint32_t>(own));
             } else if constexpr (MAYBE_LARGE) {
                 return octet_product(octet_product(tiny, power_pair(126)), pair_from_e8m0(scales));
             } else {

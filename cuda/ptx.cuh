@@ -27,20 +27,13 @@ static __device__ __forceinline__ void prefetch_to_l2(const void *address) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-/* For data that is read once: it passes L1 by. With AHEAD, L2 fetches the whole 256 bytes around.
- */
-template <bool AHEAD> static __device__ __forceinline__ uint4 load_once(const uint4 *from) {
+/* For data that is read once: it passes L1 by. L2 fetches its whole line. */
+static __device__ __forceinline__ uint4 load_once(const uint4 *from) {
     uint4 w;
-#define LOAD(hint)                                                                                 \
-    asm volatile("ld.global.L1::no_allocate" hint ".v4.u32 {%0, %1, %2, %3}, [%4];"                \
-                 : "=r"(w.x), "=r"(w.y), "=r"(w.z), "=r"(w.w)                                      \
-                 : "l"(from)                                                                       \
-                 : "memory")
-    if constexpr (AHEAD)
-        LOAD(".L2::256B");
-    else
-        LOAD("");
-#undef LOAD
+    asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(w.x), "=r"(w.y), "=r"(w.z), "=r"(w.w)
+                 : "l"(from)
+                 : "memory");
     return w;
 }
 
@@ -96,6 +89,11 @@ template <typename T> static __device__ __forceinline__ void mma(float4 &c, uint
     else
         MMA("bf16");
 #undef MMA
+}
+
+/* __syncthreads for some of a block's warps. `barrier` is from 1 to 15. */
+static __device__ __forceinline__ void sync_warps(unsigned barrier, unsigned warps) {
+    asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(32 * warps) : "memory");
 }
 
 /* From sm_90 a kernel can be launched to start while the one before it in the stream is ending.

@@ -17,7 +17,7 @@ static __global__ void __launch_bounds__(WARP)
     route_token(&p, blockIdx.x, &scratch, (int)threadIdx.x);
 }
 
-tw_status tw_cuda_moe_route(tw_gpu *, const tw_route_problem *p) {
+tw_status tw_cuda_moe_route(const tw_gpu *, const tw_route_problem *p) {
     const cudaLaunchConfig_t config = {
         .gridDim = (unsigned)p->tokens, .blockDim = WARP, .stream = (cudaStream_t)p->stream};
     TW_TRY_CUDA(cudaLaunchKernelEx(&config, route_kernel, *p));

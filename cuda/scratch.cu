@@ -3,7 +3,10 @@
  *
  * In a capture that would add allocation nodes, which slow a graph and forbid cloning it. So each
  * stream of each capture gets a plain buffer instead, and the graph owns it. Graphs captured on one
- * stream may then be replayed on several at once. */
+ * stream may then be replayed on several at once.
+ *
+ * Both belong to the process, since work may be queued or captured when its context is destroyed.
+ */
 #include "cuda/scratch.cuh"
 
 #include <pthread.h>
@@ -20,28 +23,34 @@ struct graph_buffer {
 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static cudaMemPool_t pools[MOST_GPUS];
 static graph_buffer *graph_buffers;
 
-/* While any thread captures, CUDA refuses allocations unless this one says that it means them. */
-struct allowing_allocation {
+/* While any thread captures, CUDA refuses allocations unless this one says that it means them.
+ * The work also holds the lock. */
+template <typename Work> static tw_status despite_captures(Work work) {
     cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
-    allowing_allocation() { cudaThreadExchangeStreamCaptureMode(&mode); }
-    ~allowing_allocation() { cudaThreadExchangeStreamCaptureMode(&mode); }
-};
+    TW_TRY_CUDA(cudaThreadExchangeStreamCaptureMode(&mode));
+    pthread_mutex_lock(&lock);
+    const tw_status status = work();
+    pthread_mutex_unlock(&lock);
+    TW_TRY_CUDA(cudaThreadExchangeStreamCaptureMode(&mode));
+    return status;
+}
 
 static void disown(void *buffer) {
     __atomic_store_n(&((graph_buffer *)buffer)->owned, false, __ATOMIC_RELEASE);
 }
 
 static tw_status add_buffer(int device, size_t bytes, graph_buffer **added) {
-    char *data;
-    TW_TRY_CUDA(cudaMalloc(&data, bytes));
     *added = (graph_buffer *)malloc(sizeof(graph_buffer));
-    if (!*added) {
-        cudaFree(data);
+    if (!*added)
         return TW_FAIL(TW_OUT_OF_MEMORY, "context: out of memory");
+    **added = {graph_buffers, nullptr, bytes, device};
+    if (const tw_status status = tw_check_cuda(cudaMalloc(&(*added)->data, bytes), "cudaMalloc")) {
+        free(*added);
+        return status;
     }
-    **added = {graph_buffers, data, bytes, device};
     graph_buffers = *added;
     return TW_OK;
 }
@@ -71,22 +80,26 @@ static tw_status take_for_graph(int device, cudaGraph_t graph, unsigned long lon
     return TW_OK;
 }
 
-static tw_status take_from_pool(tw_gpu *gpu, size_t bytes, tw_gpu_scratch *scratch) {
-    if (!gpu->pool) {
-        const cudaMemPoolProps properties = {.allocType = cudaMemAllocationTypePinned,
-                                             .location = {cudaMemLocationTypeDevice, gpu->index}};
-        uint64_t keep_all = UINT64_MAX;
-        int streams_wait_for_memory = 0;
-        TW_TRY_CUDA(cudaMemPoolCreate(&gpu->pool, &properties));
-        TW_TRY_CUDA(cudaMemPoolSetAttribute(gpu->pool, cudaMemPoolAttrReleaseThreshold, &keep_all));
-        TW_TRY_CUDA(cudaMemPoolSetAttribute(gpu->pool, cudaMemPoolReuseAllowInternalDependencies,
-                                            &streams_wait_for_memory));
-    }
-    TW_TRY_CUDA(cudaMallocFromPoolAsync(&scratch->data, bytes, gpu->pool, scratch->stream));
+static tw_status make_pool(int device, cudaMemPool_t *pool) {
+    const cudaMemPoolProps properties = {.allocType = cudaMemAllocationTypePinned,
+                                         .location = {cudaMemLocationTypeDevice, device}};
+    uint64_t keep_all = UINT64_MAX;
+    int streams_wait_for_memory = 0;
+    TW_TRY_CUDA(cudaMemPoolCreate(pool, &properties));
+    TW_TRY_CUDA(cudaMemPoolSetAttribute(*pool, cudaMemPoolAttrReleaseThreshold, &keep_all));
+    TW_TRY_CUDA(cudaMemPoolSetAttribute(*pool, cudaMemPoolReuseAllowInternalDependencies,
+                                        &streams_wait_for_memory));
     return TW_OK;
 }
 
-tw_status tw_gpu_scratch_borrow(tw_gpu *gpu, cudaStream_t stream, size_t bytes,
+static tw_status take_from_pool(int device, size_t bytes, tw_gpu_scratch *scratch) {
+    if (!pools[device])
+        TW_TRY(make_pool(device, &pools[device]));
+    TW_TRY_CUDA(cudaMallocFromPoolAsync(&scratch->data, bytes, pools[device], scratch->stream));
+    return TW_OK;
+}
+
+tw_status tw_gpu_scratch_borrow(const tw_gpu *gpu, cudaStream_t stream, size_t bytes,
                                 tw_gpu_scratch *scratch) {
     cudaStreamCaptureStatus capturing;
     unsigned long long capture;
@@ -95,37 +108,27 @@ tw_status tw_gpu_scratch_borrow(tw_gpu *gpu, cudaStream_t stream, size_t bytes,
     if (capturing == cudaStreamCaptureStatusInvalidated)
         return TW_FAIL(TW_DEVICE_ERROR, "stream: its capture has already failed");
     *scratch = {nullptr, stream, capturing == cudaStreamCaptureStatusNone};
-    const allowing_allocation allowed;
-    pthread_mutex_lock(&lock);
-    const tw_status status = scratch->pooled
-                                 ? take_from_pool(gpu, bytes, scratch)
-                                 : take_for_graph(gpu->index, graph, capture, bytes, scratch);
-    pthread_mutex_unlock(&lock);
-    return status;
+    return despite_captures([=] {
+        return scratch->pooled ? take_from_pool(gpu->index, bytes, scratch)
+                               : take_for_graph(gpu->index, graph, capture, bytes, scratch);
+    });
 }
 
 tw_status tw_gpu_scratch_return(const tw_gpu_scratch *scratch) {
-    const allowing_allocation allowed;
-    if (scratch->pooled)
-        TW_TRY_CUDA(cudaFreeAsync(scratch->data, scratch->stream));
-    return TW_OK;
+    return despite_captures([=] {
+        if (scratch->pooled)
+            TW_TRY_CUDA(cudaFreeAsync(scratch->data, scratch->stream));
+        return TW_OK;
+    });
 }
 
-int64_t tw_gpu_scratch_bytes(const tw_gpu *gpu) {
-    uint64_t bytes = 0;
-    pthread_mutex_lock(&lock);
-    if (gpu->pool) {
-        const allowing_allocation allowed;
-        cudaMemPoolGetAttribute(gpu->pool, cudaMemPoolAttrReservedMemCurrent, &bytes);
-    }
-    pthread_mutex_unlock(&lock);
-    return (int64_t)bytes;
-}
-
-/* The pool outlives this call for as long as queued work needs it. */
-void tw_gpu_scratch_free(tw_gpu *gpu) {
-    if (gpu->pool) {
-        const allowing_allocation allowed;
-        cudaMemPoolDestroy(gpu->pool);
-    }
+tw_status tw_gpu_scratch_bytes(const tw_gpu *gpu, int64_t *bytes) {
+    return despite_captures([=] {
+        *bytes = 0;
+        if (const cudaMemPool_t pool = pools[gpu->index])
+            TW_TRY_CUDA(cudaMemPoolGetAttribute(pool, cudaMemPoolAttrReservedMemCurrent, bytes));
+        for (const graph_buffer *b = graph_buffers; b; b = b->next)
+            *bytes += b->device == gpu->index ? (int64_t)b->bytes : 0;
+        return TW_OK;
+    });
 }

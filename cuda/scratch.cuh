@@ -11,9 +11,9 @@ struct tw_gpu_scratch {
 
 /* The memory is for work enqueued on `stream` until tw_gpu_scratch_return. If that work is being
  * captured, it lasts as long as the graph, even if the context does not. */
-tw_status tw_gpu_scratch_borrow(tw_gpu *gpu, cudaStream_t stream, size_t bytes,
+tw_status tw_gpu_scratch_borrow(const tw_gpu *gpu, cudaStream_t stream, size_t bytes,
                                 tw_gpu_scratch *scratch);
 tw_status tw_gpu_scratch_return(const tw_gpu_scratch *scratch);
 
-int64_t tw_gpu_scratch_bytes(const tw_gpu *gpu);
-void tw_gpu_scratch_free(tw_gpu *gpu);
+/* What all contexts hold on this one's GPU. */
+tw_status tw_gpu_scratch_bytes(const tw_gpu *gpu, int64_t *bytes);

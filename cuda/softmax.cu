@@ -202,7 +202,7 @@ template <typename T> static tw_status launch_as(const tw_gpu *gpu, const tw_sof
     return launch_teams(general_kernel<T, ITEMS, RUN>, general, p);
 }
 
-tw_status tw_cuda_softmax(tw_gpu *gpu, const tw_softmax_problem *p) {
+tw_status tw_cuda_softmax(const tw_gpu *gpu, const tw_softmax_problem *p) {
     return p->dtype == TW_FLOAT32   ? launch_as<float>(gpu, p)
            : p->dtype == TW_FLOAT16 ? launch_as<half>(gpu, p)
                                     : launch_as<nv_bfloat16>(gpu, p);

@@ -104,8 +104,10 @@ static inline tw_status launch_teams(team_kernel *kernel, team_shape team,
         TW_TRY_CUDA(
             cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
 
-    cudaLaunchAttribute cluster = {cudaLaunchAttributeClusterDimension};
-    cluster.val.clusterDim = {(unsigned)team.blocks, 1, 1};
+    cudaLaunchAttribute cluster[] = {{cudaLaunchAttributeClusterDimension},
+                                     {cudaLaunchAttributeClusterSchedulingPolicyPreference}};
+    cluster[0].val.clusterDim = {(unsigned)team.blocks, 1, 1};
+    cluster[1].val.clusterSchedulingPolicyPreference = cudaClusterSchedulingPolicyLoadBalancing;
     const int64_t most_rows = 1 << 26; /* In one grid. */
     for (int64_t first = 0; first < p->rows; first += most_rows) {
         const int64_t rows = p->rows - first < most_rows ? p->rows - first : most_rows;
@@ -113,8 +115,8 @@ static inline tw_status launch_teams(team_kernel *kernel, team_shape team,
             .gridDim = (unsigned)((rows + block_rows - 1) / block_rows * team.blocks),
             .blockDim = (unsigned)block_threads,
             .stream = (cudaStream_t)p->stream,
-            .attrs = &cluster,
-            .numAttrs = team.blocks > 1,
+            .attrs = cluster,
+            .numAttrs = team.blocks > 1 ? 2u : 0,
         };
         TW_TRY_CUDA(cudaLaunchKernelEx(&config, kernel, *p, team, first));
     }

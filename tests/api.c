@@ -134,12 +134,50 @@ static void test_each_allocation_failing(void) {
     }
 }
 
+/* One expert with gate = up = down = 1, taken at half weight: out = silu(1) / 2. */
+static void test_weights(tw_context *context) {
+    const int64_t ones[] = {1, 1, 1};
+    tw_weights_options options = {.size = sizeof options,
+                                  .data = tw_dense_tensor(&one, TW_FLOAT32, 3, ones)};
+    tw_weights *weights, *none;
+    CHECK(tw_weights_create(context, &options, &weights) == TW_OK);
+    tw_weights_info info = {.size = sizeof info};
+    CHECK(tw_weights_get_info(weights, &info) == TW_OK);
+    CHECK(info.experts == 1 && info.format == TW_FORMAT_FP32 && info.size == sizeof info);
+
+    const int32_t id = 0;
+    tw_moe_args args = {.size = sizeof args,
+                        .x = tw_dense_tensor(&one, TW_FLOAT32, 2, ones),
+                        .ids = tw_dense_tensor(&id, TW_INT32, 2, ones),
+                        .weights = tw_dense_tensor(&half, TW_FLOAT32, 2, ones),
+                        .out = tw_dense_tensor(&out, TW_FLOAT32, 2, ones),
+                        .experts = {weights, weights, weights}};
+    CHECK(tw_moe(context, &args) == TW_OK && fabsf(out - 0.36552929f) < 1e-7f);
+    out = -1;
+    state = 2;
+    args.shared.up = weights;
+    CHECK(refused(tw_moe(context, &args), TW_INVALID_ARGUMENT, "shared.gate:"));
+
+    CHECK(refused(tw_weights_get_info(NULL, &info), TW_INVALID_ARGUMENT, "weights:"));
+    CHECK(refused(tw_weights_create(context, &options, NULL), TW_INVALID_ARGUMENT, "weights:"));
+    failing = allocations;
+    CHECK(refused(tw_weights_create(context, &options, &none), TW_OUT_OF_MEMORY, "weights:"));
+    options.data.dtype = (tw_dtype)77;
+    CHECK(refused(tw_weights_create(context, &options, &none), TW_INVALID_ARGUMENT, "format:"));
+    options.format = (tw_format)77;
+    CHECK(refused(tw_weights_create(context, &options, &none), TW_INVALID_ARGUMENT, "format:"));
+    CHECK(!none);
+    tw_weights_destroy(weights);
+    tw_weights_destroy(NULL);
+}
+
 int main(void) {
     tw_context *context;
     CHECK(tw_context_create(NULL, &context) == TW_OK);
     test_bad_fields(context);
     test_caller_with_newer_headers(context);
     test_no_allocation_after_warm_up(context);
+    test_weights(context);
     tw_context_destroy(context);
     test_each_allocation_failing();
     return EXIT_SUCCESS;

@@ -93,7 +93,7 @@ def moe_route(
 
 
 def dequantize(data, format, scales=None, tensor_scale=None):
-    """The values of `data`, whose dtypes come from ml_dtypes but for 4-bit pairs, which are bytes."""
+    """The dtypes are ml_dtypes', but for pairs of 4-bit values, which are bytes."""
     if format.endswith("fp4"):
         nibbles = np.stack([data & 15, data >> 4], -1).reshape(*data.shape[:-1], -1)
         data = nibbles.view(ml_dtypes.float4_e2m1fn)

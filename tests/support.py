@@ -93,8 +93,8 @@ def gpu_context(isa=None):
 
 
 class Mirror:
-    """Puts NumPy arrays where a context needs them. For a GPU, each array's whole buffer goes there,
-    so that strides, aliasing and stray writes carry over."""
+    """Puts NumPy arrays where a context needs them. For a GPU, each array's whole buffer goes
+    there, so that strides, aliasing and stray writes carry over."""
 
     def __init__(self, context):
         self.on_gpu = context.info.isa.startswith("sm_")

@@ -2,6 +2,7 @@
 
 import shutil
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -80,3 +81,142 @@ def test_offsets_past_32_bits(torch):
     x[-1, 5] = 100
     tw.softmax(x, out=x)
     assert x[-1, 5] == 1 and (x[-2] == 2**-11).all() and (x[0] == 2**-11).all()
+
+
+class Layer:
+    """An MoE layer on the GPU, and its result in torch's float64."""
+
+    def __init__(self, torch, tokens):
+        self.gate_up, self.down, self.x = (
+            torch.randn(shape, device="cuda").div(size).bfloat16()
+            for shape, size in [((8, 512, 512), 23), ((8, 512, 256), 16), ((tokens, 512), 1)]
+        )
+        self.logits = torch.randn(tokens, 8, device="cuda")
+        self.experts = tw.Experts(tw.Weights(self.gate_up), None, tw.Weights(self.down))
+
+    def __call__(self, context=None):
+        return tw.moe(self.x, self.experts, *tw.moe_route(self.logits, 2), context=context)
+
+    def check(self, out):
+        gate, up = (self.x.double() @ self.gate_up.double().mT).chunk(2, -1)
+        every = (gate * gate.sigmoid() * up) @ self.down.double().mT
+        best, ids = self.logits.double().topk(2)
+        shares = self.logits.double().zero_().scatter(1, ids, best.softmax(-1))
+        right = (shares.T[..., None] * every).sum(0)
+        assert (out - right).norm() < 0.008 * right.norm()
+
+
+@pytest.mark.parametrize("tokens", [1, 9, 70])
+def test_a_graph_keeps_its_scratch_and_takes_new_routing(torch, tokens):
+    """Neither warmed up, nor with its context alive."""
+    layer, graph = Layer(torch, tokens), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = layer(tw.Context("cuda"))
+    for _ in range(3):
+        Layer(torch, 32)()
+        layer.x.normal_()
+        layer.logits.normal_()
+        graph.replay()
+        layer.check(out)
+
+
+@pytest.mark.parametrize("captured", [False, True])
+@pytest.mark.parametrize("tokens", [1, 9])
+def test_streams_share_no_scratch(torch, tokens, captured):
+    """torch captures every graph on the same stream."""
+    layers, outs, runs = [Layer(torch, tokens) for _ in range(4)], [[], [], [], []], []
+    for layer, results in zip(layers, outs, strict=True):
+
+        def repeat(layer=layer, results=results):
+            results += [layer() for _ in range(50)]
+
+        if captured:
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph):
+                repeat()
+        runs.append(graph.replay if captured else repeat)
+    torch.cuda.synchronize()
+
+    def on_own_stream(run):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(50_000_000)  # So that all four have work queued when they start.
+            run()
+
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(on_own_stream, runs))
+    torch.cuda.synchronize()
+    for layer, results in zip(layers, outs, strict=True):
+        layer.check(results[0])
+        assert all(map(results[0].equal, results))
+
+
+def test_a_context_may_go_while_its_work_is_queued(torch):
+    layer = Layer(torch, 32)
+    for _ in range(20):
+        torch.cuda._sleep(5_000_000)
+        out = layer(tw.Context("cuda"))
+        torch.cuda.synchronize()
+        layer.check(out)
+
+
+def test_scratch_is_reused(torch):
+    layer, context = Layer(torch, 32), tw.Context("cuda")
+    layer(context)
+    held = context.info.scratch_bytes
+    for _ in range(2000):
+        layer(context)
+    assert context.info.scratch_bytes == held > 0
+
+
+def test_each_call_sees_what_the_last_one_wrote(torch):
+    """Kernels start early, so this fails if one reads x before its turn."""
+    for tokens in 1, 9:
+        layer, graph = Layer(torch, tokens), torch.cuda.CUDAGraph()
+        ids, weights = tw.moe_route(layer.logits, 2)
+        start, call = (
+            layer.x.clone(),
+            tw.moe.bind(layer.x, layer.experts, ids, weights, out=layer.x),
+        )
+        for _ in range(4):
+            call()
+            torch.cuda.synchronize()
+        expected = layer.x.clone()
+        with torch.cuda.graph(graph):
+            layer.x.copy_(start)
+            for _ in range(4):
+                call()
+        graph.replay()
+        assert expected.any() and layer.x.equal(expected)
+
+
+@pytest.mark.parametrize("tokens", [1, 3])
+def test_experts_past_32_bits(torch, tokens):
+    layer = Layer(torch, tokens)
+    apart = torch.empty(8, 2**29, dtype=torch.bfloat16, device="cuda")
+    gate_up, down = (
+        apart[:, : 512 * 512].view(8, 512, 512),
+        apart[:, -512 * 256 :].view(8, 512, 256),
+    )
+    layer.logits[:, 7] = 9
+    layer.experts = tw.Experts(
+        tw.Weights(gate_up.copy_(layer.gate_up)), None, tw.Weights(down.copy_(layer.down))
+    )
+    layer.check(layer())
+
+
+def test_weights_stay_on_their_device(torch):
+    layer = Layer(torch, 1)
+    on_cpu = tw.Experts(layer.experts.gate, None, tw.Weights(layer.down.cpu()))
+    with pytest.raises(ValueError, match=r"^experts.down: is not on the context's device"):
+        tw.moe(layer.x, on_cpu, *tw.moe_route(layer.logits, 2))
+    with pytest.raises(ValueError, match=r"^scales: expected the context's device cuda:0, got cpu"):
+        tw.Weights(layer.x.to(torch.float8_e4m3fn), scales=torch.ones(1, 4))
+
+
+def test_dlpack_exporters_on_the_gpu(torch):
+    cupy = pytest.importorskip("cupy")
+    x = cupy.arange(12, dtype="float32").reshape(3, 4)[:, ::-1] / 4
+    out, (ids, weights) = tw.softmax(x), tw.moe_route(x, 1)
+    assert all(isinstance(array, cupy.ndarray) for array in (out, ids, weights))
+    assert cupy.allclose(out, cupy.exp(x) / cupy.exp(x).sum(1, keepdims=True))
+    assert not ids.any() and (weights == 1).all()

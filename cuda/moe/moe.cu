@@ -30,7 +30,7 @@ template <typename X> static tw_status run_pass(const tw_gpu *gpu, const moe_pas
     return tw_moe_by_warps<X>(gpu, pass);
 }
 
-template <typename X> static tw_status run_passes(tw_gpu *gpu, const tw_moe_problem &p) {
+template <typename X> static tw_status run_passes(const tw_gpu *gpu, const tw_moe_problem &p) {
     const int64_t most = tw_min(p.tokens, PASS_TOKENS);
     int64_t offsets[TW_BANKS + 1] = {0};
     for (int b = 0; b < TW_BANKS; b++)
@@ -52,7 +52,7 @@ template <typename X> static tw_status run_passes(tw_gpu *gpu, const tw_moe_prob
     return status == TW_OK ? returned : status;
 }
 
-tw_status tw_cuda_moe(tw_gpu *gpu, const tw_moe_problem *p) {
+tw_status tw_cuda_moe(const tw_gpu *gpu, const tw_moe_problem *p) {
     return !is_in_pieces(*p)          ? run_passes<float>(gpu, *p)
            : p->x.dtype == TW_FLOAT16 ? run_passes<half>(gpu, *p)
                                       : run_passes<nv_bfloat16>(gpu, *p);

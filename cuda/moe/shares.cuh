@@ -1,4 +1,4 @@
-/* Dividing a pass's groups, tiles and steps among blocks or warps. It depends only on the ids, so
+/* Dividing a pass's groups, tiles and rounds among blocks or teams. It depends only on the ids, so
  * the same call gives the same bits. */
 #pragma once
 
@@ -33,28 +33,28 @@ static __device__ __forceinline__ assignment assign(const moe_pass &p, unsigned 
     return {TW_SHARED, {routed_groups, shared_groups}, worker - first, workers - first};
 }
 
-/* Some steps of one tile. */
+/* Some rounds of one tile. */
 struct stint {
     unsigned tile, first, end;
 };
 
-/* A worker's even share of the steps of some tiles: `left` in a row, from step `first` of `tile`.
+/* A worker's even share of the rounds of some tiles: `left` in a row, from round `first` of `tile`.
  */
-struct step_share {
+struct round_share {
     unsigned tile, first, left;
 
-    __device__ __forceinline__ step_share(span tiles, unsigned tile_steps, unsigned worker,
-                                          unsigned workers) {
-        const unsigned all = tiles.count * tile_steps;
+    __device__ __forceinline__ round_share(span tiles, unsigned tile_rounds, unsigned worker,
+                                           unsigned workers) {
+        const unsigned all = tiles.count * tile_rounds;
         const unsigned each = all / workers, extra = all - each * workers;
         const unsigned begin = worker * each + min(worker, extra);
-        tile = tiles.first + begin / tile_steps;
-        first = begin % tile_steps;
+        tile = tiles.first + begin / tile_rounds;
+        first = begin % tile_rounds;
         left = each + (worker < extra);
     }
 
-    __device__ __forceinline__ stint take(unsigned tile_steps) {
-        const stint taken = {tile++, first, min(first + left, tile_steps)};
+    __device__ __forceinline__ stint take(unsigned tile_rounds) {
+        const stint taken = {tile++, first, min(first + left, tile_rounds)};
         left -= taken.end - first;
         first = 0;
         return taken;

@@ -18,9 +18,27 @@ static __device__ __forceinline__ unsigned own_line() {
     return threadIdx.x % WARP / LINE_LANES;
 }
 
-template <tw_format FORMAT> static __device__ __forceinline__ unsigned steps_in(unsigned columns) {
+/* Warps that take the steps of a tile side by side, in rounds. DRAM serves the longer run of a row
+ * faster, which matters where there is nothing to decode. */
+struct team {
+    unsigned size, member;
+};
+
+TW_CONSTANT unsigned team_size(tw_format format) {
+    return tw_layout_of(format).bits == 16 ? 4 : 1;
+}
+
+template <tw_format FORMAT>
+static __device__ __forceinline__ unsigned rounds_in(unsigned columns, team t) {
     constexpr unsigned STEP_COLUMNS = STEP_PIECES * piece<FORMAT>::COLUMNS;
-    return (columns + STEP_COLUMNS - 1) / STEP_COLUMNS;
+    return (columns + t.size * STEP_COLUMNS - 1) / (t.size * STEP_COLUMNS);
+}
+
+template <tw_format FORMAT>
+static __device__ __forceinline__ void prefetch_step(tw_weight_row row, unsigned step) {
+    row = piece<FORMAT>::skip(row, step * STEP_PIECES);
+    prefetch_to_l2(row.values);
+    prefetch_to_l2(row.scales);
 }
 
 /* c += an octet of the lane's two rows, in W, times one of its token, in X. */
@@ -66,10 +84,9 @@ template <tw_format FORMAT, typename X, bool ORDERED> struct tile_step {
                 line.token + pieces * P::OCTETS, line.has_token};
     }
 
-    /* Only 16-bit steps are short enough to gain from having the next one fetched to L2. */
     __device__ __forceinline__ void load_one(int i, tile_line line) {
-        top[i].template load<P::OCTETS == 1>(line.top);
-        bottom[i].template load<P::OCTETS == 1>(line.bottom);
+        top[i].load(line.top);
+        bottom[i].load(line.bottom);
 #pragma unroll
         for (int o = 0; o < P::OCTETS; o++)
             token[i][o] = load_if(line.has_token, line.token + o);
@@ -128,21 +145,22 @@ template <tw_format FORMAT, typename X, bool ORDERED> struct tile_step {
     }
 };
 
-/* Steps `first` to `end` of a tile, less the tensor scales. The result is laid out as by `mma`. */
+/* One member's steps in rounds `first` to `end` of a tile, less the tensor scales. The result is
+ * laid out as by `mma`. */
 template <tw_format FORMAT, typename X, bool ORDERED>
-static __device__ __forceinline__ float4 multiply_tile(tile_line line, unsigned columns,
+static __device__ __forceinline__ float4 multiply_tile(tile_line line, unsigned columns, team t,
                                                        unsigned first, unsigned end) {
     using S = tile_step<FORMAT, X, ORDERED>;
-    line = S::skip(line, first * STEP_PIECES + threadIdx.x % LINE_LANES);
-    const int pieces = min(end * STEP_PIECES, columns / S::P::COLUMNS) - first * STEP_PIECES;
+    const unsigned round = t.size * STEP_PIECES, start = first * round + t.member * STEP_PIECES;
+    line = S::skip(line, start + threadIdx.x % LINE_LANES);
     float4 c = {};
 #pragma unroll 1
-    for (int left = pieces; left > 0; left -= STEP_PIECES) {
+    for (int left = min(end * round, columns / S::P::COLUMNS) - start; left > 0; left -= round) {
         S step;
         step.load(line, left);
         __syncwarp(); /* Or the assembler delays some loads to save registers. */
         step.multiply(c);
-        line = S::skip(line, STEP_PIECES);
+        line = S::skip(line, round);
     }
     return scale_rows(c, S::P::SHORTFALL, S::P::SHORTFALL);
 }

@@ -1,7 +1,7 @@
 /* Warp decode on the tensor cores, which reads each distinct expert once.
  *
  * The tokens of an expert form a group, and each tile of its weights is multiplied by them all. One
- * block fills a multiprocessor. The steps of the tiles that it owns are dealt evenly to its warps.
+ * block fills a multiprocessor. The rounds of the tiles that it owns are dealt evenly to its teams.
  */
 #include "cuda/moe/shares.cuh"
 #include "cuda/moe/tile.cuh"
@@ -25,25 +25,25 @@ static __device__ __forceinline__ void for_own_tokens(const group &tokens, float
         use(tokens.places[column + 1], c.y, c.w);
 }
 
-/* The sums of tiles whose steps went to several warps. The first of those adds them up. */
-struct split_tiles {
+/* The sums of tiles that several warps share. Those that several teams share are added up last. */
+struct partial_sums {
     float4 starts[WARPS][WARP], rests[WARPS][WARP];
     struct {
-        unsigned steps;                    /* In its share. */
-        unsigned last_tile, steps_missing; /* If it started that tile. */
-    } warps[WARPS];
-
-    __device__ __forceinline__ float4 total(unsigned warp) const {
-        float4 c = starts[warp][threadIdx.x % WARP];
-#pragma unroll 1
-        for (unsigned later = warp + 1, done = 0; done < warps[warp].steps_missing; later++) {
-            const float4 more = rests[later][threadIdx.x % WARP];
-            c = {c.x + more.x, c.y + more.y, c.z + more.z, c.w + more.w};
-            done += warps[later].steps;
-        }
-        return c;
-    }
+        unsigned rounds;                    /* In its share. */
+        unsigned last_tile, rounds_missing; /* If it started that tile. */
+    } teams[WARPS];
 };
+
+/* c plus what a team has left in `sums`. */
+static __device__ __forceinline__ float4 add_team(float4 c, const float4 sums[][WARP],
+                                                  unsigned number, unsigned size) {
+#pragma unroll 1
+    for (unsigned warp = number * size; warp < (number + 1) * size; warp++) {
+        const float4 more = sums[warp][threadIdx.x % WARP];
+        c = {c.x + more.x, c.y + more.y, c.z + more.z, c.w + more.w};
+    }
+    return c;
+}
 
 /* A tile is 8 gate rows above the same 8 up rows, so that a neuron's two sums meet in one thread.
  * Blocks take the tiles of all groups in turn, so an expert's groups find each other's in L2. */
@@ -51,8 +51,10 @@ template <typename X>
 static __global__ void __launch_bounds__(WARPS *WARP, 1)
     gate_up_kernel(const __grid_constant__ moe_pass p) {
     __shared__ grouping g;
-    __shared__ split_tiles split;
+    __shared__ partial_sums partial;
     const unsigned warp = own_warp();
+    if (threadIdx.x < p.tokens) /* Safe even if they are yet to be written. */
+        prefetch_to_l2(tw_matrix_at(&p.ids, threadIdx.x, 0));
     clear_groups(g);
     take_turn();
     const unsigned routed_groups = find_groups(p, own_place<false>(p, warp).expert, g);
@@ -82,81 +84,110 @@ static __global__ void __launch_bounds__(WARPS *WARP, 1)
     };
 
     with_format(bank.gate.format, [&]<tw_format FORMAT>() {
-        const unsigned tile_steps = steps_in<FORMAT>(p.hidden);
-        step_share share({0, block_tiles}, tile_steps, warp, WARPS);
-        if (threadIdx.x % WARP == 0) {
-            const unsigned end = share.first + share.left, started = end % tile_steps;
-            split.warps[warp] = {share.left, share.tile + end / tile_steps,
-                                 started && started <= share.left ? tile_steps - started : 0};
+        constexpr unsigned SIZE = team_size(FORMAT);
+        const team own = {SIZE, warp % SIZE};
+        const unsigned number = warp / SIZE, tile_rounds = rounds_in<FORMAT>(p.hidden, own);
+        round_share share({0, block_tiles}, tile_rounds, number, WARPS / SIZE);
+        if (threadIdx.x % (SIZE * WARP) == 0) {
+            const unsigned end = share.first + share.left, started = end % tile_rounds;
+            partial.teams[number] = {share.left, share.tile + end / tile_rounds,
+                                     started && started <= share.left ? tile_rounds - started : 0};
         }
 #pragma unroll 1
         while (share.left) {
-            const stint s = share.take(tile_steps);
+            const stint s = share.take(tile_rounds);
             const position at = position_of(s.tile);
             const group &tokens = g.groups[at.group];
             const unsigned row = min(at.neuron, neurons - 1);
-            const float gate_scale = piece<FORMAT>::tensor_scale(bank.gate, tokens.expert);
-            const float up_scale = piece<FORMAT>::tensor_scale(bank.up, tokens.expert);
+            const float gate_scale = tensor_scale(bank.gate, tokens.expert, FORMAT);
+            const float up_scale = tensor_scale(bank.up, tokens.expert, FORMAT);
             const tile_line line = {
                 tw_weight_row_at(&bank.gate, FORMAT, tokens.expert, row),
                 tw_weight_row_at(&bank.up, FORMAT, tokens.expert, row),
                 (const uint4 *)tw_matrix_at(&p.x, tokens.places[own_line()] / SLOTS, 0),
                 own_line() < tokens.size};
-            const float4 c =
-                scale_rows(multiply_tile<FORMAT, X, false>(line, p.hidden, s.first, s.end),
+            float4 c =
+                scale_rows(multiply_tile<FORMAT, X, false>(line, p.hidden, own, s.first, s.end),
                            gate_scale, up_scale);
-            if (s.first == 0 && s.end == tile_steps)
+            const bool whole = s.first == 0 && s.end == tile_rounds;
+            if (SIZE > 1 || !whole)
+                (s.first ? partial.rests : partial.starts)[warp][threadIdx.x % WARP] = c;
+            if (whole && SIZE > 1) {
+                sync_warps(1 + number, SIZE);
+                c = add_team({}, partial.starts, number, SIZE);
+                sync_warps(1 + number, SIZE);
+            }
+            if (whole && own.member == 0)
                 activate(at, c);
-            else
-                (s.first ? split.rests : split.starts)[warp][threadIdx.x % WARP] = c;
         }
     });
     __syncthreads();
-    if (split.warps[warp].steps_missing)
-        activate(position_of(split.warps[warp].last_tile), split.total(warp));
+
+    const unsigned size = team_size(bank.gate.format), number = warp; /* Warp n ends team n's. */
+    if (number * size < WARPS && partial.teams[number].rounds_missing) {
+        float4 c = add_team({}, partial.starts, number, size);
+#pragma unroll 1
+        for (unsigned later = number + 1, done = 0; done < partial.teams[number].rounds_missing;
+             done += partial.teams[later++].rounds)
+            c = add_team(c, partial.rests, later, size);
+        activate(position_of(partial.teams[number].last_tile), c);
+    }
 }
 
 /* A block owns 16 outputs, so each group has one tile for it. Each warp keeps its own sums for
- * every token, and they are added in order at the end. */
+ * every token, and they are added in order at the end, where the shared expert's get their weight.
+ */
 template <typename X>
 static __global__ void __launch_bounds__(WARPS *WARP, 1)
     down_kernel(const __grid_constant__ moe_pass p) {
     __shared__ grouping g;
-    __shared__ float weights[WARPS * WARP]; /* By place. */
-    extern __shared__ float2 sums[];        /* [T][WARPS][LINES], of the top and bottom rows */
+    __shared__ float weights[WARPS * WARP]; /* By place, with the tensor scale. */
+    __shared__ unsigned routed_warps;
+    extern __shared__ float2 sums[]; /* [T][WARPS][LINES], of the top and bottom rows */
     const unsigned warp = own_warp();
+    const tw_weight_view &routed = p.banks[TW_ROUTED].down;
     const place here = own_place<true>(p, warp);
-    weights[threadIdx.x] = here.weight;
+    const float scale = here.expert < 0 ? 0 : tensor_scale(routed, here.expert, routed.format);
 #pragma unroll 1
     for (unsigned i = threadIdx.x; i < (unsigned)p.tokens * WARPS * LINES; i += WARPS * WARP)
         sums[i] = {};
     clear_groups(g);
     const assignment a = assign(p, find_groups(p, here.expert, g), warp, WARPS);
+    weights[threadIdx.x] = here.weight * scale;
+    if (threadIdx.x == 0)
+        routed_warps = a.workers;
+    __syncthreads();
 
     const tw_weight_view &down = p.banks[a.bank].down;
     const unsigned first_output = blockIdx.x * TILE_ROWS, last_output = p.hidden - 1;
     with_format(down.format, [&]<tw_format FORMAT>() {
-        const unsigned tile_steps = steps_in<FORMAT>(down.columns);
-        step_share share(a.groups, tile_steps, a.worker, a.workers);
+        const unsigned size = a.workers < team_size(FORMAT) ? 1 : team_size(FORMAT);
+        const team own = {size, a.worker % size};
+        const unsigned teams = a.workers / size, tile_rounds = rounds_in<FORMAT>(down.columns, own);
+        round_share share(a.groups, tile_rounds, a.worker / size, teams);
+        if (size > 1 && a.worker >= teams * size)
+            share.left = 0;
+        if (team_size(FORMAT) == 1 && share.left && threadIdx.x % WARP < TILE_ROWS) {
+            const unsigned row = min(first_output + threadIdx.x % WARP, last_output);
+            prefetch_step<FORMAT>(tw_weight_row_at(&down, FORMAT, g.groups[share.tile].expert, row),
+                                  share.first);
+        }
         take_turn();
 #pragma unroll 1
         while (share.left) {
-            const stint s = share.take(tile_steps);
+            const stint s = share.take(tile_rounds);
             const group &tokens = g.groups[s.tile];
             const unsigned row = opaque(first_output) + own_line(); /* Hoisted rows would spill. */
-            const float scale = piece<FORMAT>::tensor_scale(down, tokens.expert);
             const tile_line line = {
                 tw_weight_row_at(&down, FORMAT, tokens.expert, min(row, last_output)),
                 tw_weight_row_at(&down, FORMAT, tokens.expert, min(row + LINES, last_output)),
                 (const uint4 *)activations_at<X>(p, a.bank, tokens.places[own_line()]),
                 own_line() < tokens.size};
-            const float4 c = scale_rows(
-                multiply_tile<FORMAT, X, true>(line, down.columns, s.first, s.end), scale, scale);
+            const float4 c =
+                multiply_tile<FORMAT, X, true>(line, down.columns, own, s.first, s.end);
             for_own_tokens(tokens, c, [&](unsigned place, float top, float bottom) {
-                const unsigned token = place / SLOTS;
-                const float weight =
-                    a.bank == TW_ROUTED ? weights[place] : __ldca(&p.shared_weights[token]);
-                float2 &sum = sums[(token * WARPS + warp) * LINES + own_line()];
+                const float weight = a.bank == TW_ROUTED ? weights[place] : 1;
+                float2 &sum = sums[place / SLOTS * WARPS * LINES + threadIdx.x / LINE_LANES];
                 sum = {fmaf(weight, top, sum.x), fmaf(weight, bottom, sum.y)};
             });
             __syncwarp();
@@ -166,10 +197,16 @@ static __global__ void __launch_bounds__(WARPS *WARP, 1)
 
     const unsigned token = threadIdx.x / TILE_ROWS, row = threadIdx.x % TILE_ROWS;
     if (token < p.tokens && first_output + row <= last_output) {
+        const tw_weight_view &shared = p.banks[TW_SHARED].down;
+        const float shared_weight =
+            routed_warps == WARPS
+                ? 0
+                : __ldca(&p.shared_weights[token]) * tensor_scale(shared, 0, shared.format);
         float total = 0;
 #pragma unroll
         for (unsigned w = 0; w < WARPS; w++)
-            total += (&sums[(token * WARPS + w) * LINES + row % LINES].x)[row / LINES];
+            total = fmaf(w < routed_warps ? 1 : shared_weight,
+                         (&sums[(token * WARPS + w) * LINES + row % LINES].x)[row / LINES], total);
         store_float(tw_matrix_at(&p.out, token, first_output + row), p.out.dtype, total);
     }
 }

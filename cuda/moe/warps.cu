@@ -20,7 +20,7 @@ static __device__ __forceinline__ void dot_pieces(const tw_weight_view *const vi
 #pragma unroll
     for (int r = 0; r < ROWS; r++) {
         rows[r] = P::skip(tw_weight_row_at(views[r], FORMAT, expert, number), lane);
-        scales[r] = P::tensor_scale(*views[r], expert);
+        scales[r] = tensor_scale(*views[r], expert, FORMAT);
     }
     x += lane * P::OCTETS;
 #pragma unroll 1

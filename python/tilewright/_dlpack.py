@@ -2,10 +2,19 @@
 
 import ctypes
 import math
+import sys
 from typing import Any, NamedTuple
 
-_CPU = 1
-_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
+_CPU, _CUDA = 1, 2
+_LEGACY_STREAM = 1  # How DLPack names stream 0.
+_KINDS = {
+    0: "int",
+    1: "uint",
+    2: "float",
+    4: "bfloat",
+    5: "complex",
+}
+_WHOLE_NAMES = {6: "bool", 10: "float8_e4m3fn", 14: "float8_e8m0fnu"}
 _READ_ONLY_OR_COPIED = 0b11
 
 
@@ -49,6 +58,16 @@ class View(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     read_only: bool
+    gpu: int | None
+
+
+def current_stream(gpu: int) -> int:
+    """The stream that ops run on: torch's current one, or without torch the default one."""
+    torch = sys.modules.get("torch")
+    if not (torch and torch.cuda.is_initialized()):
+        return 0
+    # What torch.cuda.current_stream(gpu).cuda_stream gives, without building an object.
+    return int(torch._C._cuda_getCurrentRawStream(gpu))
 
 
 def borrow(name: str, array: Any) -> View:
@@ -57,10 +76,12 @@ def borrow(name: str, array: Any) -> View:
             f"{name}: expected a NumPy array, a torch tensor or a DLPack exporter, "
             f"got {type(array).__name__}"
         )
+    device, index = array.__dlpack_device__() if hasattr(array, "__dlpack_device__") else (_CPU, 0)
+    options = {"stream": current_stream(index) or _LEGACY_STREAM} if device == _CUDA else {}
     try:
-        capsule = array.__dlpack__(max_version=(1, 0))
+        capsule = array.__dlpack__(max_version=(1, 0), **options)
     except TypeError:  # An exporter from before DLPack 1.0.
-        capsule = array.__dlpack__()
+        capsule = array.__dlpack__(**options)
     label = _capsule_name(capsule)
     address = _capsule_pointer(capsule, label)
     if label == b"dltensor_versioned":
@@ -70,14 +91,15 @@ def borrow(name: str, array: Any) -> View:
         tensor, read_only = managed.tensor, bool(managed.flags & _READ_ONLY_OR_COPIED)
     else:
         tensor, read_only = _Tensor.from_address(address), False
-    if tensor.device_type != _CPU:
-        raise ValueError(f"{name}: expected an array on the CPU, got device {tensor.device_type}")
+    if tensor.device_type not in (_CPU, _CUDA):
+        raise ValueError(f"{name}: expected the CPU or CUDA, got device {tensor.device_type}")
+    gpu = tensor.device_id if tensor.device_type == _CUDA else None
 
-    kind = _KINDS.get(tensor.kind, "unknown") if tensor.lanes == 1 else "vector"
+    code = tensor.kind if tensor.lanes == 1 else -1
     shape = tuple(tensor.shape[: tensor.ndim])
     if tensor.strides:
         strides = tuple(tensor.strides[: tensor.ndim])
     else:
         strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-    dtype = kind if kind == "bool" else f"{kind}{tensor.bits}"
-    return View(capsule, tensor.data + tensor.byte_offset, dtype, shape, strides, read_only)
+    dtype = _WHOLE_NAMES.get(code, f"{_KINDS.get(code, 'unknown')}{tensor.bits}")
+    return View(capsule, tensor.data + tensor.byte_offset, dtype, shape, strides, read_only, gpu)

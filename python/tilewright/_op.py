@@ -11,6 +11,7 @@ from typing import Any, Generic, ParamSpec
 import numpy as np
 
 from . import _tensor
+from ._dlpack import current_stream
 from ._library import error
 
 Parameters = ParamSpec("Parameters")
@@ -87,8 +88,7 @@ class Bound:
     def __call__(self) -> Any:
         arguments = self._arguments
         if self._gpu is not None:
-            # What torch.cuda.current_stream(gpu).cuda_stream gives, without building an object.
-            stream = sys.modules["torch"]._C._cuda_getCurrentRawStream(self._gpu)
+            stream = current_stream(self._gpu)
             arguments = arguments[:8] + stream.to_bytes(8, sys.byteorder) + arguments[16:]
         if status := self._function(self._context, arguments):
             raise error(status)

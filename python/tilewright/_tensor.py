@@ -85,7 +85,7 @@ def read(
             view = _dlpack.borrow(names[i], array)
             arrays.append(view.capsule)
             addresses[i] = view.address
-            layouts[i] = view.dtype, view.shape, view.strides, not view.read_only, None
+            layouts[i] = view.dtype, view.shape, view.strides, not view.read_only, view.gpu
     return addresses, tuple(layouts)
 
 
@@ -130,6 +130,13 @@ def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     return np.ndarray(shape, dtype, buffer, -address % _CACHE_LINE)
 
 
+def _empty_on_gpu(array: Array, **options: Any) -> Array:
+    """NumPy hands the call to libraries such as CuPy."""
+    if not hasattr(array, "__array_function__"):
+        raise TypeError(f"out: is needed, since no new {type(array).__name__} can be made")
+    return np.empty_like(array, order="C", **options)
+
+
 def empty_like(name: str, array: Array) -> Array:
     """A new row-major array of the same kind; a NumPy array if that kind has no way to make one."""
     family = _family[type(array)]
@@ -140,17 +147,21 @@ def empty_like(name: str, array: Array) -> Array:
         if array.is_contiguous():  # The keyword would double the time.
             return torch.empty_like(array)
         return torch.empty_like(array, memory_format=torch.contiguous_format)
+    view = _dlpack.borrow(name, array)
+    if view.gpu is not None:
+        return _empty_on_gpu(array)
     if hasattr(array, "__array_namespace__"):
         return array.__array_namespace__().empty_like(array)
-    view = _dlpack.borrow(name, array)
     encode(name, (view.dtype, view.shape, view.strides, True, None), written=False)
     return aligned_empty(view.shape, np.dtype(getattr(ml_dtypes, view.dtype, view.dtype)))
 
 
-def empty_beside(array: Array, shape: tuple[int, ...], dtype: str) -> Array:
-    """A new array of another shape and dtype: torch's on the same device, or else NumPy's."""
+def empty_beside(name: str, array: Array, shape: tuple[int, ...], dtype: str) -> Array:
+    """A new array of another shape and dtype: torch's for torch, and else NumPy's on the CPU."""
     if _family[type(array)] == "torch":
         return array.new_empty(shape, dtype=getattr(sys.modules["torch"], dtype))
+    if _family[type(array)] == "other" and _dlpack.borrow(name, array).gpu is not None:
+        return _empty_on_gpu(array, shape=shape, dtype=dtype)
     return np.empty(shape, dtype)
 
 

@@ -62,7 +62,10 @@ def moe_route(
         raise kind(f"top_k: expected a number from 1 to {MAX_TOP_K}, got {top_k}")
     shape = (*shape_of("logits", logits)[:1], top_k)
     if out is None:
-        out = empty_beside(logits, shape, "int32"), empty_beside(logits, shape, "float32")
+        out = (
+            empty_beside("logits", logits, shape, "int32"),
+            empty_beside("logits", logits, shape, "float32"),
+        )
     elif not isinstance(out, tuple) or len(out) != 2:
         raise TypeError("out: expected a pair of ids and weights")
     elif shape_of("ids", out[0]) != shape:
@@ -74,8 +77,8 @@ def moe_route(
 
 @dataclass(frozen=True)
 class Experts:
-    """Each expert computes down (silu(gate x) * (up x)). `gate` and `up` are [E, I, H] and `down` is
-    [E, H, I]. With `up=None`, `gate` is transformers' gate_up_proj: [E, 2 I, H], up's rows last."""
+    """Each expert computes down (silu(gate x) * (up x)). `gate` and `up` are [E, I, H] and `down`
+    is [E, H, I]. With `up=None`, `gate` is [E, 2 I, H] with up's rows last, like gate_up_proj."""
 
     gate: Weights
     up: Weights | None

@@ -54,7 +54,7 @@ class Weights:
         tensor_scale: Array | float | None = None,
     ) -> None:
         if isinstance(tensor_scale, numbers.Real):
-            number, tensor_scale = tensor_scale, empty_beside(data, (), "float32")
+            number, tensor_scale = tensor_scale, empty_beside("data", data, (), "float32")
             tensor_scale[...] = number
         self._arrays = [data, scales, tensor_scale]
         options, gpu = _OPTIONS.pack(self._arrays, format)
