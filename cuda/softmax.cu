@@ -63,45 +63,70 @@ static __global__ void __launch_bounds__(MOST_THREADS, RUNS == 4 ? 3 : 2)
     }
 }
 
-static __device__ __noinline__ float apply_mask(float y, const char *mask, tw_dtype dtype) {
-    if (dtype == TW_BOOL || dtype == TW_UINT8)
-        return *mask ? y : -INFINITY;
-    return y + load_float(mask, dtype);
-}
+/* How general_kernel moves elements: in aligned runs of 16 bytes, singly, or by bytes. */
+enum access_kind { BY_RUNS, BY_ELEMENTS, BY_BYTES };
 
-/* One thread's elements of one round: ITEMS / RUN runs, `step` columns apart, from `first`. */
-template <typename T, int ITEMS, int RUN> struct share {
-    struct alignas(RUN * sizeof(T)) run {
-        T items[RUN];
+/* One thread's elements of one round: RUNS runs, `step` columns apart, from `first`. */
+template <typename T, access_kind ACCESS> struct share {
+    static constexpr int RUN = ACCESS == BY_RUNS ? RUN_BYTES / sizeof(T) : 1;
+    static constexpr int RUNS = ACCESS == BY_ELEMENTS ? 16 : 4, ITEMS = RUNS * RUN;
+    template <typename E> struct alignas(tw_min(RUN * sizeof(E), RUN_BYTES)) run {
+        using word =
+            std::conditional_t<RUN == 1, E, uint32_t>; /* Which the compiler keeps packed. */
+        word words[RUN * sizeof(E) / sizeof(word)];
+        __device__ __forceinline__ E operator[](int i) const { return ((const E *)words)[i]; }
     };
     float y[ITEMS];
 
+    template <typename E>
+    static __device__ __forceinline__ void fetch(run<E> runs[], const tw_softmax_problem &p,
+                                                 const tw_softmax_row &row, int tensor, int first,
+                                                 int step) {
+        const int64_t stride = ACCESS == BY_RUNS ? sizeof(E) : p.column_stride[tensor];
+        const char *from = row.data[tensor] + first * stride;
+#pragma unroll
+        for (int r = 0; r < RUNS; r++, from += step * stride) {
+            runs[r] = {};
+            if (first + r * step < row.visible && ACCESS == BY_BYTES)
+                memcpy(&runs[r], from, sizeof runs[r]);
+            else if (first + r * step < row.visible)
+                runs[r] = *(const run<E> *)from;
+        }
+    }
+
+    /* M is the mask's type, or bool for none. */
+    template <typename M>
+    __device__ __forceinline__ void combine(const run<T> x[], const tw_softmax_problem &p,
+                                            const tw_softmax_row &row, int first, int step) {
+        run<M> masks[RUNS];
+        if constexpr (!std::is_same_v<M, bool>)
+            fetch(masks, p, row, TW_SOFTMAX_MASK, first, step);
+#pragma unroll
+        for (int i = 0; i < ITEMS; i++) {
+            bool kept = first + i / RUN * step + i % RUN < row.visible;
+            y[i] = (float)x[i / RUN][i % RUN] * p.scale;
+            if constexpr (std::is_same_v<M, uint8_t>)
+                kept = kept && masks[i / RUN][i % RUN];
+            else if constexpr (!std::is_same_v<M, bool>)
+                y[i] += (float)masks[i / RUN][i % RUN];
+            y[i] = kept ? y[i] : -INFINITY;
+        }
+    }
+
     __device__ __forceinline__ void load(const tw_softmax_problem &p, const tw_softmax_row &row,
                                          int first, int step) {
-        const char *x = row.data[TW_SOFTMAX_X];
-        run runs[ITEMS / RUN] = {};
-#pragma unroll
-        for (int r = 0, at = first; r < ITEMS / RUN; r++, at += step) {
-            if (RUN > 1 && at < row.visible)
-                runs[r] = *(const run *)((const T *)x + at);
-            else if (at < row.visible)
-                runs[r].items[0] = load_element<T>(x + at * p.column_stride[TW_SOFTMAX_X]);
-        }
-#pragma unroll
-        for (int i = 0; i < ITEMS; i++) {
-            const int at = first + i / RUN * step + i % RUN;
-            y[i] = at < row.visible ? (float)runs[i / RUN].items[i % RUN] * p.scale : -INFINITY;
-        }
+        run<T> x[RUNS];
+        fetch(x, p, row, TW_SOFTMAX_X, first, step);
         if (p.mask_dtype == TW_DTYPE_NONE)
-            return;
-#pragma unroll
-        for (int i = 0; i < ITEMS; i++) {
-            const int at = first + i / RUN * step + i % RUN;
-            if (at < row.visible)
-                y[i] = apply_mask(y[i],
-                                  row.data[TW_SOFTMAX_MASK] + at * p.column_stride[TW_SOFTMAX_MASK],
-                                  p.mask_dtype);
-        }
+            combine<bool>(x, p, row, first, step);
+        else if (p.mask_dtype == TW_FLOAT32)
+            combine<float>(x, p, row, first, step);
+        else if (p.mask_dtype == TW_FLOAT16)
+            combine<half>(x, p, row, first, step);
+        else if (p.mask_dtype == TW_BFLOAT16)
+            combine<nv_bfloat16>(x, p, row, first, step);
+        else
+            combine<uint8_t>(x, p, row, first, step);
     }
 
     /* The moments of the warp's part of the row. Unless `log`, y becomes exp(y - their max). */
@@ -128,70 +153,78 @@ template <typename T, int ITEMS, int RUN> struct share {
         const float shift = p.log && !blank ? all.max : 0;
         const float factor = p.log ? 1 : blank ? 0 : exp_below(own_max, all.max) / all.sum;
         const float offset = p.log && !blank ? -logf(all.sum) : 0;
-        char *out = row.data[TW_SOFTMAX_OUT];
+        const int64_t stride = ACCESS == BY_RUNS ? sizeof(T) : p.column_stride[TW_SOFTMAX_OUT];
+        char *to = row.data[TW_SOFTMAX_OUT] + first * stride;
 #pragma unroll
-        for (int r = 0, at = first; r < ITEMS / RUN; r++, at += step) {
-            run result;
+        for (int r = 0; r < RUNS; r++, to += step * stride) {
+            run<T> result;
 #pragma unroll
             for (int i = 0; i < RUN; i++)
-                result.items[i] = (T)fmaf(y[r * RUN + i] - shift, factor, offset);
-            if (RUN > 1 && at < end)
-                *(run *)((T *)out + at) = result;
-            else if (at < end)
-                store_element(out + at * p.column_stride[TW_SOFTMAX_OUT], result.items[0]);
+                ((T *)result.words)[i] = (T)fmaf(y[r * RUN + i] - shift, factor, offset);
+            if (first + r * step < end && ACCESS == BY_BYTES)
+                memcpy(to, &result, sizeof result);
+            else if (first + r * step < end)
+                *(run<T> *)to = result;
         }
     }
 };
 
-template <typename T, int ITEMS, int RUN>
+/* It goes up the rounds for the moments, and back down them to write. */
+template <typename T, access_kind ACCESS>
 static __global__ void __launch_bounds__(MOST_THREADS, 2)
     general_kernel(const __grid_constant__ tw_softmax_problem p, team_shape team,
                    int64_t first_row) {
+    using S = share<T, ACCESS>;
     const team_member me = join_team(team, first_row);
     tw_softmax_row row = tw_softmax_row_at(&p, min(me.row, p.rows - 1));
     const int end = me.row < p.rows ? p.columns : 0, warp_lanes = min(team.lanes, WARP);
     row.visible = min(row.visible, end);
 
-    const int own = me.rank * RUN, step = me.size * RUN, round = me.size * ITEMS;
-    share<T, ITEMS, RUN> mine;
-    moments last, all = {-INFINITY, 0};
-    int start = 0;
-    for (;; start += round) {
+    const int own = me.rank * S::RUN, step = me.size * S::RUN, round = me.size * S::ITEMS;
+    moments all = {-INFINITY, 0};
+    bool writing = false;
+#pragma unroll 1
+    for (int start = 0; start >= 0; start += writing ? -round : round) {
+        S mine;
         mine.load(p, row, start + own, step);
-        last = mine.exponentiate(warp_lanes, p.log);
-        all = merge(all, last);
-        if (start + round >= p.columns)
-            break;
-    }
-    if (team.lanes > WARP)
-        all = exchange(all, team);
-    for (;; start -= round) {
-        mine.store(p, row, start + own, step, end, last.max, all);
-        if (start == 0)
-            break;
-        mine.load(p, row, start - round + own, step);
-        last = mine.exponentiate(warp_lanes, p.log);
+        const moments part = mine.exponentiate(warp_lanes, p.log);
+        if (!writing) {
+            all = merge(all, part);
+            writing = start + round >= p.columns;
+            if (writing && team.lanes > WARP)
+                all = exchange(all, team);
+        }
+        if (writing)
+            mine.store(p, row, start + own, step, end, part.max, all);
     }
 }
 
-/* Whether every row of x and out is a whole number of aligned runs. */
-static bool has_runs(const tw_softmax_problem *p, int64_t element_bytes) {
-    uint64_t offsets = (uint64_t)(p->columns * element_bytes);
-    for (int t = TW_SOFTMAX_X; t <= TW_SOFTMAX_OUT; t++) {
-        if (p->column_stride[t] != element_bytes)
-            return false;
-        offsets |= (uintptr_t)p->data[t];
+/* Whether every row of every tensor is a whole number of aligned runs of `run` elements. */
+static bool has_runs(const tw_softmax_problem *p, int64_t run) {
+    for (int t = 0; t < TW_SOFTMAX_TENSORS; t++) {
+        const int64_t bytes = tw_dtype_bytes(t == TW_SOFTMAX_MASK ? p->mask_dtype : p->dtype);
+        if (!bytes)
+            continue;
+        uint64_t offsets = (uintptr_t)p->data[t] | (run > 1 ? 0 : p->column_stride[t]);
         for (int axis = 0; axis < p->axis_count; axis++)
             offsets |= (uint64_t)p->axes[axis].stride[t];
+        if (offsets % tw_min(run * bytes, RUN_BYTES) || (run > 1 && p->column_stride[t] != bytes))
+            return false;
     }
-    return offsets % RUN_BYTES == 0;
+    return p->columns % run == 0;
+}
+
+template <typename T, access_kind ACCESS>
+static tw_status launch_general(const tw_gpu *gpu, const tw_softmax_problem *p) {
+    const team_shape team = choose_team(gpu, share<T, ACCESS>::ITEMS, p->columns);
+    return launch_teams(general_kernel<T, ACCESS>, team, p);
 }
 
 template <typename T> static tw_status launch_as(const tw_gpu *gpu, const tw_softmax_problem *p) {
-    enum { RUN = RUN_BYTES / sizeof(T), ITEMS = 16 };
-    const team_shape general = choose_team(gpu, ITEMS, p->columns);
-    if (!has_runs(p, sizeof(T)))
-        return launch_teams(general_kernel<T, ITEMS, 1>, general, p);
+    constexpr int RUN = RUN_BYTES / sizeof(T);
+    if (!has_runs(p, RUN))
+        return has_runs(p, 1) ? launch_general<T, BY_ELEMENTS>(gpu, p)
+                              : launch_general<T, BY_BYTES>(gpu, p);
     if (p->mask_dtype == TW_DTYPE_NONE && !p->causal_rows && !p->log && p->scale > 0 &&
         p->axis_count <= 1) {
         const int runs = p->columns <= 256 * RUN ? 4 : 8;
@@ -199,7 +232,7 @@ template <typename T> static tw_status launch_as(const tw_gpu *gpu, const tw_sof
         if (holds_row(team, runs * RUN, p->columns))
             return launch_teams(runs == 4 ? plain_kernel<T, 4> : plain_kernel<T, 8>, team, p);
     }
-    return launch_teams(general_kernel<T, ITEMS, RUN>, general, p);
+    return launch_general<T, BY_RUNS>(gpu, p);
 }
 
 tw_status tw_cuda_softmax(const tw_gpu *gpu, const tw_softmax_problem *p) {

@@ -4,10 +4,12 @@ import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 import tilewright as tw
 
+from . import reference
 from .support import BUILD, gpu_context, needs, run, run_python
 
 ASK_FOR_A_GPU = """
@@ -220,3 +222,31 @@ def test_dlpack_exporters_on_the_gpu(torch):
     assert all(isinstance(array, cupy.ndarray) for array in (out, ids, weights))
     assert cupy.allclose(out, cupy.exp(x) / cupy.exp(x).sum(1, keepdims=True))
     assert not ids.any() and (weights == 1).all()
+
+
+@pytest.mark.parametrize("columns", [7, 40000])
+def test_elements_at_odd_addresses(torch, columns):
+    """torch cannot describe them, but C and DLPack can."""
+    cupy = pytest.importorskip("cupy")
+
+    def odd(array):
+        memory = cupy.zeros(array.nbytes + 1, "uint8")
+        memory[1:] = cupy.asarray(array.view("uint8").ravel())
+        return cupy.ndarray(array.shape, array.dtype, memory.data + 1), memory[1:]
+
+    def fetch(memory, dtype):
+        return memory.get().view(dtype).reshape(2, -1)
+
+    rng = np.random.default_rng(0)
+    x, mask = rng.standard_normal((2, 2, columns), np.float32)
+    out, written = odd(x)
+    tw.softmax(odd(x)[0], mask=odd(mask)[0], out=out)
+    np.testing.assert_allclose(fetch(written, "f4"), reference.softmax(x, mask=mask), rtol=1e-5)
+
+    matrices = [rng.standard_normal((1, 8, 8), np.float32) for _ in range(3)]
+    call = rng.standard_normal((2, 8), np.float32), np.zeros((2, 1), int), x[:, :1].copy()
+    experts = tw.Experts(*(tw.Weights(odd(matrix)[0]) for matrix in matrices))
+    (tokens, written), (ids, _), (weights, _) = map(odd, call)
+    tw.moe(tokens, experts, ids, weights, out=tokens)
+    right = reference.moe(call[0], matrices, *call[1:])
+    assert reference.relative_error(fetch(written, "f4"), right) < 3e-6

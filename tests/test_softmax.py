@@ -167,3 +167,12 @@ def test_outputs_written_past_the_caches(isa, dtype, columns, padding):
     out = guarded(np.zeros((len(x), columns + padding), dtype), "start")
     check(tw.Context(isa=isa, threads=1), x, out[:, :columns])
     assert not out[:, columns:].any()
+
+
+@pytest.mark.parametrize("columns", [64, 4096, 140000])
+@pytest.mark.parametrize("mask_dtype", [bool, *FLOATS])
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_dense_masks_of_every_dtype(backend, dtype, mask_dtype, columns):
+    mask = logits(2, columns, seed=1)
+    mask = mask > 0 if mask_dtype is bool else mask.astype(mask_dtype)
+    check(backend, logits(1, 2, columns, dtype=dtype), mask=mask, causal=True, scale=0.5)

@@ -50,14 +50,24 @@ static __device__ __forceinline__ float swiglu(float gate, float up) {
 }
 
 /* A whole block sets one token's shared_weights. */
+template <typename X>
 static __device__ __forceinline__ void weigh_shared_expert(const moe_pass &p, int token) {
     __shared__ float parts[WARP];
+    const tw_matrix &gate = p.shared_gate;
+    const int columns = gate.data ? p.hidden : 0;
     float sum = 0;
-    if (p.shared_gate.data) {
-#pragma unroll 4
-        for (int h = threadIdx.x; h < p.hidden; h += blockDim.x)
+    if (!std::is_same_v<X, float> && gate.dtype == p.x.dtype && gate.column_stride == sizeof(X) &&
+        (uintptr_t)gate.data % PIECE_BYTES == 0) {
+        using P = piece<std::is_same_v<X, half> ? TW_FORMAT_FP16 : TW_FORMAT_BF16>;
+        const uint4 *x = (const uint4 *)tw_matrix_at(&p.x, token, 0);
+#pragma unroll 1
+        for (int i = threadIdx.x; i < columns / OCTET; i += blockDim.x)
+            sum = P{((const uint4 *)gate.data)[i]}.template dot<X>(&x[i], sum);
+    } else {
+#pragma unroll 1
+        for (int h = threadIdx.x; h < columns; h += blockDim.x)
             sum += load_float(tw_matrix_at(&p.x, token, h), p.x.dtype) *
-                   load_float(tw_matrix_at(&p.shared_gate, 0, h), p.shared_gate.dtype);
+                   load_float(tw_matrix_at(&gate, 0, h), gate.dtype);
     }
     sum = lanes_sum(sum, WARP);
     if (threadIdx.x % WARP == 0)
@@ -65,7 +75,7 @@ static __device__ __forceinline__ void weigh_shared_expert(const moe_pass &p, in
     __syncthreads();
     sum = lanes_sum(threadIdx.x < blockDim.x / WARP ? parts[threadIdx.x] : 0, WARP);
     if (threadIdx.x == 0)
-        p.shared_weights[token] = p.shared_gate.data ? sigmoid(sum) : 1;
+        p.shared_weights[token] = gate.data ? sigmoid(sum) : 1;
     __syncthreads();
 }
 

@@ -57,11 +57,11 @@ static __global__ void __launch_bounds__(WARPS *WARP, 1)
         prefetch_to_l2(tw_matrix_at(&p.ids, threadIdx.x, 0));
     clear_groups(g);
     take_turn();
+    if (p.banks[TW_SHARED].experts) /* The last blocks have the fewest tiles. */
+        for (unsigned token = gridDim.x - 1 - blockIdx.x; token < p.tokens; token += gridDim.x)
+            weigh_shared_expert<X>(p, token);
     const unsigned routed_groups = find_groups(p, own_place<false>(p, warp).expert, g);
     const assignment a = assign(p, routed_groups, blockIdx.x, gridDim.x);
-    if (a.bank == TW_SHARED)
-        for (unsigned token = a.worker; token < p.tokens; token += a.workers)
-            weigh_shared_expert(p, token);
 
     const tw_expert_bank &bank = p.banks[a.bank];
     const unsigned neurons = bank.gate.rows, group_tiles = (neurons + LINES - 1) / LINES;

@@ -100,8 +100,8 @@ static __global__ void __launch_bounds__(WARPS *WARP, 8)
     take_turn();
     const choice c = choice_at(p, token, blockIdx.y);
     const tw_expert_bank &bank = p.banks[c.bank];
-    if (c.bank == TW_SHARED && blockIdx.x == gridDim.x - 1)
-        return weigh_shared_expert(p, token);
+    if (p.banks[TW_SHARED].experts && blockIdx.x == gridDim.x - 1 && blockIdx.y == 0)
+        return weigh_shared_expert<X>(p, token);
     if (c.expert < 0 || neuron >= bank.gate.rows)
         return;
     tw_matrix x = p.x;
