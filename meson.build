@@ -115,6 +115,7 @@ if have_cuda
     'tilewright_cuda',
     cuda_sources,
     cuda_args: cuda_arguments,
+    link_args: '-ldl',
     include_directories: includes,
     gnu_symbol_visibility: 'hidden',
     override_options: ['cuda_std=c++20', 'warning_level=1'],

@@ -13,7 +13,7 @@ from .harness import COLD_BYTES, OURS, Contender, Result, Settings, in_graph, ra
 
 PEERS = ["torch"]
 DEVICES = ["cpu", "cuda"]
-COLUMNS = [128, 1024, 4096, 32768, 262144]
+COLUMNS = [128, 1024, 4096, 5000, 32768, 50257, 131072, 151936, 262144]
 VOCABULARY = 248320  # Qwen3.5's
 
 
@@ -45,7 +45,7 @@ def _measure(case: str, x: Any, context: tw.Context, settings: Settings) -> Resu
         step(x[0], out[0].zero_())
         error = reference.relative_error(out[0, -2:].float().cpu().numpy(), expected)
         contenders.append(_contender(name, step, x, out, error))
-    as_words = x.view(torch.float32), out.view(torch.float32)
+    as_words = x.flatten(1).view(torch.float32), out.flatten(1).view(torch.float32)
     copy = _contender("copy", lambda source, to: torch.neg(source, out=to), *as_words, 0)
     seconds = race([*contenders, copy], settings.rounds, bound=torch.finfo(x.dtype).eps + 1e-4)
     floor, info = statistics.median(seconds.pop("copy")), context.info
@@ -62,7 +62,7 @@ def results(settings: Settings) -> Iterator[Result]:
         data = (
             torch.randn(1 << 20).mul(3).to(device, dtype).repeat((4 if gpu else 1) * elements >> 20)
         )
-        shapes = [(4 if gpu else 1, elements // n, n) for n in COLUMNS]
+        shapes = [(4 if gpu else 1, elements // n // 8 * 8, n) for n in COLUMNS]
         for shape in [*shapes, (elements // VOCABULARY, 1, VOCABULARY)]:
             case = f"{name} {shape[1]} x {shape[2]}"
             if not settings.wants(case):

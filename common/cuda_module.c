@@ -3,6 +3,7 @@
 #include <limits.h>
 #include <stdio.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "common/backend.h"
 #include "common/error.h"
@@ -10,23 +11,22 @@
 
 #define MODULE "libtilewright_cuda.so"
 
-static void *open_beside_this_code(void) {
+/* Beside this code if it is there, or else on the library path. */
+static void *open_module(void) {
     Dl_info self;
-    char path[PATH_MAX];
-    if (!dladdr(&tw_cpu_backend, &self) || self.dli_fname[0] != '/')
-        return NULL;
-    const int folder = (int)(strrchr(self.dli_fname, '/') - self.dli_fname);
-    snprintf(path, sizeof path, "%.*s/" MODULE, folder, self.dli_fname);
-    return dlopen(path, RTLD_NOW | RTLD_LOCAL);
+    char path[PATH_MAX] = "";
+    if (dladdr(&tw_cpu_backend, &self) && self.dli_fname[0] == '/') {
+        const int folder = (int)(strrchr(self.dli_fname, '/') - self.dli_fname);
+        snprintf(path, sizeof path, "%.*s/" MODULE, folder, self.dli_fname);
+    }
+    return dlopen(access(path, F_OK) == 0 ? path : MODULE, RTLD_NOW | RTLD_LOCAL);
 }
 
 /* The module stays loaded. A program with the static library finds it on the library path. */
 tw_status tw_load_cuda_backend(const tw_backend **backend) {
     if (!TW_HAVE_CUDA)
         return TW_FAIL(TW_UNSUPPORTED, "device: this library was built without CUDA");
-    void *module = open_beside_this_code();
-    if (!module)
-        module = dlopen(MODULE, RTLD_NOW | RTLD_LOCAL);
+    void *module = open_module();
     if (!module)
         return TW_FAIL(TW_UNSUPPORTED, "device: cannot load the CUDA backend: %s", dlerror());
     tw_module_entry *entry = (tw_module_entry *)dlsym(module, "tw_cuda_backend_v1");

@@ -32,9 +32,14 @@ static tw_status choose_format(const tw_weights_options *o, tw_format *format) {
             matches++;
         }
     }
+    if (!tw_given(&o->data))
+        return TW_FAIL(TW_INVALID_ARGUMENT, "data: expected a tensor, got none");
+    if (!matches && !tw_given(&o->scales) && tw_dtype_bytes(o->data.dtype) == 1)
+        return TW_FAIL(TW_INVALID_ARGUMENT, "scales: data of %s needs them, got none",
+                       tw_dtype_name(o->data.dtype));
     if (matches != 1)
         return TW_FAIL(TW_INVALID_ARGUMENT, "format: %s has data of %s with %s%s",
-                       matches ? "must be named, since more than one" : "none",
+                       matches ? "must be named, since more than one" : "there is none that",
                        tw_dtype_name(o->data.dtype), tw_given(&o->scales) ? "scales of " : "",
                        tw_given(&o->scales) ? tw_dtype_name(o->scales.dtype) : "no scales");
     return TW_OK;

@@ -1,6 +1,8 @@
 /* The module's entry point: contexts, and running ops on their device. */
 #include "cuda/backend.cuh"
 
+#include <dlfcn.h>
+#include <initializer_list>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -38,16 +40,25 @@ static tw_status find_device(int index, cudaDeviceProp *device) {
     return TW_OK;
 }
 
-/* The ISA "sm_80" makes any GPU take the kernels that Ampere would, so that they can be tested. */
+/* Other GPUs launch differently: sm_80 has no clusters and no early start, and sm_120 has smaller
+ * clusters. Naming one as the ISA makes the same choices here, so that they can be tested. */
 static tw_status choose_architecture(tw_gpu *gpu, const cudaDeviceProp &device, const char *name) {
-    char own[16];
-    gpu->architecture = 10 * device.major + device.minor;
-    snprintf(own, sizeof own, "sm_%d", gpu->architecture);
-    snprintf(gpu->available, sizeof gpu->available, gpu->architecture > 80 ? "%s sm_80" : "%s",
-             own);
-    if (name && strcmp(name, "sm_80") == 0)
-        gpu->architecture = 80;
-    else if (name && strcmp(name, own) != 0)
+    const int native = 10 * device.major + device.minor;
+    bool found = !name;
+    gpu->architecture = native;
+    for (const int other :
+         {native, native >= 90 && native != 120 ? 120 : 0, native > 80 ? 80 : 0}) {
+        if (!other)
+            continue;
+        const size_t used = strlen(gpu->available);
+        snprintf(gpu->available + used, sizeof gpu->available - used, used ? " sm_%d" : "sm_%d",
+                 other);
+        if (name && strcmp(name, gpu->available + used + (used > 0)) == 0) {
+            gpu->architecture = other;
+            found = true;
+        }
+    }
+    if (!found)
         return TW_FAIL(TW_UNSUPPORTED, "isa: expected one of %s, got \"%.64s\"", gpu->available,
                        name);
     snprintf(gpu->isa, sizeof gpu->isa, "sm_%d", gpu->architecture);
@@ -80,7 +91,17 @@ static tw_status describe(const void *self, tw_context_info *info) {
     return tw_gpu_scratch_bytes(gpu, &info->scratch_bytes);
 }
 
-/* Runs an op with the context's device current, and puts the caller's back. */
+/* Whether the process has a context there. Only the driver, which is loaded by now, can say. */
+static bool is_in_use(int device) {
+    static const auto get_state = (int (*)(int, unsigned *, int *))dlsym(
+        dlopen("libcuda.so.1", RTLD_LAZY), "cuDevicePrimaryCtxGetState");
+    unsigned flags;
+    int active;
+    return get_state(device, &flags, &active) != 0 || active;
+}
+
+/* Runs an op with the context's device current, and puts the caller's back. A thread that has named
+ * none seems to be on GPU 0, where going back would take memory for a context that nobody wants. */
 template <typename Problem, tw_status (*op)(const tw_gpu *, const Problem *)>
 static tw_status on_device(void *self, const Problem *problem) {
     const tw_gpu *gpu = (const tw_gpu *)self;
@@ -90,7 +111,8 @@ static tw_status on_device(void *self, const Problem *problem) {
         return op(gpu, problem);
     TW_TRY_CUDA(cudaSetDevice(gpu->index));
     const tw_status status = op(gpu, problem);
-    TW_TRY_CUDA(cudaSetDevice(callers));
+    if (is_in_use(callers))
+        TW_TRY_CUDA(cudaSetDevice(callers));
     return status;
 }
 

@@ -14,7 +14,7 @@ constexpr int MOST_GPUS = 256;
 struct tw_gpu {
     int index;
     int multiprocessors;
-    int architecture; /* 90 for sm_90. Kernels use nothing newer, even if the device has it. */
+    int architecture; /* 90 for sm_90. It decides launches, whatever the device could do. */
     char isa[16], reason[384], available[32];
 };
 

@@ -63,8 +63,8 @@ template <tw_format FORMAT> struct piece {
     uint4 bits;
     uint32_t scales;
 
-    /* The row from a later piece on. Over several skips, the remainders by SHARING must not carry.
-     */
+    /* The row from a later piece on. Scales move by whole blocks, so a second skip is right only if
+     * it is by whole blocks too, or stays within one. */
     static __device__ __forceinline__ tw_weight_row skip(tw_weight_row row, unsigned pieces) {
         return {row.values + pieces * PIECE_BYTES, row.scales + pieces / SHARING * SCALE_BYTES};
     }

@@ -1,7 +1,7 @@
 /* Softmax with each row held in the registers of a team of threads, so that it is read once and
  * written once. A thread's elements come in runs of 16 bytes, the team's runs side by side.
  *
- * plain_kernel is for aligned rows without masks, and is lean enough to reach the memory's rate.
+ * plain_kernel is for dense rows without masks, and is lean enough to reach the memory's rate.
  * general_kernel takes everything else: masks, any strides, and rows too long for the largest team,
  * which it takes in several rounds, all but the last read twice.
  */
@@ -9,17 +9,23 @@
 #include "cuda/softmax_team.cuh"
 
 /* Holds RUNS runs as they came. 16-bit values are exponentiated twice, since the registers that
- * this saves keep twice the bytes in flight. The scale is positive, so it commutes with max. */
-template <typename T, int RUNS>
+ * this saves keep twice the bytes in flight. The scale is positive, so it commutes with max.
+ * In RAGGED rows, the first threads also take one each of the loose elements around the runs. */
+template <typename T, int RUNS, bool RAGGED>
 static __global__ void __launch_bounds__(MOST_THREADS, RUNS == 4 ? 3 : 2)
     plain_kernel(const __grid_constant__ tw_softmax_problem p, team_shape team, int64_t first_row) {
     constexpr int RUN = RUN_BYTES / sizeof(T), LINE_RUNS = 128 / RUN_BYTES;
     const team_member me = join_team(team, first_row);
-    const int lanes = min(team.lanes, WARP), end = me.row < p.rows ? p.columns / RUN : 0;
-    const uint4 *x =
-        (const uint4 *)(p.data[TW_SOFTMAX_X] + me.row * p.axes[0].stride[TW_SOFTMAX_X]);
-    uint4 *out = (uint4 *)(p.data[TW_SOFTMAX_OUT] + me.row * p.axes[0].stride[TW_SOFTMAX_OUT]);
+    const int lanes = min(team.lanes, WARP), columns = me.row < p.rows ? p.columns : 0;
+    const T *row = (const T *)(p.data[TW_SOFTMAX_X] + me.row * p.axes[0].stride[TW_SOFTMAX_X]);
+    T *out_row = (T *)(p.data[TW_SOFTMAX_OUT] + me.row * p.axes[0].stride[TW_SOFTMAX_OUT]);
+    const int head = RAGGED ? min((int)(-(uintptr_t)row % RUN_BYTES / sizeof(T)), columns) : 0;
+    const int end = (columns - head) / RUN,
+              loose_at = me.rank < head ? me.rank : me.rank + end * RUN;
+    const uint4 *x = (const uint4 *)(row + head);
+    uint4 *out = (uint4 *)(out_row + head);
 
+    const float loose = RAGGED && loose_at < columns ? (float)row[loose_at] : -INFINITY;
     uint4 held[RUNS];
 #pragma unroll
     for (int r = 0; r < RUNS; r++) {
@@ -31,12 +37,13 @@ static __global__ void __launch_bounds__(MOST_THREADS, RUNS == 4 ? 3 : 2)
         prefetch_to_l2((const char *)(x + me.rank * LINE_RUNS) +
                        team.rows_ahead * p.axes[0].stride[TW_SOFTMAX_X]);
 
-    float top = -INFINITY, sum = 0;
+    float top = loose;
 #pragma unroll
     for (int r = 0; r < RUNS; r++)
         top = fmaxf(top, words<T>::largest(held[r]));
     top = lanes_max(top, lanes);
     const float base = finite_base(top), slope = p.scale * LOG2_E;
+    float sum = RAGGED ? fast_exp2((loose - base) * slope) : 0;
 #pragma unroll
     for (int r = 0; r < RUNS; r++) {
         const uint4 e = words<T>::map(held[r], [&](float y) {
@@ -53,6 +60,8 @@ static __global__ void __launch_bounds__(MOST_THREADS, RUNS == 4 ? 3 : 2)
         all = exchange(all, team, slope);
     const float row_base = finite_base(all.max), inverse = all.sum == 0 ? 0 : 1 / all.sum;
     const float factor = exp_below(top, all.max, slope) * inverse;
+    if (RAGGED && loose_at < columns)
+        out_row[loose_at] = (T)(fast_exp2((loose - row_base) * slope) * inverse);
 #pragma unroll
     for (int r = 0; r < RUNS; r++) {
         const int at = me.rank + r * me.size;
@@ -220,19 +229,32 @@ static tw_status launch_general(const tw_gpu *gpu, const tw_softmax_problem *p) 
     return launch_teams(general_kernel<T, ACCESS>, team, p);
 }
 
+/* Whether the rows of x and out are dense and equally far from aligned, and long enough that a team
+ * has a thread for each loose element. */
+static bool has_ragged_runs(const tw_softmax_problem *p, int64_t bytes) {
+    const int64_t *strides = p->axes[0].stride;
+    const int64_t apart = (p->data[TW_SOFTMAX_X] - p->data[TW_SOFTMAX_OUT]) |
+                          (strides[TW_SOFTMAX_X] - strides[TW_SOFTMAX_OUT]);
+    return has_runs(p, 1) && apart % RUN_BYTES == 0 && p->columns * bytes > 64 * RUN_BYTES &&
+           p->column_stride[TW_SOFTMAX_X] == bytes && p->column_stride[TW_SOFTMAX_OUT] == bytes;
+}
+
 template <typename T> static tw_status launch_as(const tw_gpu *gpu, const tw_softmax_problem *p) {
     constexpr int RUN = RUN_BYTES / sizeof(T);
-    if (!has_runs(p, RUN))
-        return has_runs(p, 1) ? launch_general<T, BY_ELEMENTS>(gpu, p)
-                              : launch_general<T, BY_BYTES>(gpu, p);
+    const bool aligned = has_runs(p, RUN);
     if (p->mask_dtype == TW_DTYPE_NONE && !p->causal_rows && !p->log && p->scale > 0 &&
-        p->axis_count <= 1) {
-        const int runs = p->columns <= 256 * RUN ? 4 : 8;
+        p->axis_count <= 1 && (aligned || has_ragged_runs(p, sizeof(T)))) {
+        const int runs = aligned && p->columns <= 256 * RUN ? 4 : 8;
         const team_shape team = choose_team(gpu, runs * RUN, p->columns);
+        team_kernel *kernel = !aligned    ? plain_kernel<T, 8, true>
+                              : runs == 4 ? plain_kernel<T, 4, false>
+                                          : plain_kernel<T, 8, false>;
         if (holds_row(team, runs * RUN, p->columns))
-            return launch_teams(runs == 4 ? plain_kernel<T, 4> : plain_kernel<T, 8>, team, p);
+            return launch_teams(kernel, team, p);
     }
-    return launch_general<T, BY_RUNS>(gpu, p);
+    return aligned          ? launch_general<T, BY_RUNS>(gpu, p)
+           : has_runs(p, 1) ? launch_general<T, BY_ELEMENTS>(gpu, p)
+                            : launch_general<T, BY_BYTES>(gpu, p);
 }
 
 tw_status tw_cuda_softmax(const tw_gpu *gpu, const tw_softmax_problem *p) {

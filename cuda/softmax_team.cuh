@@ -100,7 +100,7 @@ static inline tw_status launch_teams(team_kernel *kernel, team_shape team,
                                      const tw_softmax_problem *p) {
     const int block_threads = team.lanes > WARP ? team.lanes : 128;
     const int block_rows = block_threads / team.lanes;
-    if (team.blocks > 8)
+    if (team.blocks > PORTABLE_BLOCKS)
         TW_TRY_CUDA(
             cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
 

@@ -163,7 +163,7 @@ static void test_weights(tw_context *context) {
     failing = allocations;
     CHECK(refused(tw_weights_create(context, &options, &none), TW_OUT_OF_MEMORY, "weights:"));
     options.data.dtype = (tw_dtype)77;
-    CHECK(refused(tw_weights_create(context, &options, &none), TW_INVALID_ARGUMENT, "format:"));
+    CHECK(tw_weights_create(context, &options, &none) == TW_INVALID_ARGUMENT);
     options.format = (tw_format)77;
     CHECK(refused(tw_weights_create(context, &options, &none), TW_INVALID_ARGUMENT, "format:"));
     CHECK(!none);

@@ -30,7 +30,7 @@ def context(isa):
     return tw.Context(isa=isa)
 
 
-@pytest.fixture(params=[*NATIVE, *EMULATED, "cuda", "cuda-sm_80"], scope="session")
+@pytest.fixture(params=[*NATIVE, *EMULATED, "cuda", "cuda-sm_80", "cuda-sm_120"], scope="session")
 def backend(request):
     """Like `context`, for the ops that a GPU has too. Call through `support.on`."""
     if request.param.startswith("cuda"):

@@ -133,3 +133,11 @@ def on(context, op, *args, out, **options):
     for array in out if isinstance(out, tuple) else [out]:
         mirror.fetch(array)
     return out
+
+
+class Exporter:
+    def __init__(self, array):
+        self.array = array
+
+    def __dlpack__(self, **options):
+        return self.array.__dlpack__(**options)

@@ -62,7 +62,7 @@ BAD_VALUES = [
     ("scale:", lambda a: {"scale": 1e300}),
     ("scale:", lambda a: {"scale": 10**400}),
     ("l2norm:", lambda a: {"l2norm": np.ones(3)}),
-    ("cu_seqlens: .* flat", lambda a: {"cu_seqlens": [0, [8]]}),
+    ("cu_seqlens: .* list of integers", lambda a: {"cu_seqlens": [0, [8]]}),
     ("pad_slot:", lambda a: {"pad_slot": 1 << 63}),
     ("pairing: expected 'grouped' or 'tiled'", lambda a: {"pairing": "interleaved"}),
     ("beta_activation:", lambda a: {"beta_activation": ["relu"]}),

@@ -1,5 +1,6 @@
 """tw.moe against float64, on both backends. On a GPU the inputs decide the kernels: float32 or
-ragged rows take the general warps, one token the vectorised warps, and more the tensor cores."""
+ragged rows take the general warps, one token on 8 or 16 bits the vectorised ones, the rest tiles.
+"""
 
 import numpy as np
 import pytest
@@ -85,6 +86,24 @@ def test_every_format_and_dtype(backend, format, dtype, tokens):
 def test_rows_of_a_real_model(backend, format, tokens):
     rng = np.random.default_rng(2)
     check(backend, Bank(rng, format, 2, 2048, 768, fused=True), *inputs(rng, tokens, 2048, 2, 2))
+
+
+@pytest.mark.parametrize("format", ["bf16", "block_fp8", "mxfp4", "nvfp4"])
+def test_many_tiles_for_each_warp(format):
+    """As in a real model: 9000 tiles of several rounds, so that every team finishes whole ones."""
+    backend, rng = gpu_context(), np.random.default_rng(10)
+    bank, shared = Bank(rng, format, 256, 544, 384, fused=True), Bank(rng, "bf16", None, 544, 64)
+    x, ids, weights = inputs(rng, 32, 544, 256, 11)
+    check(backend, bank, x, ids, weights, shared=shared, shared_gate=x[0] / bfloat16(32))
+
+
+@pytest.mark.parametrize(("tokens", "top_k"), [(1, 8), (1, 10), (2, 10), (2, 16)])
+@pytest.mark.parametrize("format", ["bf16", "mxfp8"])
+def test_few_tokens_with_many_experts_each(backend, format, tokens, top_k):
+    rng = np.random.default_rng(11)
+    bank, shared = Bank(rng, format, 256, 96, 64), Bank(rng, "nvfp4", None, 96, 96)
+    x, ids, weights = inputs(rng, tokens, 96, 256, top_k)
+    check(backend, bank, x, ids, weights, shared=shared, shared_gate=x[0] / bfloat16(16))
 
 
 @pytest.mark.parametrize("tokens", [0, 2, 8, 9, 31, 32, 33, 65, 200])

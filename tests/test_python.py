@@ -14,7 +14,7 @@ from ml_dtypes import bfloat16
 import tilewright as tw
 
 from .gdn_support import call, inputs
-from .support import run, run_python, same_bits
+from .support import Exporter, run, run_python, same_bits
 
 
 @pytest.fixture
@@ -32,14 +32,6 @@ def as_torch(array):
     if array.dtype == bfloat16:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
-
-
-class Exporter:
-    def __init__(self, array):
-        self.array = array
-
-    def __dlpack__(self, **options):
-        return self.array.__dlpack__(**options)
 
 
 class OldExporter(Exporter):

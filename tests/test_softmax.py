@@ -176,3 +176,15 @@ def test_dense_masks_of_every_dtype(backend, dtype, mask_dtype, columns):
     mask = logits(2, columns, seed=1)
     mask = mask > 0 if mask_dtype is bool else mask.astype(mask_dtype)
     check(backend, logits(1, 2, columns, dtype=dtype), mask=mask, causal=True, scale=0.5)
+
+
+@pytest.mark.parametrize("columns", [257, 513, 519, 2050, 70001])
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_rows_at_every_alignment(backend, dtype, columns):
+    """The largest element takes each of the places around the aligned part of a row."""
+    x, out = (logits(17, columns + 1 + columns % 2, dtype=dtype)[:, :columns] for _ in range(2))
+    x[np.arange(16), np.arange(-8, 8)] = 30
+    x[16] = -np.inf
+    around = out.base[:, columns:].copy()
+    check(backend, x, out)
+    assert same_bits(out.base[:, columns:], around)

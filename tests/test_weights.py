@@ -10,7 +10,7 @@ from ml_dtypes import bfloat16
 
 import tilewright as tw
 
-from .support import same_bits
+from .support import Exporter, same_bits
 from .weights_support import E4M3, E8M0, FORMATS, random_weights
 
 RNG = np.random.default_rng(0)
@@ -53,7 +53,8 @@ def test_bytes_and_torch_stand_for_small_floats(format):
             getattr(torch, name)
         )
 
-    assert same_bits(apply(stored.placed(as_torch).weights()), apply(stored.weights()))
+    for convert in as_torch, lambda a: Exporter(as_torch(a)):
+        assert same_bits(apply(stored.placed(convert).weights()), apply(stored.weights()))
 
 
 def test_one_tensor_scale_for_all_experts():
@@ -87,7 +88,9 @@ FP8, BYTES = zeros(4, 64, dtype=E4M3), zeros(4, 32, dtype=np.uint8)
     ("data", "options", "message"),
     [
         (zeros(4, 4), {"format": "int3"}, "format: expected .*'nvfp4', got 'int3'"),
-        (FP8, {}, "format: none has data of float8_e4m3fn with no scales"),
+        (FP8, {}, "scales: data of float8_e4m3fn needs them"),
+        (None, {}, "data: expected a tensor"),
+        (zeros(4, 4, dtype=np.int32), {}, "format: there is none that has data of int32 with no"),
         (BYTES, {"scales": zeros(4, 2, dtype=E8M0)}, "format: must be named"),
         (zeros(4, 4), {"format": "bf16"}, "data: expected dtype bfloat16, got float32"),
         (zeros(4), {}, r"data: expected shape \[N, K\] or \[E, N, K\]"),

@@ -76,7 +76,7 @@ static __device__ __forceinline__ unsigned find_groups(const moe_pass &p, int ex
     __syncthreads();
 
     const uint32_t tokens = expert >= 0 ? g.tokens_of[expert] : 0;
-    const int rank = __popc(tokens & ((1u << token) - 1));
+    const int rank = __popc(tokens & ((1u << token % PASS_TOKENS) - 1));
     const int own_groups = rank == 0 ? groups_for(__popc(tokens)) : 0;
     const int through_own = lanes_running_sum(own_groups);
     if (lane == WARP - 1)

@@ -9,7 +9,7 @@
 constexpr int WARPS = 24; /* The most that leave a 4-bit step its 80 registers. */
 static_assert(WARPS * WARP >= PLACES && GROUP_TOKENS == LINES && TILE_ROWS == SLOTS);
 
-/* For a 4-bit down they are stored in the order of its octets. */
+/* A place's row of activations. If down is_interleaved, gate_up writes the row in that order. */
 template <typename X>
 static __device__ __forceinline__ X *activations_at(const moe_pass &p, int bank, unsigned place) {
     return activations_of<X>(p, bank, place / SLOTS * p.banks[bank].top_k + place % SLOTS);

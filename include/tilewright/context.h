@@ -19,7 +19,7 @@ typedef struct tw_context_options {
     tw_device device;
     /* "amx", "avx512bf16", "avx512", "avx2" or "portable"; TW_UNSUPPORTED if it cannot run here.
      * NULL: the best that can, and no better than the environment's TILEWRIGHT_ISA.
-     * On a GPU: its own, such as "sm_90", or "sm_80" for the kernels that Ampere takes. */
+     * On a GPU: its own, such as "sm_90", or "sm_80" or "sm_120" to launch as those do. */
     const char *isa;
     /* 0: the physical cores in the affinity mask, capped by the cgroup's CPU quota and by
      * OMP_NUM_THREADS. With 1, ops run on the calling thread and OpenMP is not entered. */

@@ -24,7 +24,7 @@ typedef struct tw_moe_route_args {
     tw_tensor logits;  /* [T, E], float32, float16 or bfloat16 */
     tw_tensor ids;     /* [T, top_k], int32 or int64; written */
     tw_tensor weights; /* [T, top_k], float32, float16 or bfloat16; written */
-    tw_tensor bias;    /* Optional, with sigmoid: [E]. It ranks, but is not part of the weights. */
+    tw_tensor bias;    /* Optional, with sigmoid: [E], finite. It ranks, but does not weight. */
 
     tw_scoring scoring;
     /* Optional, with sigmoid: the experts form `groups` equal runs, each ranked by the sum of its

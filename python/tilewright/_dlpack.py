@@ -14,7 +14,8 @@ _KINDS = {
     4: "bfloat",
     5: "complex",
 }
-_WHOLE_NAMES = {6: "bool", 10: "float8_e4m3fn", 14: "float8_e8m0fnu"}
+_FLOAT4 = 17
+_WHOLE_NAMES = {6: "bool", 10: "float8_e4m3fn", 14: "float8_e8m0fnu", _FLOAT4: "float4_e2m1fn_x2"}
 _READ_ONLY_OR_COPIED = 0b11
 
 
@@ -95,7 +96,7 @@ def borrow(name: str, array: Any) -> View:
         raise ValueError(f"{name}: expected the CPU or CUDA, got device {tensor.device_type}")
     gpu = tensor.device_id if tensor.device_type == _CUDA else None
 
-    code = tensor.kind if tensor.lanes == 1 else -1
+    code = tensor.kind if tensor.lanes == (2 if tensor.kind == _FLOAT4 else 1) else -1
     shape = tuple(tensor.shape[: tensor.ndim])
     if tensor.strides:
         strides = tuple(tensor.strides[: tensor.ndim])

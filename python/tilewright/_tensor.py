@@ -119,7 +119,7 @@ def indices(name: str, values: Array) -> Array:
         try:
             return np.array(values, dtype=None if values else np.int64)
         except ValueError as cause:
-            raise ValueError(f"{name}: expected a flat list of integers") from cause
+            raise ValueError(f"{name}: expected a list of integers, or of equal lists") from cause
     return values
 
 

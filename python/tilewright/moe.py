@@ -50,7 +50,7 @@ def moe_route(
         logits: [T, E], float32, float16 or bfloat16.
         renormalize: Divide each token's weights by their sum.
         scoring: The weights are the softmax over all experts, or each one's sigmoid.
-        bias: [E], with sigmoid. It is added for the ranking, but not to the weights.
+        bias: [E], finite, with sigmoid. It is added for the ranking, but not to the weights.
         groups, top_groups: With sigmoid, the experts form `groups` equal runs, each ranked by the
             sum of its two best, and only those of the best `top_groups` can be chosen.
         scale: Multiplies the weights last.
