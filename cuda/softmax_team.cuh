@@ -10,7 +10,7 @@
 enum { MOST_THREADS = 512, MOST_BLOCKS = 16, PORTABLE_BLOCKS = 8, RUN_BYTES = 16 };
 
 struct team_shape {
-    int lanes;      /* Of a row in one block. Under WARP + 1, a block has several rows. */
+    int lanes;      /* Of a row in one block: whole warps, or a power of two in a block of rows. */
     int blocks;     /* In the cluster. */
     int rows_ahead; /* The row that a team prefetches, counted from its own; 0 for none. */
 };
@@ -40,7 +40,7 @@ static __device__ __forceinline__ moments exchange(moments own, team_shape team,
                                                    float slope = LOG2_E) {
     __shared__ moments posted[MOST_BLOCKS * MOST_THREADS / WARP];
     const int warps = team.lanes / WARP, lane = threadIdx.x % WARP;
-    moments *place = &posted[(blockIdx.x & (team.blocks - 1)) * warps + threadIdx.x / WARP];
+    moments *place = &posted[blockIdx.x % team.blocks * warps + threadIdx.x / WARP];
     if (team.blocks > 1) {
         cluster_wait(); /* Until all the blocks have started. */
         if (lane < team.blocks)
@@ -68,9 +68,13 @@ struct team_member {
 static __device__ __forceinline__ team_member join_team(team_shape team, int64_t first_row) {
     if (team.blocks > 1)
         cluster_arrive();
-    const int size = team.lanes * team.blocks;
+    if (team.lanes > WARP)
+        return {first_row + blockIdx.x / team.blocks,
+                (int)(blockIdx.x % team.blocks * team.lanes + threadIdx.x),
+                team.lanes * team.blocks};
     const int64_t thread = (int64_t)blockIdx.x * blockDim.x + threadIdx.x;
-    return {first_row + (thread >> (__ffs(size) - 1)), (int)(thread & (size - 1)), size};
+    return {first_row + (thread >> (__ffs(team.lanes) - 1)), (int)(thread & (team.lanes - 1)),
+            team.lanes};
 }
 
 static inline bool holds_row(team_shape team, int items, int columns) {
@@ -83,11 +87,13 @@ static inline team_shape choose_team(const tw_gpu *gpu, int items, int columns) 
     const int most_blocks = gpu->architecture < 90    ? 1
                             : gpu->architecture < 120 ? MOST_BLOCKS
                                                       : PORTABLE_BLOCKS;
-    team_shape team = {FEWEST_LANES, 1};
-    while (!holds_row(team, items, columns) && team.lanes < MOST_THREADS)
+    const int threads = (int)tw_ceil_div(columns, items);
+    team_shape team = {FEWEST_LANES, (int)tw_min(tw_ceil_div(threads, MOST_THREADS), most_blocks)};
+    while (team.lanes < tw_min(threads, WARP))
         team.lanes *= 2;
-    while (!holds_row(team, items, columns) && team.blocks < most_blocks)
-        team.blocks *= 2;
+    if (threads > WARP)
+        team.lanes =
+            (int)tw_min(tw_round_up(tw_ceil_div(threads, team.blocks), WARP), MOST_THREADS);
     /* A cluster waits long for its slowest block, so it keeps memory busy for one that starts
      * later. */
     team.rows_ahead = team.blocks > 1 ? gpu->multiprocessors / team.blocks : 0;
