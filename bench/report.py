@@ -20,7 +20,7 @@ def cells(result: Result, peers: list[str]) -> list[str]:
     for peer in peers:
         if peer in result.seconds:
             low, middle, high = result.speedup(peer)
-            row += [f"{result.median(peer) * 1e3:.4g}", f"{middle:.1f}x ({low:.1f}-{high:.1f})"]
+            row += [f"{result.median(peer) * 1e3:.4g}", f"{middle:.2f}x ({low:.2f}-{high:.2f})"]
         else:
             row += ["", ""]
     return row

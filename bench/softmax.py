@@ -30,16 +30,17 @@ def _contender(
     return Contender(name, run if x.is_cpu else in_graph(run), error, len(pairs))
 
 
-def _measure(case: str, x: Any, context: tw.Context, settings: Settings) -> Result:
+def _measure(case: str, x: Any, context: tw.Context, settings: Settings, **options: Any) -> Result:
     import torch
 
     out = torch.empty_like(x)
     steps: dict[str, Callable[[Any, Any], Any]] = {
-        OURS: lambda source, to: tw.softmax(source, out=to, context=context)
+        OURS: lambda source, to: tw.softmax(source, out=to, context=context, **options)
     }
-    if "torch" in settings.peers:
+    if "torch" in settings.peers and not options:
         steps["torch"] = lambda source, to: torch.softmax(source, -1, out=to)
-    expected = reference.softmax(x[0, -2:].float().cpu().numpy())
+    on_host = {k: v.cpu().numpy() if torch.is_tensor(v) else v for k, v in options.items()}
+    expected = reference.softmax(x[0, -2:].float().cpu().numpy(), **on_host)
     contenders = []
     for name, step in steps.items():
         step(x[0], out[0].zero_())
@@ -63,17 +64,21 @@ def results(settings: Settings) -> Iterator[Result]:
             torch.randn(1 << 20).mul(3).to(device, dtype).repeat((4 if gpu else 1) * elements >> 20)
         )
         shapes = [(4 if gpu else 1, elements // n // 8 * 8, n) for n in COLUMNS]
-        for shape in [*shapes, (elements // VOCABULARY, 1, VOCABULARY)]:
-            case = f"{name} {shape[1]} x {shape[2]}"
+        mask = torch.rand(4096, device=device) > 0.3
+        cases: list[tuple[tuple[int, int, int], dict[str, Any]]] = [(s, {}) for s in shapes]
+        cases += [((elements // VOCABULARY, 1, VOCABULARY), {})]
+        cases += [(shapes[COLUMNS.index(4096)], extra) for extra in ({"mask": mask}, {"log": True})]
+        for shape, options in cases:
+            case = " ".join([f"{name} {shape[1]} x {shape[2]}", *options])
             if not settings.wants(case):
                 continue
             x = data[: shape[0] * shape[1] * shape[2]].view(shape)
             if gpu:
-                yield _measure(case, x, tw.Context(device), settings)
+                yield _measure(case, x, tw.Context(device), settings, **options)
                 continue
             for threads, isa in itertools.product(settings.threads, settings.isas):
                 torch.set_num_threads(threads)
-                yield _measure(case, x, tw.Context(threads=threads, isa=isa), settings)
+                yield _measure(case, x, tw.Context(threads=threads, isa=isa), settings, **options)
 
 
 def figures(settings: Settings) -> Iterator[tuple[str, float]]:
