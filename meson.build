@@ -54,11 +54,15 @@ configure_file(output: 'config.h', configuration: config)
 
 includes = include_directories('.', 'include')
 sources = files(
+  'common/batch.c',
   'common/context.c',
+  'common/conv.c',
   'common/cuda_module.c',
   'common/error.c',
   'common/gdn.c',
+  'common/gdn_layer.c',
   'common/moe.c',
+  'common/norm.c',
   'common/route.c',
   'common/softmax.c',
   'common/tensor.c',

@@ -12,11 +12,11 @@ from typing import Any
 
 import tilewright as tw
 
-from . import gdn_prefill, moe, report, softmax
+from . import gdn_layer, gdn_prefill, moe, report, softmax
 from .harness import Result, Settings, progress, reuse_heap
 
 # Each module has PEERS, DEVICES, results(settings) and figures(settings).
-OPS = {"gdn_prefill": gdn_prefill, "softmax": softmax, "moe": moe}
+OPS = {"gdn_prefill": gdn_prefill, "gdn_layer": gdn_layer, "softmax": softmax, "moe": moe}
 PEER_PACKAGES = {
     "sglang": ["torch"],
     "onnxruntime": ["onnxruntime", "onnx"],

@@ -16,7 +16,9 @@ typedef struct tw_backend {
     tw_status (*describe)(const void *self, tw_context_info *info);
 
     /* NULL for an op that the backend lacks. */
-    tw_status (*gdn_prefill)(void *self, const tw_gdn_problem *problem);
+    tw_status (*gdn)(void *self, const tw_gdn_problem *problem);
+    tw_status (*causal_conv1d)(void *self, const tw_conv_problem *problem);
+    tw_status (*gated_rmsnorm)(void *self, const tw_norm_problem *problem);
     tw_status (*softmax)(void *self, const tw_softmax_problem *problem);
     tw_status (*moe_route)(void *self, const tw_route_problem *problem);
     tw_status (*moe)(void *self, const tw_moe_problem *problem);

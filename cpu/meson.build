@@ -2,9 +2,12 @@ sources += files(
   'backend.c',
   'cgroup.c',
   'isa.c',
-  'ops/gdn_prefill.c',
+  'ops/conv.c',
+  'ops/gdn.c',
+  'ops/gdn_finish.c',
   'ops/handoff.c',
   'ops/moe.c',
+  'ops/norm.c',
   'ops/route.c',
   'ops/sequences.c',
   'ops/softmax.c',
@@ -14,7 +17,11 @@ sources += files(
 )
 kernel_sources = files(
   'kernels/block.c',
+  'kernels/conv.c',
+  'kernels/gdn_decode.c',
   'kernels/gdn_prefill.c',
+  'kernels/gdn_step.c',
+  'kernels/norm.c',
   'kernels/softmax.c',
   'kernels/table.c',
 )

@@ -50,17 +50,23 @@ void tw_choose_thread_count(tw_team *team, const char *root) {
     cap_threads(team, tw_cgroup_cpu_quota(root), "the cgroup's CPU quota");
     cap_threads(team, requested ? strtol(requested, NULL, 10) : 0, "OMP_NUM_THREADS");
     cap_threads(team, TW_MAX_THREADS, "TW_MAX_THREADS");
-    cap_threads(team, !TW_HAVE_OPENMP, "built without OpenMP");
+    cap_threads(team, !TW_HAVE_OPENMP && !team->executor, "built without OpenMP");
 }
 
 tw_status tw_team_init(tw_team *team, const tw_context_options *options) {
-    *team = (tw_team){
-        .threads = options->threads, .reason = "asked for", .pinned = options->pin_threads};
+    *team = (tw_team){.threads = options->threads,
+                      .reason = "asked for",
+                      .pinned = options->pin_threads,
+                      .executor = options->executor,
+                      .executor_data = options->executor_data};
+    if (options->executor && options->pin_threads)
+        return TW_FAIL(TW_INVALID_ARGUMENT,
+                       "pin_threads: an executor's threads are its own to pin");
     if (options->threads < 0 || options->threads > TW_MAX_THREADS)
         return TW_FAIL(options->threads < 0 ? TW_INVALID_ARGUMENT : TW_UNSUPPORTED,
                        "threads: expected 1 to %d, or 0 for the default, got %d", TW_MAX_THREADS,
                        options->threads);
-    if (options->threads > 1 && !TW_HAVE_OPENMP)
+    if (options->threads > 1 && !TW_HAVE_OPENMP && !options->executor)
         return TW_FAIL(TW_UNSUPPORTED, "threads: this library was built without OpenMP");
     if (options->pin_threads && !TW_HAVE_HWLOC)
         return TW_FAIL(TW_UNSUPPORTED, "pin_threads: this library was built without hwloc");
@@ -110,9 +116,26 @@ static void run_as(const tw_team *team, int thread, tw_worker *worker, void *sha
         sched_setaffinity(0, sizeof callers_mask, callers_mask.sets);
 }
 
+typedef struct executor_job {
+    const tw_team *team;
+    tw_worker *worker;
+    void *shared;
+} executor_job;
+
+static void run_for_executor(void *job, int32_t thread) {
+    const executor_job *own = job;
+    run_as(own->team, thread, own->worker, own->shared);
+}
+
 void tw_team_run(const tw_team *team, int64_t jobs, tw_worker *worker, void *shared) {
     if (team->threads == 1 || jobs == 1) {
         run_as(team, 0, worker, shared);
+        return;
+    }
+    if (team->executor) {
+        executor_job job = {team, worker, shared};
+        team->executor(team->executor_data, run_for_executor, &job,
+                       (int32_t)(jobs < team->threads ? jobs : team->threads));
         return;
     }
 #if TW_HAVE_OPENMP

@@ -10,6 +10,8 @@ typedef struct tw_team {
     int threads;
     const char *reason; /* For that many. */
     bool pinned;
+    tw_executor *executor; /* NULL for OpenMP. */
+    void *executor_data;
 } tw_team;
 
 /* Call tw_team_free even if this fails. */

@@ -68,9 +68,11 @@ static tw_status choose_architecture(tw_gpu *gpu, const cudaDeviceProp &device, 
 }
 
 static tw_status create(const tw_context_options *options, void **self) {
-    if (options->threads || options->pin_threads)
+    if (options->threads || options->pin_threads || options->executor)
         return TW_FAIL(TW_INVALID_ARGUMENT, "%s: is for CPU contexts only",
-                       options->threads ? "threads" : "pin_threads");
+                       options->threads    ? "threads"
+                       : options->executor ? "executor"
+                                           : "pin_threads");
     cudaDeviceProp device;
     TW_TRY(find_device(options->device.index, &device));
     tw_gpu gpu = {options->device.index, device.multiProcessorCount};

@@ -47,7 +47,7 @@ static void make_inputs(void) {
 
 int main(void) {
     make_inputs();
-    const tw_gdn_prefill_args args = {
+    const tw_gdn_args args = {
         .size = sizeof args,
         .q = tw_dense_tensor(q, TW_BFLOAT16, 3, (int64_t[]){T, HK, DIM}),
         .k = tw_dense_tensor(k, TW_BFLOAT16, 3, (int64_t[]){T, HK, DIM}),

@@ -29,12 +29,12 @@ void *__wrap_aligned_alloc(size_t alignment, size_t bytes) {
 static float one = 1, half = 0.5f, zero = 0, state, out;
 
 /* One token of one number: S = 2 + 0.5 (1 - 2) = 1.5, and that is also the output. */
-static tw_gdn_prefill_args valid_args(void) {
+static tw_gdn_args valid_args(void) {
     const int64_t ones[] = {1, 1, 1, 1};
     state = 2;
     out = -1;
-    return (tw_gdn_prefill_args){
-        .size = sizeof(tw_gdn_prefill_args),
+    return (tw_gdn_args){
+        .size = sizeof(tw_gdn_args),
         .q = tw_dense_tensor(&one, TW_FLOAT32, 3, ones),
         .k = tw_dense_tensor(&one, TW_FLOAT32, 3, ones),
         .v = tw_dense_tensor(&one, TW_FLOAT32, 3, ones),
@@ -56,7 +56,7 @@ static bool refused(tw_status status, tw_status expected, const char *name) {
 
 #define CHECK_INVALID(change, name)                                                                \
     do {                                                                                           \
-        tw_gdn_prefill_args args = valid_args();                                                   \
+        tw_gdn_args args = valid_args();                                                           \
         change;                                                                                    \
         CHECK(refused(tw_gdn_prefill(context, &args), TW_INVALID_ARGUMENT, name));                 \
     } while (0)
@@ -70,15 +70,15 @@ static void test_bad_fields(tw_context *context) {
     CHECK_INVALID(args.q.rank = 1000, "q:");
     CHECK_INVALID(args.q.shape[0] = -1, "q:");
     CHECK_INVALID(args.beta.device.type = TW_DEVICE_CUDA, "beta:");
-    CHECK_INVALID(args.slots.data = &zero, "slots:");
+    CHECK_INVALID(args.batch.slots.data = &zero, "slots:");
     CHECK_INVALID((args.state.shape[0] = 3, args.state.strides[0] = INT64_MAX), "state:");
     CHECK_INVALID((args.state.shape[0] = 2, args.state.strides[0] = INT64_MIN), "state:");
     CHECK_INVALID(args.scale = NAN, "scale:");
     CHECK_INVALID(args.pairing = (tw_head_pairing)(TW_PAIRING_TILED + state), "pairing:");
     CHECK_INVALID(args.beta_activation = (tw_beta_activation)-state, "beta_activation:");
-    CHECK_INVALID(args.pad_slot = 3, "pad_slot:");
+    CHECK_INVALID(args.batch.pad_slot = 3, "pad_slot:");
 
-    const tw_gdn_prefill_args args = valid_args();
+    const tw_gdn_args args = valid_args();
     CHECK(refused(tw_gdn_prefill(NULL, &args), TW_INVALID_ARGUMENT, "context:"));
     CHECK(refused(tw_gdn_prefill(context, NULL), TW_INVALID_ARGUMENT, "args:"));
     CHECK(refused(tw_context_create(NULL, NULL), TW_INVALID_ARGUMENT, "context:"));
@@ -88,7 +88,7 @@ static void test_bad_fields(tw_context *context) {
 
 static void test_caller_with_newer_headers(tw_context *context) {
     struct {
-        tw_gdn_prefill_args args;
+        tw_gdn_args args;
         int64_t future;
     } newer;
     memset(&newer, 0, sizeof newer);
@@ -110,7 +110,7 @@ static void test_caller_with_newer_headers(tw_context *context) {
 static void test_no_allocation_after_warm_up(tw_context *context) {
     const int before = allocations;
     for (int call = 0; call < 3; call++) {
-        const tw_gdn_prefill_args args = valid_args();
+        const tw_gdn_args args = valid_args();
         CHECK(computed(tw_gdn_prefill(context, &args)));
     }
     CHECK(before > 0 && allocations == before);
@@ -118,7 +118,7 @@ static void test_no_allocation_after_warm_up(tw_context *context) {
 
 static void test_each_allocation_failing(void) {
     for (failing = 0;; failing++) {
-        const tw_gdn_prefill_args args = valid_args();
+        const tw_gdn_args args = valid_args();
         tw_context *context;
         allocations = 0;
         tw_status status = tw_context_create(NULL, &context);

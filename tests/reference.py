@@ -1,5 +1,7 @@
 """The ops by their definitions, in float64. Nothing here uses the library."""
 
+import itertools
+
 import ml_dtypes
 import numpy as np
 
@@ -115,7 +117,7 @@ def round_to_mxfp8(x):
 def expert(x, gate, up, down, rounding=wide):
     """`rounding` is applied to the input of each product."""
     before = rounding(x) @ gate.T
-    return rounding(before * sigmoid(before) * (rounding(x) @ up.T)) @ down.T
+    return rounding(silu(before) * (rounding(x) @ up.T)) @ down.T
 
 
 def moe(x, experts, ids, weights, *, shared=None, shared_gate=None, rounding=wide):
@@ -129,3 +131,69 @@ def moe(x, experts, ids, weights, *, shared=None, shared_gate=None, rounding=wid
         share = 1 if shared_gate is None else sigmoid(wide(x) @ wide(shared_gate).reshape(-1, 1))
         out += share * expert(x, *shared)
     return out
+
+
+def silu(x):
+    return x * sigmoid(x)
+
+
+def causal_conv1d(x, weight, window, *, bias=None, activation="silu"):
+    """One sequence, after `window` [C, L]. Returns the output and the new window."""
+    inputs, length, width = (
+        np.concatenate([wide(window).T, wide(x)]),
+        window.shape[1],
+        weight.shape[1],
+    )
+    first = length - (width - 1)
+    out = sum(inputs[first + j :][: len(x)] * wide(weight[:, j]) for j in range(width))
+    out = out + (0 if bias is None else wide(bias))
+    return silu(out) if activation else out, inputs[len(inputs) - length :].T
+
+
+def gated_rmsnorm(x, gate, weight, *, eps=1e-6, activation="silu"):
+    x, opening = wide(x), {"silu": silu, "sigmoid": sigmoid}[activation]
+    return wide(weight) * x / np.sqrt((x * x).mean(-1, keepdims=True) + eps) * opening(wide(gate))
+
+
+def gdn_layer(
+    qkv, z, b, a, window, state, *, conv_weight, a_log, norm_weight, dt_bias=None, conv_bias=None,
+    eps=1e-6, activation="silu", negative_eigenvalues=False, **options,
+):  # fmt: skip
+    """One sequence. Returns the output, the new window and the new state."""
+    mixed, window = causal_conv1d(qkv, conv_weight, window, bias=conv_bias)
+    heads, value_dim, key_dim = state.shape
+    keys, tokens = (qkv.shape[1] - heads * value_dim) // 2, len(qkv)
+    q, k = (mixed[:, i * keys : (i + 1) * keys].reshape(tokens, -1, key_dim) for i in range(2))
+    out, (state,) = gdn_prefill(
+        *(q, k, mixed[:, 2 * keys :].reshape(tokens, heads, -1), a, b, state[None]),
+        l2norm=True, a_log=a_log, dt_bias=dt_bias, **options,
+        beta_activation="double_sigmoid" if negative_eigenvalues else "sigmoid",
+    )  # fmt: skip
+    out = gated_rmsnorm(out, z.reshape(out.shape), norm_weight, eps=eps, activation=activation)
+    return out.reshape(tokens, -1), window, state
+
+
+def batched(
+    advance, tokens, pools, *, cu_seqlens, slots, has_state=None, initial_slots=None, accepted=None,
+    checkpoints=None, pad_slot=-1,
+):  # fmt: skip
+    """Runs advance(rows, *states) -> (out, *states) over a batch, from checkpoint to checkpoint.
+    Returns the outputs by row, where there are any, and the new pools."""
+    outputs, new = {}, [wide(pool) for pool in pools]
+    marks = np.full(tokens, -1) if checkpoints is None else np.asarray(checkpoints)
+    for i, (start, end) in enumerate(itertools.pairwise(cu_seqlens)):
+        if start == end or slots[i] == pad_slot:
+            continue
+        source = slots[i] if initial_slots is None else initial_slots[i]
+        source = source if accepted is None else source[accepted[i] - 1]
+        fresh = has_state is not None and not has_state[i]
+        states = [np.zeros(pool.shape[1:]) if fresh else wide(pool[source]) for pool in pools]
+        stops = [(t + 1, marks[t]) for t in range(start, end) if marks[t] not in (-1, pad_slot)]
+        for stop, slot in [*stops, (end, slots[i])]:
+            if stop > start:
+                out, *states = advance(slice(start, stop), *states)
+                outputs |= zip(range(start, stop), out, strict=True)
+            for pool, state in zip(new, states, strict=True):
+                pool[slot] = state
+            start = stop
+    return outputs, new

@@ -51,8 +51,8 @@ BAD_VALUES = [
     ("cu_seqlens: expected dtype int32 or int64", lambda a: {"cu_seqlens": zeros(3)}),
     ("slots: .* got 4 at index 1", lambda a: {"slots": [0, 4]}),
     ("slots: .* got -2 at index 0", lambda a: {"slots": [-2, 1]}),
-    ("slots: .* padding slot 0, got -1", lambda a: {"slots": [1, -1], "pad_slot": 0}),
-    ("slots: .* got 2 at indices 0 and 1", lambda a: {"slots": [2, 2]}),
+    ("slots: .* got -1 .* padding slot is 0", lambda a: {"slots": [1, -1], "pad_slot": 0}),
+    ("slots: .* got 2 in sequences 0 and 1", lambda a: {"slots": [2, 2]}),
     ("slots: expected shape", lambda a: {"slots": [0]}),
     ("has_state: expected shape", lambda a: {"has_state": [True]}),
     ("a_log: expected shape", lambda a: {"a_log": zeros(2)}),
@@ -95,7 +95,7 @@ def test_refused_by_name_with_nothing_written(kind, message, change):
 def test_a_repeated_slot_is_found_among_many():
     slots = np.random.default_rng(0).permutation(1000)
     slots[17] = slots[801]
-    with pytest.raises(ValueError, match=r"^slots: .* at indices (17 and 801|801 and 17)"):
+    with pytest.raises(ValueError, match=r"^slots: .* in sequences (17 and 801|801 and 17)"):
         tw.gdn_prefill(
             **inputs(1000, (1, 1), (1, 1), pool=1000), cu_seqlens=np.arange(1001), slots=slots
         )

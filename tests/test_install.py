@@ -11,7 +11,7 @@ from .support import ROOT, run
 
 pytestmark = pytest.mark.toolchain
 CLEAN = {"TILEWRIGHT_LIBRARY": None, "PYTHONPATH": None}
-ONE_GPU = ["--config-settings=setup-args=-Dgpus=80"]
+ONE_GPU, NO_GPU = ([f"--config-settings=setup-args=-D{x}"] for x in ("gpus=80", "cuda=disabled"))
 
 SMALLEST_CALL = """
 import numpy as np, tilewright as tw
@@ -43,6 +43,7 @@ def python(tmp_path_factory):
 
 @pytest.mark.parametrize("way", ["folder", "wheel", "git"])
 def test_pip_install(python, source, tmp_path, way):
+    """CUDA takes long to compile, so only the wheel has it."""
     pip, target = (python, "-m", "pip"), source
     if way == "wheel":
         run(*pip, "wheel", *ONE_GPU, "--no-deps", "--wheel-dir", tmp_path, source, **CLEAN)
@@ -56,7 +57,7 @@ def test_pip_install(python, source, tmp_path, way):
         target = f"git+file://{repository}"
 
     run(*pip, "uninstall", "--yes", "tilewright", **CLEAN)
-    run(*pip, "install", *ONE_GPU, target, cwd=tmp_path, **CLEAN)
+    run(*pip, "install", *NO_GPU, target, cwd=tmp_path, **CLEAN)
     location, result = run(python, "-c", SMALLEST_CALL, cwd=tmp_path, **CLEAN).split()
     assert location.startswith(str(python.parent.parent)) and result == "1.5"
     info = run(python, "-m", "tilewright", "info", cwd=tmp_path, **CLEAN)
@@ -117,6 +118,15 @@ def test_c_example(installed, tmp_path, linkage):
     text = run(tmp_path / "prefill", LD_LIBRARY_PATH=lib if linkage == "shared" else None)
     printed = np.array(text.splitlines()[1:], float)
     assert reference.relative_error(printed, example_output()) < 1e-2
+
+
+def test_the_serving_example(installed, tmp_path):
+    """It checks itself, on threads of its own."""
+    prefix = installed[1]
+    flags = ["-std=c11", "-Wall", "-Wextra", "-pedantic", "-Werror", f"-I{prefix}/include"]
+    libraries = [f"-L{prefix}/lib", "-ltilewright", "-pthread"]
+    run("cc", *flags, ROOT / "examples" / "serve.c", *libraries, "-o", tmp_path / "serve")
+    assert "12 requests" in run(tmp_path / "serve", LD_LIBRARY_PATH=prefix / "lib")
 
 
 def test_headers_work_from_cpp(installed, tmp_path):

@@ -23,6 +23,10 @@ static inline tw_block tw_dense_block(void *data, tw_dtype dtype, int ld, int ro
     return (tw_block){data, dtype, ld * bytes, bytes, rows, columns};
 }
 
+static inline tw_block tw_matrix_block(const tw_matrix *m, int rows, int columns) {
+    return (tw_block){m->data, m->dtype, m->row_stride, m->column_stride, rows, columns};
+}
+
 static inline bool tw_block_has_dense_rows(const tw_block *block) {
     return block->column_stride == tw_dtype_bytes(block->dtype);
 }

@@ -42,6 +42,13 @@ TW_INLINE vec vec_sigmoid(vec x) {
     return 1.f / (1.f + vec_exp(-x));
 }
 
+/* In half the time, and within 1e-7 |x| more of the true value's size. */
+TW_INLINE vec vec_quick_sigmoid(vec x) {
+    const vec e = vec_exp2_of_nonpositive((vec)((uvec)(x * 1.44269504f) | 0x80000000));
+    const vec larger = vec_reciprocal(1.f + e);
+    return vec_select(x < 0.f, e * larger, larger);
+}
+
 /* exp(a) softplus(x), without the infinity times zero of a large a and a very negative x.
  * With e = exp(-|x|) and h = log1p(e) / e, softplus(x) is e h for x < 0 and x + e h otherwise, so
  * a negative x joins a in the exponent. log1p(e) = 2 atanh(s) with s = e / (2 + e) <= 1/3. */

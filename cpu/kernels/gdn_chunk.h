@@ -2,8 +2,7 @@
  * maths. Tokens past the end of a sequence have k = q = g = beta = 0, so they change nothing. */
 #pragma once
 
-#include "cpu/kernels/elementary.h"
-#include "cpu/kernels/kernels.h"
+#include "cpu/kernels/gdn_span.h"
 #include "cpu/kernels/lookahead.h"
 #include "cpu/kernels/product.h"
 
@@ -48,8 +47,8 @@ typedef struct head_terms {
 
 /* `depth` is K rounded up to BLOCK. */
 static inline void prepare_keys(key_terms *keys, chunk_workspace *work,
-                                const tw_gdn_prefill_args *args, const tw_block *k,
-                                const tw_block *q, int depth, lookahead *ahead) {
+                                const tw_gdn_problem *problem, const tw_block *k, const tw_block *q,
+                                int depth, lookahead *ahead) {
     const tw_block k_rows = operand_block(keys->kq[0], KEY_LD, CHUNK, depth);
     const tw_block q_rows = operand_block(keys->kq[CHUNK], KEY_LD, CHUNK, depth);
     lookahead_fetch(ahead);
@@ -59,7 +58,7 @@ static inline void prepare_keys(key_terms *keys, chunk_workspace *work,
     lookahead_fetch(ahead);
     copy_block(&q_rows, q);
     lookahead_fetch(ahead);
-    if (args->l2norm)
+    if (problem->l2norm)
         for (int i = 0; i < CHUNK; i++)
             work->rq[i] = sum_squares(keys->kq[CHUNK + i], depth);
     lookahead_fetch(ahead);
@@ -70,46 +69,11 @@ static inline void prepare_keys(key_terms *keys, chunk_workspace *work,
         work->rk[i] = work->gram[i][i];
     for (int i = 0; i < CHUNK; i += LANES) {
         const vec one = vec_splat(1);
-        const vec k_norm = args->l2norm ? vec_sqrt(vec_load(&work->rk[i]) + 1e-6f) : one;
-        const vec q_norm = args->l2norm ? vec_sqrt(vec_load(&work->rq[i]) + 1e-6f) : one;
+        const vec k_norm = problem->l2norm ? vec_sqrt(vec_load(&work->rk[i]) + 1e-6f) : one;
+        const vec q_norm = problem->l2norm ? vec_sqrt(vec_load(&work->rq[i]) + 1e-6f) : one;
         vec_store(&work->rk[i], 1.f / k_norm);
-        vec_store(&work->rq[i], args->scale / q_norm);
+        vec_store(&work->rq[i], problem->scale / q_norm);
     }
-}
-
-static inline void load_column(float to[CHUNK], const tw_block *column) {
-    for (int i = 0; i < column->rows; i++)
-        to[i] = tw_load_float(tw_block_at(column, i, 0), column->dtype);
-    for (int i = column->rows; i < CHUNK; i++)
-        to[i] = 0;
-}
-
-static inline float head_parameter(const tw_tensor *tensor, int head) {
-    return tw_given(tensor) ? tw_load_float(tw_element(tensor, head), tensor->dtype) : 0;
-}
-
-/* Reads a chunk's g and beta, and activates them if they are raw. */
-static inline void load_gates(head_terms *terms, chunk_workspace *work,
-                              const tw_gdn_prefill_args *args, int head, const tw_block *g_column,
-                              const tw_block *beta_column) {
-    float *g = work->g, *beta = terms->beta;
-    load_column(g, g_column);
-    load_column(beta, beta_column);
-    if (tw_given(&args->a_log)) {
-        const vec a_log = vec_splat(head_parameter(&args->a_log, head));
-        const float bias = head_parameter(&args->dt_bias, head);
-        for (int i = 0; i < CHUNK; i += LANES)
-            vec_store(&g[i], -vec_scaled_softplus(a_log, vec_load(&g[i]) + bias));
-    }
-    if (args->beta_activation != TW_BETA_IDENTITY) {
-        const float most = args->beta_activation == TW_BETA_DOUBLE_SIGMOID ? 2 : 1;
-        for (int i = 0; i < CHUNK; i += LANES)
-            vec_store(&beta[i], most * vec_sigmoid(vec_load(&beta[i])));
-    }
-    for (int i = g_column->rows; i < CHUNK; i++)
-        g[i] = beta[i] = 0;
-    make_nans_packable(g, CHUNK);
-    make_nans_packable(beta, CHUNK);
 }
 
 /* t = (I - n)^-1 for a strictly lower triangular n, by forward substitution, which unlike a

@@ -5,6 +5,7 @@
 #include "common/integers.h"
 #include "common/softmax.h"
 #include "cpu/kernels/block.h"
+#include "cpu/kernels/sequence.h"
 
 /* Rows of the state S [V, K] evolve independently, and are worked on in strips of this many.
  * The strips of a key head are numbered through all the value heads that read it. */
@@ -17,17 +18,65 @@ static inline int tw_gdn_strip_floats(int key_dim) {
     return TW_GDN_STRIP * (int)tw_round_up(key_dim, TW_LARGEST_BLOCK);
 }
 
+/* Room for the layer's q, k, v and output of one step, with `columns` of v, in any dtypes. */
+static inline int64_t tw_gdn_buffer_bytes(int key_dim, int columns) {
+    enum { TOKENS = 128, BLOCKS = 2 + 2 * TW_GDN_JOB_HEADS, PADDING = 128 };
+    return TOKENS * ((int64_t)8 * key_dim + (int64_t)6 * columns + (int64_t)BLOCKS * PADDING);
+}
+
 /* Some strips of one key head, through one sequence. */
 typedef struct tw_gdn_job {
     const tw_gdn_problem *problem;
-    int64_t first_token;
-    int64_t slot; /* Negative for padding, which only zeroes the output. */
-    int tokens, tokens_done;
+    const tw_sequence *sequence;
+    int tokens_done, checkpoints_done;
     int key_head, first_strip, strips;
-    bool has_state;
-    bool stream_output; /* It is too large to stay in cache. */
-    float *carry;       /* [strips][tw_gdn_strip_floats]: the state between steps */
+    bool recurrent;       /* Token by token instead of in chunks. */
+    bool stream_output;   /* It is too large to stay in cache. */
+    bool with_norm;       /* In the layer. The strips must be whole heads. */
+    tw_dtype inner_dtype; /* Of q, k and v after the layer's convolution. */
+    float *carry;         /* [strips][tw_gdn_strip_floats]: the state between steps */
+    char *buffers;        /* The layer's tw_gdn_buffer_bytes. */
 } tw_gdn_job;
+
+/* One head's [tokens][columns] of a sequence. */
+static inline tw_block tw_head_block(const tw_heads *heads, const tw_sequence *sequence,
+                                     int key_head, int member, int columns) {
+    return (tw_block){heads->data + sequence->first_token * heads->token_stride +
+                          key_head * heads->key_head_stride + member * heads->member_stride,
+                      heads->dtype,
+                      heads->token_stride,
+                      columns > 1 ? heads->column_stride : 0,
+                      sequence->tokens,
+                      columns};
+}
+
+/* Some channels of a convolution through one sequence. Kernels take at most TW_CONV_CHANNELS. */
+typedef struct tw_conv_part {
+    const tw_conv *conv;
+    const tw_sequence *sequence;
+    tw_block x;  /* [tokens][channels] */
+    int channel; /* The first. */
+} tw_conv_part;
+
+enum { TW_CONV_CHANNELS = 128 };
+
+static inline tw_conv_part tw_conv_columns(tw_conv_part part, int first, int count) {
+    return (tw_conv_part){part.conv, part.sequence, tw_block_columns(part.x, first, count),
+                          part.channel + first};
+}
+
+/* The layer's channels for a key head's q (0), its k (1), or the v of its member `which` - 2. */
+static inline tw_conv_part tw_gdn_conv_part(const tw_gdn_problem *p, const tw_sequence *sequence,
+                                            int key_head, int which) {
+    if (which < 2)
+        return (tw_conv_part){
+            &p->conv, sequence,
+            tw_head_block(which ? &p->k : &p->q, sequence, key_head, 0, p->key_dim),
+            (which * p->key_heads + key_head) * p->key_dim};
+    return (tw_conv_part){
+        &p->conv, sequence, tw_head_block(&p->v, sequence, key_head, which - 2, p->value_dim),
+        2 * p->key_heads * p->key_dim + tw_gdn_value_head(p, key_head, which - 2) * p->value_dim};
+}
 
 /* Some columns of one row of a softmax. */
 typedef struct tw_softmax_piece {
@@ -45,10 +94,20 @@ typedef struct tw_moments {
 } tw_moments;
 
 typedef struct tw_kernels {
-    /* Takes a job a few chunks further and returns its new tokens_done. Nothing in `scratch`
-     * outlives the step. */
-    int (*gdn_prefill_step)(const tw_gdn_job *job, void *scratch);
+    void (*copy)(const tw_block *destination, const tw_block *source);
+
+    /* Takes a job some tokens further. Nothing in `scratch` outlives the step. */
+    void (*gdn_step)(tw_gdn_job *job, void *scratch);
     const int64_t *gdn_scratch_bytes;
+
+    /* Fills `out` from token `first` on. It reads the initial state, and writes none. */
+    void (*convolve)(const tw_conv_part *part, const tw_block *out, int first);
+    /* Writes the states at all the sequence's checkpoints. */
+    void (*save_windows)(const tw_conv_part *part);
+
+    /* Of as many rows as `out` has. That may be x. */
+    void (*gated_rmsnorm)(const tw_norm *norm, const tw_block *out, const tw_block *x,
+                          const tw_block *gate);
 
     /* `y` has room for the piece rounded up to 32 columns, and links the two calls. */
     tw_moments (*softmax_gather)(const tw_softmax_piece *piece, float *y);
@@ -60,7 +119,11 @@ typedef struct tw_kernels {
 } tw_kernels;
 
 #ifdef TW_ISA
-int TW_PER_ISA(tw_gdn_prefill_step)(const tw_gdn_job *job, void *scratch);
+void TW_PER_ISA(tw_gdn_step)(tw_gdn_job *job, void *scratch);
+void TW_PER_ISA(tw_convolve)(const tw_conv_part *part, const tw_block *out, int first);
+void TW_PER_ISA(tw_save_windows)(const tw_conv_part *part);
+void TW_PER_ISA(tw_gated_rmsnorm)(const tw_norm *norm, const tw_block *out, const tw_block *x,
+                                  const tw_block *gate);
 extern const int64_t TW_PER_ISA(tw_gdn_scratch_bytes);
 tw_moments TW_PER_ISA(tw_softmax_gather)(const tw_softmax_piece *piece, float *y);
 void TW_PER_ISA(tw_softmax_emit)(const tw_softmax_piece *piece, float *y, tw_moments own,

@@ -5,7 +5,11 @@ static void finish_streaming(void) {
 }
 
 const tw_kernels TW_PER_ISA(tw_kernels) = {
-    .gdn_prefill_step = TW_PER_ISA(tw_gdn_prefill_step),
+    .copy = copy_block,
+    .convolve = TW_PER_ISA(tw_convolve),
+    .save_windows = TW_PER_ISA(tw_save_windows),
+    .gated_rmsnorm = TW_PER_ISA(tw_gated_rmsnorm),
+    .gdn_step = TW_PER_ISA(tw_gdn_step),
     .gdn_scratch_bytes = &TW_PER_ISA(tw_gdn_scratch_bytes),
     .softmax_gather = TW_PER_ISA(tw_softmax_gather),
     .softmax_emit = TW_PER_ISA(tw_softmax_emit),

@@ -21,6 +21,10 @@ TW_INLINE vec vec_sqrt(vec x) {
     return _mm256_sqrt_ps(x);
 }
 
+TW_INLINE vec vec_reciprocal(vec x) {
+    return 1.f / x;
+}
+
 TW_INLINE vec vec_max(vec a, vec b) {
     return _mm256_max_ps(a, b);
 }

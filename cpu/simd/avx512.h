@@ -21,6 +21,11 @@ TW_INLINE vec vec_sqrt(vec x) {
     return _mm512_sqrt_ps(x);
 }
 
+TW_INLINE vec vec_reciprocal(vec x) {
+    const vec rough = _mm512_rcp14_ps(x);
+    return vec_fma(rough, _mm512_fnmadd_ps(x, rough, vec_splat(1)), rough);
+}
+
 TW_INLINE vec vec_max(vec a, vec b) {
     return _mm512_max_ps(a, b);
 }

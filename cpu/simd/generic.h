@@ -33,6 +33,11 @@ static inline vec vec_sqrt(vec x) {
     return x;
 }
 
+/* 1 / x within two roundings, for x from 1 to 2. */
+TW_INLINE vec vec_reciprocal(vec x) {
+    return 1.f / x;
+}
+
 /* The larger of each pair; b if either is NaN. */
 static inline vec vec_max(vec a, vec b) {
     return vec_select(a > b, a, b);

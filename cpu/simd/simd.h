@@ -21,7 +21,11 @@
 #define TW_PER_ISA(name) TW_PASTE(name, TW_ISA)
 
 #define TW_INLINE static inline __attribute__((always_inline))
+#if TW_NATIVE || TW_LANES == 4
 #define TW_UNROLL _Pragma("GCC unroll 32")
+#else /* Emulation would take minutes to compile. */
+#define TW_UNROLL
+#endif
 
 enum { LANES = TW_LANES };
 

@@ -14,6 +14,11 @@
 
 typedef struct tw_context tw_context;
 
+/* Calls work(job, i) once for each i below `count`, and returns when all have. They may run on any
+ * threads, at once or one after another. */
+typedef void tw_executor(void *executor_data, void (*work)(void *job, int32_t i), void *job,
+                         int32_t count);
+
 typedef struct tw_context_options {
     size_t size; /* sizeof(tw_context_options) */
     tw_device device;
@@ -27,6 +32,10 @@ typedef struct tw_context_options {
     /* Bind each thread to a core of its own. The calling thread is released when an op returns;
      * OpenMP's workers stay bound. TW_UNSUPPORTED in a build without hwloc. */
     bool pin_threads;
+    /* Optional: runs ops on the caller's own threads, `threads` parts at a time, and never
+     * OpenMP's. Concurrent ops call it concurrently. */
+    tw_executor *executor;
+    void *executor_data;
 } tw_context_options;
 
 /* The strings live as long as the context. */

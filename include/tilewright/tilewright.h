@@ -12,9 +12,12 @@
 #ifndef TILEWRIGHT_TILEWRIGHT_H
 #define TILEWRIGHT_TILEWRIGHT_H
 
+#include "batch.h"
 #include "context.h"
+#include "conv.h"
 #include "gdn.h"
 #include "moe.h"
+#include "norm.h"
 #include "softmax.h"
 #include "status.h"
 #include "tensor.h"

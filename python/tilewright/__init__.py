@@ -1,22 +1,30 @@
 """Inference kernels for hybrid language models, on NumPy arrays and torch tensors."""
 
+from ._batch import Batch
 from ._library import UnsupportedError, version
 from ._op import Bound
 from .context import Context, ContextInfo, default_context
-from .gdn import gdn_prefill
+from .conv import causal_conv1d
+from .gdn import gdn_decode, gdn_layer, gdn_prefill
 from .moe import Experts, moe, moe_route
+from .norm import gated_rmsnorm
 from .softmax import softmax
 from .weights import Weights
 
 __version__ = version()
 __all__ = [
+    "Batch",
     "Bound",
     "Context",
     "ContextInfo",
     "Experts",
     "UnsupportedError",
     "Weights",
+    "causal_conv1d",
     "default_context",
+    "gated_rmsnorm",
+    "gdn_decode",
+    "gdn_layer",
     "gdn_prefill",
     "moe",
     "moe_route",

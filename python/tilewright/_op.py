@@ -5,8 +5,9 @@ import functools
 import operator
 import struct
 import sys
+import weakref
 from collections.abc import Callable, Mapping
-from typing import Any, Generic, ParamSpec
+from typing import Any, ClassVar, Generic, ParamSpec
 
 import numpy as np
 
@@ -95,19 +96,39 @@ class Bound:
         return self.out
 
 
+class Traceable:
+    """An argument that a compiled graph finds again by its id."""
+
+    by_id: ClassVar[weakref.WeakValueDictionary[int, "Traceable"]] = weakref.WeakValueDictionary()
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        made = super().__new__(cls)
+        cls.by_id[id(made)] = made
+        return made
+
+
 class Op(Generic[Parameters]):
     """Makes an op of the function that binds it: `op(...)` runs now, `op.bind(...)` later."""
 
     def __init__(self, bind: Callable[Parameters, Bound]) -> None:
         self.bind = bind
+        self._name = bind.__name__
+        self._positional = bind.__code__.co_varnames[: bind.__code__.co_argcount]
         functools.update_wrapper(self, bind)
 
     def __call__(self, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Any:
+        torch = sys.modules.get("torch")
+        if torch is not None and torch.compiler.is_compiling():
+            from . import _traced
+
+            return _traced.call(
+                self._name, dict(zip(self._positional, args, strict=False)) | kwargs
+            )
         return self.bind(*args, **kwargs)()
 
     def __reduce__(self) -> str:
         """Pickles by name, as a function does."""
-        return self.bind.__name__
+        return self._name
 
 
 def choice(name: str, value: Any, codes: Mapping[Any, int]) -> int:

@@ -165,6 +165,17 @@ def empty_beside(name: str, array: Array, shape: tuple[int, ...], dtype: str) ->
     return np.empty(shape, dtype)
 
 
+def empty_columns(name: str, array: Array, columns: int) -> Array:
+    """A new matrix with the rows and the dtype of `array`."""
+    if _family[type(array)] == "torch":
+        return array.new_empty((*array.shape[:1], columns))
+    layout = read((name,), [array])[1][0]
+    if layout is None:
+        return None
+    dtype = str(layout[0])
+    return empty_beside(name, array, (*layout[1][:1], columns), getattr(ml_dtypes, dtype, dtype))
+
+
 def shape_of(name: str, array: Array) -> tuple[int, ...]:
     layout = read((name,), [array])[1][0]
     return layout[1] if layout else ()

@@ -8,7 +8,7 @@ import weakref
 from dataclasses import dataclass
 
 from ._library import error, library
-from ._op import integer
+from ._op import Traceable, integer
 
 
 def _parse_device(device: object) -> tuple[int, int]:
@@ -65,7 +65,7 @@ class ContextInfo:
     built_without: tuple[str, ...]
 
 
-class Context:
+class Context(Traceable):
     """Where and how ops run. Several threads may use one context at once.
 
     `device` is "cpu", "cuda:N" or "cuda", which is the first GPU. On the CPU:

@@ -1,14 +1,22 @@
 """Gated Delta Network ops."""
 
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
+from . import _batch
 from ._library import library
-from ._op import FLAG, ArgumentStruct, Bound, Op, choice, integer, nonzero_float
-from ._tensor import Array, empty_like, indices
+from ._op import FLAG, ArgumentStruct, Bound, Op, choice, nonzero_float
+from ._tensor import Array, empty_columns, empty_like, shape_of
 from .context import Context, handle_of
+from .norm import GATE_ACTIVATIONS, GateActivation
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+Pairing = Literal["grouped", "tiled"]
+_PAIRINGS = {"grouped": 0, "tiled": 1}
 
 
-def _prefill_scalars(
+def _rule_scalars(
     pad_slot: int,
     scale: float | None,
     pairing: str,
@@ -17,78 +25,163 @@ def _prefill_scalars(
     precise: bool,
 ) -> tuple[Any, ...]:
     return (
-        integer("pad_slot", pad_slot, bits=64),
+        *_batch.scalars(pad_slot),
         nonzero_float("scale", scale),
-        choice("pairing", pairing, {"grouped": 0, "tiled": 1}),
+        choice("pairing", pairing, _PAIRINGS),
         choice("beta_activation", beta_activation, {None: 0, "sigmoid": 1, "double_sigmoid": 2}),
-        True,  # has_pad_slot
         choice("l2norm", l2norm, FLAG),
         choice("precise", precise, FLAG),
     )
 
 
-_PREFILL_ARGS = ArgumentStruct(
-    tensors=(
-        *("q", "k", "v", "g", "beta", "state", "out"),
-        *("cu_seqlens", "slots", "has_state", "a_log", "dt_bias"),
+_RULE_ARGS = ArgumentStruct(
+    ("q", "k", "v", "g", "beta", "state", "out", "a_log", "dt_bias", *_batch.TENSORS),
+    {"state", "out"},
+    _batch.SCALARS + "fii??",
+    _rule_scalars,
+)
+
+
+def _rule(name: str, summary: str) -> Any:
+    """The two forms of the rule take the same arguments."""
+    function = library[f"tw_{name}"]
+
+    def bind(
+        q: Array,
+        k: Array,
+        v: Array,
+        g: Array,
+        beta: Array,
+        state: Array,
+        *,
+        l2norm: bool = False,
+        scale: float | None = None,
+        precise: bool = False,
+        pairing: Pairing = "grouped",
+        a_log: Array | None = None,
+        dt_bias: Array | None = None,
+        beta_activation: Literal["sigmoid", "double_sigmoid"] | None = None,
+        out: Array | None = None,
+        context: Context | None = None,
+        **batch: "Unpack[_batch.Batch]",
+    ) -> Bound:
+        """It updates `state` in place and returns the output [T, Hv, V]. Per value head:
+
+            S = exp(g_t) S;   u = beta_t (v_t - S k_t);   S = S + u k_t^T;   o_t = scale S q_t
+
+        Args:
+            q, k: [T, Hk, K]. Every float array may be float32, float16 or bfloat16.
+            v: [T, Hv, V], with Hv a multiple of Hk.
+            g: [T, Hv], the log of the decay; with `a_log`, the raw a.
+            beta: [T, Hv], from 0 to 2 after `beta_activation`.
+            state: [slots, Hv, V, K]. Pass a KV buffer as a transposed view.
+            l2norm: Normalise the rows of q and k.
+            scale: By default K ** -0.5.
+            precise: Never round the operands of products to bfloat16.
+            pairing: Value head h reads key head h // (Hv // Hk) if "grouped", h % Hk if "tiled".
+            a_log, dt_bias: [Hv]. The gate becomes -exp(a_log) * softplus(g + dt_bias).
+            beta_activation: Apply sigmoid, or twice the sigmoid, to `beta`.
+            out: Where to write, which may be `v`. By default a new array of v's kind and dtype.
+            context: By default `default_context()`.
+            batch: cu_seqlens, slots and the other keywords of `Batch`.
+        """
+        if out is None and v is not None:
+            out = empty_like("v", v)
+        arrays = [q, k, v, g, beta, state, out, a_log, dt_bias]
+        pad_slot = _batch.add_arrays(arrays, batch)
+        call = _RULE_ARGS.pack(arrays, pad_slot, scale, pairing, beta_activation, l2norm, precise)
+        return Bound(function, handle_of(context, call[1]), call, arrays, out)
+
+    bind.__name__ = bind.__qualname__ = name
+    bind.__doc__ = f"{summary}\n\n        {bind.__doc__}"
+    return Op(bind)
+
+
+gdn_prefill = _rule(
+    "gdn_prefill", "The gated delta rule in chunks. By default all the tokens are one sequence."
+)
+gdn_decode = _rule(
+    "gdn_decode", "The gated delta rule token by token. By default each token is a sequence."
+)
+
+
+def _layer_scalars(
+    pad_slot: int,
+    scale: float | None,
+    eps: float,
+    pairing: str,
+    activation: str,
+    negative_eigenvalues: bool,
+    precise: bool,
+) -> tuple[Any, ...]:
+    return (
+        *_batch.scalars(pad_slot),
+        nonzero_float("scale", scale),
+        nonzero_float("eps", eps),
+        choice("pairing", pairing, _PAIRINGS),
+        choice("activation", activation, GATE_ACTIVATIONS),
+        choice("negative_eigenvalues", negative_eigenvalues, FLAG),
+        choice("precise", precise, FLAG),
+    )
+
+
+_LAYER_ARGS = ArgumentStruct(
+    (
+        *("qkv", "z", "b", "a", "conv_state", "state", "out"),
+        *("conv_weight", "conv_bias", "a_log", "dt_bias", "norm_weight", *_batch.TENSORS),
     ),
-    written={"state", "out"},
-    scalars="qfii???",
-    encode_scalars=_prefill_scalars,
+    {"conv_state", "state", "out"},
+    _batch.SCALARS + "ffii??",
+    _layer_scalars,
 )
 
 
 @Op
-def gdn_prefill(
-    q: Array,
-    k: Array,
-    v: Array,
-    g: Array,
-    beta: Array,
+def gdn_layer(
+    qkv: Array,
+    z: Array | None,
+    b: Array,
+    a: Array | None,
+    conv_state: Array,
     state: Array,
     *,
-    l2norm: bool = False,
-    scale: float | None = None,
-    cu_seqlens: Array | None = None,
-    slots: Array | None = None,
-    has_state: Array | None = None,
-    precise: bool = False,
-    pad_slot: int = -1,
-    pairing: Literal["grouped", "tiled"] = "grouped",
-    a_log: Array | None = None,
+    conv_weight: Array,
+    a_log: Array,
+    norm_weight: Array,
     dt_bias: Array | None = None,
-    beta_activation: Literal["sigmoid", "double_sigmoid"] | None = None,
+    conv_bias: Array | None = None,
+    scale: float | None = None,
+    eps: float = 1e-6,
+    activation: GateActivation = "silu",
+    negative_eigenvalues: bool = False,
+    pairing: Pairing = "grouped",
+    precise: bool = False,
     out: Array | None = None,
     context: Context | None = None,
+    **batch: "Unpack[_batch.Batch]",
 ) -> Bound:
-    """Runs the gated delta rule over packed sequences, updates `state` in place and returns the
-    output [T, Hv, V]. Forward only. Per value head:
-
-        S = exp(g_t) S;   u = beta_t (v_t - S k_t);   S = S + u k_t^T;   o_t = scale S q_t
+    """All between a GDN layer's input and output projections: `causal_conv1d` with SiLU, the delta
+    rule with l2norm and raw gates, and `gated_rmsnorm` for each head. It takes any mix of prefills
+    and decodes, updates both states in place and returns the output [T, Hv V].
 
     Args:
-        q, k: [T, Hk, K]. Every float array may be float32, float16 or bfloat16, with any strides.
-        v: [T, Hv, V], with Hv a multiple of Hk.
-        g: [T, Hv], the log of the decay; with `a_log`, the raw a.
-        beta: [T, Hv], from 0 to 2 after `beta_activation`.
-        state: [slots, Hv, V, K]. Pass a KV buffer as a transposed view.
-        l2norm: Normalise the rows of q and k.
-        scale: By default K ** -0.5.
-        cu_seqlens: [N + 1], where each sequence starts and the last ends. By default one sequence.
-        slots: [N], each sequence's slot in `state`. By default 0 to N - 1.
-        has_state: [N], false to start a sequence from zero. By default all true.
-        precise: Never round the operands of products to bfloat16.
-        pad_slot: A sequence with this entry in `slots` has no state and gets zero rows.
-        pairing: Value head h reads key head h // (Hv // Hk) if "grouped", h % Hk if "tiled".
-        a_log, dt_bias: [Hv]. The gate becomes -exp(a_log) * softplus(g + dt_bias).
-        beta_activation: Apply sigmoid, or twice the sigmoid, to `beta`.
-        out: Where to write, which may be `v`. By default a new array of v's kind and dtype.
-        context: By default `default_context()`.
+        qkv: [T, C], with C = 2 Hk K + Hv V. With z=None, Qwen3-Next's [T, C + Hv V].
+        z: [T, Hv V], the norm's gate.
+        b, a: [T, Hv], raw. With a=None, `b` is Qwen3-Next's [T, 2 Hv].
+        conv_state, state: [slots, C, L] and [slots, Hv, V, K].
+        conv_weight, conv_bias: [C, W] and [C].
+        a_log, dt_bias: [Hv]
+        norm_weight: [V]. `eps` and `activation` are the norm's too.
+        negative_eigenvalues: beta is twice the sigmoid of b.
+        precise: Round neither q, k and v nor the operands of products to bfloat16.
+        out: By default a new array of qkv's kind and dtype.
+        batch: cu_seqlens, slots and the other keywords of `Batch`. By default one sequence.
     """
-    if out is None and v is not None:
-        out = empty_like("v", v)
-    cu_seqlens, slots = indices("cu_seqlens", cu_seqlens), indices("slots", slots)
-    has_state = indices("has_state", has_state)
-    arrays = [q, k, v, g, beta, state, out, cu_seqlens, slots, has_state, a_log, dt_bias]
-    call = _PREFILL_ARGS.pack(arrays, pad_slot, scale, pairing, beta_activation, l2norm, precise)
-    return Bound(library.tw_gdn_prefill, handle_of(context, call[1]), call, arrays, out)
+    if out is None:
+        _, heads, value_dim, *_ = *shape_of("state", state), 0, 0, 0
+        out = empty_columns("qkv", qkv, heads * value_dim)
+    arrays = [qkv, z, b, a, conv_state, state, out]
+    arrays += [conv_weight, conv_bias, a_log, dt_bias, norm_weight]
+    options = scale, eps, pairing, activation, negative_eigenvalues, precise
+    call = _LAYER_ARGS.pack(arrays, _batch.add_arrays(arrays, batch), *options)
+    return Bound(library.tw_gdn_layer, handle_of(context, call[1]), call, arrays, out)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from ._library import UnsupportedError, library
-from ._op import FLAG, ArgumentStruct, Bound, Op, choice, integer, nonzero_float
+from ._op import FLAG, ArgumentStruct, Bound, Op, Traceable, choice, integer, nonzero_float
 from ._tensor import Array, empty_beside, empty_like, indices, shape_of
 from .context import Context, handle_of
 from .weights import Weights
@@ -76,7 +76,7 @@ def moe_route(
 
 
 @dataclass(frozen=True)
-class Experts:
+class Experts(Traceable):
     """Each expert computes down (silu(gate x) * (up x)). `gate` and `up` are [E, I, H] and `down`
     is [E, H, I]. With `up=None`, `gate` is [E, 2 I, H] with up's rows last, like gate_up_proj."""
 

@@ -1,24 +1,31 @@
-/* Cuts a delta rule call into jobs, which threads claim longest sequence first.
+/* Cuts a call of the delta rule or of the GDN layer into jobs, which threads claim longest sequence
+ * first.
  *
  * A job is some strips of one key head through one sequence. A job with all of them prepares each
  * chunk's keys once; narrower jobs repeat that work but fill more threads. When no job is left,
  * idle threads take half the strips of running ones. Strips are independent, so no cut changes a
- * bit of the result. */
+ * bit of the result.
+ *
+ * The layer's norm needs whole heads, so its jobs are cut no finer, unless that would leave many
+ * threads idle. Then a second pass applies the norm. That pass also writes the convolution's
+ * states, except for jobs that are sure to have a key head to themselves. */
 #include "common/error.h"
 #include "common/integers.h"
 #include "cpu/backend.h"
+#include "cpu/ops/gdn_finish.h"
 #include "cpu/ops/handoff.h"
 #include "cpu/ops/sequences.h"
 
 enum {
     PAGE = 4096,
     FEWEST_TOKENS_TO_SHARE = 256,
+    MOST_RECURRENT_TOKENS = 6, /* In the layer, where a chunk would take longer. */
 };
 
 /* What a job spends on a chunk, in tenths of a strip's time. */
 enum { KEY_COST = 14, HEAD_COST = 5, STRIP_COST = 10 };
 
-/* The start of a thread's scratch. The job's carry follows the kernel's part. */
+/* The start of a thread's scratch. The kernel's part, the carry and the layer's buffers follow. */
 typedef struct gdn_worker {
     tw_gdn_job job;
     _Alignas(64) char kernel_scratch[];
@@ -31,6 +38,9 @@ typedef struct gdn_plan {
     int strips_per_head, strips; /* Of a value head, and of a key head. */
     int widest;                  /* The most strips in a job. */
     bool stream_output;
+    bool late_norm; /* For the sequences in chunks. */
+    tw_dtype inner_dtype;
+    int64_t carry_bytes;
     const tw_sequence *sequences;
     int count;
     int64_t live_tokens;
@@ -39,6 +49,23 @@ typedef struct gdn_plan {
     int64_t worker_bytes;
     _Alignas(64) _Atomic int64_t next_job;
 } gdn_plan;
+
+static bool is_recurrent(const gdn_plan *plan, const tw_sequence *sequence) {
+    const tw_gdn_op op = plan->problem->op;
+    return op == TW_GDN_DECODE ||
+           (op == TW_GDN_LAYER && sequence->tokens <= MOST_RECURRENT_TOKENS) ||
+           (op == TW_GDN_PREFILL && sequence->tokens > 1 &&
+            sequence->checkpoint_count >= sequence->tokens);
+}
+
+static bool has_norm(const gdn_plan *plan, const tw_sequence *sequence) {
+    return plan->problem->op == TW_GDN_LAYER && (!plan->late_norm || is_recurrent(plan, sequence));
+}
+
+static bool owns_key_head(const gdn_plan *plan, const tw_sequence *sequence) {
+    return plan->problem->op == TW_GDN_LAYER && is_recurrent(plan, sequence) &&
+           plan->widest == plan->strips;
+}
 
 static int64_t count_jobs(const gdn_plan *plan, int width) {
     return plan->problem->key_heads * tw_ceil_div(plan->strips, width);
@@ -51,13 +78,14 @@ static int next_width(const gdn_plan *plan, int width) {
 
 /* The strips in each job of a sequence: the width that ends soonest on its share of the threads. */
 static int job_width(const gdn_plan *plan, const tw_sequence *sequence) {
-    if (sequence->slot < 0)
+    if (sequence->slot < 0 || owns_key_head(plan, sequence))
         return plan->widest;
+    const int narrowest = has_norm(plan, sequence) ? plan->strips_per_head : 1;
     const int64_t threads =
         tw_ceil_div((int64_t)plan->threads * sequence->tokens, plan->live_tokens);
     int best = plan->widest;
     int64_t best_time = INT64_MAX;
-    for (int width = plan->widest; width > 0; width = next_width(plan, width)) {
+    for (int width = plan->widest; width >= narrowest; width = next_width(plan, width)) {
         const int64_t jobs = count_jobs(plan, width);
         const int64_t heads = tw_ceil_div(width, plan->strips_per_head);
         const int64_t time = tw_ceil_div(jobs, threads) *
@@ -78,9 +106,15 @@ static float *carry_of(const gdn_plan *plan, gdn_worker *worker) {
     return (float *)(worker->kernel_scratch + *plan->kernels->gdn_scratch_bytes);
 }
 
-static int64_t work_to_share(const tw_gdn_job *job) {
-    const int64_t tokens = job->tokens - job->tokens_done;
-    return job->slot >= 0 && job->strips > 1 && tokens >= FEWEST_TOKENS_TO_SHARE
+/* The strips that a job would keep of its own. */
+static int smaller_half(const gdn_plan *plan, const tw_gdn_job *job) {
+    const int unit = job->with_norm ? plan->strips_per_head : 1;
+    return job->strips / unit / 2 * unit;
+}
+
+static int64_t work_to_share(const gdn_plan *plan, const tw_gdn_job *job) {
+    const int64_t tokens = job->sequence->tokens - job->tokens_done;
+    return job->sequence->slot >= 0 && tokens >= FEWEST_TOKENS_TO_SHARE && smaller_half(plan, job)
                ? tokens * job->strips
                : 0;
 }
@@ -88,29 +122,31 @@ static int64_t work_to_share(const tw_gdn_job *job) {
 /* The helper was the first to finish, so it gets the larger half. */
 static void give_half(const gdn_plan *plan, tw_gdn_job *job, tw_desk *helper) {
     gdn_worker *receiver = worker_of(plan, helper - plan->desks);
-    const int kept = job->strips / 2;
+    const int kept = smaller_half(plan, job);
     const size_t strip_floats = (size_t)tw_gdn_strip_floats(plan->problem->key_dim);
     tw_gdn_job *half = &receiver->job;
     *half = *job;
     half->first_strip += kept;
     half->strips -= kept;
     half->carry = carry_of(plan, receiver);
+    half->buffers = (char *)half->carry + plan->carry_bytes;
     if (job->tokens_done > 0)
         memcpy(half->carry, job->carry + kept * strip_floats,
                half->strips * strip_floats * sizeof(float));
     job->strips = kept;
-    tw_deliver_work(helper, work_to_share(half));
+    tw_deliver_work(helper, work_to_share(plan, half));
 }
 
 static void finish_job(const gdn_plan *plan, int thread) {
     gdn_worker *worker = worker_of(plan, thread);
     tw_gdn_job *job = &worker->job;
     for (;;) {
-        for (tw_desk *helper; (helper = tw_offer_work(&plan->desks[thread], work_to_share(job)));)
+        for (tw_desk *helper;
+             (helper = tw_offer_work(&plan->desks[thread], work_to_share(plan, job)));)
             give_half(plan, job, helper);
-        if (job->tokens_done == job->tokens)
+        if (job->tokens_done == job->sequence->tokens)
             return;
-        job->tokens_done = plan->kernels->gdn_prefill_step(job, worker->kernel_scratch);
+        plan->kernels->gdn_step(job, worker->kernel_scratch);
     }
 }
 
@@ -127,17 +163,20 @@ static void work(void *shared, int thread) {
             const int first_strip = (int)((claimed - first) % cuts) * width;
             worker->job = (tw_gdn_job){
                 .problem = plan->problem,
-                .first_token = sequence->first_token,
-                .tokens = sequence->tokens,
-                .slot = sequence->slot,
-                .has_state = sequence->has_state,
+                .sequence = sequence,
+                .recurrent = is_recurrent(plan, sequence),
+                .with_norm = has_norm(plan, sequence),
+                .inner_dtype = plan->inner_dtype,
                 .stream_output = plan->stream_output,
                 .key_head = (int)((claimed - first) / cuts),
                 .first_strip = first_strip,
                 .strips = (int)tw_min(width, plan->strips - first_strip),
                 .carry = carry_of(plan, worker),
+                .buffers = (char *)carry_of(plan, worker) + plan->carry_bytes,
             };
             finish_job(plan, thread);
+            if (sequence->slot >= 0 && owns_key_head(plan, sequence))
+                tw_gdn_save_windows(plan->kernels, plan->problem, sequence, worker->job.key_head);
         }
         first = end;
     }
@@ -146,18 +185,36 @@ static void work(void *shared, int thread) {
 }
 
 /* Keys of a few dimensions are all nearly parallel, which is the worst case for bfloat16. */
-static const tw_kernels *choose_kernels(const tw_isa *isa, const tw_gdn_prefill_args *args) {
-    const bool all_bf16 = args->q.dtype == TW_BFLOAT16 && args->k.dtype == TW_BFLOAT16 &&
-                          args->v.dtype == TW_BFLOAT16 && args->out.dtype == TW_BFLOAT16;
-    return all_bf16 && args->k.shape[2] >= 16 && !args->precise ? isa->kernels
-                                                                : isa->float32_kernels;
+static bool may_round(const tw_gdn_problem *p) {
+    return p->q.dtype == TW_BFLOAT16 && p->k.dtype == TW_BFLOAT16 && p->v.dtype == TW_BFLOAT16 &&
+           p->out.dtype == TW_BFLOAT16 && p->key_dim >= 16 && !p->precise;
 }
 
-tw_status tw_cpu_gdn_prefill(void *self, const tw_gdn_problem *problem) {
+static void run(gdn_plan *plan, const tw_team *team) {
+    const tw_sequence *list = plan->sequences;
+    const bool layer = plan->problem->op == TW_GDN_LAYER;
+    int chunked = 0; /* In the layer, these come first. */
+    for (int i = 0; i < plan->count; i++) {
+        plan->live_tokens += list[i].slot >= 0 ? list[i].tokens : 0;
+        chunked += !is_recurrent(plan, &list[i]);
+    }
+    plan->late_norm = true; /* Until it proves that the longest sequence needs no narrow jobs. */
+    plan->late_norm = 2 * job_width(plan, list) <= plan->strips_per_head;
+    memset(plan->desks, 0, plan->threads * sizeof(tw_desk));
+    tw_team_run(team, plan->count * count_jobs(plan, job_width(plan, list)), work, plan);
+    if (layer)
+        tw_gdn_finish_layer(team, plan->kernels, plan->problem, list,
+                            plan->widest == plan->strips ? chunked : plan->count,
+                            plan->late_norm ? chunked : 0);
+}
+
+tw_status tw_cpu_gdn(void *self, const tw_gdn_problem *problem) {
     tw_cpu *cpu = self;
+    const tw_isa *isa = cpu->choice.isa;
     gdn_plan plan = {
         .problem = problem,
-        .kernels = choose_kernels(cpu->choice.isa, &problem->args),
+        .kernels = may_round(problem) ? isa->kernels : isa->float32_kernels,
+        .inner_dtype = may_round(problem) ? TW_BFLOAT16 : TW_FLOAT32,
         .threads = cpu->team.threads,
         .strips_per_head = (int)tw_ceil_div(problem->value_dim, TW_GDN_STRIP),
     };
@@ -166,32 +223,31 @@ tw_status tw_cpu_gdn_prefill(void *self, const tw_gdn_problem *problem) {
     plan.widest = plan.strips_per_head * (int)tw_min(tw_min(group, TW_GDN_JOB_HEADS),
                                                      TW_GDN_JOB_STRIPS / plan.strips_per_head);
     plan.stream_output =
-        tw_outgrows_caches(cpu, problem->batch.tokens * problem->value_heads * problem->value_dim *
-                                    tw_dtype_bytes(problem->args.out.dtype));
-    const int64_t carry_bytes =
-        (int64_t)sizeof(float) * plan.widest * tw_gdn_strip_floats(problem->key_dim);
-    plan.worker_bytes = tw_round_up(
-        (int64_t)sizeof(gdn_worker) + *plan.kernels->gdn_scratch_bytes + carry_bytes, PAGE);
+        tw_outgrows_caches(cpu, problem->sequences.tokens * problem->value_heads *
+                                    problem->value_dim * tw_dtype_bytes(problem->out.dtype));
+    plan.carry_bytes = (int64_t)sizeof(float) * plan.widest * tw_gdn_strip_floats(problem->key_dim);
+    const int64_t buffer_bytes =
+        problem->op == TW_GDN_LAYER
+            ? tw_gdn_buffer_bytes(problem->key_dim, plan.widest * TW_GDN_STRIP)
+            : 0;
+    plan.worker_bytes = tw_round_up((int64_t)sizeof(gdn_worker) + *plan.kernels->gdn_scratch_bytes +
+                                        plan.carry_bytes + buffer_bytes,
+                                    PAGE);
 
     /* Scratch holds the workers, their desks and the list of sequences. */
     const int64_t desks_at = plan.threads * plan.worker_bytes;
     const int64_t list_at = desks_at + plan.threads * (int64_t)sizeof(tw_desk);
-    const int64_t bytes = list_at + (problem->batch.sequences + 1) * (int64_t)sizeof(tw_sequence);
+    int64_t list_bytes;
     tw_scratch *scratch;
-    TW_TRY(tw_scratch_borrow(&cpu->scratch, tw_round_up(bytes, PAGE), &scratch));
-    tw_sequence *list = (tw_sequence *)(scratch->data + list_at);
+    TW_TRY(tw_list_bytes(&problem->sequences, &list_bytes));
+    TW_TRY(tw_scratch_borrow(&cpu->scratch, tw_round_up(list_at + list_bytes, PAGE), &scratch));
     plan.workers = scratch->data;
     plan.desks = (tw_desk *)(scratch->data + desks_at);
-    plan.sequences = list;
-
-    const tw_status status = tw_list_sequences(&problem->batch, list, &plan.count);
-    if (status == TW_OK && plan.count > 0) {
-        memset(plan.desks, 0, plan.threads * sizeof(tw_desk));
-        for (int i = 0; i < plan.count; i++)
-            plan.live_tokens += list[i].slot >= 0 ? list[i].tokens : 0;
-        tw_team_run(&cpu->team, plan.count * count_jobs(&plan, job_width(&plan, list)), work,
-                    &plan);
-    }
+    plan.sequences = (tw_sequence *)(scratch->data + list_at);
+    const tw_status status =
+        tw_list_sequences(&problem->sequences, scratch->data + list_at, &plan.count);
+    if (status == TW_OK && plan.count > 0)
+        run(&plan, &cpu->team);
     tw_scratch_return(&cpu->scratch, scratch);
     return status;
 }

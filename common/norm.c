@@ -1,0 +1,41 @@
+/* The gated norm's entry point: checks the arguments once, for every backend. */
+#include <math.h>
+
+#include "common/backend.h"
+#include "common/error.h"
+#include "common/integers.h"
+
+tw_status tw_read_norm(const tw_tensor *weight, float eps, tw_gate_activation activation,
+                       tw_norm *norm) {
+    if (!(eps >= 0 && isfinite(eps)))
+        return TW_FAIL(TW_INVALID_ARGUMENT, "eps: expected a positive number, got %g", eps);
+    if ((unsigned)activation > TW_GATE_SIGMOID)
+        return TW_FAIL(TW_INVALID_ARGUMENT, "activation: expected a tw_gate_activation, got %d",
+                       (int)activation);
+    *norm = (tw_norm){tw_matrix_of(weight), eps == 0 ? 1e-6f : eps, activation};
+    return TW_OK;
+}
+
+tw_status tw_gated_rmsnorm(tw_context *context, const tw_gated_rmsnorm_args *args) {
+    tw_gated_rmsnorm_args a;
+    TW_TRY(tw_check_context(context));
+    if (!context->backend->gated_rmsnorm)
+        return TW_FAIL(TW_UNSUPPORTED, "context: gated_rmsnorm runs on the CPU only");
+    TW_TRY(tw_read_struct("args", args, TW_SIZE_THROUGH(tw_gated_rmsnorm_args, activation), &a,
+                          sizeof a));
+    const int rank = (int)tw_min(tw_max(a.x.rank, 1), TW_MAX_RANK);
+    const int64_t D = a.x.shape[rank - 1];
+    tw_tensor_rule rules[] = {
+        {"x", &a.x, TW_FLOATS, "[..., D]", rank},
+        {"gate", &a.gate, TW_FLOATS, "[..., D]", rank},
+        {"out", &a.out, TW_FLOATS, "[..., D]", rank, .written = true, .in_place_of = &a.x},
+        {"weight", &a.weight, TW_FLOATS, "[D]", 1, .shape = {D}},
+    };
+    for (int i = 0; i < 3; i++)
+        memcpy(rules[i].shape, a.x.shape, sizeof a.x.shape);
+    TW_TRY(tw_check_tensors(context->device, rules, TW_COUNT(rules)));
+    TW_TRY(tw_check_size("x", "D", D, 0, TW_NORM_MAX_COLUMNS));
+    tw_norm_problem problem = {.x = &a.x, .gate = &a.gate, .out = &a.out, .stream = a.stream};
+    TW_TRY(tw_read_norm(&a.weight, a.eps, a.activation, &problem.norm));
+    return tw_is_empty(&a.x) ? TW_OK : context->backend->gated_rmsnorm(context->self, &problem);
+}

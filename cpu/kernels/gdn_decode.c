@@ -1,0 +1,140 @@
+/* The gated delta rule token by token, in float32, with one pass over the state for each.
+ *
+ * A row s of the state needs only its own v. With d = exp(g):
+ *
+ *     u = beta (v - d (s . k))      o = d (s . q) + u (k . q)      s = d s + u k
+ *
+ * Both products come from the old row, so they do not wait for each other. A strip goes through all
+ * the span's tokens in L1. Rows that are dense are read and written where they lie. */
+#include "cpu/kernels/gdn_span.h"
+#include "cpu/kernels/runs.h"
+
+enum { STRIP = TW_GDN_STRIP, TOKENS = RECURRENT_TOKENS, BYTES_AHEAD = 4096 };
+
+typedef struct token_keys {
+    _Alignas(64) float q[TW_GDN_MAX_HEAD_DIM], k[TW_GDN_MAX_HEAD_DIM]; /* Normalised and scaled. */
+    float k_dot_q;
+} token_keys;
+
+static float dot(const float *a, const float *b, int depth) {
+    vec sum = {0};
+    for (int i = 0; i < depth; i += LANES)
+        sum = vec_fma(vec_load(&a[i]), vec_load(&b[i]), sum);
+    return vec_sum(sum);
+}
+
+static void load_key(float *to, int depth, tw_block rows, int token, bool l2norm, float scale) {
+    const tw_block ours = tw_dense_block(to, TW_FLOAT32, depth, 1, depth);
+    rows = tw_block_rows(rows, token, 1);
+    copy_block(&ours, &rows);
+    if (l2norm)
+        scale /= sqrtf(dot(to, to, depth) + 1e-6f);
+    for (int i = 0; i < depth; i += LANES)
+        vec_store(&to[i], vec_load(&to[i]) * scale);
+}
+
+/* `values` holds v and receives o. Both blocks are in runs, and may be the same. */
+TW_INLINE void advance_as(const tw_block to, tw_dtype to_dtype, const tw_block from,
+                          tw_dtype from_dtype, const token_keys *keys, float decay, float beta,
+                          float *values) {
+    enum { TOGETHER = 4 }; /* Rows, so that their sums overlap. */
+    const int ahead = BYTES_AHEAD / (int)(from.columns * tw_dtype_bytes(from_dtype));
+    for (int top = 0; top < to.rows; top += TOGETHER) {
+        const int end = (int)tw_min(top + TOGETHER, to.rows);
+        for (int row = top; row < end; row++) {
+            vec by_k[2] = {{0}}, by_q[2] = {{0}};
+            for (int c = 0; c < from.columns; c += RUN) {
+                prefetch_run(&from, from_dtype, row + ahead, c);
+                const run s = run_load(&from, from_dtype, true, row, c);
+                for (int i = 0; i < 2; i++) {
+                    by_k[i] = vec_fma(s.half[i], vec_load(&keys->k[c + i * LANES]), by_k[i]);
+                    by_q[i] = vec_fma(s.half[i], vec_load(&keys->q[c + i * LANES]), by_q[i]);
+                }
+            }
+            const float update = beta * (values[row] - decay * vec_sum(by_k[0] + by_k[1]));
+            values[row] = decay * vec_sum(by_q[0] + by_q[1]) + update * keys->k_dot_q;
+            values[STRIP + row] = update;
+        }
+        for (int row = top; row < end; row++) {
+            const vec update = vec_splat(values[STRIP + row]);
+            for (int c = 0; c < from.columns; c += RUN) {
+                run s = run_load(&from, from_dtype, true, row, c);
+                for (int i = 0; i < 2; i++)
+                    s.half[i] =
+                        vec_fma(update, vec_load(&keys->k[c + i * LANES]), s.half[i] * decay);
+                run_store(&to, to_dtype, true, row, c, s);
+            }
+        }
+    }
+}
+
+static void advance(const tw_block *to, const tw_block *from, const token_keys *keys, float decay,
+                    float beta, float values[2 * STRIP]) {
+    if (to->dtype == TW_FLOAT32 && from->dtype == TW_FLOAT32)
+        advance_as(*to, TW_FLOAT32, *from, TW_FLOAT32, keys, decay, beta, values);
+    else if (to->dtype == TW_BFLOAT16 && from->dtype == TW_BFLOAT16)
+        advance_as(*to, TW_BFLOAT16, *from, TW_BFLOAT16, keys, decay, beta, values);
+    else
+        advance_as(*to, to->dtype, *from, from->dtype, keys, decay, beta, values);
+}
+
+static void take_strip(const gdn_span *span, const struct span_strip *strip, const tw_block *carry,
+                       const token_keys *keys, const float *decay, const float *beta) {
+    const tw_gdn_job *job = span->job;
+    const tw_sequence *sequence = job->sequence;
+    tw_block from = *carry;
+    if (job->tokens_done == 0) {
+        const bool has_state = sequence->initial_slot >= 0;
+        from = has_state ? strip_state(span, strip, sequence->initial_slot) : tw_empty_block;
+        if (!has_state || !is_in_runs(&from)) {
+            copy_block(carry, &from);
+            from = *carry;
+        }
+    }
+    _Alignas(64) float values[TOKENS][2 * STRIP]; /* v or o, and then u */
+    const tw_block ours = tw_dense_block(values, TW_FLOAT32, 2 * STRIP, span->tokens, carry->rows);
+    copy_block(&ours, &strip->v);
+
+    const tw_checkpoint *next = span->checkpoints;
+    for (int t = 0; t < span->tokens; t++) {
+        const int done = job->tokens_done + t + 1;
+        tw_block to = *carry;
+        if (done == sequence->tokens && next + 1 == span->checkpoints_end) {
+            const tw_block last = strip_state(span, strip, next->slot);
+            to = is_in_runs(&last) ? last : to;
+        }
+        advance(&to, &from, &keys[t], decay[t], beta[t], values[t]);
+        from = to;
+        for (; to.data == carry->data && next < span->checkpoints_end && next->tokens == done;
+             next++) {
+            const tw_block slot = strip_state(span, strip, next->slot);
+            copy_block(&slot, carry);
+        }
+    }
+    const tw_block out = tw_block_rows(strip->out, 0, span->tokens);
+    copy_block(&out, &ours);
+}
+
+void TW_PER_ISA(tw_gdn_recurrent)(const gdn_span *span) {
+    const tw_gdn_job *job = span->job;
+    const tw_gdn_problem *p = job->problem;
+    const int depth = (int)tw_round_up(p->key_dim, RUN);
+    token_keys keys[TOKENS];
+    for (int t = 0; t < span->tokens; t++) {
+        load_key(keys[t].k, depth, span->k, t, p->l2norm, 1);
+        load_key(keys[t].q, depth, span->q, t, p->l2norm, p->scale);
+        keys[t].k_dot_q = dot(keys[t].k, keys[t].q, depth);
+    }
+    float decay[TW_GDN_JOB_HEADS][TOKENS], beta[TW_GDN_JOB_HEADS][TOKENS];
+    for (int h = 0; h < span->head_count; h++) {
+        load_gates(decay[h], beta[h], TOKENS, span, &span->heads[h], 0);
+        for (int t = 0; t < span->tokens; t += LANES)
+            vec_store(&decay[h][t], vec_exp(vec_load(&decay[h][t])));
+    }
+    for (int i = 0; i < job->strips; i++) {
+        const struct span_strip *strip = &span->strips[i];
+        const tw_block carry =
+            tw_dense_block(strip_carry(span, i), TW_FLOAT32, depth, strip->v.columns, depth);
+        take_strip(span, strip, &carry, keys, decay[strip->head], beta[strip->head]);
+    }
+}

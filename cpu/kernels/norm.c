@@ -1,0 +1,50 @@
+/* The gated RMS norm of a block's rows. A row is read twice, the second time from L1. */
+#include "cpu/kernels/elementary.h"
+#include "cpu/kernels/kernels.h"
+#include "cpu/kernels/runs.h"
+
+enum { ROWS_AHEAD = 8 };
+
+/* With a `dtype`, x, gate and out all have it and all four blocks are in runs. */
+TW_INLINE void norm_as(const tw_norm *norm, const tw_block out, const tw_block x,
+                       const tw_block gate, const tw_block weight, tw_dtype dtype) {
+    const bool silu = norm->activation == TW_GATE_SILU;
+    const float eps = norm->eps;
+#define AS(block) &(block), dtype ? dtype : (block).dtype, dtype || is_in_runs(&(block))
+    for (int row = 0; row < out.rows; row++) {
+        vec squares[2] = {{0}};
+        for (int column = 0; column < x.columns; column += RUN) {
+            const run own = run_load(AS(x), row, column);
+            for (int i = 0; i < 2; i++)
+                squares[i] = vec_fma(own.half[i], own.half[i], squares[i]);
+        }
+        const float scale = 1 / sqrtf(vec_sum(squares[0] + squares[1]) / (float)x.columns + eps);
+        for (int column = 0; column < x.columns; column += RUN) {
+            prefetch_run(&gate, dtype ? dtype : gate.dtype, row + ROWS_AHEAD, column);
+            prefetch_run(&out, dtype ? dtype : out.dtype, row + ROWS_AHEAD, column);
+            run own = run_load(AS(x), row, column);
+            const run z = run_load(AS(gate), row, column);
+            const run w = run_load(&weight, weight.dtype, dtype || is_in_runs(&weight), 0, column);
+            TW_UNROLL
+            for (int i = 0; i < 2; i++) {
+                const vec open = vec_quick_sigmoid(z.half[i]);
+                own.half[i] = own.half[i] * scale * w.half[i] * (silu ? z.half[i] * open : open);
+            }
+            run_store(AS(out), row, column, own);
+        }
+    }
+#undef AS
+}
+
+void TW_PER_ISA(tw_gated_rmsnorm)(const tw_norm *norm, const tw_block *out, const tw_block *x,
+                                  const tw_block *gate) {
+    const tw_block weight = tw_matrix_block(&norm->weight, 1, x->columns);
+    const bool alike = x->dtype == out->dtype && gate->dtype == out->dtype && is_in_runs(x) &&
+                       is_in_runs(gate) && is_in_runs(out) && is_in_runs(&weight);
+    if (alike && x->dtype == TW_BFLOAT16)
+        norm_as(norm, *out, *x, *gate, weight, TW_BFLOAT16);
+    else if (alike && x->dtype == TW_FLOAT32)
+        norm_as(norm, *out, *x, *gate, weight, TW_FLOAT32);
+    else
+        norm_as(norm, *out, *x, *gate, weight, TW_DTYPE_NONE);
+}

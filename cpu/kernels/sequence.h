@@ -1,0 +1,18 @@
+/* One sequence of a batch, as kernels see it. */
+#pragma once
+
+#include <stdint.h>
+
+/* The state after `tokens` tokens of its sequence goes to `slot`. */
+typedef struct tw_checkpoint {
+    int64_t slot;
+    int32_t tokens;
+} tw_checkpoint;
+
+typedef struct tw_sequence {
+    int64_t slot;                     /* Negative for padding, which only zeroes the output. */
+    int64_t initial_slot;             /* Negative for a zero state. */
+    const tw_checkpoint *checkpoints; /* In order. The last is the sequence's end, in `slot`. */
+    int32_t checkpoint_count;
+    int32_t first_token, tokens;
+} tw_sequence;

@@ -1,0 +1,51 @@
+/* Shares the gated norm among threads. Rows are numbered through all the leading axes, and a job is
+ * some in a row. */
+#include "cpu/backend.h"
+
+enum { JOB_ELEMENTS = 16384 };
+
+typedef struct norm_plan {
+    const tw_norm_problem *problem;
+    const tw_kernels *kernels;
+    int64_t rows, job_rows;
+    _Alignas(64) _Atomic int64_t next_row;
+} norm_plan;
+
+/* At most `most` rows from number `first`, as far as they lie along the last leading axis. */
+static tw_block rows_from(const tw_tensor *tensor, int64_t first, int64_t most) {
+    const int last = tensor->rank - 1;
+    tw_block block = {
+        tensor->data, tensor->dtype, 0, tw_byte_stride(tensor, last), 1, (int)tensor->shape[last]};
+    if (last > 0) {
+        block.row_stride = tw_byte_stride(tensor, last - 1);
+        block.rows = (int)tw_min(most, tensor->shape[last - 1] - first % tensor->shape[last - 1]);
+    }
+    for (int axis = last - 1; axis >= 0; first /= tensor->shape[axis--])
+        block.data += first % tensor->shape[axis] * tw_byte_stride(tensor, axis);
+    return block;
+}
+
+static void work(void *shared, int thread) {
+    (void)thread;
+    norm_plan *plan = shared;
+    const tw_norm_problem *p = plan->problem;
+    for (int64_t row; (row = atomic_fetch_add(&plan->next_row, plan->job_rows)) < plan->rows;)
+        for (const int64_t end = tw_min(row + plan->job_rows, plan->rows); row < end;) {
+            const tw_block x = rows_from(p->x, row, end - row),
+                           gate = rows_from(p->gate, row, x.rows);
+            const tw_block out = rows_from(p->out, row, x.rows);
+            plan->kernels->gated_rmsnorm(&p->norm, &out, &x, &gate);
+            row += x.rows;
+        }
+}
+
+tw_status tw_cpu_gated_rmsnorm(void *self, const tw_norm_problem *problem) {
+    const tw_cpu *cpu = self;
+    const tw_tensor *x = problem->x;
+    norm_plan plan = {problem, cpu->choice.isa->kernels, 1,
+                      tw_ceil_div(JOB_ELEMENTS, x->shape[x->rank - 1])};
+    for (int axis = 0; axis < x->rank - 1; axis++)
+        plan.rows *= x->shape[axis];
+    tw_team_run(&cpu->team, tw_ceil_div(plan.rows, plan.job_rows), work, &plan);
+    return TW_OK;
+}

@@ -1,0 +1,34 @@
+/* How packed sequences map to tokens and to the slots of a pool of states. */
+#ifndef TILEWRIGHT_BATCH_H
+#define TILEWRIGHT_BATCH_H
+
+#include <stdbool.h>
+
+#include "tensor.h"
+
+/* Past these a call returns TW_UNSUPPORTED. */
+#define TW_MAX_SEQUENCES 65536
+#define TW_MAX_CHECKPOINTS 65536
+
+/* Every tensor is optional, and holds int32 or int64. A sequence that is empty touches no slot.
+ * A slot that one sequence writes may be neither read nor written by another. */
+typedef struct tw_batch {
+    tw_tensor cu_seqlens; /* [N + 1], from 0 up to at most T; later rows of the output are zeroed.
+                             Default: one sequence, or for a decode op one for each token. */
+    tw_tensor slots;      /* [N], where each leaves its last state. Default: 0 to N - 1. */
+    tw_tensor has_state;  /* [N], may be bool; 0 starts from a zero state. Default: all 1. */
+
+    /* [N], where each reads its first state. Default: `slots`. Or [N, D] with `accepted` [N]:
+     * sequence i starts from initial_slots[i, accepted[i] - 1], its last accepted draft token's. */
+    tw_tensor initial_slots, accepted;
+
+    /* [T], a slot for the state just after each token, or -1 or the padding slot for none. */
+    tw_tensor checkpoints;
+
+    /* A sequence whose entry in `slots` is the padding slot has no state and gets zero rows.
+     * That slot is -1 unless has_pad_slot is set. */
+    int64_t pad_slot;
+    bool has_pad_slot;
+} tw_batch;
+
+#endif

@@ -1,0 +1,46 @@
+"""The keywords that map packed sequences to slots, and their place in an argument struct."""
+
+from typing import Any, TypedDict
+
+from ._op import integer
+from ._tensor import Array, indices
+
+TENSORS = ("cu_seqlens", "slots", "has_state", "initial_slots", "accepted", "checkpoints")
+SCALARS = "q?7x"  # They follow TENSORS, which are an op's last.
+
+
+class Batch(TypedDict, total=False):
+    """Index arguments may be arrays or lists.
+
+    cu_seqlens: [N + 1], where each sequence starts and the last ends.
+    slots: [N], where each sequence leaves its last state. By default 0 to N - 1.
+    has_state: [N], false to start a sequence from zero. By default all true.
+    initial_slots: [N], where each reads its first state. By default `slots`.
+    accepted: [N]. `initial_slots` is then [N, D], and sequence i takes entry accepted[i] - 1.
+    checkpoints: [T], a slot for the state just after each token, or -1 for none.
+    pad_slot: A sequence with this entry in `slots` has no state and gets zero rows. By default -1.
+    """
+
+    cu_seqlens: Array | None
+    slots: Array | None
+    has_state: Array | None
+    initial_slots: Array | None
+    accepted: Array | None
+    checkpoints: Array | None
+    pad_slot: int
+
+
+def add_arrays(arrays: list[Array], batch: Batch) -> int:
+    """Appends the batch's arrays and returns its pad_slot."""
+    start, given = len(arrays), dict[str, Any](batch)
+    arrays += [None] * len(TENSORS)
+    pad_slot: int = given.pop("pad_slot", -1)
+    for name, value in given.items():
+        if name not in TENSORS:
+            raise TypeError(f"{name}: is not an argument of this op")
+        arrays[start + TENSORS.index(name)] = indices(name, value)
+    return pad_slot
+
+
+def scalars(pad_slot: int) -> tuple[int, bool]:
+    return integer("pad_slot", pad_slot, bits=64), True

@@ -1,0 +1,68 @@
+"""Ops under torch.compile. The tracer cannot follow ctypes, so it sees one custom operator that is
+given the op's name, the tensors that it reads and writes, and the other arguments as text."""
+
+import ast
+import sys
+from typing import Any
+
+import torch
+
+from ._batch import TENSORS
+from ._op import Traceable
+
+_WRITTEN = ("state", "conv_state")
+
+
+def _run(name: str, keys: str, read: list[Any], written: list[Any], options: str) -> None:
+    plain, objects = ast.literal_eval(options)
+    names = keys.split()
+    arguments = plain | dict(zip(names, read + written, strict=False))
+    arguments |= {key: Traceable.by_id[number] for key, number in objects.items()}
+    outs = (read + written)[len(names) :]
+    getattr(sys.modules["tilewright"], name)(**arguments, out=tuple(outs) if outs[1:] else outs[0])
+
+
+_operator = torch.library.custom_op(
+    "tilewright::run",
+    _run,
+    mutates_args=["written"],
+    schema="(str name, str keys, Tensor[] read, Tensor(a!)[] written, str options) -> ()",
+)
+_operator.register_fake(lambda *arguments: None)
+
+
+def _new_out(name: str, given: dict[str, Any]) -> Any:
+    if name == "moe_route":
+        logits = given["logits"]
+        shape = logits.shape[0], given["top_k"]
+        return logits.new_empty(shape, dtype=torch.int32), logits.new_empty(
+            shape, dtype=torch.float32
+        )
+    if name == "gdn_layer":
+        qkv, state = given["qkv"], given["state"]
+        return qkv.new_empty((qkv.shape[0], state.shape[1] * state.shape[2]))
+    like = given["v"] if "v" in given else given["x"]
+    return like.new_empty(like.shape)
+
+
+def call(name: str, given: dict[str, Any]) -> Any:
+    out = given.pop("out", None)
+    out = _new_out(name, given) if out is None else out
+    read: dict[str, Any] = {}
+    written: dict[str, Any] = {}
+    plain = objects = ""
+    for key, value in given.items():
+        if isinstance(value, list | tuple) and key in (*TENSORS, "ids"):
+            value = torch.tensor(value)
+        if isinstance(value, torch.Tensor):
+            (written if key in _WRITTEN else read)[key] = (
+                value if key in _WRITTEN else value.detach()
+            )
+        elif isinstance(value, Traceable):
+            objects += f"'{key}': {id(value)},"
+        else:
+            plain += f"'{key}': {value!r},"
+    outs = list(out) if isinstance(out, tuple) else [out]
+    keys, options = " ".join([*read, *written]), "{" + plain + "}, {" + objects + "}"
+    _operator(name, keys, list(read.values()), [*written.values(), *outs], options)
+    return out

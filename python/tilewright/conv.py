@@ -1,0 +1,52 @@
+"""Depthwise causal convolution."""
+
+from typing import TYPE_CHECKING, Literal
+
+from . import _batch
+from ._library import library
+from ._op import ArgumentStruct, Bound, Op, choice
+from ._tensor import Array, empty_like
+from .context import Context, handle_of
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+_ARGS = ArgumentStruct(
+    ("x", "weight", "state", "out", "bias", *_batch.TENSORS),
+    {"state", "out"},
+    _batch.SCALARS + "i",
+    lambda pad_slot, activation: (
+        *_batch.scalars(pad_slot),
+        choice("activation", activation, {"silu": 0, None: 1}),
+    ),
+)
+
+
+@Op
+def causal_conv1d(
+    x: Array,
+    weight: Array,
+    state: Array,
+    *,
+    bias: Array | None = None,
+    activation: Literal["silu"] | None = "silu",
+    out: Array | None = None,
+    context: Context | None = None,
+    **batch: "Unpack[_batch.Batch]",
+) -> Bound:
+    """Convolves each channel of packed sequences with its own filter, updates `state` in place and
+    returns the output [T, C].
+
+    Args:
+        x: [T, C]. By default all the tokens are one sequence.
+        weight: [C, W], the newest input's last.
+        state: [slots, C, L], the last L >= W - 1 inputs, newest last.
+        bias: [C]
+        out: By default a new array like `x`. It may not be `x`.
+        batch: cu_seqlens, slots and the other keywords of `Batch`.
+    """
+    if out is None:
+        out = empty_like("x", x)
+    arrays = [x, weight, state, out, bias]
+    call = _ARGS.pack(arrays, _batch.add_arrays(arrays, batch), activation)
+    return Bound(library.tw_causal_conv1d, handle_of(context, call[1]), call, arrays, out)

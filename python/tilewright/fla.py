@@ -1,0 +1,169 @@
+"""The gated delta rule with the signatures and meaning of flash-linear-attention 0.5, forward only.
+
+Inputs are torch tensors [B, T, H, ...]. The state is [N, Hv, K, V] unless `state_v_first`; the
+initial one is left as it is, and the final one is float32."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ._library import UnsupportedError
+from .gdn import gdn_decode, gdn_prefill
+
+Tensor = Any
+
+
+def _refuse(**arguments: object) -> None:
+    for name, value in arguments.items():
+        if value is not None:
+            raise UnsupportedError(f"{name}: is not supported")
+
+
+def _check_inputs(inputs: dict[str, Tensor], others: dict[str, Tensor]) -> None:
+    for name, tensor in (inputs | others).items():
+        if tensor is not None and tensor.requires_grad and torch.is_grad_enabled():
+            raise UnsupportedError(f"{name}: requires a gradient, but this is forward only")
+    for name, tensor in inputs.items():
+        rank = 3 if name in ("g", "beta") else 4
+        if tensor.dim() != rank or tensor.shape[:2] != inputs["q"].shape[:2]:
+            raise ValueError(f"{name}: expected {rank} axes from [B, T], got {tuple(tensor.shape)}")
+
+
+def _run(
+    rule: Callable[..., Tensor],
+    inputs: dict[str, Tensor],
+    *,
+    scale: float | None,
+    initial_state: Tensor,
+    output_final_state: bool,
+    l2norm: bool,
+    sigmoid: bool,
+    allow_neg_eigval: bool,
+    state_v_first: bool,
+    cu_seqlens: Tensor,
+    use_gate_in_kernel: bool = False,
+    A_log: Tensor = None,
+    dt_bias: Tensor = None,
+    transpose_state_layout: bool = False,
+    **unknown: object,
+) -> tuple[Tensor, Tensor]:
+    _refuse(**unknown)
+    _check_inputs(inputs, {"initial_state": initial_state, "A_log": A_log, "dt_bias": dt_bias})
+    if allow_neg_eigval and not sigmoid:
+        raise ValueError("allow_neg_eigval: needs use_beta_sigmoid_in_kernel")
+    if use_gate_in_kernel and A_log is None:
+        raise ValueError("A_log: is needed with use_gate_in_kernel")
+    if not use_gate_in_kernel and (A_log is not None or dt_bias is not None):
+        raise ValueError(f"{'dt_bias' if A_log is None else 'A_log'}: needs use_gate_in_kernel")
+
+    q, v = inputs["q"], inputs["v"]
+    batch, tokens, heads, value_dim = v.shape
+    if cu_seqlens is None:
+        cu_seqlens = torch.arange(batch + 1, device=v.device) * tokens
+    elif batch != 1:
+        raise ValueError(f"cu_seqlens: needs a batch of 1, got {batch}")
+
+    def as_given(state: Tensor) -> Tensor:
+        return state if state_v_first or transpose_state_layout else state.mT
+
+    # Whatever layout the caller sees, the memory is VK, which the kernels take fastest.
+    state = v.new_zeros((len(cu_seqlens) - 1, heads, value_dim, q.shape[3]), dtype=torch.float32)
+    if initial_state is not None:
+        if initial_state.shape != as_given(state).shape:
+            expected, got = tuple(as_given(state).shape), tuple(initial_state.shape)
+            raise ValueError(f"initial_state: expected shape {expected}, got {got}")
+        as_given(state).copy_(initial_state)
+    out = rule(
+        *(tensor.flatten(0, 1) for tensor in inputs.values()),
+        state,
+        l2norm=l2norm,
+        scale=scale,
+        a_log=A_log,
+        dt_bias=dt_bias,
+        beta_activation=("double_sigmoid" if allow_neg_eigval else "sigmoid") if sigmoid else None,
+        cu_seqlens=cu_seqlens,
+    )
+    return out.view(v.shape), as_given(state).contiguous() if output_final_state else None
+
+
+def chunk_gated_delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor = None,
+    cu_seqlens_cpu: Tensor = None,
+    cp_context: object = None,
+    **kwargs: Any,
+) -> tuple[Tensor, Tensor]:
+    """Returns the output and the final state or None. `cu_seqlens_cpu` and `chunk_size` do not
+    change the result, so they are accepted."""
+    _refuse(cp_context=cp_context)
+    kwargs.pop("chunk_size", None)
+    return _run(
+        gdn_prefill,
+        {"q": q, "k": k, "v": v, "g": g, "beta": beta},
+        scale=scale,
+        initial_state=initial_state,
+        output_final_state=output_final_state,
+        l2norm=use_qk_l2norm_in_kernel,
+        sigmoid=use_beta_sigmoid_in_kernel,
+        allow_neg_eigval=allow_neg_eigval,
+        state_v_first=state_v_first,
+        cu_seqlens=cu_seqlens,
+        **kwargs,
+    )
+
+
+def fused_recurrent_gated_delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor = None,
+    gk: Tensor = None,
+    gv: Tensor = None,
+    beta: Tensor = None,
+    scale: float | None = None,
+    initial_state: Tensor = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    A_log: Tensor = None,
+    dt_bias: Tensor = None,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor = None,
+    **kwargs: Any,
+) -> tuple[Tensor, Tensor]:
+    """Returns the output and the final state or None. By default g is 0 and beta is 1."""
+    _refuse(gk=gk, gv=gv)
+    if use_gate_in_kernel and g is None:
+        raise ValueError("g: is needed with use_gate_in_kernel")
+    g = v.new_zeros(v.shape[:3]) if g is None else g
+    beta = v.new_ones(v.shape[:3]) if beta is None else beta
+    return _run(
+        gdn_decode,
+        {"q": q, "k": k, "v": v, "g": g, "beta": beta},
+        scale=scale,
+        initial_state=initial_state,
+        output_final_state=output_final_state,
+        l2norm=use_qk_l2norm_in_kernel,
+        sigmoid=use_beta_sigmoid_in_kernel,
+        allow_neg_eigval=allow_neg_eigval,
+        state_v_first=state_v_first,
+        cu_seqlens=cu_seqlens,
+        use_gate_in_kernel=use_gate_in_kernel,
+        A_log=A_log,
+        dt_bias=dt_bias,
+        **kwargs,
+    )

@@ -1,0 +1,152 @@
+"""Runs the GDN layers of a transformers model on Tilewright: Qwen3-Next, Qwen3.5, Qwen3.5-MoE and
+OLMo Hybrid. Only the given instance changes, and its weights and caches stay as they are."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from .gdn import gdn_layer
+
+Module = Any
+Tensor = Any
+_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+
+@dataclass(frozen=True)
+class _Family:
+    project: Callable[[Module, Tensor], tuple[Tensor, ...]]  # To qkv, z, b and a.
+    norm: str = "norm"
+    output: str = "out_proj"
+
+
+def _project_olmo(m: Module, x: Tensor) -> tuple[Tensor, ...]:
+    qkv = torch.cat([m.q_proj(x), m.k_proj(x), m.v_proj(x)], -1)
+    return qkv, m.g_proj(x), m.b_proj(x), m.a_proj(x)
+
+
+_QWEN3_5 = _Family(lambda m, x: (m.in_proj_qkv(x), m.in_proj_z(x), m.in_proj_b(x), m.in_proj_a(x)))
+_FAMILIES = {
+    "Qwen3NextGatedDeltaNet": _Family(
+        lambda m, x: (m.in_proj_qkvz(x), None, m.in_proj_ba(x), None)
+    ),
+    "Qwen3_5GatedDeltaNet": _QWEN3_5,
+    "Qwen3_5MoeGatedDeltaNet": _QWEN3_5,
+    "OlmoHybridGatedDeltaNet": _Family(_project_olmo, "o_norm", "o_proj"),
+}
+
+
+def _can_take(layer: Module, x: Tensor, cache: Any, options: dict[str, Any]) -> bool:
+    if not x.is_cpu or x.dtype not in _DTYPES:
+        return False
+    if torch.is_grad_enabled() and any(t.requires_grad for t in (x, *layer.parameters())):
+        return False
+    if options.get("cu_seq_lens_q") is not None or options.get("seq_idx") is not None:
+        return False
+    return cache is None or (
+        layer.layer_idx < len(cache.layers) and not cache.layers[layer.layer_idx].record_past
+    )
+
+
+def _states(layer: Module, cache: Any, batch: int, like: Tensor) -> tuple[Tensor, Tensor]:
+    """The conv state, and the recurrent one as [B, Hv, V, K]. The cache holds that transposed."""
+    own = None if cache is None else cache.layers[layer.layer_idx]
+    if own is None or not own.has_previous_state[0]:
+        window = like.new_zeros((batch, layer.conv_dim, layer.conv_kernel_size))
+        shape = batch, layer.num_v_heads, layer.head_v_dim, layer.head_k_dim
+        state = like.new_zeros(shape, dtype=torch.float32)
+        if own is None:
+            return window, state
+        own.update_conv_state(window, conv_kernel_size=layer.conv_kernel_size)
+        own.update_recurrent_state(state.mT)
+    return own.conv_states[0], own.recurrent_states[0].mT
+
+
+def _forward(layer: Module, family: _Family, x: Tensor, cache: Any, mask: Tensor) -> Tensor:
+    if mask is not None:
+        x = (x * mask[:, :, None]).to(x.dtype)
+    batch, tokens, _ = x.shape
+    projections = [p if p is None else p.flatten(0, 1) for p in family.project(layer, x)]
+    qkv, z, b, a = projections
+    norm = getattr(layer, family.norm)
+    out = gdn_layer(
+        *(qkv, z, b, a),
+        *_states(layer, cache, batch, qkv),
+        conv_weight=layer.conv1d.weight[:, 0],
+        conv_bias=layer.conv1d.bias,
+        a_log=layer.A_log,
+        dt_bias=layer.dt_bias,
+        norm_weight=norm.weight,
+        eps=norm.variance_epsilon,
+        activation=norm.activation,
+        negative_eigenvalues=getattr(layer, "allow_neg_eigval", False),
+        cu_seqlens=None if batch == 1 else torch.arange(batch + 1) * tokens,
+    )
+    return getattr(layer, family.output)(out.unflatten(0, (batch, tokens)))
+
+
+@functools.cache
+def _patched_class(stock: Any) -> type:
+    family = _FAMILIES[stock.__name__]
+
+    def forward(
+        self: Module,
+        hidden_states: Tensor,
+        cache_params: Any = None,
+        attention_mask: Tensor = None,
+        **options: Any,
+    ) -> Tensor:
+        if _can_take(self, hidden_states, cache_params, options):
+            return _forward(self, family, hidden_states, cache_params, attention_mask)
+        return stock.forward(self, hidden_states, cache_params, attention_mask, **options)
+
+    return type(stock.__name__, (stock,), {"forward": forward, "_tilewright_stock": stock})
+
+
+def _obstacle(layer: Module) -> str | None:
+    kind = type(layer)
+    if kind.__name__ not in _FAMILIES or not kind.__module__.startswith("transformers.models."):
+        return f"{kind.__name__} is not a known layer"
+    if layer.activation not in ("silu", "swish"):
+        return f"its convolution's activation is {layer.activation}"
+    if max(layer.head_k_dim, layer.head_v_dim) > 256 or layer.conv_kernel_size > 16:
+        return "its heads or its convolution are too large"
+    if "forward" in vars(layer) or hasattr(layer.conv1d, "_hf_hook"):
+        return "another library has wrapped it"
+    return None if layer.A_log.is_cpu else f"it is on {layer.A_log.device}"
+
+
+@dataclass
+class Report:
+    """The names of the GDN layers that now run on Tilewright, and of the others with the reason."""
+
+    replaced: list[str] = field(default_factory=list)
+    left: dict[str, str] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        lines = [f"replaced {len(self.replaced)} GDN layers; other kinds of layer are unchanged"]
+        return "\n".join([*lines, *(f"left {name}: {why}" for name, why in self.left.items())])
+
+
+def patch(model: Module) -> Report:
+    """A replaced layer still runs its own code in calls that need gradients, are not on the CPU,
+    pack their sequences, or have a cache that records its past."""
+    report = Report()
+    for name, layer in model.named_modules():
+        if hasattr(layer, "_tilewright_stock"):
+            report.replaced.append(name)
+        elif type(layer).__name__.endswith("GatedDeltaNet"):
+            if obstacle := _obstacle(layer):
+                report.left[name] = obstacle
+            else:
+                layer.__class__ = _patched_class(layer.__class__)
+                report.replaced.append(name)
+    return report
+
+
+def unpatch(model: Module) -> None:
+    for layer in model.modules():
+        if hasattr(layer, "_tilewright_stock"):
+            layer.__class__ = layer._tilewright_stock

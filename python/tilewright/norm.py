@@ -1,0 +1,46 @@
+"""Normalisation."""
+
+from typing import Literal
+
+from ._library import library
+from ._op import ArgumentStruct, Bound, Op, choice, nonzero_float
+from ._tensor import Array, empty_like
+from .context import Context, handle_of
+
+GateActivation = Literal["silu", "sigmoid"]
+GATE_ACTIVATIONS = {"silu": 0, "sigmoid": 1}
+
+_ARGS = ArgumentStruct(
+    ("x", "gate", "weight", "out"),
+    {"out"},
+    "fi",
+    lambda eps, activation: (
+        nonzero_float("eps", eps),
+        choice("activation", activation, GATE_ACTIVATIONS),
+    ),
+)
+
+
+@Op
+def gated_rmsnorm(
+    x: Array,
+    gate: Array,
+    weight: Array,
+    *,
+    eps: float = 1e-6,
+    activation: GateActivation = "silu",
+    out: Array | None = None,
+    context: Context | None = None,
+) -> Bound:
+    """Returns weight * x / sqrt(mean(x ** 2) + eps) * activation(gate), over the last axis.
+
+    Args:
+        x, gate: [..., D]
+        weight: [D]
+        out: Where to write, which may be `x`. By default a new array like `x`.
+    """
+    if out is None:
+        out = empty_like("x", x)
+    arrays = [x, gate, weight, out]
+    call = _ARGS.pack(arrays, eps, activation)
+    return Bound(library.tw_gated_rmsnorm, handle_of(context, call[1]), call, arrays, out)

@@ -1,0 +1,180 @@
+"""tilewright.fla, tilewright.hf and torch.compile."""
+
+import copy
+import importlib
+
+import pytest
+
+import tilewright as tw
+
+from . import reference
+
+torch = pytest.importorskip("torch")
+fla, hf = map(importlib.import_module, ["tilewright.fla", "tilewright.hf"])
+RULES = [fla.chunk_gated_delta_rule, fla.fused_recurrent_gated_delta_rule]
+
+
+def fla_inputs(batch, tokens, dtype=torch.float16):
+    torch.manual_seed(0)
+    q, k = torch.randn(2, batch, tokens, 2, 60, dtype=dtype)
+    g, beta = torch.rand(2, batch, tokens, 4)
+    return {
+        "q": q,
+        "k": k,
+        "v": torch.randn(batch, tokens, 4, 100).to(dtype),
+        "g": -g,
+        "beta": beta,
+    }
+
+
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("rule", RULES)
+def test_fla(rule, packed):
+    inputs, initial = fla_inputs(*(1, 140) if packed else (2, 70)), torch.randn(2, 4, 60, 100)
+    bounds, a_log, bias = [0, 30 if packed else 70, 140], torch.randn(4), torch.randn(4)
+    options = {"initial_state": initial.clone(), "use_qk_l2norm_in_kernel": True}
+    ours = {"l2norm": True, "cu_seqlens": bounds}
+    if packed:
+        options |= {"cu_seqlens": torch.tensor(bounds), "state_v_first": True, "scale": 0.5}
+        options |= {"use_gate_in_kernel": True, "A_log": a_log, "dt_bias": bias}
+        options |= {"use_beta_sigmoid_in_kernel": True, "allow_neg_eigval": True}
+        options["initial_state"] = initial.mT.clone()
+        ours |= {"a_log": a_log.numpy(), "dt_bias": bias.numpy(), "scale": 0.5}
+        ours["beta_activation"] = "double_sigmoid"
+    flat = {name: x.flatten(0, 1).numpy() for name, x in inputs.items()}
+    right, pool = reference.gdn_prefill(**flat, state=initial.mT.numpy(), **ours)
+    out, final = rule(**inputs, **options, output_final_state=True)
+    assert out.shape == inputs["v"].shape and out.dtype == torch.float16 and final.is_contiguous()
+    assert reference.relative_error(out.flatten(0, 1).numpy(), right) < 5e-4
+    assert reference.relative_error((final if packed else final.mT).numpy(), pool) < 1e-5
+    assert options["initial_state"].equal(initial.mT if packed else initial)
+    assert rule(**inputs)[1] is None
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"head_first": True},
+        {"gk": torch.zeros(1)},
+        {"cp_context": object()},
+        {"allow_neg_eigval": True},
+        {"A_log": torch.zeros(4)},
+        {"cu_seqlens": torch.tensor([0, 3])},
+        {"initial_state": torch.zeros(2, 4, 100, 60)},
+        {"beta": torch.zeros(2, 3, 4, 100)},
+        {"g": torch.zeros(2, 3, 4, requires_grad=True)},
+    ],
+    ids=lambda change: next(iter(change)),
+)
+@pytest.mark.parametrize("rule", RULES)
+def test_fla_refuses_by_name(rule, change):
+    with pytest.raises(ValueError, match=f"^{next(iter(change))}: "):
+        rule(**fla_inputs(2, 3) | change)
+
+
+def tiny_model(family):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"vocab_size": 99, "hidden_size": 32, "num_hidden_layers": 3, "pad_token_id": 0}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 1, "initializer_range": 0.2}
+    sizes |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "eos_token_id": None}
+    sizes |= {"linear_key_head_dim": 16, "linear_value_head_dim": 24, "head_dim": 16}
+    sizes["layer_types"] = ["linear_attention", "full_attention", "linear_attention"]
+    if family in ("qwen3_next", "qwen3_5_moe_text"):
+        sizes |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+    if family != "qwen3_5_moe_text":
+        sizes["intermediate_size"] = 32
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **sizes)
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    for name, parameter in model.named_parameters():
+        if name.endswith("A_log"):  # Slow decays, so that the state matters.
+            parameter.data.uniform_(-4, -1)
+    return model
+
+
+@pytest.fixture(params=["qwen3_next", "qwen3_5_text", "qwen3_5_moe_text", "olmo_hybrid"])
+def models(request):
+    stock = tiny_model(request.param)
+    patched = copy.deepcopy(stock)
+    report = hf.patch(patched)
+    assert len(report.replaced) == 2 and not report.left
+    return stock, patched
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    made = []
+    monkeypatch.setattr(hf, "gdn_layer", lambda *a, **k: made.append(1) or tw.gdn_layer(*a, **k))
+    return made
+
+
+@pytest.mark.parametrize("how", [{}, {"do_sample": True}, {"num_beams": 3}], ids=str)
+def test_generate_on_a_left_padded_batch(models, calls, how):
+    ids = torch.randint(1, 99, (2, 40))
+    ids[0, :13] = 0
+    options = {"max_new_tokens": 5, "output_logits": True, "return_dict_in_generate": True} | how
+    results = []
+    for model in models:
+        torch.manual_seed(1)
+        results.append(model.generate(ids, attention_mask=(ids > 0).long(), **options))
+    assert results[0].sequences.equal(results[1].sequences) and len(calls) == 2 * 5
+    torch.testing.assert_close(results[1].logits, results[0].logits, atol=1e-3, rtol=1e-3)
+
+
+@torch.no_grad()
+def test_either_model_continues_from_the_others_cache(models):
+    ids = torch.randint(1, 99, (2, 50))
+    expected = models[0](ids, use_cache=False).logits
+    torch.testing.assert_close(
+        models[1](ids, use_cache=False).logits, expected, atol=1e-3, rtol=1e-3
+    )
+    for order in models, models[::-1]:
+        cache, logits = None, []
+        for turn, piece in enumerate(ids.split([2, 27, 1, 1, 19], 1)):
+            result = order[turn % 2](piece, past_key_values=cache, use_cache=True)
+            cache = result.past_key_values
+            logits.append(result.logits)
+        torch.testing.assert_close(torch.cat(logits, 1), expected, atol=1e-3, rtol=1e-3)
+
+
+def test_gradients_and_unpatching_leave_the_stock_code_in_charge(models, calls):
+    stock, patched = models
+    ids = torch.randint(1, 99, (1, 9))
+    patched(ids, use_cache=False).logits.sum().backward()
+    assert patched.model.layers[0].linear_attn.A_log.grad.any()
+    assert hf.patch(patched).replaced and patched.state_dict().keys() == stock.state_dict().keys()
+    hf.unpatch(patched)
+    with torch.no_grad():
+        assert patched(ids).logits.equal(stock(ids).logits) and not calls
+
+
+def test_the_report_names_what_was_left():
+    model = tiny_model("qwen3_5_text")
+    model.model.layers[2].linear_attn.activation = "gelu"
+    report = hf.patch(model)
+    assert report.replaced == ["model.layers.0.linear_attn"]
+    assert "left model.layers.2.linear_attn: its convolution's activation is gelu" in str(report)
+
+
+def test_every_op_compiles_without_a_graph_break():
+    context, weight = tw.Context(threads=1), torch.randn(24, 4)
+    matrix = tw.Weights(torch.randn(3, 24, 24))
+    experts = tw.Experts(matrix, matrix, matrix)
+
+    def block(x, window, state):
+        y = tw.causal_conv1d(x, weight, window, cu_seqlens=[0, 2, 5], context=context)
+        y = tw.moe(y, experts, *tw.moe_route(y[:, :3], 2))
+        q, k, v = tw.softmax(y, scale=0.5).view(5, 3, 1, 8).unbind(1)
+        g, beta = -x[:, :1].abs(), x[:, 1:2].sigmoid()
+        v = tw.gdn_prefill(q, k, v, g, beta, state, l2norm=True)
+        v = tw.gdn_decode(q, k, v, g, beta, state, cu_seqlens=[0, 1, 5])
+        z = tw.gated_rmsnorm(v, q, x[0, :8], eps=1e-3)[:, 0]
+        parameters = {"conv_weight": weight, "a_log": x[0, :1], "norm_weight": x[1, :8]}
+        return 2 * tw.gdn_layer(x, z, g, beta, window, state, **parameters)
+
+    eager = torch.randn(5, 24), torch.randn(2, 24, 3), torch.randn(2, 1, 8, 8)
+    traced = copy.deepcopy(eager)
+    compiled = torch.compile(block, fullgraph=True, backend="aot_eager")
+    for _ in range(2):
+        assert compiled(*traced).equal(block(*eager))
+        assert all(map(torch.equal, traced, eager))
