@@ -9,7 +9,7 @@
 #include "cpu/kernels/gdn_span.h"
 #include "cpu/kernels/runs.h"
 
-enum { STRIP = TW_GDN_STRIP, TOKENS = RECURRENT_TOKENS, BYTES_AHEAD = 4096 };
+enum { STRIP = TW_GDN_STRIP, TOKENS = RECURRENT_TOKENS, BYTES_AHEAD = 8192 };
 
 typedef struct token_keys {
     _Alignas(64) float q[TW_GDN_MAX_HEAD_DIM], k[TW_GDN_MAX_HEAD_DIM]; /* Normalised and scaled. */
@@ -33,17 +33,18 @@ static void load_key(float *to, int depth, tw_block rows, int token, bool l2norm
         vec_store(&to[i], vec_load(&to[i]) * scale);
 }
 
-/* `values` holds v and receives o. Both blocks are in runs, and may be the same. */
+/* `values` holds v and receives o. Both blocks have dense rows of `depth`, and may be the same.
+ * A row is written while the next one's sums are on their way. */
 TW_INLINE void advance_as(const tw_block to, tw_dtype to_dtype, const tw_block from,
-                          tw_dtype from_dtype, const token_keys *keys, float decay, float beta,
-                          float *values) {
-    enum { TOGETHER = 4 }; /* Rows, so that their sums overlap. */
-    const int ahead = BYTES_AHEAD / (int)(from.columns * tw_dtype_bytes(from_dtype));
-    for (int top = 0; top < to.rows; top += TOGETHER) {
-        const int end = (int)tw_min(top + TOGETHER, to.rows);
-        for (int row = top; row < end; row++) {
+                          tw_dtype from_dtype, int depth, const token_keys *restrict keys,
+                          float decay, float beta, float *restrict values) {
+    const int ahead = BYTES_AHEAD / (int)(depth * tw_dtype_bytes(from_dtype));
+    vec update = {0};
+    for (int row = 0; row <= to.rows; row++) {
+        const vec previous = update;
+        if (row < to.rows) {
             vec by_k[2] = {{0}}, by_q[2] = {{0}};
-            for (int c = 0; c < from.columns; c += RUN) {
+            for (int c = 0; c < depth; c += RUN) {
                 prefetch_run(&from, from_dtype, row + ahead, c);
                 const run s = run_load(&from, from_dtype, true, row, c);
                 for (int i = 0; i < 2; i++) {
@@ -51,31 +52,31 @@ TW_INLINE void advance_as(const tw_block to, tw_dtype to_dtype, const tw_block f
                     by_q[i] = vec_fma(s.half[i], vec_load(&keys->q[c + i * LANES]), by_q[i]);
                 }
             }
-            const float update = beta * (values[row] - decay * vec_sum(by_k[0] + by_k[1]));
-            values[row] = decay * vec_sum(by_q[0] + by_q[1]) + update * keys->k_dot_q;
-            values[STRIP + row] = update;
+            const float u = beta * (values[row] - decay * vec_sum(by_k[0] + by_k[1]));
+            values[row] = decay * vec_sum(by_q[0] + by_q[1]) + u * keys->k_dot_q;
+            update = vec_splat(u);
         }
-        for (int row = top; row < end; row++) {
-            const vec update = vec_splat(values[STRIP + row]);
-            for (int c = 0; c < from.columns; c += RUN) {
-                run s = run_load(&from, from_dtype, true, row, c);
-                for (int i = 0; i < 2; i++)
-                    s.half[i] =
-                        vec_fma(update, vec_load(&keys->k[c + i * LANES]), s.half[i] * decay);
-                run_store(&to, to_dtype, true, row, c, s);
-            }
+        for (int c = 0; row > 0 && c < depth; c += RUN) {
+            run s = run_load(&from, from_dtype, true, row - 1, c);
+            for (int i = 0; i < 2; i++)
+                s.half[i] = vec_fma(previous, vec_load(&keys->k[c + i * LANES]), s.half[i] * decay);
+            run_store(&to, to_dtype, true, row - 1, c, s);
         }
     }
 }
 
 static void advance(const tw_block *to, const tw_block *from, const token_keys *keys, float decay,
-                    float beta, float values[2 * STRIP]) {
-    if (to->dtype == TW_FLOAT32 && from->dtype == TW_FLOAT32)
-        advance_as(*to, TW_FLOAT32, *from, TW_FLOAT32, keys, decay, beta, values);
-    else if (to->dtype == TW_BFLOAT16 && from->dtype == TW_BFLOAT16)
-        advance_as(*to, TW_BFLOAT16, *from, TW_BFLOAT16, keys, decay, beta, values);
+                    float beta, float *values) {
+    const int depth = from->columns;
+    const tw_dtype dtype = to->dtype == from->dtype ? to->dtype : TW_DTYPE_NONE;
+    if (dtype == TW_FLOAT32 && depth == 128)
+        advance_as(*to, TW_FLOAT32, *from, TW_FLOAT32, 128, keys, decay, beta, values);
+    else if (dtype == TW_FLOAT32)
+        advance_as(*to, TW_FLOAT32, *from, TW_FLOAT32, depth, keys, decay, beta, values);
+    else if (dtype == TW_BFLOAT16)
+        advance_as(*to, TW_BFLOAT16, *from, TW_BFLOAT16, depth, keys, decay, beta, values);
     else
-        advance_as(*to, to->dtype, *from, from->dtype, keys, decay, beta, values);
+        advance_as(*to, to->dtype, *from, from->dtype, depth, keys, decay, beta, values);
 }
 
 static void take_strip(const gdn_span *span, const struct span_strip *strip, const tw_block *carry,
@@ -91,8 +92,8 @@ static void take_strip(const gdn_span *span, const struct span_strip *strip, con
             from = *carry;
         }
     }
-    _Alignas(64) float values[TOKENS][2 * STRIP]; /* v or o, and then u */
-    const tw_block ours = tw_dense_block(values, TW_FLOAT32, 2 * STRIP, span->tokens, carry->rows);
+    _Alignas(64) float values[TOKENS][STRIP]; /* v, and then o */
+    const tw_block ours = tw_dense_block(values, TW_FLOAT32, STRIP, span->tokens, carry->rows);
     copy_block(&ours, &strip->v);
 
     const tw_checkpoint *next = span->checkpoints;
