@@ -64,6 +64,6 @@ static inline char *tw_element(const tw_tensor *tensor, int64_t i) {
 static inline tw_matrix tw_matrix_of(const tw_tensor *tensor) {
     if (!tw_given(tensor))
         return (tw_matrix){0};
-    return (tw_matrix){tensor->data, tensor->rank == 2 ? tw_byte_stride(tensor, 0) : 0,
+    return (tw_matrix){(char *)tensor->data, tensor->rank == 2 ? tw_byte_stride(tensor, 0) : 0,
                        tw_byte_stride(tensor, tensor->rank - 1), tensor->dtype};
 }

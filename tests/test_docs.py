@@ -16,6 +16,8 @@ EXAMPLES = [
 
 @pytest.mark.parametrize("code", EXAMPLES)
 def test_example(code):
+    if "transformers" in code:
+        pytest.importorskip("transformers")
     exec(code, {})
 
 
