@@ -30,6 +30,7 @@ static tw_block taps_of(const tw_conv_part *part, const tw_tensor *tensor, char 
 TW_INLINE void unzip(row *restrict rows, const float *restrict flat, int count, int columns) {
     for (int c = 0; c < columns; c++)
         for (int j = 0; j < count; j++)
+            // NOLINTNEXTLINE(clang-analyzer-core.uninitialized.Assign): filled by vectors
             rows[j][c] = flat[c * count + j];
 }
 
