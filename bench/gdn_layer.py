@@ -63,11 +63,12 @@ class Workload:
         count = min(self.length, CHECKED_TOKENS)
         window, state = (x[0].float().numpy() for x in self.first)
         if not whole_layer:
-            inputs = (x[:count].float().numpy() for x in self.rule_inputs())
-            return reference.gdn_prefill(*inputs, state[None], l2norm=True)[0].reshape(count, -1)
-        inputs = (x[:count].float().numpy() for x in self.projections)
+            q, k, v, g, beta = (x[:count].float().numpy() for x in self.rule_inputs())
+            out, _ = reference.gdn_prefill(q, k, v, g, beta, state[None], l2norm=True)
+            return out.reshape(count, -1)
+        qkv, z, b, a = (x[:count].float().numpy() for x in self.projections)
         parameters = {name: x.float().numpy() for name, x in self.parameters.items()}
-        return reference.gdn_layer(*inputs, window, state, **parameters)[0]
+        return reference.gdn_layer(qkv, z, b, a, window, state, **parameters)[0]
 
     def contender(self, name: str, step: Step, expected: Any) -> Contender:
         out = step(*(x.clone() for x in self.first))[: len(expected)].flatten(1)
