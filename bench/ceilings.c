@@ -19,16 +19,16 @@ static double now(void) {
 }
 
 /* Threads stop together, so that a slow one does not leave the others idle. */
-static void work(void *shared, int thread) {
+static void work(void *shared, tw_seat *seat) {
     enum { BATCH_BYTES = 1 << 20 };
     measurement *m = shared;
     double done = 0;
     for (int64_t at = 0; now() < m->deadline; at += BATCH_BYTES) {
         if (at + BATCH_BYTES > m->share)
             at = 0;
-        done += m->loop(m->data + thread * m->share + at, BATCH_BYTES);
+        done += m->loop(m->data + seat->thread * m->share + at, BATCH_BYTES);
     }
-    m->work[thread] = done;
+    m->work[seat->thread] = done;
 }
 
 double ceiling_rate(tw_context *context, ceiling_loop *loop, char *data, int64_t bytes,

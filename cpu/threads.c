@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "common/error.h"
+#include "common/integers.h"
 #include "config.h"
 #include "cpu/cgroup.h"
 #include "cpu/float_mode.h"
@@ -96,7 +97,16 @@ static void bind_thread(int cpu) {
     sched_setaffinity(0, sizeof mask, mask.sets);
 }
 
-static void run_as(const tw_team *team, int thread, tw_worker *worker, void *shared) {
+typedef struct team_run {
+    const tw_team *team;
+    tw_worker *worker;
+    void *shared;
+    int executor_threads;
+    _Alignas(64) _Atomic int64_t claims;
+} team_run;
+
+static void run_as(team_run *run, int thread, int threads) {
+    const tw_team *team = run->team;
     static _Thread_local int bound_cpu = -1;
     tw_cpu_mask callers_mask;
     const bool release = team->pinned && thread == 0 &&
@@ -109,38 +119,31 @@ static void run_as(const tw_team *team, int thread, tw_worker *worker, void *sha
 
     const tw_float_mode callers_mode = tw_get_float_mode();
     tw_set_float_mode(TW_KERNEL_FLOAT_MODE);
-    worker(shared, thread);
+    run->worker(run->shared, &(tw_seat){thread, threads, .claims = &run->claims});
     tw_set_float_mode(callers_mode);
 
     if (release)
         sched_setaffinity(0, sizeof callers_mask, callers_mask.sets);
 }
 
-typedef struct executor_job {
-    const tw_team *team;
-    tw_worker *worker;
-    void *shared;
-} executor_job;
-
 static void run_for_executor(void *job, int32_t thread) {
-    const executor_job *own = job;
-    run_as(own->team, thread, own->worker, own->shared);
+    team_run *run = job;
+    run_as(run, thread, run->executor_threads);
 }
 
 void tw_team_run(const tw_team *team, int64_t jobs, tw_worker *worker, void *shared) {
-    if (team->threads == 1 || jobs == 1) {
-        run_as(team, 0, worker, shared);
+    team_run run = {team, worker, shared, (int)tw_min(jobs, team->threads)};
+    if (team->threads == 1 || jobs <= 1) {
+        run_as(&run, 0, 1);
         return;
     }
     if (team->executor) {
-        executor_job job = {team, worker, shared};
-        team->executor(team->executor_data, run_for_executor, &job,
-                       (int32_t)(jobs < team->threads ? jobs : team->threads));
+        team->executor(team->executor_data, run_for_executor, &run, run.executor_threads);
         return;
     }
 #if TW_HAVE_OPENMP
     /* Always the whole team: libgomp ends the threads that a smaller region leaves out. */
 #pragma omp parallel num_threads(team->threads)
-    run_as(team, omp_get_thread_num(), worker, shared);
+    run_as(&run, omp_get_thread_num(), omp_get_num_threads());
 #endif
 }

@@ -1,6 +1,8 @@
 /* A context's team of threads. All of OpenMP is behind this header. */
 #pragma once
 
+#include <stdatomic.h>
+
 #include <tilewright/context.h>
 
 #include "cpu/topology.h"
@@ -21,9 +23,25 @@ void tw_team_free(tw_team *team);
 /* The default for team->topology. `root` is as in cgroup.h. */
 void tw_choose_thread_count(tw_team *team, const char *root);
 
-typedef void tw_worker(void *shared, int thread);
+/* A thread's place in one run of a team. */
+typedef struct tw_seat {
+    int thread, threads;
+    bool started;
+    _Atomic int64_t *claims;
+} tw_seat;
+
+/* The number of the thread's next job; they only rise. The first is the thread's own number, so
+ * that a small call which is repeated finds its data in the same core's cache. */
+static inline int64_t tw_claim_job(tw_seat *seat) {
+    if (seat->started)
+        return seat->threads + (*seat->claims)++;
+    seat->started = true;
+    return seat->thread;
+}
+
+typedef void tw_worker(void *shared, tw_seat *seat);
 
 /* Runs `worker` on each thread, or only on the caller's if there is a single job. OpenMP may
- * supply fewer threads than asked for, so workers claim jobs from a counter. Inside a worker,
+ * supply fewer threads than asked for, so workers claim jobs until none is left. Inside a worker,
  * arithmetic rounds to nearest and flushes denormals, whatever the caller had set. */
 void tw_team_run(const tw_team *team, int64_t jobs, tw_worker *worker, void *shared);

@@ -90,8 +90,8 @@ static bool rounds_upward(void) {
     return 1 + tiny > 1;
 }
 
-static void check_kernel_mode(void *runs, int thread) {
-    (void)thread;
+static void check_kernel_mode(void *runs, tw_seat *seat) {
+    (void)seat;
     CHECK(flushes_denormals() && !rounds_upward());
     ++*(_Atomic int *)runs;
 }

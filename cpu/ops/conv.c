@@ -10,7 +10,6 @@ typedef struct conv_plan {
     const tw_sequence *sequences;
     int channels, job_channels;
     int64_t cuts, jobs;
-    _Alignas(64) _Atomic int64_t next_job;
 } conv_plan;
 
 static tw_block rows_of(const tw_matrix *matrix, const tw_sequence *sequence, int channels) {
@@ -19,11 +18,10 @@ static tw_block rows_of(const tw_matrix *matrix, const tw_sequence *sequence, in
     return tw_block_rows(all, sequence->first_token, sequence->tokens);
 }
 
-static void work(void *shared, int thread) {
-    (void)thread;
-    conv_plan *plan = shared;
+static void work(void *shared, tw_seat *seat) {
+    const conv_plan *plan = shared;
     const tw_conv_problem *p = plan->problem;
-    for (int64_t job; (job = plan->next_job++) < plan->jobs;) {
+    for (int64_t job; (job = tw_claim_job(seat)) < plan->jobs;) {
         const tw_sequence *sequence = &plan->sequences[job / plan->cuts];
         const tw_conv_part all = {&p->conv, sequence, rows_of(&p->x, sequence, plan->channels), 0};
         const int first = (int)(job % plan->cuts) * plan->job_channels;

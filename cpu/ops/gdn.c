@@ -38,6 +38,7 @@ typedef struct gdn_plan {
     int strips_per_head, strips; /* Of a value head, and of a key head. */
     int widest;                  /* The most strips in a job. */
     bool stream_output;
+    bool shares;    /* Whether any job is long enough for an idle thread to take half. */
     bool late_norm; /* For the sequences in chunks. */
     tw_dtype inner_dtype;
     int64_t carry_bytes;
@@ -47,7 +48,6 @@ typedef struct gdn_plan {
     tw_desk *desks;
     char *workers;
     int64_t worker_bytes;
-    _Alignas(64) _Atomic int64_t next_job;
 } gdn_plan;
 
 static bool is_recurrent(const gdn_plan *plan, const tw_sequence *sequence) {
@@ -141,8 +141,8 @@ static void finish_job(const gdn_plan *plan, int thread) {
     gdn_worker *worker = worker_of(plan, thread);
     tw_gdn_job *job = &worker->job;
     for (;;) {
-        for (tw_desk *helper;
-             (helper = tw_offer_work(&plan->desks[thread], work_to_share(plan, job)));)
+        for (tw_desk *helper; plan->shares && (helper = tw_offer_work(&plan->desks[thread],
+                                                                      work_to_share(plan, job)));)
             give_half(plan, job, helper);
         if (job->tokens_done == job->sequence->tokens)
             return;
@@ -151,15 +151,16 @@ static void finish_job(const gdn_plan *plan, int thread) {
 }
 
 /* Jobs are numbered through the sequences in order, and a thread's numbers only rise. */
-static void work(void *shared, int thread) {
-    gdn_plan *plan = shared;
+static void work(void *shared, tw_seat *seat) {
+    const int thread = seat->thread;
+    const gdn_plan *plan = shared;
     gdn_worker *worker = worker_of(plan, thread);
-    int64_t claimed = plan->next_job++, first = 0;
+    int64_t claimed = tw_claim_job(seat), first = 0;
     for (int i = 0; i < plan->count; i++) {
         const tw_sequence *sequence = &plan->sequences[i];
         const int width = job_width(plan, sequence), cuts = (int)tw_ceil_div(plan->strips, width);
         const int64_t end = first + count_jobs(plan, width);
-        for (; claimed < end; claimed = plan->next_job++) {
+        for (; claimed < end; claimed = tw_claim_job(seat)) {
             const int first_strip = (int)((claimed - first) % cuts) * width;
             worker->job = (tw_gdn_job){
                 .problem = plan->problem,
@@ -180,7 +181,7 @@ static void work(void *shared, int thread) {
         }
         first = end;
     }
-    while (tw_await_work(plan->desks, plan->threads, &plan->desks[thread]))
+    while (plan->shares && tw_await_work(plan->desks, plan->threads, &plan->desks[thread]))
         finish_job(plan, thread);
 }
 
@@ -196,11 +197,13 @@ static void run(gdn_plan *plan, const tw_team *team) {
     int chunked = 0; /* In the layer, these come first. */
     for (int i = 0; i < plan->count; i++) {
         plan->live_tokens += list[i].slot >= 0 ? list[i].tokens : 0;
+        plan->shares |= list[i].tokens >= FEWEST_TOKENS_TO_SHARE;
         chunked += !is_recurrent(plan, &list[i]);
     }
     plan->late_norm = true; /* Until it proves that the longest sequence needs no narrow jobs. */
     plan->late_norm = 2 * job_width(plan, list) <= plan->strips_per_head;
-    memset(plan->desks, 0, plan->threads * sizeof(tw_desk));
+    if (plan->shares)
+        memset(plan->desks, 0, plan->threads * sizeof(tw_desk));
     tw_team_run(team, plan->count * count_jobs(plan, job_width(plan, list)), work, plan);
     if (layer)
         tw_gdn_finish_layer(team, plan->kernels, plan->problem, list,

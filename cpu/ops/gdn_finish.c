@@ -7,7 +7,6 @@ typedef struct finish_plan {
     const tw_gdn_problem *problem;
     const tw_sequence *sequences;
     int count, norm_count;
-    _Alignas(64) _Atomic int64_t next_job;
 } finish_plan;
 
 void tw_gdn_save_windows(const tw_kernels *kernels, const tw_gdn_problem *p,
@@ -34,16 +33,15 @@ static void normalise(const finish_plan *plan, const tw_sequence *sequence, int 
 }
 
 /* Jobs are numbered through the sequences in order, and a thread's numbers only rise. */
-static void work(void *shared, int thread) {
-    (void)thread;
-    finish_plan *plan = shared;
+static void work(void *shared, tw_seat *seat) {
+    const finish_plan *plan = shared;
     const int heads = plan->problem->key_heads;
-    int64_t claimed = plan->next_job++, first = 0;
+    int64_t claimed = tw_claim_job(seat), first = 0;
     for (int i = 0; i < plan->count; i++) {
         const tw_sequence *sequence = &plan->sequences[i];
         const int64_t cuts = i < plan->norm_count ? tw_ceil_div(sequence->tokens, JOB_TOKENS) : 1;
         const int64_t end = first + (sequence->slot < 0 ? 0 : cuts * heads);
-        for (; claimed < end; claimed = plan->next_job++) {
+        for (; claimed < end; claimed = tw_claim_job(seat)) {
             const int key_head = (int)((claimed - first) % heads),
                       cut = (int)((claimed - first) / heads);
             if (cut == 0)

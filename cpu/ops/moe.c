@@ -18,7 +18,6 @@ typedef struct token_plan {
     float *x;
     chosen_expert chosen[TW_MOE_MAX_TOP_K + 1];
     int count, jobs_per_expert;
-    _Alignas(64) _Atomic int next_job;
 } token_plan;
 
 static float dot_row(const tw_weight_view *view, int expert, int number, const float *x) {
@@ -33,10 +32,9 @@ static float sigmoid(float x) {
     return 1 / (1 + expf(-x));
 }
 
-static void take_neurons(void *shared, int thread) {
-    (void)thread;
-    token_plan *plan = shared;
-    for (int job; (job = plan->next_job++) < plan->count * plan->jobs_per_expert;) {
+static void take_neurons(void *shared, tw_seat *seat) {
+    const token_plan *plan = shared;
+    for (int job; (job = (int)tw_claim_job(seat)) < plan->count * plan->jobs_per_expert;) {
         const chosen_expert *c = &plan->chosen[job / plan->jobs_per_expert];
         const int first = job % plan->jobs_per_expert * JOB_ROWS;
         for (int i = first; i < tw_min(first + JOB_ROWS, c->bank->gate.rows); i++) {
@@ -46,11 +44,10 @@ static void take_neurons(void *shared, int thread) {
     }
 }
 
-static void take_outputs(void *shared, int thread) {
-    (void)thread;
-    token_plan *plan = shared;
+static void take_outputs(void *shared, tw_seat *seat) {
+    const token_plan *plan = shared;
     const tw_moe_problem *p = plan->problem;
-    for (int first; (first = plan->next_job++ * JOB_ROWS) < p->hidden;)
+    for (int first; (first = (int)tw_claim_job(seat) * JOB_ROWS) < p->hidden;)
         for (int h = first; h < tw_min(first + JOB_ROWS, p->hidden); h++) {
             float sum = 0;
             for (const chosen_expert *c = plan->chosen; c < plan->chosen + plan->count; c++)
@@ -101,7 +98,6 @@ tw_status tw_cpu_moe(void *self, const tw_moe_problem *p) {
             plan.x[h] = element(&p->x, token, h);
         choose_experts(&plan);
         tw_team_run(&cpu->team, (int64_t)plan.count * jobs, take_neurons, &plan);
-        plan.next_job = 0;
         tw_team_run(&cpu->team, tw_ceil_div(p->hidden, JOB_ROWS), take_outputs, &plan);
     }
     tw_scratch_return(&cpu->scratch, scratch);

@@ -8,7 +8,6 @@ typedef struct norm_plan {
     const tw_norm_problem *problem;
     const tw_kernels *kernels;
     int64_t rows, job_rows;
-    _Alignas(64) _Atomic int64_t next_row;
 } norm_plan;
 
 /* At most `most` rows from number `first`, as far as they lie along the last leading axis. */
@@ -25,11 +24,10 @@ static tw_block rows_from(const tw_tensor *tensor, int64_t first, int64_t most) 
     return block;
 }
 
-static void work(void *shared, int thread) {
-    (void)thread;
-    norm_plan *plan = shared;
+static void work(void *shared, tw_seat *seat) {
+    const norm_plan *plan = shared;
     const tw_norm_problem *p = plan->problem;
-    for (int64_t row; (row = atomic_fetch_add(&plan->next_row, plan->job_rows)) < plan->rows;)
+    for (int64_t row; (row = tw_claim_job(seat) * plan->job_rows) < plan->rows;)
         for (const int64_t end = tw_min(row + plan->job_rows, plan->rows); row < end;) {
             const tw_block x = rows_from(p->x, row, end - row),
                            gate = rows_from(p->gate, row, x.rows);

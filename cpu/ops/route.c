@@ -11,15 +11,13 @@ enum { ROUTE_LANES = 1, JOB_TOKENS = 4 };
 
 typedef struct route_plan {
     const tw_route_problem *problem;
-    _Atomic int64_t next_token;
 } route_plan;
 
-static void work(void *shared, int thread) {
-    (void)thread;
-    route_plan *plan = shared;
+static void work(void *shared, tw_seat *seat) {
+    const route_plan *plan = shared;
     const int64_t tokens = plan->problem->tokens;
     route_scratch scratch = {0};
-    for (int64_t first; (first = atomic_fetch_add(&plan->next_token, JOB_TOKENS)) < tokens;)
+    for (int64_t first; (first = tw_claim_job(seat) * JOB_TOKENS) < tokens;)
         for (int64_t token = first; token < tw_min(first + JOB_TOKENS, tokens); token++)
             route_token(plan->problem, token, &scratch, 0);
 }

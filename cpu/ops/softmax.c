@@ -24,7 +24,6 @@ typedef struct softmax_plan {
     float *buffers;      /* [threads][held][PIECE] */
     tw_moments *moments; /* [threads, or rows if they are shared][pieces] */
     tw_moments *totals;  /* [rows], if they are shared */
-    _Alignas(64) _Atomic int64_t next_job;
 } softmax_plan;
 
 static tw_moments merge(const tw_moments *pieces, int count) {
@@ -80,9 +79,10 @@ static void take_plain_rows(const softmax_plan *plan, int thread, int64_t first,
     plan->kernels->softmax_plain_rows(&piece, count, buffer_of(plan, thread, 0));
 }
 
-static void take_rows(void *shared, int thread) {
-    softmax_plan *plan = shared;
-    for (int64_t job; (job = plan->next_job++) < plan->jobs;) {
+static void take_rows(void *shared, tw_seat *seat) {
+    const int thread = seat->thread;
+    const softmax_plan *plan = shared;
+    for (int64_t job; (job = tw_claim_job(seat)) < plan->jobs;) {
         const int64_t end = tw_min((job + 1) * plan->rows_per_job, plan->problem->rows);
         for (int64_t row = job * plan->rows_per_job; row < end;
              row += tw_max(plan->plain_rows, 1)) {
@@ -96,10 +96,11 @@ static void take_rows(void *shared, int thread) {
 }
 
 /* Runs twice: for the moments and, once there are totals, for the output. */
-static void take_pieces(void *shared, int thread) {
-    softmax_plan *plan = shared;
+static void take_pieces(void *shared, tw_seat *seat) {
+    const int thread = seat->thread;
+    const softmax_plan *plan = shared;
     float *buffer = buffer_of(plan, thread, 0);
-    for (int64_t job; (job = plan->next_job++) < plan->jobs;) {
+    for (int64_t job; (job = tw_claim_job(seat)) < plan->jobs;) {
         const int64_t row = job / plan->pieces;
         const tw_softmax_piece piece =
             piece_of(plan, tw_softmax_row_at(plan->problem, row), (int)(job % plan->pieces));
@@ -118,7 +119,6 @@ static void share_rows(softmax_plan *plan, const tw_team *team) {
     plan->totals = plan->moments + plan->jobs;
     for (int64_t row = 0; row < rows; row++)
         plan->totals[row] = merge(&plan->moments[row * plan->pieces], plan->pieces);
-    plan->next_job = 0;
     tw_team_run(team, plan->jobs, take_pieces, plan);
 }
 

@@ -1,12 +1,14 @@
 """The keywords that map packed sequences to slots, and their place in an argument struct."""
 
-from typing import Any, TypedDict
+from typing import TypedDict
 
 from ._op import integer
 from ._tensor import Array, indices
 
 TENSORS = ("cu_seqlens", "slots", "has_state", "initial_slots", "accepted", "checkpoints")
 SCALARS = "q?7x"  # They follow TENSORS, which are an op's last.
+_PLACES = {name: place for place, name in enumerate(TENSORS)}
+_ABSENT = [None] * len(TENSORS)
 
 
 class Batch(TypedDict, total=False):
@@ -32,14 +34,14 @@ class Batch(TypedDict, total=False):
 
 def add_arrays(arrays: list[Array], batch: Batch) -> int:
     """Appends the batch's arrays and returns its pad_slot."""
-    start, given = len(arrays), dict[str, Any](batch)
-    arrays += [None] * len(TENSORS)
-    pad_slot: int = given.pop("pad_slot", -1)
-    for name, value in given.items():
-        if name not in TENSORS:
+    start = len(arrays)
+    arrays += _ABSENT
+    for name, value in batch.items():
+        if name in _PLACES:
+            arrays[start + _PLACES[name]] = indices(name, value)
+        elif name != "pad_slot":
             raise TypeError(f"{name}: is not an argument of this op")
-        arrays[start + TENSORS.index(name)] = indices(name, value)
-    return pad_slot
+    return batch.get("pad_slot", -1)
 
 
 def scalars(pad_slot: int) -> tuple[int, bool]:

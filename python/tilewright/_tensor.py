@@ -115,7 +115,7 @@ def encode(name: str, layout: Layout | None, written: bool) -> bytes:
 
 def indices(name: str, values: Array) -> Array:
     """Lets a list or a tuple stand for an index array."""
-    if type(values) in (list, tuple):
+    if type(values) is list or type(values) is tuple:
         try:
             return np.array(values, dtype=None if values else np.int64)
         except ValueError as cause:
