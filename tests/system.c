@@ -5,6 +5,7 @@
  *     system refuse-amx        the ISA and its reason when the kernel refuses the tiles
  *     system handoff           fails unless an idle thread is given work, and then leaves
  *     system float-mode        fails unless workers flush denormals and the caller's mode survives
+ *     system executor          fails unless an executor's parts claim each job once, on its thread
  */
 #include <errno.h>
 #include <fenv.h>
@@ -13,6 +14,7 @@
 #include <linux/seccomp.h>
 #include <pthread.h>
 #include <sys/prctl.h>
+#include <sys/stat.h>
 #include <sys/syscall.h>
 
 #include "cpu/backend.h"
@@ -106,6 +108,35 @@ static void test_float_mode(void) {
     tw_team_free(&team);
 }
 
+enum { JOBS = 9 };
+
+static void run_backwards(void *data, void (*work)(void *job, int32_t i), void *job,
+                          int32_t count) {
+    (void)data;
+    while (count > 0)
+        work(job, --count);
+}
+
+static void count_claims(void *claims, tw_seat *seat) {
+    for (int64_t job; (job = tw_claim_job(seat)) < JOBS;)
+        ((int *)claims)[job]++;
+}
+
+static void test_executor(void) {
+    for (int threads = 1; threads < 2 * JOBS; threads++) {
+        tw_team team;
+        int claims[JOBS] = {0};
+        const tw_context_options options = {.threads = threads, .executor = run_backwards};
+        CHECK(tw_team_init(&team, &options) == TW_OK);
+        tw_team_run(&team, JOBS, count_claims, claims);
+        for (int job = 0; job < JOBS; job++)
+            CHECK(claims[job] == 1);
+        tw_team_free(&team);
+    }
+    struct stat tasks; /* A link for each thread, and two more. */
+    CHECK(stat("/proc/self/task", &tasks) == 0 && tasks.st_nlink == 3);
+}
+
 int main(int count, char **words) {
     const char *command = count > 1 ? words[1] : "";
     if (strcmp(command, "quota") == 0 && count == 3)
@@ -118,6 +149,8 @@ int main(int count, char **words) {
         test_handoff();
     else if (strcmp(command, "float-mode") == 0)
         test_float_mode();
+    else if (strcmp(command, "executor") == 0)
+        test_executor();
     else
         return EXIT_FAILURE;
     return EXIT_SUCCESS;

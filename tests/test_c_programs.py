@@ -17,6 +17,10 @@ def test_kernels_have_their_own_float_mode():
     run(built("tests/system"), "float-mode")
 
 
+def test_an_executor_gets_every_job_and_no_thread_is_started():
+    run(built("tests/system"), "executor")
+
+
 def test_handoff():
     run(built("tests/system"), "handoff", timeout=60)
 

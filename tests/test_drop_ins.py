@@ -137,6 +137,16 @@ def test_either_model_continues_from_the_others_cache(models):
         torch.testing.assert_close(torch.cat(logits, 1), expected, atol=1e-3, rtol=1e-3)
 
 
+@torch.no_grad()
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_16_bit_layer_is_no_further_from_float32_than_the_stock_one(models, dtype):
+    stock, patched = (model.model.layers[0].linear_attn.to(dtype) for model in models)
+    x = torch.randn(2, 150, 32).to(dtype)
+    expected = copy.deepcopy(stock).float()(x.float())
+    ours, theirs = ((layer(x) - expected).norm() for layer in (patched, stock))
+    assert patched(x).dtype == dtype and ours < 1.1 * theirs
+
+
 def test_gradients_and_unpatching_leave_the_stock_code_in_charge(models, calls):
     stock, patched = models
     ids = torch.randint(1, 99, (1, 9))
@@ -156,7 +166,8 @@ def test_the_report_names_what_was_left():
     assert "left model.layers.2.linear_attn: its convolution's activation is gelu" in str(report)
 
 
-def test_every_op_compiles_without_a_graph_break():
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_every_op_compiles_without_a_graph_break(backend):
     context, weight = tw.Context(threads=1), torch.randn(24, 4)
     matrix = tw.Weights(torch.randn(3, 24, 24))
     experts = tw.Experts(matrix, matrix, matrix)
@@ -174,7 +185,7 @@ def test_every_op_compiles_without_a_graph_break():
 
     eager = torch.randn(5, 24), torch.randn(2, 24, 3), torch.randn(2, 1, 8, 8)
     traced = copy.deepcopy(eager)
-    compiled = torch.compile(block, fullgraph=True, backend="aot_eager")
+    compiled = torch.compile(block, fullgraph=True, backend=backend)
     for _ in range(2):
-        assert compiled(*traced).equal(block(*eager))
-        assert all(map(torch.equal, traced, eager))
+        torch.testing.assert_close(compiled(*traced), block(*eager))
+        torch.testing.assert_close(traced, eager)

@@ -3,6 +3,9 @@
 import itertools
 from concurrent.futures import ThreadPoolExecutor
 
+import mmap
+from pathlib import Path
+
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16, finfo
@@ -178,30 +181,33 @@ def test_refused_calls_write_nothing(change, message):
 
 
 def test_a_million_decode_steps_neither_grow_nor_drift():
-    """32 requests go round a cycle of 8 steps, each with another batch. Decays let the start be
+    """4 requests go round a cycle of 8 steps, each with another batch. Decays let the start be
     forgotten, so float64 needs only the last cycles to find the state that they must reach."""
     rng, context = np.random.default_rng(0), tw.Context(threads=1)
-    args = layer(8 * 32, (1, 1), (16, 16), np.float32, pool=32)
+    args = layer(8 * 4, (1, 1), (16, 16), np.float32, pool=4)
     args["a_log"][:] = -3
-    batches = [np.where(rng.random(32) < 0.8, rng.permutation(32), -1) for _ in range(8)]
+    batches = [np.where(rng.random(4) < 0.7, rng.permutation(4), -1) for _ in range(8)]
     steps = [args | {name: args[name][i::8] for name in PER_TOKEN} for i in range(8)]
     calls = [
-        tw.gdn_layer.bind(**step, cu_seqlens=np.arange(33), slots=slots, context=context)
+        tw.gdn_layer.bind(**step, cu_seqlens=np.arange(5), slots=slots, context=context)
         for step, slots in zip(steps, batches, strict=True)
     ]
     visits = [
         (step, slice(i, i + 1))
         for step, slots in zip(steps, batches, strict=True)
-        for i in np.flatnonzero(slots == 5)
+        for i in np.flatnonzero(slots == 1)
     ]
-    states = args["conv_state"][5], args["state"][5]
+    states = args["conv_state"][1], args["state"][1]
     for step, rows in visits * 150:
         _, *states = advance(step, rows, *states)
 
-    errors, held = [], []
+    errors, held, resident = [], [], []
     for _ in range(10):
-        for call in calls * -(-100_000 // sum((slots >= 0).sum() for slots in batches)):
-            call()
-        errors.append(reference.relative_error(args["state"][5], states[1]))
+        for _ in range(100_000 // len(calls)):
+            for call in calls:
+                call()
+        resident.append(int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE)
+        errors.append(reference.relative_error(args["state"][1], states[1]))
         held.append(context.info.scratch_bytes)
     assert max(errors) < 1e-5 and len(set(held)) == 1
+    assert resident[-1] - resident[0] < 1 << 20  # A byte for each step.
