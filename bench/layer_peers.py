@@ -44,7 +44,7 @@ def sglang(work: Workload) -> Contender:
             rule(window, state).view(-1, DIM), norm_weight, gate, 1e-6
         )
 
-    return work.contender("sglang", bind, kv_state=case.length == 1)
+    return work.contender("sglang", bind, kv_state=True)
 
 
 def transformers(work: Workload) -> Contender | None:

@@ -51,6 +51,8 @@ class Workload:
         }
         self.cu_seqlens = torch.arange(count + 1, dtype=torch.int32) * case.length
         self._first = normal(count, CHANNELS, WIDTH), normal(count, HEADS, DIM, DIM).float() / 8
+        if case.length > 1:  # A prompt starts from an empty window.
+            self._first[0].zero_()
         pools = 2 * COLD_BYTES // self._first[1].nbytes if case.cold else 1
         self._pools = [[x.clone() for x in self._first] for _ in range(pools)]
         self._turns = itertools.cycle(range(pools))

@@ -41,6 +41,11 @@ TW_INLINE float vec_sum(vec x) {
     return sum[0] + sum[1];
 }
 
+TW_INLINE quad vec_sum_four(const vec x[4]) {
+    const vec halves = _mm256_hadd_ps(_mm256_hadd_ps(x[0], x[1]), _mm256_hadd_ps(x[2], x[3]));
+    return _mm256_castps256_ps128(halves) + _mm256_extractf128_ps(halves, 1);
+}
+
 TW_INLINE void vec_transpose(vec rows[LANES]) {
     vec twos[8], fours[8];
     TW_UNROLL

@@ -38,6 +38,15 @@ TW_INLINE float vec_sum(vec x) {
     return _mm512_reduce_add_ps(x);
 }
 
+TW_INLINE quad vec_sum_four(const vec x[4]) {
+    const vec first = _mm512_unpacklo_ps(x[0], x[1]) + _mm512_unpackhi_ps(x[0], x[1]);
+    const vec second = _mm512_unpacklo_ps(x[2], x[3]) + _mm512_unpackhi_ps(x[2], x[3]);
+    const vec quarters =
+        _mm512_shuffle_ps(first, second, 0x44) + _mm512_shuffle_ps(first, second, 0xee);
+    const __m256 halves = _mm512_castps512_ps256(quarters) + _mm512_extractf32x8_ps(quarters, 1);
+    return _mm256_castps256_ps128(halves) + _mm256_extractf128_ps(halves, 1);
+}
+
 /* Transposes 4 x 4 inside each 128-bit quarter, then the quarters themselves. */
 TW_INLINE void vec_transpose(vec rows[LANES]) {
     vec twos[16], fours[16];

@@ -58,6 +58,11 @@ static inline float vec_sum(vec x) {
     return sum;
 }
 
+/* vec_sum of each, though in an order of its own. */
+static inline quad vec_sum_four(const vec x[4]) {
+    return (quad){vec_sum(x[0]), vec_sum(x[1]), vec_sum(x[2]), vec_sum(x[3])};
+}
+
 /* Swaps lane j of rows[i] with lane i of rows[j]. It only moves bits. */
 static inline void vec_transpose(vec rows[LANES]) {
     uint32_t bits[LANES][LANES];

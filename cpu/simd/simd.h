@@ -32,6 +32,7 @@ enum { LANES = TW_LANES };
 typedef float vec __attribute__((vector_size(4 * TW_LANES)));
 typedef int32_t ivec __attribute__((vector_size(4 * TW_LANES))); /* A comparison gives 0 or -1. */
 typedef uint32_t uvec __attribute__((vector_size(4 * TW_LANES)));
+typedef float quad __attribute__((vector_size(16)));
 
 TW_INLINE vec vec_load(const void *from) {
     vec x;
