@@ -34,34 +34,42 @@ static void load_key(float *to, int depth, tw_block rows, int token, bool l2norm
 }
 
 /* `values` holds v and receives o. Both blocks have dense rows of `depth`, and may be the same.
- * A row is written while the next one's sums are on their way. */
+ * Four rows share the loads of k and q, and the sums across lanes. */
 TW_INLINE void advance_as(const tw_block to, tw_dtype to_dtype, const tw_block from,
                           tw_dtype from_dtype, int depth, const token_keys *restrict keys,
                           float decay, float beta, float *restrict values) {
     const int ahead = BYTES_AHEAD / (int)(depth * tw_dtype_bytes(from_dtype));
-    vec update = {0};
-    for (int row = 0; row <= to.rows; row++) {
-        const vec previous = update;
-        if (row < to.rows) {
-            vec by_k[2] = {{0}}, by_q[2] = {{0}};
-            for (int c = 0; c < depth; c += RUN) {
-                prefetch_run(&from, from_dtype, row + ahead, c);
-                const run s = run_load(&from, from_dtype, true, row, c);
+    for (int first = 0; first < to.rows; first += 4) {
+        vec by_k[4] = {{0}}, by_q[4] = {{0}};
+        for (int c = 0; c < depth; c += RUN) {
+            TW_UNROLL
+            for (int r = 0; r < 4; r++) {
+                const run s =
+                    run_load(&from, from_dtype, true, (int)tw_min(first + r, to.rows - 1), c);
                 for (int i = 0; i < 2; i++) {
-                    by_k[i] = vec_fma(s.half[i], vec_load(&keys->k[c + i * LANES]), by_k[i]);
-                    by_q[i] = vec_fma(s.half[i], vec_load(&keys->q[c + i * LANES]), by_q[i]);
+                    by_k[r] = vec_fma(s.half[i], vec_load(&keys->k[c + i * LANES]), by_k[r]);
+                    by_q[r] = vec_fma(s.half[i], vec_load(&keys->q[c + i * LANES]), by_q[r]);
                 }
+                if (r < 2)
+                    prefetch_run(&from, from_dtype, first + r + ahead, c);
             }
-            const float u = beta * (values[row] - decay * vec_sum(by_k[0] + by_k[1]));
-            values[row] = decay * vec_sum(by_q[0] + by_q[1]) + u * keys->k_dot_q;
-            update = vec_splat(u);
         }
-        for (int c = 0; row > 0 && c < depth; c += RUN) {
-            run s = run_load(&from, from_dtype, true, row - 1, c);
-            for (int i = 0; i < 2; i++)
-                s.half[i] = vec_fma(previous, vec_load(&keys->k[c + i * LANES]), s.half[i] * decay);
-            run_store(&to, to_dtype, true, row - 1, c, s);
-        }
+        quad v;
+        memcpy(&v, &values[first], sizeof v);
+        const quad u = beta * (v - decay * vec_sum_four(by_k));
+        const quad o = decay * vec_sum_four(by_q) + u * keys->k_dot_q;
+        memcpy(&values[first], &o, sizeof o);
+        TW_UNROLL
+        for (int r = 0; r < 4; r++)
+            for (int c = 0; c < depth && first + r < to.rows; c += RUN) {
+                run s = run_load(&from, from_dtype, true, first + r, c);
+                for (int i = 0; i < 2; i++)
+                    s.half[i] = vec_fma(vec_splat(u[r]), vec_load(&keys->k[c + i * LANES]),
+                                        s.half[i] * decay);
+                run_store(&to, to_dtype, true, first + r, c, s);
+                if (r >= 2)
+                    prefetch_run(&from, from_dtype, first + r + ahead, c);
+            }
     }
 }
 
@@ -93,7 +101,7 @@ static void take_strip(const gdn_span *span, const struct span_strip *strip, con
         }
     }
     _Alignas(64) float values[TOKENS][STRIP]; /* v, and then o */
-    const tw_block ours = tw_dense_block(values, TW_FLOAT32, STRIP, span->tokens, carry->rows);
+    const tw_block ours = tw_dense_block(values, TW_FLOAT32, STRIP, span->tokens, STRIP);
     copy_block(&ours, &strip->v);
 
     const tw_checkpoint *next = span->checkpoints;
