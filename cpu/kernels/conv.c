@@ -1,8 +1,8 @@
 /* The causal convolution of some channels of one sequence.
  *
  * Weights and states are stored with a channel's few values together, so they are turned into rows
- * of float32 with one channel in each column. Inputs are copied below the history in such rows, a
- * batch at a time, and every output is then W rows times W rows. */
+ * of float32 with one channel in each column. Every output is then W such rows times W rows of
+ * inputs, which come a batch at a time. */
 #include "cpu/kernels/elementary.h"
 #include "cpu/kernels/kernels.h"
 #include "cpu/kernels/runs.h"
@@ -111,25 +111,61 @@ typedef struct filter {
     bool silu;
 } filter;
 
-/* With a `dtype`, `out` has it and is in runs. `next` is prefetched. */
-TW_INLINE void filter_as(const filter *f, int width, const tw_block out, tw_dtype dtype,
-                         const tw_block next) {
-    const bool silu = f->silu;
-    for (int t = 0; t < out.rows; t++)
-        for (int column = 0; column < out.columns; column += RUN) {
-            if (t < next.rows)
-                prefetch_run(&next, dtype ? dtype : next.dtype, t, column);
+TW_INLINE vec activate(bool silu, tw_dtype dtype, vec sum) {
+    return silu ? sum * vec_sigmoid_for(dtype, sum) : sum;
+}
+
+/* Any width and layout. `x` is copied below the history first. */
+static void filter_rows(filter *f, int width, const tw_block *out, const tw_block *x) {
+    const int history = width - 1;
+    const tw_block staged =
+        block_of(f->inputs + history, x->rows, (int)tw_round_up(x->columns, RUN));
+    copy_block(&staged, x);
+    for (int t = 0; t < out->rows; t++)
+        for (int column = 0; column < out->columns; column += RUN) {
             run y;
-            TW_UNROLL
             for (int i = 0; i < 2; i++) {
                 const int c = column + i * LANES;
                 vec sum = vec_load(&f->bias[c]);
                 for (int j = 0; j < width; j++)
                     sum = vec_fma(vec_load(&f->weights[j][c]), vec_load(&f->inputs[t + j][c]), sum);
-                y.half[i] = silu ? sum * vec_quick_sigmoid(sum) : sum;
+                y.half[i] = activate(f->silu, out->dtype, sum);
             }
-            run_store(&out, dtype ? dtype : out.dtype, dtype || is_in_runs(&out), t, column, y);
+            run_store(out, out->dtype, is_in_runs(out), t, column, y);
         }
+    memmove(f->inputs, f->inputs + out->rows, (size_t)history * sizeof(row));
+}
+
+/* The same bits for width 4, with the window in registers. Both blocks are in runs of `dtype`. */
+TW_INLINE void slide_as(filter *f, const tw_block out, const tw_block x, tw_dtype dtype) {
+    const bool silu = f->silu;
+    for (int column = 0; column < out.columns; column += RUN) {
+        run window[4], weights[4], bias;
+        memcpy(&bias, &f->bias[column], sizeof bias);
+        for (int j = 0; j < 4; j++)
+            for (int i = 0; i < 2; i++) {
+                weights[j].half[i] = vec_load(&f->weights[j][column + i * LANES]);
+                window[j].half[i] = j < 3 ? vec_load(&f->inputs[j][column + i * LANES]) : (vec){0};
+            }
+        for (int t = 0; t < out.rows; t++) {
+            prefetch_run(&x, dtype, t + BATCH, column);
+            window[3] = run_load(&x, dtype, true, t, column);
+            run y = bias;
+            TW_UNROLL
+            for (int i = 0; i < 2; i++) {
+                TW_UNROLL
+                for (int j = 0; j < 4; j++) {
+                    y.half[i] = vec_fma(weights[j].half[i], window[j].half[i], y.half[i]);
+                    window[j].half[i] = window[j < 3 ? j + 1 : j].half[i];
+                }
+                y.half[i] = activate(silu, dtype, y.half[i]);
+            }
+            run_store(&out, dtype, true, t, column, y);
+        }
+        for (int j = 0; j < 3; j++)
+            for (int i = 0; i < 2; i++)
+                vec_store(&f->inputs[j][column + i * LANES], window[j].half[i]);
+    }
 }
 
 void TW_PER_ISA(tw_convolve)(const tw_conv_part *part, const tw_block *out, int first) {
@@ -150,19 +186,17 @@ void TW_PER_ISA(tw_convolve)(const tw_conv_part *part, const tw_block *out, int 
     const int length = first < history ? load_initial_state(state, part) : 0;
     load_window(f.inputs, part, state + length, first, history);
 
-    for (int done = 0; done < out->rows;) {
+    const bool slides =
+        width == 4 && is_in_runs(out) && is_in_runs(&part->x) && out->dtype == part->x.dtype;
+    for (int done = 0; done < out->rows; done += BATCH) {
         const tw_block rows = tw_block_rows(*out, done, BATCH);
-        if (done)
-            memmove(f.inputs, f.inputs + BATCH, (size_t)history * sizeof(row));
-        load_inputs(f.inputs + history, part, first + done, rows.rows);
-        done += rows.rows;
-        const tw_block next = tw_block_rows(part->x, first + done, BATCH);
-        if (width == 4 && is_in_runs(out) && out->dtype == TW_BFLOAT16)
-            filter_as(&f, 4, rows, TW_BFLOAT16, next);
-        else if (width == 4 && is_in_runs(out) && out->dtype == TW_FLOAT32)
-            filter_as(&f, 4, rows, TW_FLOAT32, next);
+        const tw_block x = tw_block_rows(part->x, first + done, rows.rows);
+        if (slides && x.dtype == TW_BFLOAT16)
+            slide_as(&f, rows, x, TW_BFLOAT16);
+        else if (slides && x.dtype == TW_FLOAT32)
+            slide_as(&f, rows, x, TW_FLOAT32);
         else
-            filter_as(&f, width, rows, TW_DTYPE_NONE, next);
+            filter_rows(&f, width, &rows, &x);
     }
 }
 

@@ -49,6 +49,17 @@ TW_INLINE vec vec_quick_sigmoid(vec x) {
     return vec_select(x < 0.f, e * larger, larger);
 }
 
+/* For a result that will be stored as `dtype`. For bfloat16 it is only good to 1.4e-4, a thirtieth
+ * of that rounding, in half the time again. The cubic is the best for 2^x on [0, 1]. */
+TW_INLINE vec vec_sigmoid_for(tw_dtype dtype, vec x) {
+    if (dtype != TW_BFLOAT16)
+        return vec_quick_sigmoid(x);
+    const vec power = x * -1.44269504f, r = vec_fraction(power);
+    vec series = vec_fma(vec_splat(0.0780245f), r, vec_splat(0.2260672f));
+    series = vec_fma(vec_fma(series, r, vec_splat(0.6958335f)), r, vec_splat(0.9999252f));
+    return vec_rough_reciprocal(1.f + vec_times_power(series, power));
+}
+
 /* exp(a) softplus(x), without the infinity times zero of a large a and a very negative x.
  * With e = exp(-|x|) and h = log1p(e) / e, softplus(x) is e h for x < 0 and x + e h otherwise, so
  * a negative x joins a in the exponent. log1p(e) = 2 atanh(s) with s = e / (2 + e) <= 1/3. */

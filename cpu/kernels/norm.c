@@ -7,7 +7,7 @@ enum { ROWS_AHEAD = 8 };
 
 /* With a `dtype`, x, gate and out all have it and all four blocks are in runs. */
 TW_INLINE void norm_as(const tw_norm *norm, const tw_block out, const tw_block x,
-                       const tw_block gate, const tw_block weight, tw_dtype dtype) {
+                       const tw_block gate, const tw_block weight, tw_dtype dtype, bool stream) {
     const bool silu = norm->activation == TW_GATE_SILU;
     const float eps = norm->eps;
 #define AS(block) &(block), dtype ? dtype : (block).dtype, dtype || is_in_runs(&(block))
@@ -21,30 +21,38 @@ TW_INLINE void norm_as(const tw_norm *norm, const tw_block out, const tw_block x
         const float scale = 1 / sqrtf(vec_sum(squares[0] + squares[1]) / (float)x.columns + eps);
         for (int column = 0; column < x.columns; column += RUN) {
             prefetch_run(&gate, dtype ? dtype : gate.dtype, row + ROWS_AHEAD, column);
-            prefetch_run(&out, dtype ? dtype : out.dtype, row + ROWS_AHEAD, column);
+            if (!stream)
+                prefetch_run(&out, dtype ? dtype : out.dtype, row + ROWS_AHEAD, column);
             run own = run_load(AS(x), row, column);
             const run z = run_load(AS(gate), row, column);
             const run w = run_load(&weight, weight.dtype, dtype || is_in_runs(&weight), 0, column);
             TW_UNROLL
             for (int i = 0; i < 2; i++) {
-                const vec open = vec_quick_sigmoid(z.half[i]);
+                const vec open = vec_sigmoid_for(dtype ? dtype : out.dtype, z.half[i]);
                 own.half[i] = own.half[i] * scale * w.half[i] * (silu ? z.half[i] * open : open);
             }
-            run_store(AS(out), row, column, own);
+            if (stream)
+                vec_store_two_as(tw_block_at(&out, row, column), dtype, own.half[0], own.half[1],
+                                 true);
+            else
+                run_store(AS(out), row, column, own);
         }
     }
 #undef AS
 }
 
 void TW_PER_ISA(tw_gated_rmsnorm)(const tw_norm *norm, const tw_block *out, const tw_block *x,
-                                  const tw_block *gate) {
+                                  const tw_block *gate, bool stream) {
     const tw_block weight = tw_matrix_block(&norm->weight, 1, x->columns);
     const bool alike = x->dtype == out->dtype && gate->dtype == out->dtype && is_in_runs(x) &&
                        is_in_runs(gate) && is_in_runs(out) && is_in_runs(&weight);
+    stream &= ((uintptr_t)out->data | (uintptr_t)out->row_stride) % 64 == 0;
     if (alike && x->dtype == TW_BFLOAT16)
-        norm_as(norm, *out, *x, *gate, weight, TW_BFLOAT16);
+        norm_as(norm, *out, *x, *gate, weight, TW_BFLOAT16, stream);
     else if (alike && x->dtype == TW_FLOAT32)
-        norm_as(norm, *out, *x, *gate, weight, TW_FLOAT32);
+        norm_as(norm, *out, *x, *gate, weight, TW_FLOAT32, stream);
     else
-        norm_as(norm, *out, *x, *gate, weight, TW_DTYPE_NONE);
+        norm_as(norm, *out, *x, *gate, weight, TW_DTYPE_NONE, false);
+    if (stream)
+        vec_finish_streaming();
 }

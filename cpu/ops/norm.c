@@ -32,7 +32,7 @@ static void work(void *shared, tw_seat *seat) {
             const tw_block x = rows_from(p->x, row, end - row),
                            gate = rows_from(p->gate, row, x.rows);
             const tw_block out = rows_from(p->out, row, x.rows);
-            plan->kernels->gated_rmsnorm(&p->norm, &out, &x, &gate);
+            plan->kernels->gated_rmsnorm(&p->norm, &out, &x, &gate, false);
             row += x.rows;
         }
 }

@@ -26,6 +26,18 @@ TW_INLINE vec vec_reciprocal(vec x) {
     return vec_fma(rough, _mm512_fnmadd_ps(x, rough, vec_splat(1)), rough);
 }
 
+TW_INLINE vec vec_rough_reciprocal(vec x) {
+    return _mm512_rcp14_ps(x);
+}
+
+TW_INLINE vec vec_fraction(vec x) {
+    return _mm512_reduce_ps(x, _MM_FROUND_FLOOR | _MM_FROUND_NO_EXC);
+}
+
+TW_INLINE vec vec_times_power(vec y, vec x) {
+    return _mm512_scalef_ps(y, x);
+}
+
 TW_INLINE vec vec_max(vec a, vec b) {
     return _mm512_max_ps(a, b);
 }

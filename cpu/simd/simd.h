@@ -79,6 +79,10 @@ TW_INLINE uvec vec_round_bf16(vec x) {
 #include "cpu/simd/avx2.h"
 #endif
 
+#if !TW_NATIVE || TW_LANES != 16
+#include "cpu/simd/powers_generic.h"
+#endif
+
 #if TW_PAIRS && TW_NATIVE
 #include "cpu/simd/pairs_avx512.h"
 #elif TW_PAIRS
