@@ -5,6 +5,7 @@
 #include <tilewright/context.h>
 
 #include "common/gdn.h"
+#include "common/linear.h"
 #include "common/moe.h"
 #include "common/route.h"
 #include "common/softmax.h"
@@ -22,6 +23,7 @@ typedef struct tw_backend {
     tw_status (*softmax)(void *self, const tw_softmax_problem *problem);
     tw_status (*moe_route)(void *self, const tw_route_problem *problem);
     tw_status (*moe)(void *self, const tw_moe_problem *problem);
+    tw_status (*linear)(void *self, const tw_linear_problem *problem);
 } tw_backend;
 
 struct tw_context {

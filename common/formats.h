@@ -6,6 +6,7 @@
 #include <tilewright/weights.h>
 
 #include "common/dtype.h"
+#include "common/gguf.h"
 
 typedef struct tw_format_layout {
     const char *name;
@@ -13,9 +14,10 @@ typedef struct tw_format_layout {
     int bits;                /* Of a value. */
     int block_rows;          /* The values that share a scale. */
     int block_columns;
+    int block_bytes; /* In GGUF's formats, whose blocks hold their scales. Otherwise 0. */
 } tw_format_layout;
 
-enum { TW_LAST_FORMAT = TW_FORMAT_NVFP4 };
+enum { TW_LAST_FORMAT = TW_FORMAT_IQ4_XS };
 
 TW_CONSTANT tw_format_layout tw_layout_of(tw_format format) {
     switch (format) {
@@ -31,9 +33,27 @@ TW_CONSTANT tw_format_layout tw_layout_of(tw_format format) {
         return (tw_format_layout){"mxfp4", TW_FLOAT4_E2M1_X2, TW_FLOAT8_E8M0, 4, 1, 32};
     case TW_FORMAT_NVFP4:
         return (tw_format_layout){"nvfp4", TW_FLOAT4_E2M1_X2, TW_FLOAT8_E4M3, 4, 1, 16};
+    case TW_FORMAT_Q8_0:
+        return (tw_format_layout){"q8_0", TW_UINT8, TW_DTYPE_NONE, 8, 1, 32, 34};
+    case TW_FORMAT_Q4_K:
+        return (tw_format_layout){"q4_k", TW_UINT8, TW_DTYPE_NONE, 4, 1, 256, 144};
+    case TW_FORMAT_Q5_K:
+        return (tw_format_layout){"q5_k", TW_UINT8, TW_DTYPE_NONE, 5, 1, 256, 176};
+    case TW_FORMAT_Q6_K:
+        return (tw_format_layout){"q6_k", TW_UINT8, TW_DTYPE_NONE, 6, 1, 256, 210};
+    case TW_FORMAT_IQ4_XS:
+        return (tw_format_layout){"iq4_xs", TW_UINT8, TW_DTYPE_NONE, 4, 1, 256, 136};
     default:
         return (tw_format_layout){"fp32", TW_FLOAT32, TW_DTYPE_NONE, 32, 1, 1};
     }
+}
+
+/* Of the values of `columns` weights, a whole number of bytes or of GGUF blocks. */
+TW_CONSTANT int64_t tw_value_bytes(tw_format format, int64_t columns) {
+    const tw_format_layout layout = tw_layout_of(format);
+    return layout.block_bytes
+               ? (int64_t)((uint64_t)columns / layout.block_columns) * layout.block_bytes
+               : (int64_t)((uint64_t)columns * layout.bits / 8);
 }
 
 /* One of the tensors behind a stack of matrices. Strides are in bytes. */
@@ -100,6 +120,12 @@ TW_PORTABLE float tw_load_number(const char *from, tw_dtype dtype, int column) {
 /* One weight, less tw_tensor_scale. This defines the formats; faster decoders match it. */
 TW_PORTABLE float tw_weight_at(const tw_weight_view *view, tw_weight_row row, int column) {
     const tw_format_layout layout = tw_layout_of(view->format);
+    if (layout.block_bytes) {
+        const int64_t stride = view->values.column_stride;
+        const tw_gguf_block block = {row.values + tw_value_bytes(view->format, column) * stride,
+                                     stride};
+        return tw_gguf_weight(view->format, block, column % layout.block_columns);
+    }
     const int element = layout.bits == 4 ? column / 2 : column;
     const float value =
         tw_load_number(row.values + element * view->values.column_stride, layout.values, column);

@@ -7,50 +7,27 @@
 #include "common/tensor.h"
 #include "common/weights.h"
 
-typedef struct expected_weights {
-    const char *name, *axes;
-    const tw_weights *weights;
-    int64_t rows, columns;
-} expected_weights;
-
-static tw_status check_weights(tw_device device, const tw_tensor *out, const char *bank,
-                               int64_t experts, expected_weights e) {
-    const tw_weights *w = e.weights;
-    if (!tw_same_device(w->data.device, device))
-        return TW_FAIL(TW_INVALID_ARGUMENT, "%s.%s: is not on the context's device", bank, e.name);
-    if (w->experts != experts)
-        return TW_FAIL(TW_INVALID_ARGUMENT,
-                       "%s.%s: expected a stack of %" PRId64 " matrices like down, got %" PRId64,
-                       bank, e.name, experts, w->experts);
-    if (w->view.rows != e.rows || w->view.columns != e.columns)
-        return TW_FAIL(TW_INVALID_ARGUMENT,
-                       "%s.%s: expected matrices %s = [%" PRId64 ", %" PRId64 "], got [%d, %d]",
-                       bank, e.name, e.axes, e.rows, e.columns, w->view.rows, w->view.columns);
-    if (tw_may_overlap(out, &w->data) || tw_may_overlap(out, &w->scales) ||
-        tw_may_overlap(out, &w->tensor_scale))
-        return TW_FAIL(TW_INVALID_ARGUMENT, "out: is written, but its memory overlaps %s.%s", bank,
-                       e.name);
-    return TW_OK;
-}
-
-static tw_status read_bank(tw_device device, const tw_tensor *out, const char *name,
+static tw_status read_bank(tw_device device, const tw_tensor *out, const char *prefix,
                            tw_experts given, tw_expert_bank *bank) {
     if (!given.gate || !given.down)
-        return TW_FAIL(TW_INVALID_ARGUMENT, "%s.%s: expected weights, got NULL", name,
+        return TW_FAIL(TW_INVALID_ARGUMENT, "%s%s: expected weights, got NULL", prefix,
                        given.gate ? "down" : "gate");
     const bool fused = !given.up;
     const int64_t H = out->shape[1], I = given.down->view.columns, E = given.down->experts;
-    const expected_weights expected[] = {
-        {"down", "[H, I]", given.down, H, I},
-        {"gate", fused ? "[2 I, H]" : "[I, H]", given.gate, fused ? 2 * I : I, H},
-        {"up", "[I, H]", given.up, I, H},
+    const tw_weights_rule rules[] = {
+        {prefix, "down", "[H, I]", given.down, H, I},
+        {prefix, "gate", fused ? "[2 I, H]" : "[I, H]", given.gate, fused ? 2 * I : I, H},
+        {prefix, "up", "[I, H]", given.up, I, H},
     };
-    for (int i = 0; i < TW_COUNT(expected) - fused; i++)
-        TW_TRY(check_weights(device, out, name, E, expected[i]));
-    *bank = (tw_expert_bank){given.gate->view, (fused ? given.gate : given.up)->view,
-                             given.down->view, .experts = (int)tw_max(E, 1), .top_k = 1};
-    bank->gate.rows = bank->up.rows = (int)I;
-    bank->up.first_row = fused ? (int)I : 0;
+    for (int i = 0; i < TW_COUNT(rules) - fused; i++) {
+        if (rules[i].weights->experts != E)
+            return TW_FAIL(TW_INVALID_ARGUMENT,
+                           "%s%s: expected a stack of %" PRId64 " matrices like down, got %" PRId64,
+                           prefix, rules[i].name, E, rules[i].weights->experts);
+        TW_TRY(tw_check_weights(device, out, rules[i]));
+    }
+    *bank = (tw_expert_bank){.down = given.down->view, .experts = (int)tw_max(E, 1), .top_k = 1};
+    tw_split_gate_up(given.gate, given.up, &bank->gate, &bank->up);
     return TW_OK;
 }
 
@@ -71,14 +48,14 @@ static tw_status check_tensors(tw_device device, const tw_moe_args *a) {
 }
 
 static tw_status read_banks(tw_device device, const tw_moe_args *a, tw_expert_bank banks[]) {
-    TW_TRY(read_bank(device, &a->out, "experts", a->experts, &banks[TW_ROUTED]));
+    TW_TRY(read_bank(device, &a->out, "experts.", a->experts, &banks[TW_ROUTED]));
     TW_TRY(tw_check_size("experts", "E", banks[TW_ROUTED].experts, 1, TW_MOE_MAX_EXPERTS));
     banks[TW_ROUTED].top_k = (int)a->ids.shape[1];
     if (!a->shared.gate && !a->shared.up && !a->shared.down)
         return tw_given(&a->shared_gate)
                    ? TW_FAIL(TW_INVALID_ARGUMENT, "shared_gate: needs a shared expert")
                    : TW_OK;
-    TW_TRY(read_bank(device, &a->out, "shared", a->shared, &banks[TW_SHARED]));
+    TW_TRY(read_bank(device, &a->out, "shared.", a->shared, &banks[TW_SHARED]));
     if (banks[TW_SHARED].experts > 1)
         return TW_FAIL(TW_INVALID_ARGUMENT, "shared: expected one expert, got %d",
                        banks[TW_SHARED].experts);
@@ -88,8 +65,11 @@ static tw_status read_banks(tw_device device, const tw_moe_args *a, tw_expert_ba
 tw_status tw_moe(tw_context *context, const tw_moe_args *args) {
     tw_moe_args a;
     TW_TRY(tw_check_context(context));
-    TW_TRY(tw_read_struct("args", args, TW_SIZE_THROUGH(tw_moe_args, shared), &a, sizeof a));
+    TW_TRY(tw_read_struct("args", args, TW_SIZE_THROUGH(tw_moe_args, precise), &a, sizeof a));
     TW_TRY(check_tensors(context->device, &a));
+    TW_TRY(tw_check_kernel(a.kernel));
+    if (a.kernel == TW_KERNEL_LIBRARY)
+        return TW_FAIL(TW_UNSUPPORTED, "kernel: no library takes experts");
     tw_moe_problem problem = {
         .x = tw_matrix_of(&a.x),
         .ids = tw_matrix_of(&a.ids),
@@ -97,6 +77,8 @@ tw_status tw_moe(tw_context *context, const tw_moe_args *args) {
         .out = tw_matrix_of(&a.out),
         .shared_gate = tw_matrix_of(&a.shared_gate),
         .tokens = a.x.shape[0],
+        .kernel = a.kernel,
+        .precise = a.precise,
         .stream = a.stream,
     };
     TW_TRY(read_banks(context->device, &a, problem.banks));

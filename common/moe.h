@@ -19,6 +19,8 @@ typedef struct tw_moe_problem {
     tw_expert_bank banks[TW_BANKS];
     int64_t tokens;
     int hidden;
+    tw_product_kernel kernel;
+    bool precise;
     void *stream;
 } tw_moe_problem;
 

@@ -24,6 +24,9 @@ static tw_status choose_format(const tw_weights_options *o, tw_format *format) {
         return TW_FAIL(TW_INVALID_ARGUMENT, "format: expected a tw_format, got %d", (int)o->format);
     if (o->format != TW_FORMAT_FROM_DTYPES)
         return TW_OK;
+    if (o->data.dtype == TW_UINT8 && !tw_given(&o->scales))
+        return TW_FAIL(TW_INVALID_ARGUMENT,
+                       "format: uint8 data needs scales, or the name of a GGUF format");
     int matches = 0;
     for (int candidate = 1; candidate <= TW_LAST_FORMAT; candidate++) {
         const tw_format_layout layout = tw_layout_of(candidate);
@@ -55,7 +58,13 @@ static tw_status check_data(tw_device device, tw_format_layout layout, tw_weight
                                  .shape = {TW_ANY_SIZE, TW_ANY_SIZE, TW_ANY_SIZE}};
     TW_TRY(tw_check_tensors(device, &rule, 1));
     const int64_t rows = w->data.shape[stacked];
-    const int64_t columns = tw_min(w->data.shape[stacked + 1], INT64_MAX / 2) << (layout.bits == 4);
+    const int64_t length = tw_min(w->data.shape[stacked + 1], INT64_MAX / 2);
+    if (layout.block_bytes && length % layout.block_bytes)
+        return TW_FAIL(TW_INVALID_ARGUMENT,
+                       "data: expected rows of whole %s blocks of %d bytes, got %" PRId64 " bytes",
+                       layout.name, layout.block_bytes, length);
+    const int64_t columns = layout.block_bytes ? length / layout.block_bytes * layout.block_columns
+                                               : length << (layout.bits == 4);
     w->experts = stacked ? w->data.shape[0] : 0;
     TW_TRY(tw_check_size("data", "E", w->experts, stacked, INT32_MAX));
     TW_TRY(tw_check_size("data", "N", rows, 1, TW_MAX_FEATURES));
@@ -108,24 +117,30 @@ tw_status tw_weights_create(tw_context *context, const tw_weights_options *optio
     *weights = NULL;
     tw_weights_options o;
     TW_TRY(tw_check_context(context));
-    TW_TRY(tw_read_struct("options", options, TW_SIZE_THROUGH(tw_weights_options, format), &o,
+    TW_TRY(tw_read_struct("options", options, TW_SIZE_THROUGH(tw_weights_options, repack), &o,
                           sizeof o));
     tw_weights made = {.data = o.data, .scales = o.scales, .tensor_scale = o.tensor_scale};
     TW_TRY(choose_format(&o, &made.view.format));
     TW_TRY(check_data(context->device, tw_layout_of(made.view.format), &made));
     TW_TRY(check_scales(context->device, tw_layout_of(made.view.format), &made));
-    made.view.values = plane_of(&o.data);
-    made.view.scales = plane_of(&o.scales);
-    made.view.tensor_scale = plane_of(&o.tensor_scale);
+    if (o.repack)
+        TW_TRY(tw_repack(&made));
+    made.view.values = plane_of(&made.data);
+    made.view.scales = plane_of(&made.scales);
+    made.view.tensor_scale = plane_of(&made.tensor_scale);
 
     *weights = malloc(sizeof made);
-    if (!*weights)
+    if (!*weights) {
+        free(made.copy);
         return TW_FAIL(TW_OUT_OF_MEMORY, "weights: out of memory");
+    }
     **weights = made;
     return TW_OK;
 }
 
 void tw_weights_destroy(tw_weights *weights) {
+    if (weights)
+        free(weights->copy);
     free(weights);
 }
 
@@ -135,7 +150,33 @@ tw_status tw_weights_get_info(const tw_weights *weights, tw_weights_info *info) 
     const tw_weights_info ours = {.experts = weights->experts,
                                   .rows = weights->view.rows,
                                   .columns = weights->view.columns,
-                                  .format = weights->view.format};
-    return tw_write_struct("info", info, TW_SIZE_THROUGH(tw_weights_info, format), &ours,
+                                  .format = weights->view.format,
+                                  .owned_bytes = weights->copy_bytes};
+    return tw_write_struct("info", info, TW_SIZE_THROUGH(tw_weights_info, owned_bytes), &ours,
                            sizeof ours);
+}
+
+tw_status tw_check_weights(tw_device device, const tw_tensor *out, tw_weights_rule rule) {
+    const tw_weights *w = rule.weights;
+    if (!tw_same_device(w->data.device, device))
+        return TW_FAIL(TW_INVALID_ARGUMENT, "%s%s: is not on the context's device", rule.prefix,
+                       rule.name);
+    if (w->view.rows != rule.rows || w->view.columns != rule.columns)
+        return TW_FAIL(TW_INVALID_ARGUMENT,
+                       "%s%s: expected %s %s = [%" PRId64 ", %" PRId64 "], got [%d, %d]",
+                       rule.prefix, rule.name, w->experts ? "matrices" : "a matrix", rule.axes,
+                       rule.rows, rule.columns, w->view.rows, w->view.columns);
+    if (tw_may_overlap(out, &w->data) || tw_may_overlap(out, &w->scales) ||
+        tw_may_overlap(out, &w->tensor_scale))
+        return TW_FAIL(TW_INVALID_ARGUMENT, "out: is written, but its memory overlaps %s%s",
+                       rule.prefix, rule.name);
+    return TW_OK;
+}
+
+void tw_split_gate_up(const tw_weights *gate, const tw_weights *up, tw_weight_view *gate_view,
+                      tw_weight_view *up_view) {
+    *gate_view = gate->view;
+    *up_view = (up ? up : gate)->view;
+    if (!up)
+        up_view->first_row = up_view->rows = gate_view->rows = gate->view.rows / 2;
 }

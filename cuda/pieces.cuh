@@ -31,7 +31,8 @@ static inline bool has_pieces(const tw_weight_view &view) {
         return !plane.data ||
                ((intptr_t)plane.data | plane.expert_stride | plane.row_stride) % bytes == 0;
     };
-    return view.format != TW_FORMAT_FP32 && view.columns % piece_columns(view.format) == 0 &&
+    return view.format != TW_FORMAT_FP32 && !layout.block_bytes &&
+           view.columns % piece_columns(view.format) == 0 &&
            view.values.column_stride == tw_dtype_bytes(layout.values) &&
            (view.scales.column_stride == tw_dtype_bytes(layout.scales) ||
             view.columns <= layout.block_columns) &&

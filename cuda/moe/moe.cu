@@ -53,7 +53,9 @@ template <typename X> static tw_status run_passes(const tw_gpu *gpu, const tw_mo
 }
 
 tw_status tw_cuda_moe(const tw_gpu *gpu, const tw_moe_problem *p) {
-    return !is_in_pieces(*p)          ? run_passes<float>(gpu, *p)
-           : p->x.dtype == TW_FLOAT16 ? run_passes<half>(gpu, *p)
-                                      : run_passes<nv_bfloat16>(gpu, *p);
+    if (p->kernel != TW_KERNEL_AUTOMATIC)
+        return TW_FAIL(TW_UNSUPPORTED, "kernel: can be chosen on the CPU only");
+    return !is_in_pieces(*p) || p->precise ? run_passes<float>(gpu, *p)
+           : p->x.dtype == TW_FLOAT16      ? run_passes<half>(gpu, *p)
+                                           : run_passes<nv_bfloat16>(gpu, *p);
 }

@@ -3,6 +3,7 @@
 #define TILEWRIGHT_MOE_H
 
 #include "context.h"
+#include "linear.h"
 #include "weights.h"
 
 /* Past these a call returns TW_UNSUPPORTED. */
@@ -58,6 +59,9 @@ typedef struct tw_moe_args {
 
     tw_experts experts;
     tw_experts shared; /* Optional: one expert, with an I and formats of its own. */
+
+    tw_product_kernel kernel; /* On the CPU, GEMV or tiles for every expert. */
+    bool precise;             /* As in tw_linear. */
 } tw_moe_args;
 
 TW_API tw_status tw_moe(tw_context *context, const tw_moe_args *args);

@@ -16,6 +16,7 @@
 #include "context.h"
 #include "conv.h"
 #include "gdn.h"
+#include "linear.h"
 #include "moe.h"
 #include "norm.h"
 #include "softmax.h"

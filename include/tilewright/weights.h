@@ -15,21 +15,30 @@ typedef enum tw_format {
     TW_FORMAT_BLOCK_FP8 = 4, /* e4m3; a float32 for each 128 x 128 block, partial at the edges */
     TW_FORMAT_MXFP8 = 5,     /* e4m3; an e8m0 for each 32 of a row */
     TW_FORMAT_MXFP4 = 6,     /* e2m1, the first of two in a byte's low half; an e8m0 for each 32 */
-    TW_FORMAT_NVFP4 = 7      /* e2m1 likewise; an e4m3 for each 16, and a float32 for the matrix */
+    TW_FORMAT_NVFP4 = 7,     /* e2m1 likewise; an e4m3 for each 16, and a float32 for the matrix */
+    /* GGUF's. A row is TW_UINT8 blocks that hold their own scales. */
+    TW_FORMAT_Q8_0 = 8,   /* 34 bytes for 32 weights */
+    TW_FORMAT_Q4_K = 9,   /* 144 for 256 */
+    TW_FORMAT_Q5_K = 10,  /* 176 for 256 */
+    TW_FORMAT_Q6_K = 11,  /* 210 for 256 */
+    TW_FORMAT_IQ4_XS = 12 /* 136 for 256 */
 } tw_format;
 
 typedef struct tw_weights tw_weights;
 
 typedef struct tw_weights_options {
     size_t size;            /* sizeof(tw_weights_options) */
-    tw_tensor data;         /* [N, K] or [E, N, K]; K / 2 bytes in the 4-bit formats */
+    tw_tensor data;         /* [N, K] or [E, N, K]; in bytes where weights are packed */
     tw_tensor scales;       /* The same axes, counting blocks. Row-major, not swizzled. */
     tw_tensor tensor_scale; /* Optional, with NVFP4: one float32, or [E]. It multiplies. */
     tw_format format;
+    /* On the CPU: keep a copy with dense, aligned rows on huge pages, of at most 1.1 times the size
+     * and 256 bytes, instead of borrowing. */
+    bool repack;
 } tw_weights_options;
 
-/* The handle borrows the tensors: they must outlive it, and calls see what they hold then. It
- * serves every context of the same device. Sets *weights to NULL on failure. */
+/* Unless it repacks, the handle borrows the tensors: they must outlive it, and calls see what they
+ * hold then. It serves every context of the same device. Sets *weights to NULL on failure. */
 TW_API tw_status tw_weights_create(tw_context *context, const tw_weights_options *options,
                                    tw_weights **weights);
 
@@ -42,6 +51,7 @@ typedef struct tw_weights_info {
     int64_t experts; /* E, or 0 for a single matrix */
     int64_t rows, columns;
     tw_format format;
+    int64_t owned_bytes; /* Of the repacked copy, or 0. */
 } tw_weights_info;
 
 TW_API tw_status tw_weights_get_info(const tw_weights *weights, tw_weights_info *info);

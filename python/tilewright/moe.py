@@ -99,7 +99,10 @@ def _handles(name: str, experts: Experts | None) -> tuple[int | None, ...]:
 
 
 _MOE_ARGS = ArgumentStruct(
-    ("x", "ids", "weights", "out", "shared_gate"), {"out"}, "6P", lambda *handles: handles
+    ("x", "ids", "weights", "out", "shared_gate"),
+    {"out"},
+    "6Pi?",
+    lambda *handles: (*handles, 0, False),
 )
 
 

@@ -16,8 +16,8 @@ _FORMATS = (None, *get_args(Format))  # In the order of tw_format.
 _OPTIONS = ArgumentStruct(
     ("data", "scales", "tensor_scale"),
     set(),
-    "i",
-    lambda name: (choice("format", name, {known: i for i, known in enumerate(_FORMATS)}),),
+    "i?",
+    lambda name: (choice("format", name, {known: i for i, known in enumerate(_FORMATS)}), False),
     stream=False,
 )
 
@@ -29,6 +29,7 @@ class _Info(ctypes.Structure):
         ("rows", ctypes.c_int64),
         ("columns", ctypes.c_int64),
         ("format", ctypes.c_int32),
+        ("owned_bytes", ctypes.c_int64),
     )
 
 

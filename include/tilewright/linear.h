@@ -1,0 +1,63 @@
+/* Products of tokens with weights. Sums are float32. */
+#ifndef TILEWRIGHT_LINEAR_H
+#define TILEWRIGHT_LINEAR_H
+
+#include "context.h"
+#include "weights.h"
+
+/* A kernel that is named but cannot take the call gives TW_UNSUPPORTED. */
+typedef enum tw_product_kernel {
+    TW_KERNEL_AUTOMATIC = 0,
+    TW_KERNEL_GEMV = 1,   /* Streams each row past a few tokens. */
+    TW_KERNEL_TILES = 2,  /* Decodes a panel of rows once for many tokens. */
+    TW_KERNEL_LIBRARY = 3 /* oneDNN, for dense weights of x's dtype. */
+} tw_product_kernel;
+
+/* out = x W^T + bias
+ *
+ * Unless `precise`, operands may be rounded to bfloat16 or to scaled 16-bit integers: with GGUF
+ * weights always, and with bfloat16, FP8 and FP4 weights if x is bfloat16. */
+typedef struct tw_linear_args {
+    size_t size; /* sizeof(tw_linear_args) */
+    void *stream;
+
+    /* Floats are float32, float16 or bfloat16, in any mix. */
+    tw_tensor x;    /* [T, K] */
+    tw_tensor out;  /* [T, N]; written */
+    tw_tensor bias; /* Optional: [N] */
+
+    const tw_weights *weights; /* [N, K] */
+    tw_product_kernel kernel;
+    bool precise;
+} tw_linear_args;
+
+TW_API tw_status tw_linear(tw_context *context, const tw_linear_args *args);
+
+typedef enum tw_glu_activation {
+    TW_GLU_SILU = 0,     /* g sigmoid(alpha g) */
+    TW_GLU_GELU = 1,     /* g Phi(g) */
+    TW_GLU_GELU_TANH = 2 /* Its usual approximation. */
+} tw_glu_activation;
+
+/* out = activation(min(g, limit)) (clamp(u, -limit, limit) + up_offset), with g = x gate^T and
+ * u = x up^T, as one product. gpt-oss has limit 7, alpha 1.702 and up_offset 1. */
+typedef struct tw_glu_args {
+    size_t size; /* sizeof(tw_glu_args) */
+    void *stream;
+
+    tw_tensor x;   /* [T, K] */
+    tw_tensor out; /* [T, N]; written */
+
+    const tw_weights *gate; /* [N, K] */
+    const tw_weights *up;   /* [N, K] in any format, or NULL if `gate` is [2 N, K] with up last. */
+    tw_glu_activation activation;
+    float limit; /* 0: none */
+    float alpha; /* With SiLU. 0: 1 */
+    float up_offset;
+    tw_product_kernel kernel;
+    bool precise; /* As in tw_linear. Operands are rounded only if both matrices allow it. */
+} tw_glu_args;
+
+TW_API tw_status tw_glu(tw_context *context, const tw_glu_args *args);
+
+#endif
