@@ -1,9 +1,8 @@
 """The gated norm and the whole GDN layer."""
 
 import itertools
-from concurrent.futures import ThreadPoolExecutor
-
 import mmap
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np

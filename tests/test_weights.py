@@ -87,7 +87,7 @@ FP8, BYTES = zeros(4, 64, dtype=E4M3), zeros(4, 32, dtype=np.uint8)
 @pytest.mark.parametrize(
     ("data", "options", "message"),
     [
-        (zeros(4, 4), {"format": "int3"}, "format: expected .*'nvfp4', got 'int3'"),
+        (zeros(4, 4), {"format": "int3"}, "format: expected .*'iq4_xs', got 'int3'"),
         (FP8, {}, "scales: data of float8_e4m3fn needs them"),
         (None, {}, "data: expected a tensor"),
         (zeros(4, 4, dtype=np.int32), {}, "format: there is none that has data of int32 with no"),

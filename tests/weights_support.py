@@ -15,6 +15,19 @@ PLAIN = {"fp32": np.float32, "fp16": np.float16, "bf16": ml_dtypes.bfloat16}
 FORMATS = [*PLAIN, "block_fp8", "mxfp8", "mxfp4", "nvfp4"]
 K_MULTIPLE = dict.fromkeys(FORMATS, 1) | {"mxfp8": 32, "mxfp4": 32, "nvfp4": 16}
 
+# The weights and bytes of a block, where its float16 factors lie, and the root mean square of the
+# integers that d multiplies when their bits are random.
+GGUF_BLOCKS = {
+    "q8_0": (32, 34, 0, 74),
+    "q4_k": (256, 144, 0, 320),
+    "q5_k": (256, 176, 0, 660),
+    "q6_k": (256, 210, 208, 1370),
+    "iq4_xs": (256, 136, 0, 1260),
+}
+GGUF = list(GGUF_BLOCKS)
+ALL_FORMATS = FORMATS + GGUF
+K_MULTIPLE |= {format: block[0] for format, block in GGUF_BLOCKS.items()}
+
 
 @dataclass
 class Stored:
@@ -24,7 +37,11 @@ class Stored:
     tensor_scale: Any = None
 
     def values(self):
-        return reference.dequantize(**vars(self))
+        if self.format not in GGUF:
+            return reference.dequantize(**vars(self))
+        gguf = import_gguf()
+        kind = gguf.GGMLQuantizationType[self.format.upper()]
+        return reference.wide(gguf.quants.dequantize(np.ascontiguousarray(self.data), kind))
 
     def _arrays(self):
         return {name: a for name, a in vars(self).items() if name != "format" and a is not None}
@@ -36,14 +53,35 @@ class Stored:
         """`place` lays out or moves each array."""
         return Stored(format=self.format, **{name: place(a) for name, a in self._arrays().items()})
 
-    def weights(self):
-        return tw.Weights(**vars(self))
+    def weights(self, **options):
+        return tw.Weights(**vars(self), **options)
+
+
+def import_gguf():
+    """Skips the test where the package is missing. Benchmarks use this module without pytest."""
+    import pytest
+
+    return pytest.importorskip("gguf")
+
+
+def _random_blocks(rng, format, shape):
+    """Any bits are valid but those of the float16 factors. The mins centre the weights."""
+    *leading, columns = shape
+    weights, size, d_at, spread = GGUF_BLOCKS[format]
+    blocks = rng.integers(256, size=(*leading, columns // weights, size), dtype=np.uint8)
+    d = rng.uniform(0.3, 1.6, (*blocks.shape[:-1], 1)) * columns**-0.5 / spread
+    if format in ("q4_k", "q5_k"):
+        d = np.concatenate([d, d * rng.uniform(0.8, 1.2, d.shape) * spread / 42], -1)
+    blocks[..., d_at : d_at + 2 * d.shape[-1]] = d.astype(np.float16).view(np.uint8)
+    return blocks.reshape(*leading, -1)
 
 
 def random_weights(rng, format, shape):
     """Rows of about unit length, with scales that differ from block to block."""
     *stack, rows, columns = shape
     size = columns**-0.5
+    if format in GGUF:
+        return Stored(_random_blocks(rng, format, shape), format)
     if format in PLAIN:
         return Stored((rng.standard_normal(shape, np.float32) * size).astype(PLAIN[format]), format)
     if format.endswith("fp8"):

@@ -6,6 +6,7 @@ from ._op import Bound
 from .context import Context, ContextInfo, default_context
 from .conv import causal_conv1d
 from .gdn import gdn_decode, gdn_layer, gdn_prefill
+from .linear import glu, linear
 from .moe import Experts, moe, moe_route
 from .norm import gated_rmsnorm
 from .softmax import softmax
@@ -26,6 +27,8 @@ __all__ = [
     "gdn_decode",
     "gdn_layer",
     "gdn_prefill",
+    "glu",
+    "linear",
     "moe",
     "moe_route",
     "softmax",

@@ -21,13 +21,14 @@ FLAG = {False: 0, True: 1}
 
 # A packed argument struct with no stream in it, and the GPU of its first tensor or None.
 Call = tuple[bytes, int | None]
+Layouts = tuple[_tensor.Layout | None, ...]
 
 
 class ArgumentStruct:
     """A tw_<op>_args: its size, stream and tensors, then scalars in the `struct` format given.
 
     A model repeats a few layouts and options, so each combination is checked and encoded once,
-    and a call only fills in the addresses."""
+    and a call only fills in the addresses. `reshape` may describe the same memory otherwise."""
 
     def __init__(
         self,
@@ -36,6 +37,7 @@ class ArgumentStruct:
         scalars: str,
         encode_scalars: Callable[..., tuple[Any, ...]],
         stream: bool = True,
+        reshape: Callable[[Layouts], Layouts] = lambda layouts: layouts,
     ) -> None:
         self._names = tensors
         self._written = written
@@ -45,11 +47,12 @@ class ArgumentStruct:
         self._no_stream = 0 if stream else b""
         self._addresses = slice(2, 2 + 2 * len(tensors), 2)
         self._encode_scalars = encode_scalars
+        self._reshape = reshape
         self._cached_fields = functools.lru_cache(maxsize=1024, typed=True)(self._fields)
 
-    def _fields(self, layouts: tuple[_tensor.Layout | None, ...], *options: Any) -> list[Any]:
+    def _fields(self, layouts: Layouts, *options: Any) -> list[Any]:
         fields: list[Any] = [self._struct.size, self._no_stream]
-        for name, layout in zip(self._names, layouts, strict=True):
+        for name, layout in zip(self._names, self._reshape(layouts), strict=True):
             fields += [0, _tensor.encode(name, layout, name in self._written)]
         return [*fields, *self._encode_scalars(*options)]
 

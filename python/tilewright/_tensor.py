@@ -166,14 +166,29 @@ def empty_beside(name: str, array: Array, shape: tuple[int, ...], dtype: str) ->
 
 
 def empty_columns(name: str, array: Array, columns: int) -> Array:
-    """A new matrix with the rows and the dtype of `array`."""
-    if _family[type(array)] == "torch":
-        return array.new_empty((*array.shape[:1], columns))
+    """A new array with the leading axes and the dtype of `array`."""
+    family = _family[type(array)]
+    if family == "torch":
+        return array.new_empty((*array.shape[:-1], columns))
+    if family == "numpy" and not array.dtype.hasobject:
+        return aligned_empty((*array.shape[:-1], columns), array.dtype)
     layout = read((name,), [array])[1][0]
     if layout is None:
         return None
     dtype = str(layout[0])
-    return empty_beside(name, array, (*layout[1][:1], columns), getattr(ml_dtypes, dtype, dtype))
+    return empty_beside(name, array, (*layout[1][:-1], columns), getattr(ml_dtypes, dtype, dtype))
+
+
+def bytes_as(name: str, array: Array, dtype: str) -> Array:
+    """A view of rows of uint8 as rows of `dtype`. Any other array is returned as it is."""
+    family = _family[type(array)]
+    if family == "other" or str(array.dtype).removeprefix("torch.") != "uint8":
+        return array
+    module = sys.modules["torch"] if family == "torch" else ml_dtypes
+    try:
+        return array.view(getattr(module, dtype, dtype))
+    except (ValueError, RuntimeError) as cause:
+        raise ValueError(f"{name}: expected rows of bytes that hold whole {dtype}") from cause
 
 
 def shape_of(name: str, array: Array) -> tuple[int, ...]:

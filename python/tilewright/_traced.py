@@ -41,6 +41,10 @@ def _new_out(name: str, given: dict[str, Any]) -> Any:
     if name == "gdn_layer":
         qkv, state = given["qkv"], given["state"]
         return qkv.new_empty((qkv.shape[0], state.shape[1] * state.shape[2]))
+    if name in ("linear", "glu"):
+        x, rows = given["x"], given["gate" if name == "glu" else "weights"].shape[-2]
+        fused = name == "glu" and given["up"] is None
+        return x.new_empty((*x.shape[:-1], rows // 2 if fused else rows))
     like = given["v"] if "v" in given else given["x"]
     return like.new_empty(like.shape)
 

@@ -7,6 +7,7 @@ from ._library import UnsupportedError, library
 from ._op import FLAG, ArgumentStruct, Bound, Op, Traceable, choice, integer, nonzero_float
 from ._tensor import Array, empty_beside, empty_like, indices, shape_of
 from .context import Context, handle_of
+from .linear import Kernel, product_scalars
 from .weights import Weights
 
 MAX_TOP_K = 16
@@ -102,7 +103,7 @@ _MOE_ARGS = ArgumentStruct(
     ("x", "ids", "weights", "out", "shared_gate"),
     {"out"},
     "6Pi?",
-    lambda *handles: (*handles, 0, False),
+    lambda kernel, precise, *handles: (*handles, *product_scalars(kernel, precise)),
 )
 
 
@@ -115,6 +116,8 @@ def moe(
     *,
     shared: Experts | None = None,
     shared_gate: Array | None = None,
+    precise: bool = False,
+    kernel: Kernel | None = None,
     out: Array | None = None,
     context: Context | None = None,
 ) -> Bound:
@@ -126,12 +129,15 @@ def moe(
         weights: [T, top_k], any of the float dtypes.
         shared: One more expert, which every token takes. Its size and formats are its own.
         shared_gate: [H] or [1, H]. The shared expert is multiplied by sigmoid(shared_gate . x).
+        precise: As in `linear`.
+        kernel: On the CPU, "gemv" or "tiles" for every expert. By default each takes the faster.
         out: [T, H], any of the float dtypes, and may be `x`. By default a new array like `x`.
         context: By default one that is shared by all calls on the device of `x`.
     """
     if out is None:
         out = empty_like("x", x)
     arrays = [x, indices("ids", ids), weights, out, shared_gate]
-    call = _MOE_ARGS.pack(arrays, *_handles("experts", experts), *_handles("shared", shared))
+    handles = _handles("experts", experts) + _handles("shared", shared)
+    call = _MOE_ARGS.pack(arrays, kernel, precise, *handles)
     owners = [*arrays, experts, shared]
     return Bound(library.tw_moe, handle_of(context, call[1]), call, owners, out)

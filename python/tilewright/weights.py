@@ -1,23 +1,40 @@
 """Weight matrices in the formats that checkpoints use."""
 
+import copy
 import ctypes
+import math
+import mmap
 import numbers
 import weakref
-from typing import Literal, get_args
+from collections.abc import Sequence
+from typing import Any, Literal, get_args
 
-from ._library import error, library
-from ._op import ArgumentStruct, choice
-from ._tensor import Array, empty_beside
+import numpy as np
+
+from ._library import UnsupportedError, error, library
+from ._op import FLAG, ArgumentStruct, Traceable, choice, integer
+from ._tensor import Array, bytes_as, empty_beside, shape_of
 from .context import handle_of
 
-Format = Literal["fp32", "fp16", "bf16", "block_fp8", "mxfp8", "mxfp4", "nvfp4"]
+Format = Literal[
+    "fp32", "fp16", "bf16", "block_fp8", "mxfp8", "mxfp4", "nvfp4",
+    "q8_0", "q4_k", "q5_k", "q6_k", "iq4_xs",
+]  # fmt: skip
 _FORMATS = (None, *get_args(Format))  # In the order of tw_format.
+_CODES = {name: code for code, name in enumerate(_FORMATS)}
+_DENSE = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+
+# GGUF's MXFP4 and NVFP4 keep their scales among the values, so they are not the formats above.
+_GGUF_TYPES: dict[str, Format] = {
+    "F32": "fp32", "F16": "fp16", "BF16": "bf16",
+    "Q8_0": "q8_0", "Q4_K": "q4_k", "Q5_K": "q5_k", "Q6_K": "q6_k", "IQ4_XS": "iq4_xs",
+}  # fmt: skip
 
 _OPTIONS = ArgumentStruct(
     ("data", "scales", "tensor_scale"),
     set(),
     "i?",
-    lambda name: (choice("format", name, {known: i for i, known in enumerate(_FORMATS)}), False),
+    lambda code, repack: (code, choice("repack", repack, FLAG)),
     stream=False,
 )
 
@@ -33,17 +50,60 @@ class _Info(ctypes.Structure):
     )
 
 
-class Weights:
-    """A matrix [N, K] or a stack [E, N, K]. It borrows the arrays and keeps them alive; calls see
-    what they hold then. They must not be resized or given other storage.
+def _gguf_format(tensor: Any, named: Format | None) -> Format:
+    kind = tensor.tensor_type.name
+    if kind not in _GGUF_TYPES:
+        raise UnsupportedError(
+            f"data: expected one of the GGUF types {', '.join(_GGUF_TYPES)}, "
+            f"got {kind} in {tensor.name}"
+        )
+    if not np.asarray(tensor.shape).dtype.isnative:  # Blocks are bytes, which do not show it.
+        raise UnsupportedError(f"data: {tensor.name} is from a file of the other byte order")
+    if named not in (None, _GGUF_TYPES[kind]):
+        raise ValueError(f"format: {tensor.name} is {_GGUF_TYPES[kind]!r}, got {named!r}")
+    return _GGUF_TYPES[kind]
+
+
+def _checked_shape(shape: Sequence[int]) -> tuple[int, ...]:
+    if not isinstance(shape, Sequence | np.ndarray):
+        raise TypeError(f"shape: expected a sequence, got {type(shape).__name__}")
+    sizes = tuple(integer("shape", size, bits=64) for size in shape)
+    if len(sizes) not in (2, 3) or min(sizes) < 1:
+        raise ValueError(f"shape: expected [N, K] or [E, N, K], got {list(sizes)}")
+    return sizes
+
+
+def _misfit(shape: tuple[int, ...], got: str) -> ValueError:
+    return ValueError(f"data: is truncated or is not of shape {list(shape)}: it holds {got}")
+
+
+def _in_rows(data: Array, shape: tuple[int, ...]) -> Array:
+    given, rows = shape_of("data", data), math.prod(shape[:-1])
+    if len(given) != 1 or not hasattr(data, "reshape"):
+        return data
+    if given[0] % rows or not given[0]:
+        raise _misfit(shape, f"{given[0]} elements for {rows} rows")
+    return data.reshape(*shape[:-1], -1)
+
+
+class Weights(Traceable):
+    """A matrix [N, K] or a stack [E, N, K]. Unless it repacks, it borrows the arrays and keeps them
+    alive; calls see what they hold then. They must not be resized or given other storage.
 
     Args:
-        data: The values. In the 4-bit formats a byte holds two, the first in its low half.
-            uint8 may stand for any 8-bit or 4-bit dtype, here and in `scales`.
+        data: The values, or a tensor of `gguf.GGUFReader`, which brings its format and shape.
+            In GGUF's formats a row is uint8 blocks. In "mxfp4" and "nvfp4" a byte holds two values,
+            the first in its low half. uint8 may stand for any 8-bit or 4-bit dtype, here and in
+            `scales`, and for the bytes of "fp32", "fp16" and "bf16".
         format: By default the only one that the dtypes allow.
         scales: The axes of `data`, counting blocks: float32 per 128 x 128 for "block_fp8", e8m0 per
             32 of a row for "mxfp8" and "mxfp4", and e4m3 per 16 for "nvfp4".
         tensor_scale: For "nvfp4", a factor: a number, or float32 of shape [] or [E].
+        shape: In weights. Data that holds more or fewer is refused. With it, `data` may be flat:
+            an array of one axis, bytes, a memoryview or an mmap.
+        repack: On the CPU, keep a copy with dense, aligned rows on huge pages instead of the
+            arrays. It takes `owned_bytes`, at most 1.1 times their size and 256 bytes, and
+            cannot be pickled.
     """
 
     def __init__(
@@ -53,16 +113,30 @@ class Weights:
         *,
         scales: Array | None = None,
         tensor_scale: Array | float | None = None,
+        shape: Sequence[int] | None = None,
+        repack: bool = False,
     ) -> None:
+        if hasattr(data, "tensor_type"):
+            format = _gguf_format(data, format)
+            data, shape = data.data, data.shape[::-1] if shape is None else shape
+        code = choice("format", format, _CODES)
+        if shape is not None:
+            shape = _checked_shape(shape)
+            if isinstance(data, bytes | bytearray | memoryview | mmap.mmap):
+                data = np.frombuffer(data, np.uint8)
+            data = _in_rows(data, shape)
+        if format in _DENSE:
+            data = bytes_as("data", data, _DENSE[format])
         if isinstance(tensor_scale, numbers.Real):
             number, tensor_scale = tensor_scale, empty_beside("data", data, (), "float32")
             tensor_scale[...] = number
-        self._arrays = [data, scales, tensor_scale]
-        options, gpu = _OPTIONS.pack(self._arrays, format)
+        arrays = [data, scales, tensor_scale]
+        options, gpu = _OPTIONS.pack(arrays, code, repack)
         handle = ctypes.c_void_p()
         if status := library.tw_weights_create(handle_of(None, gpu), options, ctypes.byref(handle)):
             raise error(status)
         self._address = handle.value
+        self._arrays = [] if repack else arrays
         weakref.finalize(self, library.tw_weights_destroy, handle).atexit = False
 
         info = _Info(size=ctypes.sizeof(_Info))
@@ -70,10 +144,24 @@ class Weights:
             raise error(status)
         self.format: Format = _FORMATS[info.format]
         self.shape: tuple[int, ...] = (info.experts, info.rows, info.columns)[not info.experts :]
+        self.owned_bytes: int = info.owned_bytes
+        if shape is not None and shape != self.shape:
+            raise _misfit(shape, f"{list(self.shape)} in {self.format}")
 
     def __reduce__(self) -> tuple[object, ...]:
         """A copy gets a handle of its own."""
+        if self.owned_bytes:
+            raise TypeError("repacked Weights cannot be pickled: make them again from their source")
         return _rebuild, (self.format, *self._arrays[:3])
+
+    def __copy__(self) -> "Weights":
+        """Repacked weights never change, so they serve as their own copy."""
+        return self if self.owned_bytes else _rebuild(self.format, *self._arrays[:3])
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Weights":
+        if self.owned_bytes:
+            return self
+        return _rebuild(self.format, *copy.deepcopy(self._arrays[:3], memo))
 
     def __repr__(self) -> str:
         return f"Weights(shape={self.shape}, format={self.format!r})"

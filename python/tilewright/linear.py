@@ -1,0 +1,157 @@
+"""Products of tokens with weights."""
+
+import math
+from typing import Any, Literal
+
+from ._library import library
+from ._op import FLAG, ArgumentStruct, Bound, Layouts, Op, choice, nonzero_float
+from ._tensor import Array, Layout, empty_columns
+from .context import Context, handle_of
+from .weights import Weights
+
+Kernel = Literal["gemv", "tiles", "library"]
+_KERNELS = {None: 0, "gemv": 1, "tiles": 2, "library": 3}
+_ACTIVATIONS = {"silu": 0, "gelu": 1, "gelu_tanh": 2}
+
+
+def product_scalars(kernel: Kernel | None, precise: bool) -> tuple[int, int]:
+    return choice("kernel", kernel, _KERNELS), choice("precise", precise, FLAG)
+
+
+def _as_matrix(name: str, layout: Layout) -> Layout:
+    dtype, shape, strides, writable, gpu = layout
+    if not shape:
+        raise ValueError(f"{name}: expected at least one axis, got none")
+    rows, inner = math.prod(shape[:-1]), 1
+    axes = [(n, stride) for n, stride in zip(shape[:-1], strides, strict=False) if n > 1]
+    step = axes[-1][1] if axes else 0
+    for n, stride in reversed(axes):
+        if rows and stride != inner * step:
+            raise ValueError(
+                f"{name}: expected leading axes that merge into one without a copy, "
+                f"got shape {list(shape)} with strides {list(strides)}"
+            )
+        inner *= n
+    return dtype, (rows, shape[-1]), (step, strides[-1]), writable, gpu
+
+
+def _merge_leading_axes(layouts: Layouts) -> Layouts:
+    x, out, *others = layouts
+    if x is None or out is None or len(x[1]) == len(out[1]) == 2:
+        return layouts
+    matrices = _as_matrix("x", x), _as_matrix("out", out)
+    if x[1][:-1] != out[1][:-1]:
+        raise ValueError(
+            f"out: expected the leading axes of x, {list(x[1][:-1])}, got shape {list(out[1])}"
+        )
+    return *matrices, *others
+
+
+def _not_weights(name: str, value: object) -> TypeError:
+    return TypeError(f"{name}: expected Weights, got {type(value).__name__}")
+
+
+_LINEAR_ARGS = ArgumentStruct(
+    ("x", "out", "bias"),
+    {"out"},
+    "Pi?",
+    lambda weights, kernel, precise: (weights, *product_scalars(kernel, precise)),
+    reshape=_merge_leading_axes,
+)
+
+
+@Op
+def linear(
+    x: Array,
+    weights: Weights,
+    *,
+    bias: Array | None = None,
+    precise: bool = False,
+    kernel: Kernel | None = None,
+    out: Array | None = None,
+    context: Context | None = None,
+) -> Bound:
+    """Returns x W^T + bias, summed in float32, on the CPU.
+
+    Args:
+        x: [..., K], float32, float16 or bfloat16. Its leading axes must merge without a copy.
+        weights: [N, K]
+        bias: [N], any of the float dtypes.
+        precise: Keep the operands in float32. Otherwise they may be rounded to bfloat16 or to
+            scaled 16-bit integers: with GGUF weights always, and with bfloat16, FP8 and FP4
+            weights if x is bfloat16.
+        kernel: "gemv" streams each row past a few tokens, "tiles" decodes a panel of rows once for
+            many, and "library" is oneDNN, for dense weights of x's dtype. By default the fastest.
+        out: [..., N], any of the float dtypes. By default a new array of x's kind and dtype.
+        context: By default one that is shared by all calls on the CPU.
+    """
+    if not isinstance(weights, Weights):
+        raise _not_weights("weights", weights)
+    if out is None:
+        out = empty_columns("x", x, weights.shape[-2])
+    arrays = [x, out, bias]
+    call = _LINEAR_ARGS.pack(arrays, weights._address, kernel, precise)
+    return Bound(library.tw_linear, handle_of(context, call[1]), call, [*arrays, weights], out)
+
+
+def _glu_scalars(
+    gate: int,
+    up: int,
+    activation: str,
+    limit: float | None,
+    alpha: float | None,
+    up_offset: float,
+    kernel: Kernel | None,
+    precise: bool,
+) -> tuple[Any, ...]:
+    return (
+        gate,
+        up,
+        choice("activation", activation, _ACTIVATIONS),
+        nonzero_float("limit", limit),
+        nonzero_float("alpha", alpha),
+        nonzero_float("up_offset", None if up_offset == 0 else up_offset),
+        *product_scalars(kernel, precise),
+    )
+
+
+_GLU_ARGS = ArgumentStruct(
+    ("x", "out"), {"out"}, "PPifffi?", _glu_scalars, reshape=_merge_leading_axes
+)
+
+
+@Op
+def glu(
+    x: Array,
+    gate: Weights,
+    up: Weights | None,
+    *,
+    activation: Literal["silu", "gelu", "gelu_tanh"] = "silu",
+    limit: float | None = None,
+    alpha: float | None = None,
+    up_offset: float = 0.0,
+    precise: bool = False,
+    kernel: Kernel | None = None,
+    out: Array | None = None,
+    context: Context | None = None,
+) -> Bound:
+    """Returns activation(min(g, limit)) (clamp(u, -limit, limit) + up_offset), with g = x gate^T
+    and u = x up^T, as one product on the CPU. gpt-oss has limit 7, alpha 1.702 and up_offset 1.
+
+    Args:
+        gate, up: [N, K], in any two formats. With `up=None`, `gate` is [2 N, K] with up last.
+        limit: Positive. By default there is none.
+        alpha: With "silu", which is g sigmoid(alpha g). By default 1.
+        precise: As in `linear`. Operands are rounded only if both matrices allow it.
+        x, kernel, out, context: As in `linear`.
+    """
+    if not isinstance(gate, Weights):
+        raise _not_weights("gate", gate)
+    if up is not None and not isinstance(up, Weights):
+        raise _not_weights("up", up)
+    if out is None:
+        out = empty_columns("x", x, gate.shape[-2] // (1 if up else 2))
+    arrays = [x, out]
+    handles = gate._address, up._address if up else 0
+    call = _GLU_ARGS.pack(arrays, *handles, activation, limit, alpha, up_offset, kernel, precise)
+    return Bound(library.tw_glu, handle_of(context, call[1]), call, [*arrays, gate, up], out)
