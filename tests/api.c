@@ -171,6 +171,77 @@ static void test_weights(tw_context *context) {
     tw_weights_destroy(NULL);
 }
 
+#define CHECK_REFUSED(op, good, change, name)                                                      \
+    do {                                                                                           \
+        op##_args args = (good);                                                                   \
+        change;                                                                                    \
+        CHECK(refused(op(context, &args), TW_INVALID_ARGUMENT, name));                             \
+    } while (0)
+
+/* One Q8_0 block with d = 0.5 and q = 4, 0, 0..., so its product with x = 1, 0, 0... is 2. */
+static void test_products(tw_context *context) {
+    uint8_t block[34] = {0x00, 0x38, 4};
+    const float x[32] = {1};
+    const int64_t ones[] = {1, 1};
+    const tw_weights_options options = {
+        .size = sizeof options,
+        .data = tw_dense_tensor(block, TW_UINT8, 2, (int64_t[]){1, sizeof block}),
+        .format = TW_FORMAT_Q8_0,
+        .repack = true};
+    tw_weights *weights;
+    failing = allocations; /* The handle, after the copy has been made. */
+    CHECK(tw_weights_create(context, &options, &weights) == TW_OUT_OF_MEMORY);
+    CHECK(tw_weights_create(context, &options, &weights) == TW_OK);
+    memset(block, 0xff, sizeof block);
+    tw_weights_info info = {.size = sizeof info};
+    CHECK(tw_weights_get_info(weights, &info) == TW_OK);
+    CHECK(info.columns == 32 && info.owned_bytes >= 34);
+
+    tw_linear_args linear = {.size = sizeof linear,
+                             .x = tw_dense_tensor(x, TW_FLOAT32, 2, (int64_t[]){1, 32}),
+                             .out = tw_dense_tensor(&out, TW_FLOAT32, 2, ones),
+                             .bias = tw_dense_tensor(&half, TW_FLOAT32, 1, ones),
+                             .weights = weights,
+                             .precise = true};
+    tw_glu_args glu = {.size = sizeof glu,
+                       .x = linear.x,
+                       .out = linear.out,
+                       .gate = weights,
+                       .up = weights,
+                       .precise = true};
+    for (int round = 0; round < 2; round++) {
+        const int before = allocations;
+        for (int kernel = TW_KERNEL_AUTOMATIC; kernel <= TW_KERNEL_TILES; kernel++) {
+            linear.kernel = glu.kernel = (tw_product_kernel)kernel;
+            CHECK(tw_linear(context, &linear) == TW_OK && out == 2.5f);
+            CHECK(tw_glu(context, &glu) == TW_OK && fabsf(out - 3.5231883f) < 1e-6f);
+        }
+        CHECK(round == 0 || allocations == before);
+    }
+
+    out = -1;
+    state = 2;
+    CHECK_REFUSED(tw_linear, linear, args.size = 8, "args.size:");
+    CHECK_REFUSED(tw_linear, linear, args.weights = NULL, "weights:");
+    CHECK_REFUSED(tw_linear, linear, args.out.data = NULL, "out:");
+    CHECK_REFUSED(tw_linear, linear, args.kernel = (tw_product_kernel)(state + 2), "kernel:");
+    CHECK_REFUSED(tw_glu, glu, args.gate = NULL, "gate:");
+    CHECK_REFUSED(tw_glu, glu, args.activation = (tw_glu_activation)(state + 1), "activation:");
+    CHECK_REFUSED(tw_glu, glu, args.limit = NAN, "limit:");
+    CHECK_REFUSED(tw_glu, glu, args.alpha = INFINITY, "alpha:");
+    CHECK_REFUSED(tw_glu, glu, args.up_offset = NAN, "up_offset:");
+    CHECK(refused(tw_linear(NULL, &linear), TW_INVALID_ARGUMENT, "context:"));
+    CHECK(refused(tw_glu(context, NULL), TW_INVALID_ARGUMENT, "args:"));
+
+    tw_context *fresh;
+    CHECK(tw_context_create(NULL, &fresh) == TW_OK);
+    failing = allocations;
+    CHECK(refused(tw_glu(fresh, &glu), TW_OUT_OF_MEMORY, "context:"));
+    CHECK(tw_glu(fresh, &glu) == TW_OK);
+    tw_context_destroy(fresh);
+    tw_weights_destroy(weights);
+}
+
 int main(void) {
     tw_context *context;
     CHECK(tw_context_create(NULL, &context) == TW_OK);
@@ -178,6 +249,7 @@ int main(void) {
     test_caller_with_newer_headers(context);
     test_no_allocation_after_warm_up(context);
     test_weights(context);
+    test_products(context);
     tw_context_destroy(context);
     test_each_allocation_failing();
     return EXIT_SUCCESS;

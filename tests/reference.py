@@ -1,6 +1,7 @@
 """The ops by their definitions, in float64. Nothing here uses the library."""
 
 import itertools
+import math
 
 import ml_dtypes
 import numpy as np
@@ -135,6 +136,17 @@ def moe(x, experts, ids, weights, *, shared=None, shared_gate=None, rounding=wid
 
 def silu(x):
     return x * sigmoid(x)
+
+
+def glu_factors(g, u, *, activation="silu", limit=np.inf, alpha=1, up_offset=0):
+    g = np.minimum(g, limit)
+    if activation == "gelu":
+        opening = np.vectorize(math.erfc, otypes=[float])(-g / 2**0.5) / 2
+    elif activation == "gelu_tanh":
+        opening = (1 + np.tanh((2 / np.pi) ** 0.5 * (g + 0.044715 * g**3))) / 2
+    else:
+        opening = sigmoid(alpha * g)
+    return g * opening, np.clip(u, -limit, limit) + up_offset
 
 
 def causal_conv1d(x, weight, window, *, bias=None, activation="silu"):

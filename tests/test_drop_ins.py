@@ -171,10 +171,13 @@ def test_every_op_compiles_without_a_graph_break(backend):
     context, weight = tw.Context(threads=1), torch.randn(24, 4)
     matrix = tw.Weights(torch.randn(3, 24, 24))
     experts = tw.Experts(matrix, matrix, matrix)
+    fused, down = tw.Weights(torch.randn(32, 24) / 5), tw.Weights(torch.randn(24, 16), repack=True)
 
     def block(x, window, state):
         y = tw.causal_conv1d(x, weight, window, cu_seqlens=[0, 2, 5], context=context)
-        y = tw.moe(y, experts, *tw.moe_route(y[:, :3], 2))
+        y = tw.moe(y, experts, *tw.moe_route(y[:, :3], 2), kernel="gemv")
+        hidden = tw.glu(y[None], fused, None, limit=7.0, alpha=1.702, up_offset=1.0)
+        y = tw.linear(hidden, down, bias=x[0], precise=True)[0] + tw.glu(x[0, :16], down, down)
         q, k, v = tw.softmax(y, scale=0.5).view(5, 3, 1, 8).unbind(1)
         g, beta = -x[:, :1].abs(), x[:, 1:2].sigmoid()
         v = tw.gdn_prefill(q, k, v, g, beta, state, l2norm=True)

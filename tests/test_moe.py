@@ -9,68 +9,17 @@ from ml_dtypes import bfloat16
 import tilewright as tw
 
 from . import reference
-from .support import Mirror, gpu_context, guarded, on, same_bits, scattered, untouched_around
-from .weights_support import E4M3, E8M0, FORMATS, K_MULTIPLE, Stored, random_weights
-
-# The activations between the products and the output are each rounded once, to x's dtype.
-BOUNDS = {np.float32: 3e-6, np.float16: 1e-3, bfloat16: 8e-3}
+from .moe_support import BOUNDS, Bank, check, inputs, run
+from .support import Mirror, gpu_context, guarded, same_bits, scattered, untouched_around
+from .weights_support import ALL_FORMATS, FORMATS, GGUF, K_MULTIPLE, every_code
 
 
 @pytest.fixture(params=["cpu", "cuda", "cuda-sm_80"], scope="module")
 def backend(request):
-    """The CPU has one MoE path for all ISAs."""
+    """test_moe_kernels.py has the CPU's other ISAs."""
     if request.param == "cpu":
         return tw.Context()
     return gpu_context(request.param.partition("-")[2] or None)
-
-
-class Bank:
-    """Random experts; a single one if `count` is None."""
-
-    def __init__(self, rng, formats, count, hidden, inner, fused=False):
-        gate, up, down = [formats] * 3 if isinstance(formats, str) else formats
-        stack = [] if count is None else [count]
-        self.gate = random_weights(rng, gate, (*stack, inner * (1 + fused), hidden))
-        self.up = None if fused else random_weights(rng, up, (*stack, inner, hidden))
-        self.down = random_weights(rng, down, (*stack, hidden, inner))
-
-    def values(self):
-        gate = self.gate.values()
-        return *([gate, self.up.values()] if self.up else np.split(gate, 2, -2)), self.down.values()
-
-    def experts(self, place):
-        return tw.Experts(*(part and part.placed(place).weights() for part in vars(self).values()))
-
-
-def inputs(rng, tokens, hidden, count, top_k, dtype=bfloat16):
-    x = rng.standard_normal((tokens, hidden)).astype(dtype)
-    ids = np.argsort(rng.random((tokens, count)))[:, :top_k].copy()
-    return x, ids, rng.uniform(0.1, 1, ids.shape).astype(np.float32)
-
-
-def run(backend, bank, x, ids, weights, *, shared=None, lay=lambda a: a, out=None, **options):
-    mirror = Mirror(backend)
-
-    def place(array):
-        return mirror(lay(array))
-
-    out = np.full_like(x, np.nan) if out is None else out
-    shared = shared and shared.experts(place)
-    return on(
-        backend, tw.moe, x, bank.experts(place), ids, weights, out=out, shared=shared, **options
-    )
-
-
-def check(backend, bank, x, ids, weights, *, shared=None, shared_gate=None, **options):
-    expected = reference.moe(
-        x, bank.values(), ids, weights, shared=shared and shared.values(), shared_gate=shared_gate
-    )
-    bound = BOUNDS[x.dtype.type]
-    out = run(backend, bank, x, ids, weights, shared=shared, shared_gate=shared_gate, **options)
-    errors = np.linalg.norm(reference.wide(out) - expected, axis=1)
-    sizes = np.linalg.norm(expected, axis=1)
-    assert (errors <= max(bound, BOUNDS[out.dtype.type]) * sizes).all(), errors / sizes
-    return out
 
 
 @pytest.mark.parametrize("tokens", [1, 11])
@@ -79,6 +28,17 @@ def check(backend, bank, x, ids, weights, *, shared=None, shared_gate=None, **op
 def test_every_format_and_dtype(backend, format, dtype, tokens):
     rng = np.random.default_rng(1)
     check(backend, Bank(rng, format, 5, 416, 160), *inputs(rng, tokens, 416, 5, 3, dtype))
+
+
+@pytest.mark.parametrize("tokens", [1, 11])
+@pytest.mark.parametrize(
+    "formats", [*GGUF, ("q4_k", "q5_k", "q6_k"), ("iq4_xs", "bf16", "q8_0")], ids=str
+)
+def test_gguf_formats(backend, formats, tokens):
+    rng = np.random.default_rng(12)
+    bank, shared = Bank(rng, formats, 2, 512, 256), Bank(rng, "q8_0", None, 512, 96, fused=True)
+    for dtype in BOUNDS:
+        check(backend, bank, *inputs(rng, tokens, 512, 2, 2, dtype), shared=shared)
 
 
 @pytest.mark.parametrize("tokens", [1, 4])
@@ -159,32 +119,18 @@ def test_tiny_and_large_activations(backend, format, tokens):
         check(backend, bank, x * bfloat16(size), ids, weights)
 
 
-def every_code(format):
-    """One matrix [256, 256] that has every value beside many scales."""
-    codes = np.add.outer(np.arange(256), np.arange(256)).astype(np.uint8)
-    if format.endswith("fp8"):
-        data = np.where(codes & 127 == 127, 0, codes).astype(np.uint8).view(E4M3)
-    else:
-        data = codes[:, :128].copy()
-    if format == "block_fp8":
-        return Stored(data, format, np.array([[1, 2**-40], [-8, 2**50]], np.float32))
-    if format == "nvfp4":
-        scales = np.where(codes & 127 == 127, 1, codes).astype(np.uint8)[:, :16].copy()
-        return Stored(data, format, scales.view(E4M3), np.array(2**-20, np.float32))
-    return Stored(data, format, np.clip(codes[:, :8], 20, 230).view(E8M0))
-
-
 @pytest.mark.parametrize("call_tokens", [1, 256])
 @pytest.mark.parametrize("dtype", BOUNDS)
-@pytest.mark.parametrize("format", FORMATS[3:])
+@pytest.mark.parametrize("format", ALL_FORMATS[3:])
 def test_decoding_is_exact(backend, format, dtype, call_tokens):
     """silu(32) = 32 in float32, so token t's activations are 32 at t, and pick column t of down."""
     bank = Bank(np.random.default_rng(0), "bf16", None, 256, 256)
     bank.gate.data[:], bank.up.data[:], bank.down = (
         32 * np.eye(256),
         np.eye(256),
-        every_code(format),
+        every_code(format, (256, 256)),
     )
+    expected = bank.down.values().T
     columns = np.arange(256) if call_tokens > 1 else np.arange(0, 256, 37)
     for some in columns.reshape(-1, call_tokens):
         x, out = np.eye(256, dtype=dtype)[some], np.zeros((call_tokens, 256), np.float32)
@@ -192,8 +138,8 @@ def test_decoding_is_exact(backend, format, dtype, call_tokens):
             np.zeros((call_tokens, 1), np.int32),
             np.full((call_tokens, 1), 1 / 32, dtype),
         )
-        run(backend, bank, x, ids, weights, out=out)
-        np.testing.assert_array_equal(out, bank.down.values().T[some])
+        run(backend, bank, x, ids, weights, out=out, precise=True)
+        np.testing.assert_array_equal(out, expected[some])
 
 
 @pytest.mark.parametrize("seed", range(60))
@@ -244,10 +190,11 @@ def test_in_place(backend, tokens):
 
 
 @pytest.mark.parametrize("side", ["start", "end"])
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", ALL_FORMATS)
 def test_nothing_past_the_weights_is_read(format, side):
     rng = np.random.default_rng(8)
-    hidden, inner = 3 * K_MULTIPLE[format] + 128, 5 * K_MULTIPLE[format]
+    step = K_MULTIPLE[format]
+    hidden, inner = (256, 256) if step == 256 else (3 * step + 128, 5 * step)
     bank, call = Bank(rng, format, 2, hidden, inner), inputs(rng, 2, hidden, 2, 2, np.float32)
     check(tw.Context(), bank, *call, lay=lambda array: guarded(array, side))
 

@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+import weakref
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from ml_dtypes import bfloat16
 import tilewright as tw
 
 from .support import Exporter, same_bits
-from .weights_support import E4M3, E8M0, FORMATS, random_weights
+from .weights_support import ALL_FORMATS, E4M3, E8M0, FORMATS, random_weights
 
 RNG = np.random.default_rng(0)
 
@@ -81,7 +82,48 @@ def test_weights_borrow_their_arrays_and_keep_them_alive():
     np.testing.assert_allclose(bound(), 1 / (1 + np.exp(-1)), rtol=1e-6)
 
 
+@pytest.mark.parametrize("format", ALL_FORMATS)
+def test_flat_bytes_with_a_shape(format):
+    stored = random_weights(RNG, format, (2, 256, 256))
+    raw, options = stored.data.tobytes(), vars(stored) | {"shape": (2, 256, 256)}
+    assert same_bits(apply(tw.Weights(**options | {"data": raw})), apply(stored.weights()))
+    for length in 0, len(raw) - 1, len(raw) - 512, len(raw) // 2, len(raw) // 256 * 255:
+        with pytest.raises(ValueError, match=r"^(data|scales): "):
+            tw.Weights(**options | {"data": raw[:length]})
+
+
+@pytest.mark.parametrize("format", ALL_FORMATS)
+def test_the_size_of_repacked_weights(format):
+    for shape in (1, 256), (3, 5, 768), (7, 4096):
+        stored = random_weights(RNG, format, shape)
+        assert stored.weights().owned_bytes == 0
+        assert (
+            stored.bytes() <= stored.weights(repack=True).owned_bytes <= 1.1 * stored.bytes() + 256
+        )
+
+
+def test_repacked_weights_let_their_arrays_go():
+    """At 2 MiB they ask for huge pages."""
+    stored = random_weights(RNG, "fp32", (2, 512, 512))
+    expected, made = apply(stored.weights()), stored.weights(repack=True)
+    source = weakref.ref(stored.data)
+    stored.data[:] = np.nan
+    del stored
+    assert source() is None
+    assert all(same_bits(apply(w), expected) for w in (made, copy.copy(made), copy.deepcopy(made)))
+    with pytest.raises(TypeError, match=r"^repacked Weights cannot be pickled"):
+        pickle.dumps(made)
+
+
+def test_a_deep_copy_borrows_the_copied_array():
+    data = zeros(8, 8)
+    other, made = copy.deepcopy((data, tw.Weights(data)))
+    other[:] = 1
+    assert apply(made).any() and not data.any()
+
+
 FP8, BYTES = zeros(4, 64, dtype=E4M3), zeros(4, 32, dtype=np.uint8)
+Q8_0 = zeros(4, 34, dtype=np.uint8)
 
 
 @pytest.mark.parametrize(
@@ -104,6 +146,17 @@ FP8, BYTES = zeros(4, 64, dtype=E4M3), zeros(4, 32, dtype=np.uint8)
         (zeros(4, 4), {"format": "fp32", "scales": zeros(1, 1)}, "scales: fp32 has none"),
         (FP8, {"scales": zeros(1, 1), "tensor_scale": 2}, "tensor_scale: block_fp8 has none"),
         (BYTES, {"scales": FP8[:, :4], "tensor_scale": zeros(4)}, "tensor_scale: expected shape"),
+        (BYTES, {}, "format: uint8 data needs scales, or the name of a GGUF format"),
+        (BYTES, {"format": "q4_0"}, "format: expected .* got 'q4_0'"),
+        (BYTES, {"format": "q8_0"}, "data: .* whole q8_0 blocks of 34 bytes, got 32 bytes"),
+        (zeros(4, 144), {"format": "q4_k"}, "data: expected dtype uint8, got float32"),
+        (Q8_0, {"format": "q8_0", "scales": zeros(4, 1)}, "scales: q8_0 has none"),
+        (Q8_0, {"format": "q8_0", "shape": (4, 64)}, r"data: is truncated .* \[4, 32\] in q8_0"),
+        (Q8_0.ravel()[1:], {"format": "q8_0", "shape": (4, 32)}, "data: is truncated .* 135 elem"),
+        (Q8_0, {"format": "fp32"}, "data: expected rows of bytes that hold whole float32"),
+        (zeros(4), {"shape": (4,)}, r"shape: expected \[N, K\] or \[E, N, K\], got \[4\]"),
+        (zeros(4), {"shape": (-1, 2)}, "shape: expected"),
+        (zeros(4, 4), {"repack": "yes"}, "repack: expected False or True"),
     ],
 )
 def test_refused_weights(data, options, message):
@@ -142,6 +195,8 @@ INSIDE = zeros(3, 8, 8)
             "out: is written, but its memory overlaps experts.gate",
         ),
         ({"experts": (GATE, GATE, DOWN)}, TypeError, "experts: expected Experts, got tuple"),
+        ({"kernel": "library"}, tw.UnsupportedError, "kernel: no library takes experts"),
+        ({"kernel": "fast"}, ValueError, "kernel: expected None or 'gemv'"),
         ({"experts": None}, ValueError, "experts.gate: expected weights"),
         (
             {"shared": tw.Experts(GATE, GATE, DOWN)},

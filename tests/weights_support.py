@@ -24,7 +24,7 @@ GGUF_BLOCKS = {
     "q6_k": (256, 210, 208, 1370),
     "iq4_xs": (256, 136, 0, 1260),
 }
-GGUF = list(GGUF_BLOCKS)
+GGUF, WITH_MINS = list(GGUF_BLOCKS), ("q4_k", "q5_k")
 ALL_FORMATS = FORMATS + GGUF
 K_MULTIPLE |= {format: block[0] for format, block in GGUF_BLOCKS.items()}
 
@@ -43,15 +43,15 @@ class Stored:
         kind = gguf.GGMLQuantizationType[self.format.upper()]
         return reference.wide(gguf.quants.dequantize(np.ascontiguousarray(self.data), kind))
 
-    def _arrays(self):
+    def arrays(self):
         return {name: a for name, a in vars(self).items() if name != "format" and a is not None}
 
     def bytes(self):
-        return sum(array.nbytes for array in self._arrays().values())
+        return sum(array.nbytes for array in self.arrays().values())
 
     def placed(self, place):
         """`place` lays out or moves each array."""
-        return Stored(format=self.format, **{name: place(a) for name, a in self._arrays().items()})
+        return Stored(format=self.format, **{name: place(a) for name, a in self.arrays().items()})
 
     def weights(self, **options):
         return tw.Weights(**vars(self), **options)
@@ -70,7 +70,7 @@ def _random_blocks(rng, format, shape):
     weights, size, d_at, spread = GGUF_BLOCKS[format]
     blocks = rng.integers(256, size=(*leading, columns // weights, size), dtype=np.uint8)
     d = rng.uniform(0.3, 1.6, (*blocks.shape[:-1], 1)) * columns**-0.5 / spread
-    if format in ("q4_k", "q5_k"):
+    if format in WITH_MINS:
         d = np.concatenate([d, d * rng.uniform(0.8, 1.2, d.shape) * spread / 42], -1)
     blocks[..., d_at : d_at + 2 * d.shape[-1]] = d.astype(np.float16).view(np.uint8)
     return blocks.reshape(*leading, -1)
@@ -96,3 +96,35 @@ def random_weights(rng, format, shape):
         tensor_scale = np.array(rng.uniform(0.5, 1.5, stack) * size / 200, np.float32)
         return Stored(data, format, (scales * 200).astype(E4M3), tensor_scale)
     return Stored(data, format, (scales * size).astype(E8M0))
+
+
+def every_code(format, gguf_shape=(40, 512), e8m0=(20, 230)):
+    """One matrix that has every finite value beside many scales. It is [256, 256] but for GGUF's
+    formats, whose factors are any finite float16."""
+    rng = np.random.default_rng(0)
+    if format in GGUF:
+        stored, (_, size, d_at, _) = random_weights(rng, format, gguf_shape), GGUF_BLOCKS[format]
+        blocks = stored.data.reshape(-1, size)
+        factors = blocks[:, d_at : d_at + (4 if format in WITH_MINS else 2)].view(np.uint16)
+        factors[:] = (
+            rng.integers(0x7C00, size=factors.shape) | rng.integers(2, size=factors.shape) << 15
+        )
+        factors[:4, 0] = [0, 1, 0x83FF, 0x7BFF]
+        return stored
+    if format in PLAIN:
+        bits = np.arange(65536, dtype=np.uint32).reshape(256, 256)
+        data = (bits * 65537 if format == "fp32" else bits.astype(np.uint16)).view(PLAIN[format])
+        with np.errstate(invalid="ignore"):
+            data[~np.isfinite(data)] = 0
+        return Stored(data, format)
+    codes = np.add.outer(np.arange(256), np.arange(256)).astype(np.uint8)
+    if format.endswith("fp8"):
+        data = np.where(codes & 127 == 127, 0, codes).astype(np.uint8).view(E4M3)
+    else:
+        data = codes[:, :128].copy()
+    if format == "block_fp8":
+        return Stored(data, format, np.array([[1, 2**-40], [-8, 2**50]], np.float32))
+    if format == "nvfp4":
+        scales = np.where(codes & 127 == 127, 1, codes).astype(np.uint8)[:, :16].copy()
+        return Stored(data, format, scales.view(E4M3), np.array(2**-20, np.float32))
+    return Stored(data, format, np.clip(codes[:, :8], *e8m0).view(E8M0))

@@ -3,6 +3,8 @@
 import math
 from typing import Any, Literal
 
+import numpy as np
+
 from ._library import library
 from ._op import FLAG, ArgumentStruct, Bound, Layouts, Op, choice, nonzero_float
 from ._tensor import Array, Layout, empty_columns
@@ -110,7 +112,7 @@ def _glu_scalars(
         choice("activation", activation, _ACTIVATIONS),
         nonzero_float("limit", limit),
         nonzero_float("alpha", alpha),
-        nonzero_float("up_offset", None if up_offset == 0 else up_offset),
+        0 if np.isscalar(up_offset) and up_offset == 0 else nonzero_float("up_offset", up_offset),
         *product_scalars(kernel, precise),
     )
 

@@ -1,0 +1,114 @@
+"""How each kernel rounds, and the bounds on tw.linear and tw.glu that follow from it.
+
+Rounding errors are taken as independent and uniform within their half steps c. Their sum passes
+4 sqrt(sum c^2), which is 7 standard deviations, with a probability under 1e-10, and with up to 16
+terms it cannot.
+"""
+
+import functools
+
+import numpy as np
+from ml_dtypes import bfloat16, finfo
+
+import tilewright as tw
+
+from . import reference
+from .reference import wide
+from .weights_support import GGUF, PLAIN, random_weights
+
+FLOATS = [np.float32, np.float16, bfloat16]
+KERNELS = ["gemv", "tiles"]
+MARGIN = 4
+FLOAT32_UNIT = 2.0**-24
+INT16_NORM = 31000  # The least that counts as the kernels' "about 32000".
+STEEPEST_ACTIVATION = 1.13
+
+
+def roundings(isa, kernel, precise, formats, dtype):
+    """What x and the weights may each be rounded to, in a product over matrices of `formats`."""
+    allowed = all(f in GGUF or (dtype == bfloat16 and f not in ("fp32", "fp16")) for f in formats)
+    of_x, of_weights = set(), set()
+    if precise or not allowed:
+        return of_x, of_weights
+    if kernel != "gemv" and isa.startswith(("amx", "avx512bf16")):
+        of_x, of_weights = {"bfloat16"}, {"bfloat16"}
+    if kernel != "gemv" and isa == "avx2" and set(formats) - set(PLAIN):
+        of_x, of_weights = {"int16"}, {"int16"}
+    if kernel != "tiles" and set(formats) & set(GGUF):
+        of_x.add("int16")
+    return of_x, of_weights
+
+
+def _half_steps(rows, kinds):
+    steps = np.zeros(rows.shape)
+    if "bfloat16" in kinds:
+        steps = np.ldexp(1.0, np.frexp(rows)[1] - 9) * (rows.astype(bfloat16) != rows)
+    if "int16" in kinds:
+        columns = rows.shape[1]
+        norms = np.sqrt(np.add.reduceat(rows**2, range(0, columns, 256), axis=1))
+        steps = np.maximum(steps, norms.repeat(256, axis=1)[:, :columns] / (2 * INT16_NORM))
+    return steps
+
+
+def product_and_bound(x, weights, rounded, bias=0):
+    """In float32, each of K additions and a few scalings rounds at most the sum of the terms'
+    magnitudes, in whatever order they come, or flushes a subnormal."""
+    steps = x.shape[1] + 4
+    magnitudes = np.abs(x) @ np.abs(weights).T + np.abs(bias)
+    bound = MARGIN * steps**0.5 * FLOAT32_UNIT * magnitudes + steps * 2.0**-126
+    if any(rounded):
+        of_x, of_weights = _half_steps(x, rounded[0]), _half_steps(weights, rounded[1])
+        bound += MARGIN * np.sqrt(of_x**2 @ weights.T**2 + x**2 @ of_weights.T**2)
+    return x @ weights.T + bias, bound
+
+
+def assert_within(out, expected, bound):
+    """Storing the result rounds it once more."""
+    stored = finfo(out.dtype)
+    size = np.maximum(np.abs(expected) + bound, float(stored.smallest_normal))
+    shares = np.abs(wide(out) - expected) / (bound + float(stored.eps) / 2 * size)
+    assert out.shape == expected.shape
+    assert (shares <= 1).all(), f"{shares.max()} of the bound at {np.argwhere(~(shares <= 1))[:5]}"
+
+
+@functools.lru_cache(maxsize=64)
+def matrix(format, rows, columns, seed=0):
+    """Shared between tests, so not to be changed."""
+    return random_weights(np.random.default_rng([seed, rows, columns]), format, (rows, columns))
+
+
+def tokens(count, columns, dtype=bfloat16):
+    return np.random.default_rng(count).standard_normal((count, columns), np.float32).astype(dtype)
+
+
+def _run(op, context, x, matrices, rows, lay, options):
+    handles = [part and part.placed(lay).weights() for part in matrices]
+    out = options.pop("out", None)
+    out = lay(np.full((len(x), rows), np.nan, np.float32)) if out is None else out
+    formats = [part.format for part in matrices if part]
+    rounded = roundings(
+        context.info.isa, options.get("kernel"), options.get("precise"), formats, x.dtype
+    )
+    return op(lay(x), *handles, out=out, context=context, **options), rounded
+
+
+def check_linear(context, x, stored, *, lay=lambda a: a, bias=None, **options):
+    weights = stored.values()
+    options["bias"] = None if bias is None else lay(bias)
+    out, rounded = _run(tw.linear, context, x, [stored], len(weights), lay, options)
+    bias = 0 if bias is None else wide(bias)
+    assert_within(out, *product_and_bound(wide(x), weights, rounded, bias))
+    return out
+
+
+def check_glu(context, x, gate, up, *, lay=lambda a: a, gating=None, **options):
+    """The activation is held to 8 units of its argument."""
+    gating = gating or {}
+    halves = [gate.values(), up.values()] if up else np.split(gate.values(), 2)
+    out, rounded = _run(tw.glu, context, x, [gate, up], len(halves[0]), lay, options | gating)
+    (g, g_bound), (u, u_bound) = (product_and_bound(wide(x), half, rounded) for half in halves)
+    opened, linear = reference.glu_factors(g, u, **gating)
+    g_bound = STEEPEST_ACTIVATION * g_bound + 8 * FLOAT32_UNIT * np.abs(g)
+    bound = g_bound * (np.abs(linear) + u_bound) + np.abs(opened) * u_bound + 2.0**-126
+    assert_within(out, opened * linear, bound)
+    return out
