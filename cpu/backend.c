@@ -50,4 +50,5 @@ const tw_backend tw_cpu_backend = {
     .softmax = tw_cpu_softmax,
     .moe_route = tw_cpu_moe_route,
     .moe = tw_cpu_moe,
+    .linear = tw_cpu_linear,
 };

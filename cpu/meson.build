@@ -3,11 +3,14 @@ sources += files(
   'cgroup.c',
   'isa.c',
   'ops/conv.c',
+  'ops/expert_groups.c',
   'ops/gdn.c',
   'ops/gdn_finish.c',
   'ops/handoff.c',
+  'ops/linear.c',
   'ops/moe.c',
   'ops/norm.c',
+  'ops/products.c',
   'ops/route.c',
   'ops/sequences.c',
   'ops/softmax.c',
@@ -18,12 +21,16 @@ sources += files(
 kernel_sources = files(
   'kernels/block.c',
   'kernels/conv.c',
+  'kernels/finish.c',
   'kernels/gdn_decode.c',
   'kernels/gdn_prefill.c',
   'kernels/gdn_step.c',
+  'kernels/gemv.c',
   'kernels/norm.c',
   'kernels/softmax.c',
   'kernels/table.c',
+  'kernels/tiles.c',
+  'kernels/word_tiles.c',
 )
 
 # Per ISA: the TW_LANES, TW_PAIRS, TW_TILES and TW_NATIVE of simd/simd.h, and compiler flags.
@@ -35,8 +42,8 @@ if host_machine.cpu_family() == 'x86_64'
   isas += {
     'avx2': [8, 0, 0, 1, avx2],
     'avx512': [16, 0, 0, 1, avx512],
-    'avx512bf16': [16, 1, 0, 1, avx512 + ['-mavx512bf16']],
-    'amx': [16, 1, 1, 1, avx512 + ['-mavx512bf16', '-mamx-tile', '-mamx-bf16']],
+    'avx512bf16': [16, 1, 0, 1, avx512 + ['-mavx512bf16', '-mavx512vnni']],
+    'amx': [16, 1, 1, 1, avx512 + ['-mavx512bf16', '-mavx512vnni', '-mamx-tile', '-mamx-bf16']],
   }
 endif
 if get_option('emulation')

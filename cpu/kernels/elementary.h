@@ -75,3 +75,16 @@ TW_INLINE vec vec_scaled_softplus(vec a, vec x) {
     return vec_exp(a + vec_select(negative, x, (vec){0})) *
            vec_select(negative, h, vec_fma(e, h, x));
 }
+
+/* Phi(x). Phi(-|x|) = exp(-x^2 / 2) t P(t) with t = 1 / (1 + |x| / 3), and P fitted to 5e-8. */
+TW_INLINE vec vec_normal_cdf(vec x) {
+    static const float terms[] = {0.129609602f, -0.271311475f, 0.218995562f, -0.053401147f,
+                                  0.119929206f, 0.112414585f,  0.133575602f, 0.132954852f};
+    const vec t = 3.f / (3.f + (vec)((uvec)x & 0x7fffffff));
+    vec series = vec_splat(-0.0227667627f);
+    TW_UNROLL
+    for (int i = 0; i < 8; i++)
+        series = vec_fma(series, t, vec_splat(terms[i]));
+    const vec tail = vec_exp(-0.5f * x * x) * t * series;
+    return vec_select(x < 0.f, tail, 1.f - tail);
+}

@@ -5,6 +5,7 @@
 #include "common/integers.h"
 #include "common/softmax.h"
 #include "cpu/kernels/block.h"
+#include "cpu/kernels/multiplier.h"
 #include "cpu/kernels/sequence.h"
 
 /* Rows of the state S [V, K] evolve independently, and are worked on in strips of this many.
@@ -116,6 +117,9 @@ typedef struct tw_kernels {
      * a multiple of 32 long, and have no mask and no logarithm. `y` has room for all. */
     void (*softmax_plain_rows)(const tw_softmax_piece *first, int rows, float *y);
     void (*finish_streaming)(void); /* A thread calls it after its last streamed piece. */
+
+    const tw_multiplier *gemv, *word_gemv, *tiles, *word_tiles; /* The last may be NULL. */
+    int most_gemv_tokens;
 } tw_kernels;
 
 #ifdef TW_ISA

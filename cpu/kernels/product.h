@@ -1,6 +1,7 @@
 /* The block product that every op shares, and the packing of its operands.
  *
- * An `operand` is bfloat16 or float32, as the ISA prefers; sums are always float32.
+ * An `operand` is bfloat16 or float32, as the ISA prefers, and sums are float32. A file that
+ * defines TW_WORDS gets integers instead, and only plain products.
  *     C, float:      row-major [m][n]
  *     A, the left:   row-major [m][depth], rows `lda` apart
  *     B, the right:  [depth][n] in a layout that only these headers know
@@ -17,6 +18,7 @@
  * product_*.h, by execution unit:
  *     product_begin(), product_end()               bracket a thread's products
  *     product(c, a, lda, b, m, n, depth, side)     C = A B
+ *     product_more(c, add, a, lda, b, n, depth, side)   C = A B, or C += A B, with m = BLOCK
  *     product_lower(c, a, b, n)                    the same, A lower triangular and BLOCK x BLOCK
  *     product_add(c, decay, a, b, m, n, side)      C = decay C + A B, with depth BLOCK
  *     BLOCK_PRODUCT_STORES_LAST                    whether C may overlay B when m = n = BLOCK
@@ -47,7 +49,13 @@ TW_INLINE void finish_side_work(side_work side) {
         continue;
 }
 
-#if TW_PAIRS
+#ifndef TW_WORDS
+#define TW_WORDS 0
+#endif
+
+#if TW_WORDS
+#include "cpu/kernels/operands_words.h"
+#elif TW_PAIRS
 #include "cpu/kernels/operands_bf16.h"
 #else
 #include "cpu/kernels/operands_float32.h"
@@ -61,6 +69,14 @@ TW_INLINE void finish_side_work(side_work side) {
 
 TW_INLINE tw_block operand_block(operand *data, int ld, int rows, int columns) {
     return tw_dense_block(data, OPERAND_DTYPE, ld, rows, columns);
+}
+
+/* Writes the transpose of A [n][depth] as a B. In every precision that moves whole lanes. */
+TW_INLINE void transpose_to_right(operand *b, int n, operand *a, int lda, int depth) {
+    const tw_block rows = tw_dense_block(a, TW_FLOAT32, lda / LANE_DEPTH, n, depth / LANE_DEPTH);
+    const tw_block from = tw_block_transposed(rows);
+    const tw_block to = tw_dense_block(b, TW_FLOAT32, n, depth / LANE_DEPTH, n);
+    copy_block(&to, &from);
 }
 
 TW_INLINE float sum_squares(const operand *row, int depth) {

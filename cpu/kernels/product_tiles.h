@@ -61,6 +61,38 @@ TW_INLINE void product(float *c, const operand *a, int lda, const operand *b, in
     finish_side_work(side);
 }
 
+TW_INLINE void product_more(float *c, bool add, const operand *a, int lda, const operand *b, int n,
+                            int depth, side_work side) {
+    for (int column = 0; column < n; column += BLOCK) {
+        float *upper = &c[column], *lower = upper + TILE * n;
+        if (add) {
+            tile_stream(0, upper, row_bytes(n));
+            tile_stream(1, upper + TILE, row_bytes(n));
+            tile_stream(2, lower, row_bytes(n));
+            tile_stream(3, lower + TILE, row_bytes(n));
+        }
+        for (int p = 0; p < depth; p += BLOCK) {
+            tile_stream(4, a + p, lda * (int64_t)sizeof *a);
+            tile_load(6, &b[p * n + 2 * column], row_bytes(n));
+            tile_dot(0, 4, 6);
+            step_aside(side);
+            tile_load(7, &b[p * n + 2 * (column + TILE)], row_bytes(n));
+            tile_dot(1, 4, 7);
+            step_aside(side);
+            tile_stream(5, a + TILE * lda + p, lda * (int64_t)sizeof *a);
+            tile_dot(2, 5, 6);
+            step_aside(side);
+            tile_dot(3, 5, 7);
+            step_aside(side);
+        }
+        RETIRE_SUMS(0, upper, row_bytes(n));
+        RETIRE_SUMS(1, upper + TILE, row_bytes(n));
+        RETIRE_SUMS(2, lower, row_bytes(n));
+        RETIRE_SUMS(3, lower + TILE, row_bytes(n));
+    }
+    finish_side_work(side);
+}
+
 TW_INLINE void product_lower(float *c, const operand *a, const operand *b, int n) {
     product(c, a, BLOCK, b, BLOCK, n, BLOCK, NO_SIDE_WORK);
 }

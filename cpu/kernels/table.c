@@ -15,4 +15,11 @@ const tw_kernels TW_PER_ISA(tw_kernels) = {
     .softmax_emit = TW_PER_ISA(tw_softmax_emit),
     .softmax_plain_rows = TW_PER_ISA(tw_softmax_plain_rows),
     .finish_streaming = finish_streaming,
+    .gemv = &TW_PER_ISA(tw_gemv),
+    .word_gemv = &TW_PER_ISA(tw_word_gemv),
+    .tiles = &TW_PER_ISA(tw_tiles),
+#if TW_LANES == 8
+    .word_tiles = &TW_PER_ISA(tw_word_tiles),
+#endif
+    .most_gemv_tokens = TW_TILES ? 4 : LANES + 4,
 };

@@ -1,104 +1,212 @@
-/* The MoE layer on the CPU, in plain loops over tw_weight_at. Token by token, the threads share the
- * neurons of its experts and then its outputs. */
+/* The MoE layer. Tokens are grouped by expert, so that each expert is read once, and each group
+ * takes the kernel that suits its size.
+ *
+ * Gate and up are shared out by group and rows. The down product is organised around outputs: a
+ * job owns some of them for all tokens, and goes through the groups in order, adding each result
+ * times its routing weight. So no expert has an output buffer, and no sum depends on the threads.
+ */
 #include "common/error.h"
-#include "cpu/backend.h"
+#include "cpu/ops/expert_groups.h"
+#include "cpu/ops/products.h"
 
-enum { JOB_ROWS = 16 };
+enum { PAGE = 4096, PASS_TOKENS = 2048, MOST_OUTPUTS = 128, JOB_LOGITS = 32 };
+enum { GATE_UP, DOWN, STAGES };
 
-typedef struct chosen_expert {
-    const tw_expert_bank *bank;
-    int expert;
-    float weight;
-    float *activations; /* [I] */
-} chosen_expert;
-
-typedef struct token_plan {
+typedef struct moe_pass {
     const tw_moe_problem *problem;
-    int64_t token;
-    float *x;
-    chosen_expert chosen[TW_MOE_MAX_TOP_K + 1];
-    int count, jobs_per_expert;
-} token_plan;
+    const tw_cpu *cpu;
+    tw_multipliers multipliers[STAGES][TW_BANKS];
+    tw_block x, out;
+    tw_expert_groups sorted;
+    tw_token_group *tokens; /* Of each group, in the current stage. */
+    tw_block activations;   /* [picks][the larger I] */
+    int job_outputs;
+    char *workers; /* The kernel's scratch, and then the sums of a job's outputs. */
+    int64_t kernel_bytes, worker_bytes;
+} moe_pass;
 
-static float dot_row(const tw_weight_view *view, int expert, int number, const float *x) {
-    const tw_weight_row row = tw_weight_row_at(view, view->format, expert, number);
-    double sum = 0;
-    for (int k = 0; k < view->columns; k++)
-        sum += tw_weight_at(view, row, k) * x[k];
-    return (float)sum * tw_tensor_scale(view, expert);
+static tw_weight_rows rows_of(const moe_pass *pass, int stage, int number) {
+    const tw_expert_group *group = &pass->sorted.groups[number];
+    const tw_expert_bank *bank = &pass->problem->banks[group->bank];
+    return stage == DOWN
+               ? (tw_weight_rows){{&bank->down}, group->expert, 0, bank->down.rows}
+               : (tw_weight_rows){{&bank->gate, &bank->up}, group->expert, 0, bank->gate.rows};
 }
 
-static float sigmoid(float x) {
-    return 1 / (1 + expf(-x));
+static tw_token_rows activations_of(const moe_pass *pass, int number) {
+    const tw_expert_group *group = &pass->sorted.groups[number];
+    const tw_block rows = tw_block_rows(pass->activations, group->first, group->count);
+    return (tw_token_rows){tw_block_columns(rows, 0, pass->problem->banks[group->bank].gate.rows),
+                           NULL, group->count};
 }
 
+static tw_token_rows picked_from(const moe_pass *pass, tw_block block, int number) {
+    const tw_expert_group *group = &pass->sorted.groups[number];
+    return (tw_token_rows){block, &pass->sorted.picks[group->first], group->count};
+}
+
+/* Jobs are numbered through the groups in order. */
 static void take_neurons(void *shared, tw_seat *seat) {
-    const token_plan *plan = shared;
-    for (int job; (job = (int)tw_claim_job(seat)) < plan->count * plan->jobs_per_expert;) {
-        const chosen_expert *c = &plan->chosen[job / plan->jobs_per_expert];
-        const int first = job % plan->jobs_per_expert * JOB_ROWS;
-        for (int i = first; i < tw_min(first + JOB_ROWS, c->bank->gate.rows); i++) {
-            const float gate = dot_row(&c->bank->gate, c->expert, i, plan->x);
-            c->activations[i] = gate * sigmoid(gate) * dot_row(&c->bank->up, c->expert, i, plan->x);
+    static const tw_gating swiglu = {TW_GLU_SILU, INFINITY, 1, 0};
+    const moe_pass *pass = shared;
+    int64_t claimed = tw_claim_job(seat), first = 0;
+    for (int i = 0; i < pass->sorted.count; i++) {
+        const tw_token_group *tokens = &pass->tokens[i];
+        const tw_weight_rows all = rows_of(pass, GATE_UP, i);
+        const int rows = tw_job_rows(&pass->cpu->team, &all, tokens->x.count, pass->sorted.count);
+        const int64_t end = first + tw_ceil_div(all.count, rows);
+        for (; claimed < end; claimed = tw_claim_job(seat)) {
+            tw_product_job job = {all, .packed = tokens->packed, activations_of(pass, i),
+                                  .gating = &swiglu};
+            job.rows.first = (int)(claimed - first) * rows;
+            job.out.block = tw_block_columns(job.out.block, job.rows.first, rows);
+            job.rows.count = job.out.block.columns;
+            tokens->multiplier->multiply(&job, pass->workers + seat->thread * pass->worker_bytes);
         }
+        first = end;
     }
 }
 
 static void take_outputs(void *shared, tw_seat *seat) {
-    const token_plan *plan = shared;
-    const tw_moe_problem *p = plan->problem;
-    for (int first; (first = (int)tw_claim_job(seat) * JOB_ROWS) < p->hidden;)
-        for (int h = first; h < tw_min(first + JOB_ROWS, p->hidden); h++) {
-            float sum = 0;
-            for (const chosen_expert *c = plan->chosen; c < plan->chosen + plan->count; c++)
-                sum += c->weight * dot_row(&c->bank->down, c->expert, h, c->activations);
-            tw_store_float(tw_matrix_at(&p->out, plan->token, h), p->out.dtype, sum);
+    const moe_pass *pass = shared;
+    char *scratch = pass->workers + seat->thread * pass->worker_bytes;
+    for (int64_t first; (first = tw_claim_job(seat) * pass->job_outputs) < pass->out.columns;) {
+        const tw_block out = tw_block_columns(pass->out, (int)first, pass->job_outputs);
+        const tw_block sums = tw_dense_block(scratch + pass->kernel_bytes, TW_FLOAT32,
+                                             pass->job_outputs, out.rows, out.columns);
+        memset(sums.data, 0, (size_t)(sums.rows * sums.row_stride));
+        for (int i = 0; i < pass->sorted.count; i++) {
+            tw_product_job job = {
+                .rows = rows_of(pass, DOWN, i),
+                .next = i + 1 < pass->sorted.count ? rows_of(pass, DOWN, i + 1)
+                                                   : (tw_weight_rows){{NULL}},
+                .packed = pass->tokens[i].packed,
+                .out = picked_from(pass, sums, i),
+                .shares = &pass->sorted.shares[pass->sorted.groups[i].first],
+            };
+            job.rows.first = job.next.first = (int)first;
+            job.rows.count = job.next.count = out.columns;
+            pass->tokens[i].multiplier->multiply(&job, scratch);
         }
-}
-
-static float element(const tw_matrix *matrix, int64_t row, int column) {
-    return tw_load_float(tw_matrix_at(matrix, row, column), matrix->dtype);
-}
-
-static float shared_weight(const tw_moe_problem *p, const float *x) {
-    if (!p->shared_gate.data)
-        return 1;
-    double logit = 0;
-    for (int h = 0; h < p->hidden; h++)
-        logit += element(&p->shared_gate, 0, h) * x[h];
-    return sigmoid((float)logit);
-}
-
-static void choose_experts(token_plan *plan) {
-    const tw_moe_problem *p = plan->problem;
-    const tw_expert_bank *routed = &p->banks[TW_ROUTED];
-    float *activations = plan->x + p->hidden;
-    for (int slot = 0; slot < routed->top_k; slot++, activations += routed->gate.rows) {
-        const char *id = tw_matrix_at(&p->ids, plan->token, slot);
-        const int expert = tw_expert_named(p, tw_load_integer(id, p->ids.dtype));
-        if (expert >= 0)
-            plan->chosen[plan->count++] = (chosen_expert){
-                routed, expert, element(&p->weights, plan->token, slot), activations};
+        pass->cpu->choice.isa->kernels->copy(&out, &sums);
     }
-    if (p->banks[TW_SHARED].experts)
-        plan->chosen[plan->count++] =
-            (chosen_expert){&p->banks[TW_SHARED], 0, shared_weight(p, plan->x), activations};
+}
+
+static void run_stage(moe_pass *pass, int stage, char *packed) {
+    for (int i = 0; i < pass->sorted.count; i++) {
+        const tw_expert_group *group = &pass->sorted.groups[i];
+        pass->tokens[i] = (tw_token_group){
+            tw_multiplier_for(&pass->multipliers[stage][group->bank], group->count),
+            stage == DOWN ? activations_of(pass, i) : picked_from(pass, pass->x, i)};
+    }
+    const tw_team *team = &pass->cpu->team;
+    tw_pack_groups(team, pass->tokens, pass->sorted.count, packed);
+    tw_team_run(team, team->threads, stage == DOWN ? take_outputs : take_neurons, pass);
+}
+
+/* The shared gate's logits: it is the one token, and the tokens are the weights. */
+static void take_logits(void *shared, tw_seat *seat) {
+    const moe_pass *pass = shared;
+    const tw_block *x = &pass->x;
+    const tw_format format = x->dtype == TW_FLOAT32   ? TW_FORMAT_FP32
+                             : x->dtype == TW_FLOAT16 ? TW_FORMAT_FP16
+                                                      : TW_FORMAT_BF16;
+    const tw_weight_view view = {{x->data, 0, x->row_stride, x->column_stride},
+                                 .format = format,
+                                 .rows = x->rows,
+                                 .columns = x->columns};
+    for (int first; (first = (int)tw_claim_job(seat) * JOB_LOGITS) < x->rows;) {
+        const int count = (int)tw_min(JOB_LOGITS, x->rows - first);
+        const tw_product_job job = {
+            .rows = {{&view}, 0, first, count},
+            .packed = pass->tokens->packed,
+            .out = {tw_dense_block(&pass->sorted.shares[first], TW_FLOAT32, 0, 1, count), NULL, 1},
+        };
+        pass->tokens->multiplier->multiply(&job, pass->workers + seat->thread * pass->worker_bytes);
+    }
+}
+
+static void find_logits(moe_pass *pass, char *packed) {
+    const tw_block gate = tw_matrix_block(&pass->problem->shared_gate, 1, pass->x.columns);
+    *pass->tokens = (tw_token_group){pass->cpu->choice.isa->kernels->gemv, {gate, NULL, 1}};
+    tw_pack_groups(&pass->cpu->team, pass->tokens, 1, packed);
+    tw_team_run(&pass->cpu->team, tw_ceil_div(pass->x.rows, JOB_LOGITS), take_logits, pass);
+}
+
+/* Chooses the kernels, and returns the most that a stage packs, whatever the routing. */
+static int64_t choose_kernels(moe_pass *pass, int tokens) {
+    const tw_moe_problem *p = pass->problem;
+    int64_t most = pass->cpu->choice.isa->kernels->gemv->packed_bytes(p->hidden);
+    for (int stage = 0; stage < STAGES; stage++) {
+        int64_t bytes = 0;
+        for (int b = 0; b < TW_BANKS && p->banks[b].experts; b++) {
+            const tw_expert_bank *bank = &p->banks[b];
+            const tw_weight_view *view = stage == DOWN ? &bank->down : &bank->gate;
+            const tw_multipliers choice = pass->multipliers[stage][b] =
+                tw_choose_multipliers(pass->cpu, view, stage == DOWN ? NULL : &bank->up, p->x.dtype,
+                                      p->kernel, p->precise);
+            const int64_t picks = (int64_t)tokens * bank->top_k,
+                          for_gemv = tw_min(picks, (int64_t)choice.most_gemv_tokens *
+                                                       tw_most_groups(p, tokens));
+            const int64_t ragged =
+                tw_min(bank->experts, picks / ((int64_t)choice.most_gemv_tokens + 1));
+            bytes += tw_packed_bytes(choice.gemv, for_gemv, view->columns);
+            if (ragged)
+                bytes += tw_packed_bytes(choice.tiles, picks + ragged * choice.tiles->token_block,
+                                         view->columns);
+            pass->kernel_bytes =
+                tw_max(pass->kernel_bytes, tw_max(choice.gemv->scratch_bytes,
+                                                  ragged ? choice.tiles->scratch_bytes : 0));
+        }
+        most = tw_max(most, bytes);
+    }
+    return most;
+}
+
+static int64_t reserve(int64_t *used, int64_t bytes) {
+    const int64_t at = *used;
+    *used = tw_round_up(at + bytes, PAGE);
+    return at;
 }
 
 tw_status tw_cpu_moe(void *self, const tw_moe_problem *p) {
     tw_cpu *cpu = self;
-    const tw_expert_bank *routed = &p->banks[TW_ROUTED], *shared = &p->banks[TW_SHARED];
-    const int64_t floats = p->hidden + routed->top_k * routed->gate.rows + shared->gate.rows;
-    const int jobs = (int)tw_ceil_div(tw_max(routed->gate.rows, shared->gate.rows), JOB_ROWS);
+    const int most = (int)tw_ceil_div(p->tokens, tw_ceil_div(p->tokens, PASS_TOKENS));
+    const int64_t picks = tw_most_picks(p, most), groups = tw_most_groups(p, most);
+    const int inner = (int)tw_max(p->banks[TW_ROUTED].gate.rows, p->banks[TW_SHARED].gate.rows);
+    /* Every job reads all the packed activations, so with many tokens there is one a thread. */
+    const int jobs = cpu->team.threads * (most > 16 ? 1 : 2);
+    moe_pass pass = {p, cpu,
+                     .job_outputs =
+                         (int)tw_min(tw_round_up(tw_ceil_div(p->hidden, jobs), 32), MOST_OUTPUTS)};
+    const int64_t packed_bytes = choose_kernels(&pass, most);
+    pass.worker_bytes =
+        tw_round_up(pass.kernel_bytes + (int64_t)sizeof(float) * most * pass.job_outputs, PAGE);
+
+    int64_t used = cpu->team.threads * pass.worker_bytes;
+    const int64_t packed_at = reserve(&used, packed_bytes);
+    const int64_t activations_at = reserve(&used, picks * inner * (int64_t)sizeof(float));
+    const int64_t tokens_at = reserve(&used, groups * (int64_t)sizeof(tw_token_group));
+    const int64_t groups_at = reserve(&used, groups * (int64_t)sizeof(tw_expert_group));
+    const int64_t picks_at = reserve(&used, picks * (int64_t)sizeof(int32_t));
+    const int64_t shares_at = reserve(&used, picks * (int64_t)sizeof(float));
     tw_scratch *scratch;
-    TW_TRY(tw_scratch_borrow(&cpu->scratch, floats * (int64_t)sizeof(float), &scratch));
-    for (int64_t token = 0; token < p->tokens; token++) {
-        token_plan plan = {p, token, (float *)scratch->data, .jobs_per_expert = jobs};
-        for (int h = 0; h < p->hidden; h++)
-            plan.x[h] = element(&p->x, token, h);
-        choose_experts(&plan);
-        tw_team_run(&cpu->team, (int64_t)plan.count * jobs, take_neurons, &plan);
-        tw_team_run(&cpu->team, tw_ceil_div(p->hidden, JOB_ROWS), take_outputs, &plan);
+    TW_TRY(tw_scratch_borrow(&cpu->scratch, used, &scratch));
+    char *base = pass.workers = scratch->data;
+    pass.activations = tw_dense_block(base + activations_at, TW_FLOAT32, inner, (int)picks, inner);
+    pass.tokens = (tw_token_group *)(base + tokens_at);
+    pass.sorted = (tw_expert_groups){(tw_expert_group *)(base + groups_at),
+                                     (int32_t *)(base + picks_at), (float *)(base + shares_at)};
+
+    for (int64_t first = 0; first < p->tokens; first += most) {
+        pass.x = tw_block_rows(tw_matrix_block(&p->x, (int)p->tokens, p->hidden), (int)first, most);
+        pass.out =
+            tw_block_rows(tw_matrix_block(&p->out, (int)p->tokens, p->hidden), (int)first, most);
+        if (p->shared_gate.data)
+            find_logits(&pass, base + packed_at);
+        tw_group_by_expert(p, first, pass.x.rows, &pass.sorted);
+        for (int stage = 0; stage < STAGES; stage++)
+            run_stage(&pass, stage, base + packed_at);
     }
     tw_scratch_return(&cpu->scratch, scratch);
     return TW_OK;

@@ -21,9 +21,11 @@
 #define TW_PER_ISA(name) TW_PASTE(name, TW_ISA)
 
 #define TW_INLINE static inline __attribute__((always_inline))
-#if TW_NATIVE || TW_LANES == 4
+/* Emulation would take minutes to compile if it were unrolled and specialised. */
+#define IS_SPECIALISED (TW_NATIVE || TW_LANES == 4)
+#if IS_SPECIALISED
 #define TW_UNROLL _Pragma("GCC unroll 32")
-#else /* Emulation would take minutes to compile. */
+#else
 #define TW_UNROLL
 #endif
 
@@ -32,6 +34,9 @@ enum { LANES = TW_LANES };
 typedef float vec __attribute__((vector_size(4 * TW_LANES)));
 typedef int32_t ivec __attribute__((vector_size(4 * TW_LANES))); /* A comparison gives 0 or -1. */
 typedef uint32_t uvec __attribute__((vector_size(4 * TW_LANES)));
+typedef int16_t words __attribute__((vector_size(4 * TW_LANES)));
+typedef uint16_t uwords __attribute__((vector_size(4 * TW_LANES)));
+typedef int8_t bytes16 __attribute__((vector_size(16)));
 typedef float quad __attribute__((vector_size(16)));
 
 TW_INLINE vec vec_load(const void *from) {
@@ -73,10 +78,13 @@ TW_INLINE uvec vec_round_bf16(vec x) {
 
 #if !TW_NATIVE
 #include "cpu/simd/generic.h"
+#include "cpu/simd/words_generic.h"
 #elif TW_LANES == 16
 #include "cpu/simd/avx512.h"
+#include "cpu/simd/words_avx512.h"
 #else
 #include "cpu/simd/avx2.h"
+#include "cpu/simd/words_avx2.h"
 #endif
 
 #if !TW_NATIVE || TW_LANES != 16

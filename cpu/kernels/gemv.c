@@ -1,0 +1,252 @@
+/* Products with few tokens, at the speed of memory. Weights are decoded in registers and multiplied
+ * by up to 4 tokens. A job's rows are cut into 2 or 4 stretches that are read side by side, which
+ * shares the loads of x and keeps more requests in flight.
+ *
+ * With words, x is rounded as in quantise.h and meets GGUF's own integers. */
+#include "cpu/kernels/decode.h"
+#include "cpu/kernels/multiplier.h"
+#include "cpu/kernels/quantise.h"
+
+enum { TOKENS = 4, STRETCHES = 4, BYTES_AHEAD = 1024, CACHE_LINE = 64 };
+
+typedef struct word_span {
+    _Alignas(64) int16_t x[WORD_SPAN];
+    float sums[16]; /* 8 zeros, then of each 32 words: what group_factors' mins multiply. */
+    float scale;
+} word_span;
+
+/* Odd numbers of cache lines keep tokens out of each other's sets. */
+static int64_t float_bytes(int columns) {
+    return (tw_ceil_div(columns * (int64_t)sizeof(float), CACHE_LINE) | 1) * CACHE_LINE;
+}
+
+static int64_t word_bytes(int columns) {
+    return tw_ceil_div(columns, WORD_SPAN) * (int64_t)sizeof(word_span);
+}
+
+static void pack_floats(char *packed, const tw_token_rows *x, int first) {
+    const tw_block from = tw_block_columns(tw_token_row(x, 0), first, TW_PACK_COLUMNS);
+    const tw_block to = tw_dense_block((float *)packed + first, TW_FLOAT32, 0, 1, from.columns);
+    copy_block(&to, &from);
+}
+
+static void pack_words(char *packed, const tw_token_rows *x, int first) {
+    const tw_block row = tw_token_row(x, 0);
+    for (int column = first; column < tw_min(first + TW_PACK_COLUMNS, row.columns);
+         column += WORD_SPAN) {
+        _Alignas(64) float floats[WORD_SPAN];
+        const tw_block from = tw_block_columns(row, column, WORD_SPAN);
+        const tw_block to = tw_dense_block(floats, TW_FLOAT32, 0, 1, WORD_SPAN);
+        copy_block(&to, &from);
+        word_span *span = (word_span *)packed + column / WORD_SPAN;
+        span->scale = quantise_span(span->x, floats, WORD_SPAN);
+        memset(span->sums, 0, sizeof span->sums);
+        for (int first_group = 0; first_group < 8; first_group += 4) {
+            vec groups[4] = {{0}};
+            for (int i = 0; i < 4 * 32; i += RUN) {
+                const ivec pairs = words_dot((words)vec_load(&span->x[32 * first_group + i]),
+                                             (words){0} + 1, (ivec){0});
+                groups[i / 32] += __builtin_convertvector(pairs, vec);
+            }
+            const quad sums = vec_sum_four(groups);
+            memcpy(&span->sums[8 + first_group], &sums, sizeof sums);
+        }
+    }
+}
+
+/* One matrix's rows of a job, times some tokens. */
+typedef struct dots {
+    const tw_weight_view *view;
+    const tw_weight_rows *rows;
+    const char *x[TOKENS];
+    int tokens;
+    float (*sums)[TW_JOB_ROWS]; /* [tokens] */
+} dots;
+
+/* How many rows and tokens are in registers at once. */
+typedef struct shape {
+    int rows, tokens;
+} shape;
+
+TW_INLINE void prefetch_block(tw_format format, const weight_block *block) {
+    TW_UNROLL
+    for (int at = 0; at < tw_value_bytes(format, block_columns(format)); at += CACHE_LINE)
+        __builtin_prefetch((const char *)((uintptr_t)block->values + BYTES_AHEAD + at), 0, 3);
+}
+
+TW_INLINE void dot_floats(tw_format format, shape s, const dots *d, const tw_weight_row rows[],
+                          int columns, vec sums[TOKENS][STRETCHES]) {
+    for (int first = 0; first < columns; first += block_columns(format)) {
+        TW_UNROLL
+        for (int r = 0; r < s.rows; r++) {
+            group_factors groups;
+            const weight_block block = open_block(format, d->view, rows[r], first, &groups);
+            prefetch_block(format, &block);
+            UNROLL_RUNS
+            for (int column = 0; column < block_columns(format); column += RUN) {
+                const run w = block_run(format, &block, &groups, column);
+                TW_UNROLL
+                for (int t = 0; t < s.tokens; t++) {
+                    const float *x = (const float *)d->x[t] + first + column;
+                    sums[t][r] = vec_fma(w.half[0], vec_load(x), sums[t][r]);
+                    sums[t][r] = vec_fma(w.half[1], vec_load(x + LANES), sums[t][r]);
+                }
+            }
+        }
+    }
+}
+
+/* Adds a block of each row, which starts at `offset` in span `number`, to `parts`. */
+TW_INLINE void dot_word_block(tw_format format, shape s, const dots *d, const tw_weight_row rows[],
+                              int number, int offset, vec parts[TOKENS][STRETCHES]) {
+    group_factors groups[STRETCHES];
+    weight_block blocks[STRETCHES];
+    ivec integers[TOKENS][STRETCHES] = {{{0}}};
+    TW_UNROLL
+    for (int r = 0; r < s.rows; r++) {
+        blocks[r] = open_block(format, d->view, rows[r], number * WORD_SPAN + offset, &groups[r]);
+        prefetch_block(format, &blocks[r]);
+    }
+    UNROLL_RUNS
+    for (int column = 0; column < block_columns(format); column += RUN) {
+        words w[STRETCHES];
+        TW_UNROLL
+        for (int r = 0; r < s.rows; r++)
+            w[r] = block_words(format, &blocks[r], &groups[r], column);
+        TW_UNROLL
+        for (int t = 0; t < s.tokens; t++) {
+            const words x =
+                (words)vec_load(((const word_span *)d->x[t])[number].x + offset + column);
+            TW_UNROLL
+            for (int r = 0; r < s.rows; r++)
+                integers[t][r] = words_dot(w[r], x, integers[t][r]);
+        }
+    }
+    TW_UNROLL
+    for (int i = 0; i < s.tokens * s.rows; i++) {
+        const int t = i / s.rows, r = i % s.rows;
+        parts[t][r] =
+            vec_fma(__builtin_convertvector(integers[t][r], vec), blocks[r].scales[0], parts[t][r]);
+        for (int g = 8 / LANES * LANES; g < 16 && tw_gguf_has_mins(format); g += LANES)
+            parts[t][r] =
+                vec_fma(-vec_load(&groups[r].mins[g]),
+                        vec_load(&((const word_span *)d->x[t])[number].sums[g]), parts[t][r]);
+    }
+}
+
+TW_INLINE void dot_words(tw_format format, shape s, const dots *d, const tw_weight_row rows[],
+                         int columns, vec sums[TOKENS][STRETCHES]) {
+    for (int number = 0; number * WORD_SPAN < columns; number++) {
+        vec parts[TOKENS][STRETCHES] = {{{0}}};
+        const int end =
+            is_k_quant(format) ? WORD_SPAN : (int)tw_min(WORD_SPAN, columns - number * WORD_SPAN);
+        for (int offset = 0; offset < end; offset += block_columns(format))
+            dot_word_block(format, s, d, rows, number, offset, parts);
+        TW_UNROLL
+        for (int i = 0; i < s.tokens * s.rows; i++) {
+            const int t = i / s.rows, r = i % s.rows;
+            sums[t][r] = vec_fma(parts[t][r], vec_splat(((const word_span *)d->x[t])[number].scale),
+                                 sums[t][r]);
+        }
+    }
+}
+
+TW_INLINE void take_rows(tw_format format, bool in_words, int tokens, const dots *given) {
+    const dots d = *given;
+    const bool wide = !tw_layout_of(format).block_bytes && 2 * STRETCHES * tokens <= VEC_REGISTERS;
+    const shape s = {IS_TUNED && wide ? STRETCHES : 2, tokens};
+    const int count = d.rows->count, stretch = (int)tw_ceil_div(count, s.rows);
+    const int columns = vector_columns(d.view);
+    for (int i = 0; i < stretch; i++) {
+        int numbers[STRETCHES];
+        tw_weight_row rows[STRETCHES];
+        TW_UNROLL
+        for (int r = 0; r < s.rows; r++) {
+            numbers[r] = (int)tw_min(r * stretch + i, count - 1);
+            rows[r] = tw_weight_row_at(d.view, format, d.rows->expert, d.rows->first + numbers[r]);
+        }
+        vec sums[TOKENS][STRETCHES] = {{{0}}};
+        if (in_words)
+            dot_words(format, s, &d, rows, columns, sums);
+        else
+            dot_floats(format, s, &d, rows, columns, sums);
+        TW_UNROLL
+        for (int t = 0; t < tokens; t++) {
+            const quad four = vec_sum_four(sums[t]);
+            TW_UNROLL
+            for (int r = 0; r < s.rows; r++)
+                d.sums[t][numbers[r]] = four[r];
+        }
+    }
+}
+
+TW_INLINE void take_tokens(tw_format format, bool in_words, const dots *d) {
+    if (IS_TUNED && d->tokens == 1)
+        take_rows(format, in_words, 1, d);
+    else if (IS_TUNED && d->tokens == 2)
+        take_rows(format, in_words, 2, d);
+    else
+        take_rows(format, in_words, TOKENS, d);
+}
+
+/* The columns that vectors leave. */
+static void add_remainders(const dots *d) {
+    const int first = vector_columns(d->view);
+    for (int i = 0; i < d->rows->count && first < d->view->columns; i++) {
+        const tw_weight_row row =
+            tw_weight_row_at(d->view, d->view->format, d->rows->expert, d->rows->first + i);
+        double sums[TOKENS] = {0};
+        for (int column = first; column < d->view->columns; column++) {
+            const double weight = tw_weight_at(d->view, row, column);
+            for (int t = 0; t < TOKENS; t++)
+                sums[t] += weight * ((const float *)d->x[t])[column];
+        }
+        for (int t = 0; t < d->tokens; t++)
+            d->sums[t][i] += (float)sums[t];
+    }
+}
+
+static void take_floats(const dots *d) {
+    if (tw_layout_of(d->view->format).block_bytes) { /* Only on request, so once for any tokens. */
+        WITH_FORMAT(GGUF_CASES, d->view->format, take_rows, false, TOKENS, d)
+    } else {
+        WITH_FORMAT(OTHER_CASES, d->view->format, take_tokens, false, d)
+    }
+    add_remainders(d);
+}
+
+static void take_words(const dots *d) {
+    WITH_FORMAT(GGUF_CASES, d->view->format, take_tokens, true, d)
+}
+
+typedef float gemv_scratch[2][TOKENS][TW_JOB_ROWS];
+
+static void multiply(const tw_product_job *job, gemv_scratch sums, void (*take)(const dots *),
+                     int64_t token_bytes) {
+    const int count = job->rows.count;
+    for (int first = 0; first < job->out.count; first += TOKENS) {
+        dots d = {.rows = &job->rows, .tokens = (int)tw_min(TOKENS, job->out.count - first)};
+        for (int t = 0; t < TOKENS; t++)
+            d.x[t] = job->packed + (first + tw_min(t, d.tokens - 1)) * token_bytes;
+        for (int matrix = 0; matrix < 2 && job->rows.views[matrix]; matrix++) {
+            d.view = job->rows.views[matrix];
+            d.sums = sums[matrix];
+            take(&d);
+        }
+        for (int t = 0; t < d.tokens; t++)
+            finish_sums(job, first + t, 0, count, sums[0][t], sums[1][t]);
+    }
+}
+
+static void multiply_floats(const tw_product_job *job, void *scratch) {
+    multiply(job, scratch, take_floats, float_bytes(job->rows.views[0]->columns));
+}
+
+static void multiply_words(const tw_product_job *job, void *scratch) {
+    multiply(job, scratch, take_words, word_bytes(job->rows.views[0]->columns));
+}
+
+const tw_multiplier TW_PER_ISA(tw_gemv) = {1, float_bytes, pack_floats, sizeof(gemv_scratch),
+                                           multiply_floats};
+const tw_multiplier TW_PER_ISA(tw_word_gemv) = {1, word_bytes, pack_words, sizeof(gemv_scratch),
+                                                multiply_words};

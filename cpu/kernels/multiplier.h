@@ -1,0 +1,70 @@
+/* What linear, GLU and MoE ask of a kernel: to pack tokens, and to multiply them by some rows. */
+#pragma once
+
+#include "common/integers.h"
+#include "common/linear.h"
+#include "cpu/kernels/block.h"
+
+/* Some rows of one expert's matrix, or of its gate and up. */
+typedef struct tw_weight_rows {
+    const tw_weight_view *views[2]; /* The second is NULL, or up. */
+    int expert, first, count;
+} tw_weight_rows;
+
+/* Token i is row `picks[i]` of a block, or without picks row i. */
+typedef struct tw_token_rows {
+    tw_block block;
+    const int32_t *picks;
+    int count;
+} tw_token_rows;
+
+static inline tw_block tw_token_row(const tw_token_rows *tokens, int i) {
+    return tw_block_rows(tokens->block, tokens->picks ? tokens->picks[i] : i, 1);
+}
+
+/* At most `count`, from `first`. */
+static inline tw_token_rows tw_some_tokens(tw_token_rows tokens, int first, int count) {
+    tokens.count = (int)tw_min(count, tokens.count - first);
+    if (tokens.picks)
+        tokens.picks += first;
+    else
+        tokens.block = tw_block_rows(tokens.block, first, tokens.count);
+    return tokens;
+}
+
+typedef struct tw_product_job {
+    tw_weight_rows rows;
+    tw_weight_rows next;     /* Optional: the thread's next job, to prefetch. */
+    const char *packed;      /* The tokens. */
+    tw_token_rows out;       /* Column 0 is for the first of `rows`. */
+    tw_block bias;           /* Optional, likewise. */
+    const tw_gating *gating; /* With up. */
+    const float *shares; /* Optional: each token's result times this is added to a float32 out. */
+} tw_product_job;
+
+enum {
+    TW_JOB_ROWS = 512, /* The most in a job. */
+    TW_JOB_TOKENS = 512,
+    TW_PACK_COLUMNS = 1024,
+};
+
+typedef struct tw_multiplier {
+    int token_block; /* That many are packed together, into packed_bytes. */
+    int64_t (*packed_bytes)(int columns);
+    /* Up to a block of tokens, and TW_PACK_COLUMNS columns from a multiple of that. */
+    void (*pack)(char *packed, const tw_token_rows *x, int first_column);
+    int64_t scratch_bytes;
+    void (*multiply)(const tw_product_job *job, void *scratch);
+} tw_multiplier;
+
+#ifdef TW_ISA
+/* Writes `count` of a token's outputs from the job's `first`. Sums are padded to whole runs, and
+ * lack tw_tensor_scale. */
+#define finish_sums TW_PER_ISA(tw_finish_sums)
+void finish_sums(const tw_product_job *job, int token, int first, int count, const float *sums,
+                 const float *up_sums);
+
+/* The ones with words round GGUF weights' operands to 16-bit integers. */
+extern const tw_multiplier TW_PER_ISA(tw_gemv), TW_PER_ISA(tw_word_gemv), TW_PER_ISA(tw_tiles),
+    TW_PER_ISA(tw_word_tiles);
+#endif

@@ -1,0 +1,33 @@
+/* Rounding a span of floats to 16-bit integers that share a scale.
+ *
+ * The scale gives the span a Euclidean norm of WORD_NORM. By Cauchy and Schwarz no product of two
+ * such spans then overflows 32 bits, whatever outliers they hold. Each value is off by at most
+ * 1 / 64000 of the span's norm. A NaN or an infinity makes the scale NaN. */
+#pragma once
+
+#include <math.h>
+
+#include "cpu/simd/simd.h"
+
+enum { WORD_SPAN = 256, WORD_NORM = 32000 };
+
+/* Returns the scale. `count` is a multiple of 2 LANES. */
+static inline float quantise_span(int16_t *to, const float *x, int count) {
+    vec sizes[2] = {{0}}, squares[2] = {{0}};
+    for (int i = 0; i < count; i += 2 * LANES)
+        for (int j = 0; j < 2; j++)
+            sizes[j] = vec_max(sizes[j], (vec)((uvec)vec_load(&x[i + j * LANES]) & 0x7fffffff));
+    const float largest = vec_largest(vec_max(sizes[0], sizes[1]));
+    const float shrink = largest == 0 ? 1 : 4 / largest; /* So that no square leaves the range. */
+    for (int i = 0; i < count; i += 2 * LANES)
+        for (int j = 0; j < 2; j++) {
+            const vec y = vec_load(&x[i + j * LANES]) * shrink;
+            squares[j] = vec_fma(y, y, squares[j]);
+        }
+    const float step = sqrtf(vec_sum(squares[0] + squares[1])) / WORD_NORM;
+    const float grow = step == 0 ? 0 : 1 / step;
+    for (int i = 0; i < count; i += 2 * LANES)
+        vec_store(&to[i], (vec)words_round(vec_load(&x[i]) * shrink * grow,
+                                           vec_load(&x[i + LANES]) * shrink * grow));
+    return step / shrink;
+}

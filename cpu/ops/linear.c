@@ -1,0 +1,83 @@
+/* tw_linear and tw_glu: packs a pass of tokens, and shares out the rows of the weights. */
+#include "common/error.h"
+#include "cpu/ops/products.h"
+
+enum { PAGE = 4096, PASS_TOKENS = 4 * TW_JOB_TOKENS };
+
+typedef struct linear_pass {
+    const tw_linear_problem *problem;
+    tw_weight_rows rows;
+    tw_token_group tokens;
+    tw_block out;
+    int job_rows, job_tokens, row_cuts;
+    int64_t jobs;
+    char *workers;
+    int64_t worker_bytes;
+} linear_pass;
+
+static void work(void *shared, tw_seat *seat) {
+    const linear_pass *pass = shared;
+    const tw_linear_problem *p = pass->problem;
+    const tw_multiplier *multiplier = pass->tokens.multiplier;
+    for (int64_t number; (number = tw_claim_job(seat)) < pass->jobs;) {
+        const int row = (int)(number % pass->row_cuts) * pass->job_rows;
+        const int token = (int)(number / pass->row_cuts) * pass->job_tokens;
+        const tw_block out = tw_block_columns(tw_block_rows(pass->out, token, pass->job_tokens),
+                                              row, pass->job_rows);
+        tw_product_job job = {
+            .rows = {{pass->rows.views[0], pass->rows.views[1]}, 0, row, out.columns},
+            .packed = pass->tokens.packed + tw_packed_bytes(multiplier, token, p->weights.columns),
+            .out = {out, NULL, out.rows},
+            .gating = &p->gating,
+        };
+        if (p->bias.data)
+            job.bias =
+                tw_block_columns(tw_matrix_block(&p->bias, 1, p->weights.rows), row, out.columns);
+        multiplier->multiply(&job, pass->workers + seat->thread * pass->worker_bytes);
+    }
+}
+
+/* Tokens are cut evenly, and further if the rows alone would leave threads idle. */
+static void plan_jobs(const tw_team *team, linear_pass *pass) {
+    const int tokens = pass->out.rows, block = pass->tokens.multiplier->token_block;
+    const int64_t for_threads =
+        tw_min(team->threads / tw_ceil_div(pass->rows.count, 64), tokens / 64);
+    const int64_t cuts = tw_max(tw_ceil_div(tokens, TW_JOB_TOKENS), for_threads);
+    pass->job_tokens = (int)tw_round_up(tw_ceil_div(tokens, cuts), block);
+    const int64_t token_cuts = tw_ceil_div(tokens, pass->job_tokens);
+    pass->job_rows = tw_job_rows(team, &pass->rows, pass->job_tokens, token_cuts);
+    pass->row_cuts = (int)tw_ceil_div(pass->rows.count, pass->job_rows);
+    pass->jobs = pass->row_cuts * token_cuts;
+}
+
+tw_status tw_cpu_linear(void *self, const tw_linear_problem *p) {
+    tw_cpu *cpu = self;
+    if (p->kernel == TW_KERNEL_LIBRARY)
+        return TW_FAIL(TW_UNSUPPORTED, "kernel: this library was built without oneDNN");
+    const tw_weight_view *up = p->gated ? &p->up : NULL;
+    const tw_multipliers choice =
+        tw_choose_multipliers(cpu, &p->weights, up, p->x.dtype, p->kernel, p->precise);
+    const tw_multiplier *multiplier = tw_multiplier_for(&choice, p->tokens);
+    const int most = (int)tw_ceil_div(p->tokens, tw_ceil_div(p->tokens, PASS_TOKENS));
+    linear_pass pass = {p,
+                        {{&p->weights, up}, .count = p->weights.rows},
+                        .worker_bytes = tw_round_up(multiplier->scratch_bytes, PAGE)};
+    const int64_t packed_at = cpu->team.threads * pass.worker_bytes;
+    tw_scratch *scratch;
+    TW_TRY(tw_scratch_borrow(&cpu->scratch,
+                             packed_at + tw_packed_bytes(multiplier, most, p->weights.columns),
+                             &scratch));
+    pass.workers = scratch->data;
+    for (int64_t first = 0; first < p->tokens; first += most) {
+        const tw_block x = tw_block_rows(tw_matrix_block(&p->x, (int)p->tokens, p->weights.columns),
+                                         (int)first, most);
+        pass.tokens = (tw_token_group){multiplier, {x, NULL, x.rows}};
+        pass.out = tw_block_rows(tw_matrix_block(&p->out, (int)p->tokens, p->weights.rows),
+                                 (int)first, most);
+        tw_pack_groups(&cpu->team, &pass.tokens, 1, scratch->data + packed_at);
+        plan_jobs(&cpu->team, &pass);
+        tw_team_run(&cpu->team, pass.jobs, work, &pass);
+    }
+    tw_scratch_return(&cpu->scratch, scratch);
+    return TW_OK;
+}

@@ -1,0 +1,88 @@
+#include "cpu/ops/products.h"
+
+static bool is_gguf(const tw_weight_view *view) {
+    return tw_layout_of(view->format).block_bytes;
+}
+
+static bool may_round(const tw_weight_view *view, tw_dtype x) {
+    return is_gguf(view) ||
+           (x == TW_BFLOAT16 && view->format != TW_FORMAT_FP32 && view->format != TW_FORMAT_FP16);
+}
+
+/* Words come from dense GGUF blocks. */
+static bool has_words(const tw_weight_view *view) {
+    return is_gguf(view) && view->values.column_stride == 1;
+}
+
+tw_multipliers tw_choose_multipliers(const tw_cpu *cpu, const tw_weight_view *weights,
+                                     const tw_weight_view *up, tw_dtype x, tw_product_kernel kernel,
+                                     bool precise) {
+    up = up ? up : weights;
+    const bool rounds = !precise && may_round(weights, x) && may_round(up, x);
+    const bool words = rounds && has_words(weights) && has_words(up);
+    const tw_kernels *kernels =
+        rounds ? cpu->choice.isa->kernels : cpu->choice.isa->float32_kernels;
+    return (tw_multipliers){
+        words ? kernels->word_gemv : kernels->gemv,
+        words && kernels->word_tiles ? kernels->word_tiles : kernels->tiles,
+        kernel == TW_KERNEL_GEMV    ? TW_MAX_TOKENS
+        : kernel == TW_KERNEL_TILES ? 0
+                                    : kernels->most_gemv_tokens,
+    };
+}
+
+typedef struct packing {
+    const tw_token_group *groups;
+    int count;
+    int64_t jobs;
+} packing;
+
+static int64_t column_cuts(const tw_token_group *group) {
+    return tw_ceil_div(group->x.block.columns, TW_PACK_COLUMNS);
+}
+
+static void pack(void *shared, tw_seat *seat) {
+    const packing *plan = shared;
+    const tw_token_group *group = plan->groups;
+    for (int64_t job; (job = tw_claim_job(seat)) < plan->jobs;) {
+        while (group + 1 < plan->groups + plan->count && job >= group[1].first_job)
+            group++;
+        const tw_multiplier *multiplier = group->multiplier;
+        const int64_t own = job - group->first_job, cuts = column_cuts(group);
+        const int first = (int)(own / cuts) * multiplier->token_block;
+        const tw_token_rows x = tw_some_tokens(group->x, first, multiplier->token_block);
+        multiplier->pack(group->packed + tw_packed_bytes(multiplier, first, x.block.columns), &x,
+                         (int)(own % cuts) * TW_PACK_COLUMNS);
+    }
+}
+
+void tw_pack_groups(const tw_team *team, tw_token_group *groups, int count, char *packed) {
+    enum { BYTES_WORTH_THREADS = 48 << 10 };
+    packing plan = {groups, count};
+    int64_t bytes = 0;
+    for (tw_token_group *group = groups; group < groups + count; group++) {
+        group->packed = packed + bytes;
+        group->first_job = plan.jobs;
+        bytes += tw_packed_bytes(group->multiplier, group->x.count, group->x.block.columns);
+        plan.jobs +=
+            tw_ceil_div(group->x.count, group->multiplier->token_block) * column_cuts(group);
+    }
+    tw_team_run(team, bytes < BYTES_WORTH_THREADS ? 1 : plan.jobs, pack, &plan);
+}
+
+/* With few tokens, jobs are small so that threads end together, yet long enough for prefetching to
+ * get going. With many, every job reads all their packed bytes, so it takes a whole panel. */
+int tw_job_rows(const tw_team *team, const tw_weight_rows *rows, int64_t tokens, int64_t parts) {
+    enum { STEP = 32, PANEL = 256, FEWEST_BYTES = 64 << 10, MOST_BYTES = 4 << 20, JOBS_EACH = 16 };
+    const int matrices = rows->views[1] ? 2 : 1, step = STEP / matrices;
+    const int64_t share = tw_ceil_div(rows->count * parts, team->threads);
+    if (tokens > 64) {
+        const int64_t rounds = tw_ceil_div(share, PANEL / matrices);
+        return (int)tw_round_up(tw_ceil_div(share, rounds), step);
+    }
+    const int64_t row_bytes =
+        matrices * tw_value_bytes(rows->views[0]->format, rows->views[0]->columns);
+    const int64_t wanted = tw_max(tw_min(share / JOBS_EACH, MOST_BYTES / row_bytes),
+                                  tw_ceil_div(FEWEST_BYTES, row_bytes));
+    return (int)tw_min(tw_round_up(tw_min(wanted, share), step), TW_JOB_ROWS);
+}

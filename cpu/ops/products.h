@@ -1,0 +1,38 @@
+/* What linear, GLU and MoE share: choosing a kernel, and packing groups of tokens for it. */
+#pragma once
+
+#include "cpu/backend.h"
+
+/* The kernels for one matrix, or for a gate and its up. */
+typedef struct tw_multipliers {
+    const tw_multiplier *gemv, *tiles;
+    int most_gemv_tokens;
+} tw_multipliers;
+
+/* `x` is the dtype that the caller gave, and `up` may be NULL. */
+tw_multipliers tw_choose_multipliers(const tw_cpu *cpu, const tw_weight_view *weights,
+                                     const tw_weight_view *up, tw_dtype x, tw_product_kernel kernel,
+                                     bool precise);
+
+/* Tokens that meet the same weights. */
+typedef struct tw_token_group {
+    const tw_multiplier *multiplier;
+    tw_token_rows x;
+    char *packed;
+    int64_t first_job; /* Of packing. */
+} tw_token_group;
+
+static inline const tw_multiplier *tw_multiplier_for(const tw_multipliers *choice, int64_t tokens) {
+    return tokens <= choice->most_gemv_tokens ? choice->gemv : choice->tiles;
+}
+
+static inline int64_t tw_packed_bytes(const tw_multiplier *multiplier, int64_t tokens,
+                                      int columns) {
+    return tw_ceil_div(tokens, multiplier->token_block) * multiplier->packed_bytes(columns);
+}
+
+/* Packs the groups one after another at `packed`, and fills in where. */
+void tw_pack_groups(const tw_team *team, tw_token_group *groups, int count, char *packed);
+
+/* How many of `rows` a job takes, when `parts` such sets of rows are shared among the threads. */
+int tw_job_rows(const tw_team *team, const tw_weight_rows *rows, int64_t tokens, int64_t parts);

@@ -1,0 +1,63 @@
+/* The vocabulary of words_generic.h on AVX-512. What has bfloat16 pairs has VNNI too. */
+#pragma once
+
+#include <immintrin.h>
+
+TW_INLINE words words_load_bytes(const void *from, bool is_signed) {
+    const __m256i x = _mm256_loadu_si256(from);
+    return (words)(is_signed ? _mm512_cvtepi8_epi16(x) : _mm512_cvtepu8_epi16(x));
+}
+
+TW_INLINE words words_look_up(bytes16 table, const void *from, int first) {
+    (void)first;
+    const __m256i twice = _mm256_broadcastsi128_si256(_mm_loadu_si128(from));
+    const __m256i nibbles =
+        _mm256_srlv_epi64(twice, _mm256_set_epi64x(4, 4, 0, 0)) & _mm256_set1_epi8(15);
+    return (words)_mm512_cvtepi8_epi16(
+        _mm256_shuffle_epi8(_mm256_broadcastsi128_si256((__m128i)table), nibbles));
+}
+
+TW_INLINE words words_round(vec first, vec second) {
+    const __m512i eighths =
+        _mm512_packs_epi32(_mm512_cvtps_epi32(first), _mm512_cvtps_epi32(second));
+    return (words)_mm512_permutexvar_epi64(_mm512_set_epi64(7, 5, 3, 1, 6, 4, 2, 0), eighths);
+}
+
+TW_INLINE ivec words_dot(words a, words b, ivec sums) {
+#if TW_PAIRS
+    return (ivec)_mm512_dpwssd_epi32((__m512i)sums, (__m512i)a, (__m512i)b);
+#else
+    return (ivec)_mm512_add_epi32((__m512i)sums, _mm512_madd_epi16((__m512i)a, (__m512i)b));
+#endif
+}
+
+TW_INLINE __m256i half_of_words(words x, int half) {
+    return half ? _mm512_extracti64x4_epi64((__m512i)x, 1) : _mm512_castsi512_si256((__m512i)x);
+}
+
+TW_INLINE vec words_to_floats(words x, int half) {
+    return _mm512_cvtepi32_ps(_mm512_cvtepi16_epi32(half_of_words(x, half)));
+}
+
+TW_INLINE vec words_as_f16(words x, int half) {
+    return _mm512_cvtph_ps(half_of_words(x, half));
+}
+
+TW_INLINE ivec ivec_of_bytes(bytes16 x, int first) {
+    (void)first;
+    return (ivec)_mm512_cvtepi8_epi32((__m128i)x);
+}
+
+TW_INLINE vec vec_splat_f16(const void *from) {
+    int16_t bits;
+    memcpy(&bits, from, sizeof bits);
+    return _mm512_cvtph_ps(_mm256_set1_epi16(bits));
+}
+
+TW_INLINE vec vec_load_e2m1(const void *from) {
+    const vec values = {0, 0.5f, 1, 1.5f, 2, 3, 4, 6, -0.f, -0.5f, -1, -1.5f, -2, -3, -4, -6};
+    const uvec shifts = {0, 4, 8, 12, 16, 20, 24, 28, 0, 4, 8, 12, 16, 20, 24, 28};
+    const vec eights =
+        _mm512_mask_blend_ps(0xff00, vec_broadcast(from), vec_broadcast((const char *)from + 4));
+    return _mm512_permutexvar_ps((__m512i)((uvec)eights >> shifts), values);
+}

@@ -1,0 +1,71 @@
+/* Vectors of words: 2 LANES 16-bit integers, in which quantised weights are taken apart.
+ * This file defines the meaning of each operation, and is their portable form. */
+#pragma once
+
+#include "common/formats.h"
+
+/* Widens 2 LANES bytes. */
+static inline words words_load_bytes(const void *from, bool is_signed) {
+    words x = {0};
+    for (int i = 0; i < 2 * LANES; i++)
+        x[i] = (int16_t)(is_signed ? ((const int8_t *)from)[i] : ((const uint8_t *)from)[i]);
+    return x;
+}
+
+/* Entries of `table` for nibbles from number `first`, of 16 bytes' low ones and then their high. */
+static inline words words_look_up(bytes16 table, const void *from, int first) {
+    words x = {0};
+    for (int i = 0, n = first; i < 2 * LANES; i++, n++)
+        x[i] = (int16_t)table[((const uint8_t *)from)[n % 16] >> n / 16 * 4 & 15];
+    return x;
+}
+
+/* Rounds to nearest: first[0], ..., second[LANES - 1]. What does not fit gives any value. */
+static inline words words_round(vec first, vec second) {
+    words x = {0};
+    for (int i = 0; i < 2 * LANES; i++) {
+        const float rounded = (i < LANES ? first : second)[i % LANES] + 0x1.8p23f;
+        x[i] = (int16_t)(tw_float_bits){rounded}.bits;
+    }
+    return x;
+}
+
+/* sums[i] + a[2 i] b[2 i] + a[2 i + 1] b[2 i + 1], which may wrap. */
+static inline ivec words_dot(words a, words b, ivec sums) {
+    uvec products = {0};
+    for (int i = 0; i < 2 * LANES; i++)
+        products[i / 2] += (uint32_t)(a[i] * b[i]);
+    return (ivec)((uvec)sums + products);
+}
+
+/* The first (0) or last (1) LANES words, as integers or as the bits of float16. */
+static inline vec words_to_floats(words x, int half) {
+    vec y = {0};
+    for (int i = 0; i < LANES; i++)
+        y[i] = x[half * LANES + i];
+    return y;
+}
+
+static inline vec words_as_f16(words x, int half) {
+    return vec_load_f16((const char *)&x + half * sizeof x / 2);
+}
+
+/* LANES of the bytes from `first`, a multiple of LANES. */
+static inline ivec ivec_of_bytes(bytes16 x, int first) {
+    ivec y = {0};
+    for (int i = 0; i < LANES; i++)
+        y[i] = (int32_t)x[first + i];
+    return y;
+}
+
+static inline vec vec_splat_f16(const void *from) {
+    return vec_splat(tw_load_float(from, TW_FLOAT16));
+}
+
+/* LANES / 2 bytes, the low nibble of each first. */
+static inline vec vec_load_e2m1(const void *from) {
+    vec x = {0};
+    for (int i = 0; i < LANES; i++)
+        x[i] = tw_load_number((const char *)from + i / 2, TW_FLOAT4_E2M1_X2, i);
+    return x;
+}
