@@ -14,7 +14,7 @@ import tilewright as tw
 
 from . import reference
 from .reference import wide
-from .weights_support import GGUF, PLAIN, random_weights
+from .weights_support import GGUF, random_weights
 
 FLOATS = [np.float32, np.float16, bfloat16]
 KERNELS = ["gemv", "tiles"]
@@ -32,9 +32,10 @@ def roundings(isa, kernel, precise, formats, dtype):
         return of_x, of_weights
     if kernel != "gemv" and isa.startswith(("amx", "avx512bf16")):
         of_x, of_weights = {"bfloat16"}, {"bfloat16"}
-    if kernel != "gemv" and isa == "avx2" and set(formats) - set(PLAIN):
+    all_gguf = set(formats) <= set(GGUF)
+    if kernel != "gemv" and isa == "avx2" and all_gguf:
         of_x, of_weights = {"int16"}, {"int16"}
-    if kernel != "tiles" and set(formats) & set(GGUF):
+    if kernel != "tiles" and all_gguf:
         of_x.add("int16")
     return of_x, of_weights
 

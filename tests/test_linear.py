@@ -10,7 +10,7 @@ import tilewright as tw
 
 from .linear_support import FLOATS, KERNELS, check_glu, check_linear, matrix, tokens
 from .support import guarded, needs, same_bits, scattered, untouched_around
-from .weights_support import ALL_FORMATS, GGUF, K_MULTIPLE, PLAIN, every_code, random_weights
+from .weights_support import ALL_FORMATS, GGUF, K_MULTIPLE, every_code, random_weights
 
 PATHS = [{"kernel": kernel, "precise": precise} for kernel in KERNELS for precise in (False, True)]
 EDGES = [1, 2, 3, 15, 16, 17, 31, 32, 33, 255, 256, 257]
@@ -26,13 +26,22 @@ def fitting(columns, *formats):
 
 @every_format
 def test_decoding_is_exact(context, format):
-    stored = every_code(format, e8m0=(0, 246))
+    stored = every_code(format, e8m0=(1, 246))
     expected = stored.values().T
     expected[np.abs(expected) < 2.0**-126] = 0
     identity = np.eye(len(expected), dtype=np.float32)
     for kernel in KERNELS:
         out = tw.linear(identity, stored.weights(), precise=True, kernel=kernel, context=context)
         np.testing.assert_array_equal(out, expected, kernel)
+
+
+def test_the_smallest_mx_scale(context):
+    weights = tw.Weights(
+        np.full((1, 16), 0x77, np.uint8), "mxfp4", scales=np.zeros((1, 1), np.uint8)
+    )
+    for kernel in KERNELS:
+        x = np.eye(1, 32, dtype=np.float32)
+        assert tw.linear(x, weights, precise=True, kernel=kernel, context=context) == 6 * 2.0**-127
 
 
 @every_format
@@ -202,7 +211,14 @@ def test_outliers_tiny_and_huge_rows_and_empty_blocks(context, format):
         check_glu(context, x[:8].astype(bfloat16), stored, None, kernel=kernel)
 
 
-@pytest.mark.parametrize("format", [f for f in ALL_FORMATS if f not in PLAIN])
+def test_the_smallest_normal_number(context):
+    x = tokens(2, 512)
+    x[:, :256] = 2.0**-126
+    for kernel in KERNELS:
+        check_linear(context, x, matrix("q8_0", 34, 512), kernel=kernel)
+
+
+@pytest.mark.parametrize("format", GGUF)
 def test_integer_sums_do_not_overflow(context, format):
     """Tokens that are parallel to the rows give the largest sums, as do rows of one repeated
     byte. The last rows are all zeros."""
