@@ -12,11 +12,19 @@ from typing import Any
 
 import tilewright as tw
 
-from . import gdn_layer, gdn_prefill, moe, report, softmax
+from . import gdn_layer, gdn_prefill, ggml, linear, moe, moe_cpu, products, report, softmax
 from .harness import Result, Settings, progress, reuse_heap
 
 # Each module has PEERS, DEVICES, results(settings) and figures(settings).
-OPS = {"gdn_prefill": gdn_prefill, "gdn_layer": gdn_layer, "softmax": softmax, "moe": moe}
+OPS = {
+    "gdn_prefill": gdn_prefill,
+    "gdn_layer": gdn_layer,
+    "softmax": softmax,
+    "moe": moe,
+    "linear": linear,
+    "moe_cpu": moe_cpu,
+}
+NEED_TORCH = ["gdn_layer", "softmax", "moe"]
 PEER_PACKAGES = {
     "sglang": ["torch"],
     "onnxruntime": ["onnxruntime", "onnx"],
@@ -24,7 +32,20 @@ PEER_PACKAGES = {
     "torch": ["torch"],
     "grouped_mm": ["torch"],
     "sglang_triton": ["sglang", "triton", "torch"],
+    "ggml": [],
+    "onednn": [],
+    "onednn_packed": [],
+    "unfused": ["torch"],
+    **{peer: [] for peer in products.OWN_PEERS},
 }
+PEER_FLAGS = {"sglang": "sglang", "ggml": "ggml", "onednn": "onednn", "onednn_packed": "onednn"}
+
+
+def pattern(text: str) -> str:
+    try:
+        return re.compile(text).pattern
+    except re.error as error:
+        raise argparse.ArgumentTypeError(f"{text!r}: {error}") from None
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -36,9 +57,23 @@ def parse_arguments() -> argparse.Namespace:
     add("--devices", nargs="+", choices=["cpu", "cuda"], help="default: the op's first")
     add("--isa", nargs="+", choices=native, default=[info.isa])
     add("--threads", nargs="+", type=int, default=sorted({1, info.threads}))
-    add("--peers", nargs="*", choices=list(PEER_PACKAGES), help="default: those installed")
+    add(
+        "--peers",
+        nargs="*",
+        choices=list(PEER_PACKAGES),
+        help="default: those installed, but for our own forced kernels and repacked weights",
+    )
     add("--sglang", type=Path, help="a library that registers torch.ops.sgl_kernel")
-    add("--only", nargs="+", default=[], metavar="TEXT", help="cases that contain any of these")
+    add("--ggml", type=Path, metavar="DIR", help=f"a folder with {' and '.join(ggml.FILES)}")
+    add("--onednn", type=Path, metavar="LIB", help="libdnnl.so of version 3, built with OpenMP")
+    add(
+        "--only",
+        nargs="+",
+        default=[],
+        type=pattern,
+        metavar="REGEX",
+        help="cases with a match for any of these, such as 'glu q4_k .* T=(1|512)$'",
+    )
     add("--rounds", type=int, default=9)
     add("--json", type=Path, help="write every timing here")
     add("--load", type=Path, help="report on this JSON file instead of measuring")
@@ -50,10 +85,15 @@ def parse_arguments() -> argparse.Namespace:
         peer: [name for name in names if not find_spec(name)]
         for peer, names in PEER_PACKAGES.items()
     }
-    if not arguments.sglang:
-        missing["sglang"].append("--sglang")
-    elif not arguments.sglang.is_file():
-        parser.error(f"--sglang: {arguments.sglang} is not a file")
+    arguments.libraries = {}
+    for peer, flag in PEER_FLAGS.items():
+        if not (path := getattr(arguments, flag)):
+            missing[peer].append(f"--{flag}")
+            continue
+        arguments.libraries[flag] = path
+        for file in [path / name for name in ggml.FILES] if flag == "ggml" else [path]:
+            if not file.is_file():
+                parser.error(f"--{flag}: {file} is not a file")
     for peer, needs in missing.items():
         if peer not in OPS[arguments.op].PEERS:
             needs[:] = ["another --op"]
@@ -67,12 +107,14 @@ def parse_arguments() -> argparse.Namespace:
         ):
             progress(f"leaving out {peer}, which needs {' and '.join(needs)}")
     if arguments.peers is None:
-        arguments.peers = [peer for peer, needs in missing.items() if not needs]
+        arguments.peers = [
+            peer for peer, needs in missing.items() if not needs and peer not in products.OWN_PEERS
+        ]
     devices = OPS[arguments.op].DEVICES
     arguments.devices = arguments.devices or devices[:1]
     if not set(arguments.devices) <= set(devices):
         parser.error(f"{arguments.op} is measured on {devices[0]} only")
-    if arguments.op != "gdn_prefill" and not arguments.load and not find_spec("torch"):
+    if arguments.op in NEED_TORCH and not arguments.load and not find_spec("torch"):
         parser.error(f"the {arguments.op} benchmark needs torch: run `make peers`")
     if arguments.rounds < 2 or min(arguments.threads) < 1:
         parser.error("--rounds must be at least 2, and --threads at least 1")
@@ -88,7 +130,13 @@ def processor() -> str:
     return ", model ".join(found[1] for found in fields if found)
 
 
-def measure(op: ModuleType, settings: Settings) -> dict[str, Any]:
+def save(record: dict[str, Any], path: Path | None) -> None:
+    if path:
+        path.write_text(json.dumps(record, indent=1))
+
+
+def measure(op: ModuleType, settings: Settings, path: Path | None) -> dict[str, Any]:
+    """Writes to `path` as it goes, so that a run which is cut short keeps what it has."""
     reuse_heap()
     packages = {name for peer in settings.peers for name in PEER_PACKAGES[peer]}
     record: dict[str, Any] = {
@@ -98,8 +146,9 @@ def measure(op: ModuleType, settings: Settings) -> dict[str, Any]:
         "results": [],
     }
     for result in op.results(settings):
-        progress("  ".join([result.op, *report.cells(result, settings.peers)]))
+        progress(report.line(result))
         record["results"].append(dataclasses.asdict(result))
+        save(record, path)
     for label, value in op.figures(settings):
         progress(f"{label}: {value:.4g}")
         record["figures"][label] = value
@@ -115,6 +164,7 @@ def main() -> None:
         arguments.rounds,
         arguments.only,
         arguments.devices,
+        arguments.libraries,
     )
     if arguments.load:
         record = json.loads(arguments.load.read_text())
@@ -123,9 +173,8 @@ def main() -> None:
             import torch
 
             torch.ops.load_library(str(arguments.sglang))
-        record = measure(OPS[arguments.op], settings)
-    if arguments.json:
-        arguments.json.write_text(json.dumps(record, indent=1))
+        record = measure(OPS[arguments.op], settings, arguments.json)
+    save(record, arguments.json)
 
     results = [Result(**fields) for fields in record["results"] if settings.wants(fields["case"])]
     print(record["processor"], end="\n\n")

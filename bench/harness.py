@@ -1,11 +1,13 @@
 """Times several implementations of one job against each other. It knows no op."""
 
 import ctypes
+import re
 import statistics
 import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 
 COLD_BYTES = 400 << 20  # More than any last-level cache here holds.
 OURS = "tilewright"
@@ -22,9 +24,10 @@ class Settings:
     rounds: int
     only: list[str]
     devices: list[str]
+    libraries: dict[str, Path] = field(default_factory=dict)  # Of peers, by their flags.
 
     def wants(self, case: str) -> bool:
-        return not self.only or any(word in case for word in self.only)
+        return not self.only or any(re.search(pattern, case) for pattern in self.only)
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,7 @@ class Result:
     floor_seconds: float
     seconds: dict[str, list[float]]  # Per contender, one figure for each round.
     errors: dict[str, float] = field(default_factory=dict)
+    variants: dict[str, str] = field(default_factory=dict)  # The setting that each peer ran with.
 
     def median(self, name: str = OURS) -> float:
         return statistics.median(self.seconds[name])
@@ -108,11 +112,14 @@ def _turn(run: Callable[[], object]) -> float:
     return statistics.median(times)
 
 
-def race(contenders: list[Contender], rounds: int, bound: float) -> dict[str, list[float]]:
-    """Gives every contender a turn in each round, so that all meet the same drift."""
+def race(
+    contenders: list[Contender], rounds: int, bound: float, settle: bool = True
+) -> dict[str, list[float]]:
+    """Gives every contender a turn in each round, so that all meet the same drift. `settle`
+    waits for the threads of a reference that used BLAS."""
     for contender in contenders:
         contender.check(bound)
-    time.sleep(_SETTLE_SECONDS)
+    time.sleep(_SETTLE_SECONDS * settle)
     seconds: dict[str, list[float]] = {contender.name: [] for contender in contenders}
     for number in range(rounds):
         for contender in reversed(contenders) if number % 2 else contenders:

@@ -26,6 +26,15 @@ def cells(result: Result, peers: list[str]) -> list[str]:
     return row
 
 
+def line(result: Result) -> str:
+    """One result with its peers named, for a log."""
+    parts = ["  ".join(cells(result, []))]
+    for peer in _peers([result]):
+        name = " ".join(filter(None, (peer, result.variants.get(peer))))
+        parts.append(" ".join([name, *cells(result, [peer])[-2:]]))
+    return " | ".join(parts)
+
+
 def table(results: list[Result]) -> str:
     peers = _peers(results)
     header = ["Case", "ISA", "Threads", "ms", "Of ceiling"]

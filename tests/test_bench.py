@@ -3,12 +3,18 @@
 import json
 import sys
 from importlib.util import find_spec
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
-from bench.harness import OURS, Contender, Result, race
+import tilewright as tw
+from bench import linear, matrices, moe_cpu, moe_cpu_workload, products
+from bench.__main__ import measure
+from bench.harness import OURS, Contender, Result, Settings, race
 
 from .support import built, run
+from .weights_support import GGUF, import_gguf
 
 
 def test_speedup_is_the_median_of_ratios_within_rounds():
@@ -20,6 +26,56 @@ def test_speedup_is_the_median_of_ratios_within_rounds():
 def test_a_wrong_contender_is_not_timed(error):
     with pytest.raises(RuntimeError, match="peer is wrong"):
         race([Contender("peer", pytest.fail, error)], rounds=2, bound=0.1)
+
+
+def settings(*only, peers=()):
+    return Settings([tw.default_context().info.isa], [1], list(peers), 2, list(only), ["cpu"])
+
+
+def test_only_takes_regular_expressions():
+    wants = settings("glu q4_k .* T=1$").wants
+    assert wants("glu q4_k 1024x3584 T=1") and not wants("glu q4_k 1024x3584 T=128")
+
+
+def test_a_run_that_is_cut_short_keeps_its_results(tmp_path, monkeypatch):
+    def results(_):
+        yield Result("op", "case", "avx2", 1, 1, 1, {OURS: [1, 1]})
+        raise TimeoutError
+
+    monkeypatch.setattr("bench.__main__.reuse_heap", lambda: None)
+    with pytest.raises(TimeoutError):
+        measure(SimpleNamespace(results=results), settings(), tmp_path / "record.json")
+    assert len(json.loads((tmp_path / "record.json").read_text())["results"]) == 1
+
+
+@pytest.mark.parametrize("format", ["bf16", "block_fp8", "nvfp4"])
+def test_the_quick_reference_matches_the_repeated_weights(format):
+    made, x = matrices.Matrices(format, 768, 256), np.arange(256.0)
+    stack = made.copies(3)
+    assert stack.data.ctypes.data % 64 == 0
+    np.testing.assert_allclose([made.product(x, i) for i in range(3)], stack.values() @ x)
+
+
+def test_no_expert_returns_within_a_round_of_calls(monkeypatch):
+    monkeypatch.setattr(products, "COLD_BYTES", 16 << 20)
+    routing = moe_cpu_workload.Layers("bf16", 16, 2, 128).route(tokens=3)
+    used = [(layer, e) for layer, ids in routing.turns for e in np.unique(ids)]
+    assert len(set(used)) == len(used) == routing.distinct * len(routing.turns) > 16
+
+
+@pytest.mark.toolchain
+@pytest.mark.parametrize("format", ["bf16", "q4_k"])
+def test_the_cpu_products_pass_their_checks(format, monkeypatch):
+    built("bench/libceilings.so")
+    if format in GGUF:
+        import_gguf()
+    monkeypatch.setattr(products, "COLD_BYTES", 1)
+    monkeypatch.setattr(moe_cpu, "SHAPES", [(8, 2, 256)])
+    peers = ["gemv", "tiles", "repacked"]
+    chosen = settings(f"{format} (1024x3584|8/2/256) T=2$", peers=peers)
+    results = [*linear.results(chosen), *moe_cpu.results(chosen)]
+    assert [result.op for result in results] == ["linear", "glu", "moe"]
+    assert all(list(result.seconds) == [OURS, *peers] for result in results)
 
 
 @pytest.mark.toolchain
