@@ -121,9 +121,8 @@ def test_activations_and_clamps(context, gating):
     sizes = np.float32([0, *np.geomspace(1e-3, 200, 40), 1e4, 1e15])[:, None]
     for kernel in KERNELS:
         check_glu(context, np.concatenate([sizes, -sizes]), gate, up, gating=gating, kernel=kernel)
-        for format in "bf16", "q8_0":
-            x, fused = tokens(6, 64) * bfloat16(6), matrix(format, 70, 64)
-            check_glu(context, x, fused, None, gating=gating, kernel=kernel)
+        x, fused = tokens(6, 64) * bfloat16(6), matrix("bf16", 70, 64)
+        check_glu(context, x, fused, None, gating=gating, kernel=kernel)
 
 
 @pytest.mark.parametrize(

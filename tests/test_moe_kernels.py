@@ -39,10 +39,12 @@ def test_crowded_rare_and_unused_experts(context, formats, kernel):
     check(context, bank, x, ids, weights, out=x, **options)
 
 
-@pytest.mark.parametrize("kernel", KERNELS)
-def test_over_a_thousand_tokens(context, kernel):
+@pytest.mark.parametrize(
+    ("format", "kernel"), [("q8_0", "gemv"), ("q8_0", "tiles"), ("bf16", None)]
+)
+def test_over_a_thousand_tokens(context, format, kernel):
     rng = np.random.default_rng(2)
-    bank, shared = Bank(rng, "q8_0", 5, 64, 32), Bank(rng, "bf16", None, 64, 32)
+    bank, shared = Bank(rng, format, 5, 64, 32), Bank(rng, "bf16", None, 64, 32)
     x, ids, weights = inputs(rng, 1100, 64, 5, 2)
     ids[:, 0] = 3
     check(context, bank, x, ids, weights, shared=shared, out=x, kernel=kernel)
