@@ -6,6 +6,7 @@
 #   make peers     installs torch, transformers and onnxruntime for the tests and the benchmark
 #   make lint      formatters in check mode, linters and the type checker
 # OPTIONS go to `meson setup`, for example OPTIONS=-Dhwloc=disabled.
+# ONEDNN is a prefix that holds oneDNN 3, such as a conda environment.
 
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
@@ -13,9 +14,13 @@ export PATH := $(BIN):$(PATH)
 COMMA := ,
 C_FILES = $(shell find include common cpu bench tests examples -name '*.[ch]')
 CUDA_FILES = $(shell find cuda -name '*.cu*')
+ONEDNN_OPTION = $(if $(ONEDNN),-Donednn_prefix="$(abspath $(ONEDNN))")
+# conda's oneDNN needs its own libstdc++, which must come before NumPy brings in the system's.
+ONEDNN_RUNTIME = $(if $(ONEDNN),$(wildcard $(abspath $(ONEDNN))/lib/libstdc++.so.6))
+preload = $(if $(strip $1),LD_PRELOAD="$(strip $1)")
 
 # $(call build,folder,options) and $(call python,folder)
-build = meson setup --reconfigure $1 -Ddevelopment=true $(OPTIONS) $2 >$1.log || \
+build = meson setup --reconfigure $1 -Ddevelopment=true $(ONEDNN_OPTION) $(OPTIONS) $2 >$1.log || \
 	{ cat $1.log; exit 1; }; rm $1.log; meson compile -C $1
 python = TILEWRIGHT_LIBRARY="$(CURDIR)/$1" PYTHONPATH="$(CURDIR)/python" "$(BIN)/python"
 
@@ -27,16 +32,16 @@ demo: library
 	@$(call python,build) -m bench.demo
 
 bench: library
-	@$(if $(PRELOAD),LD_PRELOAD="$(abspath $(PRELOAD))") $(call python,build) -m bench $(ARGS)
+	@$(call preload,$(abspath $(PRELOAD)) $(ONEDNN_RUNTIME)) $(call python,build) -m bench $(ARGS)
 
 test: test-library .venv/has-test
-	$(call python,build) -m pytest $(ARGS)
+	$(call preload,$(ONEDNN_RUNTIME)) $(call python,build) -m pytest $(ARGS)
 
 # Python itself is not instrumented, so the runtime is preloaded and its leaks are not ours.
 sanitize: .venv/has-test
 	@$(call build,build-sanitize,-Demulation=true -Dcuda=disabled -Db_sanitize=address$(COMMA)undefined -Db_lundef=false \
 		-Doptimization=1 -Ddebug=true -Dc_args=-fno-sanitize-recover=all)
-	LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so.6)" \
+	LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $(or $(ONEDNN_RUNTIME),$$($(CC) -print-file-name=libstdc++.so.6))" \
 		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
 		$(call python,build-sanitize) -m pytest --capture=sys -m "not toolchain" $(ARGS)
 
@@ -68,4 +73,4 @@ test-library: .venv/has-demo
 	@touch $@
 
 clean:
-	rm -rf build build-sanitize .venv
+	rm -rf build build-sanitize build-onednn .venv

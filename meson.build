@@ -30,12 +30,37 @@ if have_cuda and meson.get_compiler('cuda').version().version_compare('<12.0')
   have_cuda = false
 endif
 
+# oneDNN is loaded at run time, so the build needs only its headers.
+fs = import('fs')
+onednn_prefix = get_option('onednn_prefix')
+onednn_folder = ''
+onednn_arguments = []
+if onednn_prefix != ''
+  assert(fs.is_absolute(onednn_prefix), 'onednn_prefix must be an absolute path')
+  onednn_folder = onednn_prefix / (fs.is_dir(onednn_prefix / 'lib64') ? 'lib64/' : 'lib/')
+  onednn_arguments = ['-isystem' + onednn_prefix / 'include']
+endif
+onednn = get_option('onednn').enable_auto_if(onednn_prefix != '').require(
+  openmp.found() and cc.get_id() == 'gcc',
+  error_message: 'oneDNN shares its threads with the library, which needs gcc and OpenMP',
+)
+onednn = onednn.require(
+  onednn.allowed() and cc.compiles(
+    '''#include <oneapi/dnnl/dnnl.h>
+    _Static_assert(DNNL_VERSION_MAJOR == 3 && DNNL_CPU_RUNTIME == DNNL_RUNTIME_OMP, "");''',
+    args: onednn_arguments,
+    name: 'oneDNN 3 on OpenMP',
+  ),
+  error_message: 'found no oneDNN of version 3 built on OpenMP; set -Donednn_prefix',
+)
+
 config = configuration_data()
 built_with = []
 built_without = []
 foreach part, present : {
   'openmp': openmp.found(),
   'hwloc': hwloc.found(),
+  'onednn': onednn.allowed(),
   'cuda': have_cuda,
   'emulation': get_option('emulation'),
 }
@@ -50,6 +75,7 @@ endforeach
 config.set_quoted('TW_VERSION', meson.project_version())
 config.set_quoted('TW_BUILT_WITH', ' '.join(built_with))
 config.set_quoted('TW_BUILT_WITHOUT', ' '.join(built_without))
+config.set_quoted('TW_ONEDNN_FOLDER', onednn_folder)
 configure_file(output: 'config.h', configuration: config)
 
 includes = include_directories('.', 'include')
@@ -75,6 +101,7 @@ subdir('cpu')
 core = static_library(
   'core',
   sources,
+  c_args: onednn_arguments,
   include_directories: includes,
   dependencies: dependencies,
   link_whole: kernel_libraries,

@@ -3,9 +3,11 @@
 #include <stdlib.h>
 
 #include "common/error.h"
+#include "cpu/onednn.h"
 
 static void destroy(void *self) {
     tw_cpu *cpu = self;
+    tw_onednn_free(cpu);
     tw_scratch_pool_free(&cpu->scratch);
     tw_team_free(&cpu->team);
     free(cpu);

@@ -10,6 +10,7 @@ typedef struct tw_cpu {
     tw_isa_choice choice;
     tw_team team;
     tw_scratch_pool scratch;
+    struct tw_onednn_plan *onednn_plans;
 } tw_cpu;
 
 /* Whether an output is larger than the threads' L2 caches, and so better written past them. */

@@ -81,6 +81,7 @@ tw_status tw_choose_isa(const char *name, tw_isa_choice *choice) {
     }
     if (!name)
         choice->isa = best_from(choice->isa, choice);
+    choice->capped = choice->isa > best_from(isas, &(tw_isa_choice){0});
     if (strstr(choice->isa->name, "-emulated"))
         APPEND(choice->reason, "; emulated in software, for tests only");
 

@@ -16,6 +16,7 @@ typedef struct tw_isa {
 
 typedef struct tw_isa_choice {
     const tw_isa *isa;
+    bool capped; /* Below the best that the machine has. */
     char reason[512];
     char available[160];
 } tw_isa_choice;

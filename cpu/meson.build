@@ -2,6 +2,7 @@ sources += files(
   'backend.c',
   'cgroup.c',
   'isa.c',
+  'onednn.c',
   'ops/conv.c',
   'ops/gdn.c',
   'ops/gdn_finish.c',

@@ -105,17 +105,21 @@ typedef struct team_run {
     _Alignas(64) _Atomic int64_t claims;
 } team_run;
 
+/* Workers stay bound between runs. Thread 0 is the caller's, which does not. */
+static void pin(const tw_team *team, int thread) {
+    static _Thread_local int bound_cpu = -1;
+    const int cpu = team->topology.places[thread % team->topology.cpus];
+    if (thread == 0 || cpu != bound_cpu)
+        bind_thread(bound_cpu = cpu);
+}
+
 static void run_as(team_run *run, int thread, int threads) {
     const tw_team *team = run->team;
-    static _Thread_local int bound_cpu = -1;
     tw_cpu_mask callers_mask;
     const bool release = team->pinned && thread == 0 &&
                          sched_getaffinity(0, sizeof callers_mask, callers_mask.sets) == 0;
-    if (team->pinned) {
-        const int cpu = team->topology.places[thread % team->topology.cpus];
-        if (release || (thread > 0 && cpu != bound_cpu))
-            bind_thread(bound_cpu = cpu);
-    }
+    if (release || (team->pinned && thread > 0))
+        pin(team, thread);
 
     const tw_float_mode callers_mode = tw_get_float_mode();
     tw_set_float_mode(TW_KERNEL_FLOAT_MODE);
@@ -147,3 +151,52 @@ void tw_team_run(const tw_team *team, int64_t jobs, tw_worker *worker, void *sha
     run_as(&run, omp_get_thread_num(), omp_get_num_threads());
 #endif
 }
+
+#if TW_HAVE_ONEDNN
+/* oneDNN counts on getting every thread that it planned for. */
+const char *tw_lending_obstacle(const tw_team *team) {
+    if (team->executor)
+        return "the context has an executor";
+    if (team->threads > 1 && (omp_get_level() > 0 || omp_get_max_active_levels() == 0 ||
+                              omp_get_thread_limit() < team->threads))
+        return "OpenMP would supply fewer threads than the context has";
+    return NULL;
+}
+
+static _Thread_local tw_float_mode own_mode;
+static _Thread_local bool is_lent;
+
+static void prepare_workers(const tw_team *team) {
+#pragma omp parallel num_threads(team->threads)
+    if (omp_get_thread_num() > 0) {
+        is_lent = true;
+        own_mode = tw_get_float_mode();
+        tw_set_float_mode(TW_KERNEL_FLOAT_MODE);
+        if (team->pinned)
+            pin(team, omp_get_thread_num());
+    }
+}
+
+/* A thread that was started during the loan gets the caller's mode, as it would have otherwise. */
+static void restore_workers(const tw_team *team) {
+    const tw_float_mode callers_mode = tw_get_float_mode();
+#pragma omp parallel num_threads(team->threads)
+    {
+        tw_set_float_mode(is_lent ? own_mode : callers_mode);
+        is_lent = false;
+    }
+}
+
+void tw_team_lend(const tw_team *team, tw_worker *worker, void *shared) {
+    const int threads = omp_get_max_threads(), dynamic = omp_get_dynamic();
+    omp_set_num_threads(team->threads);
+    omp_set_dynamic(false);
+    if (team->threads > 1)
+        prepare_workers(team);
+    run_as(&(team_run){team, worker, shared}, 0, 1);
+    if (team->threads > 1)
+        restore_workers(team);
+    omp_set_dynamic(dynamic);
+    omp_set_num_threads(threads);
+}
+#endif

@@ -45,3 +45,10 @@ typedef void tw_worker(void *shared, tw_seat *seat);
  * supply fewer threads than asked for, so workers claim jobs until none is left. Inside a worker,
  * arithmetic rounds to nearest and flushes denormals, whatever the caller had set. */
 void tw_team_run(const tw_team *team, int64_t jobs, tw_worker *worker, void *shared);
+
+/* Why a library that opens OpenMP regions of its own cannot have the team now, or NULL. */
+const char *tw_lending_obstacle(const tw_team *team);
+
+/* Runs `worker` on the caller's thread alone. The regions that it opens get the team's threads,
+ * with their pinning and arithmetic. The caller's OpenMP settings are put back afterwards. */
+void tw_team_lend(const tw_team *team, tw_worker *worker, void *shared);

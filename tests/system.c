@@ -6,6 +6,7 @@
  *     system handoff           fails unless an idle thread is given work, and then leaves
  *     system float-mode        fails unless workers flush denormals and the caller's mode survives
  *     system executor          fails unless an executor's parts claim each job once, on its thread
+ *     system onednn            fails unless oneDNN keeps to OpenMP and leaves its settings alone
  */
 #include <errno.h>
 #include <fenv.h>
@@ -17,6 +18,7 @@
 #include <sys/stat.h>
 #include <sys/syscall.h>
 
+#include "config.h"
 #include "cpu/backend.h"
 #include "cpu/ops/handoff.h"
 #include "tests/check.h"
@@ -137,6 +139,46 @@ static void test_executor(void) {
     CHECK(stat("/proc/self/task", &tasks) == 0 && tasks.st_nlink == 3);
 }
 
+#if TW_HAVE_ONEDNN
+#include <omp.h>
+
+#include "cpu/onednn.h"
+
+static tw_status multiply_in_onednn(tw_executor *executor) {
+    enum { N = 64 };
+    static float x[N][N], out[N][N];
+    const tw_linear_problem problem = {
+        .x = {(char *)x, sizeof *x, sizeof **x, TW_FLOAT32},
+        .out = {(char *)out, sizeof *out, sizeof **out, TW_FLOAT32},
+        .weights = {{(char *)x, 0, sizeof *x, sizeof **x},
+                    .format = TW_FORMAT_FP32,
+                    .rows = N,
+                    .columns = N},
+        .tokens = N,
+        .kernel = TW_KERNEL_LIBRARY,
+    };
+    void *cpu;
+    CHECK(tw_cpu_backend.create(&(tw_context_options){.threads = 2, .executor = executor}, &cpu) ==
+          TW_OK);
+    const tw_status status = tw_onednn_linear(cpu, &problem);
+    tw_cpu_backend.destroy(cpu);
+    return status;
+}
+
+static void test_onednn(void) {
+    CHECK(multiply_in_onednn(run_backwards) == TW_UNSUPPORTED &&
+          strstr(tw_last_error(), "executor"));
+    omp_set_num_threads(5);
+    omp_set_dynamic(true);
+    fesetround(FE_UPWARD);
+    CHECK(multiply_in_onednn(NULL) == TW_OK);
+    CHECK(omp_get_max_threads() == 5 && omp_get_dynamic());
+    omp_set_dynamic(false);
+#pragma omp parallel num_threads(2)
+    CHECK(rounds_upward() && !flushes_denormals() && multiply_in_onednn(NULL) == TW_UNSUPPORTED);
+}
+#endif
+
 int main(int count, char **words) {
     const char *command = count > 1 ? words[1] : "";
     if (strcmp(command, "quota") == 0 && count == 3)
@@ -151,6 +193,10 @@ int main(int count, char **words) {
         test_float_mode();
     else if (strcmp(command, "executor") == 0)
         test_executor();
+#if TW_HAVE_ONEDNN
+    else if (strcmp(command, "onednn") == 0)
+        test_onednn();
+#endif
     else
         return EXIT_FAILURE;
     return EXIT_SUCCESS;

@@ -68,13 +68,14 @@ def test_pip_install(python, source, tmp_path, way):
 
 @pytest.fixture(scope="module")
 def installed(source, tmp_path_factory):
-    """A plain Meson build without hwloc, and the prefix that it is installed in."""
+    """A plain Meson build without hwloc and oneDNN, and the prefix that it is installed in."""
     require("meson")
     build, prefix = tmp_path_factory.mktemp("build"), tmp_path_factory.mktemp("prefix")
     options = [
         f"--prefix={prefix}",
         "--libdir=lib",
         "-Dhwloc=disabled",
+        "-Donednn=disabled",
         "-Dcuda=disabled",
         "-Dwerror=true",
     ]
@@ -90,6 +91,28 @@ def test_python_on_a_plain_build_without_hwloc(installed, tmp_path):
     assert "Built without: hwloc" in info and "built without CUDA" in info
     with pytest.raises(AssertionError, match=r"pin_threads: .* without hwloc"):
         run(sys.executable, "-c", "import tilewright as t; t.Context(pin_threads=True)", **there)
+
+
+def test_a_build_without_onednn_says_so(installed, tmp_path):
+    there = {"cwd": tmp_path, "TILEWRIGHT_LIBRARY": installed[0], "PYTHONPATH": ROOT / "python"}
+    code = """import numpy as np, tilewright as tw
+x = np.ones((512, 512), np.float32)
+assert (tw.linear(x, tw.Weights(x)) == 512).all()
+tw.linear(x, tw.Weights(x), kernel="library")"""
+    with pytest.raises(AssertionError, match=r"UnsupportedError: kernel: oneDNN .* built without"):
+        run(sys.executable, "-c", code, **there)
+
+
+def test_onednn_2_is_rejected(source, tmp_path):
+    require("meson")
+    header = tmp_path / "include" / "oneapi" / "dnnl" / "dnnl.h"
+    header.parent.mkdir(parents=True)
+    header.write_text(
+        "enum { DNNL_VERSION_MAJOR = 2, DNNL_RUNTIME_OMP = 2, DNNL_CPU_RUNTIME = 2 };"
+    )
+    options = f"-Donednn_prefix={tmp_path}", "-Dcuda=disabled"
+    with pytest.raises(AssertionError, match=r"no oneDNN of version 3|needs gcc"):
+        run("meson", "setup", tmp_path / "build", source, *options)
 
 
 def example_output():

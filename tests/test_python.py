@@ -123,7 +123,8 @@ def test_an_op_looks_like_its_function():
 def test_info_command():
     info = tw.Context().info
     text = run(sys.executable, "-m", "tilewright", "info")
-    for part in (tw.__version__, info.isa_reason, f"logical CPUs {info.cpus}", "openmp", "hwloc"):
+    parts = "openmp", "hwloc", "onednn"
+    for part in (tw.__version__, info.isa_reason, f"logical CPUs {info.cpus}", *parts):
         assert part in text
 
 
