@@ -1,5 +1,6 @@
 /* tw_linear and tw_glu: packs a pass of tokens, and shares out the rows of the weights. */
 #include "common/error.h"
+#include "cpu/onednn.h"
 #include "cpu/ops/products.h"
 
 enum { PAGE = 4096, PASS_TOKENS = 4 * TW_JOB_TOKENS };
@@ -53,7 +54,10 @@ static void plan_jobs(const tw_team *team, linear_pass *pass) {
 tw_status tw_cpu_linear(void *self, const tw_linear_problem *p) {
     tw_cpu *cpu = self;
     if (p->kernel == TW_KERNEL_LIBRARY)
-        return TW_FAIL(TW_UNSUPPORTED, "kernel: this library was built without oneDNN");
+        return tw_onednn_linear(cpu, p);
+    if (p->kernel == TW_KERNEL_AUTOMATIC && tw_onednn_is_faster(cpu, p) &&
+        tw_onednn_linear(cpu, p) == TW_OK)
+        return TW_OK;
     const tw_weight_view *up = p->gated ? &p->up : NULL;
     const tw_multipliers choice =
         tw_choose_multipliers(cpu, &p->weights, up, p->x.dtype, p->kernel, p->precise);
