@@ -15,6 +15,7 @@ from .support import built, guarded, needs, run, run_python, same_bits
 
 pytestmark = needs("onednn")
 F32, BF16, F16 = np.float32, ml_dtypes.bfloat16, np.float16
+SANITIZED = hasattr(ctypes.CDLL(None), "__asan_init")
 
 PRELUDE = """
 import os, signal, threading
@@ -196,9 +197,8 @@ def test_concurrent_calls():
     assert all(map(same_bits, results, expected))
 
 
+@pytest.mark.skipif(SANITIZED, reason="the child could inherit a lock of AddressSanitizer's")
 def test_fork_while_another_thread_makes_primitives():
-    if hasattr(ctypes.CDLL(None), "__asan_init"):
-        pytest.skip("AddressSanitizer's allocator does not survive such a fork")
     run_python(f"""{PRELUDE}
 context, done = tw.Context(threads=2), threading.Event()
 def churn():
@@ -218,6 +218,7 @@ other.join()
 """)
 
 
+@pytest.mark.skipif(SANITIZED, reason="slow under AddressSanitizer, which adds nothing here")
 @pytest.mark.parametrize("first", ["torch", "tilewright"])
 def test_one_of_each_runtime_with_torch_in_either_order(first):
     pytest.importorskip("torch")
