@@ -78,16 +78,23 @@ typedef struct group_factors {
     float mins[16];                   /* Times dmin, in the last 8. */
 } group_factors;
 
-TW_INLINE void open_groups(tw_format format, const char *data, group_factors *groups) {
+/* Of the block at `column`, if it has any. It takes long to get them, so callers do that early. */
+TW_INLINE void open_groups(tw_format format, tw_weight_row row, int column, group_factors *groups) {
     typedef uint64_t halves __attribute__((vector_size(16)));
+    if (!is_k_quant(format))
+        return;
+    const char *data = row.values + tw_value_bytes(format, column);
     const tw_gguf_block block = {data, 1};
     bytes16 factors;
-    if (format == TW_FORMAT_Q6_K)
+    if (format == TW_FORMAT_Q6_K) {
         memcpy(&factors, data + TW_Q6_K_SCALES_AT, sizeof factors);
-    else if (format == TW_FORMAT_IQ4_XS)
+    } else if (format == TW_FORMAT_IQ4_XS) {
         factors = (bytes16)(halves){tw_iq4_xs_scales(block)} - TW_IQ4_XS_SCALE_BIAS;
-    else
-        factors = (bytes16)(halves){tw_k_quant_factors(block, 0), tw_k_quant_factors(block, 1)};
+    } else {
+        uint64_t scales = tw_k_quant_factors(block, 0), mins = tw_k_quant_factors(block, 1);
+        __asm__("" : "+r"(scales), "+r"(mins)); /* The vector units have enough to do. */
+        factors = (bytes16)(halves){scales, mins};
+    }
     TW_UNROLL
     for (int i = 0; i < 16; i += LANES) {
         const ivec some = ivec_of_bytes(factors, i);
@@ -103,11 +110,9 @@ TW_INLINE void open_groups(tw_format format, const char *data, group_factors *gr
 
 /* The block that starts at `column`. FP8's scales make up for its values' coming as float16. */
 TW_INLINE weight_block open_block(tw_format format, const tw_weight_view *view, tw_weight_row row,
-                                  int column, group_factors *groups) {
+                                  int column) {
     const tw_format_layout layout = tw_layout_of(format);
     weight_block block = {row.values + tw_value_bytes(format, column)};
-    if (is_k_quant(format))
-        open_groups(format, block.values, groups);
     TW_UNROLL
     for (int half = 0; half < 2; half++) {
         const unsigned number = (unsigned)column / layout.block_columns +

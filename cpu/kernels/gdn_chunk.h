@@ -16,6 +16,13 @@ enum {
     HEAD_FETCHES = 3,
 };
 
+TW_INLINE float sum_squares(const operand *row, int depth) {
+    vec sum = {0};
+    for (int i = 0; i < depth; i += LANES * LANE_DEPTH)
+        sum = lanes_dot(vec_load(&row[i]), vec_load(&row[i]), sum);
+    return vec_sum(sum);
+}
+
 /* What the strips need of a chunk's keys and queries. */
 typedef struct key_terms {
     _Alignas(64) operand kq[2 * CHUNK][KEY_LD]; /* The rows of K and then of Q, as they came. */

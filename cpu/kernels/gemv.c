@@ -80,7 +80,8 @@ TW_INLINE void dot_floats(tw_format format, shape s, const dots *d, const tw_wei
         TW_UNROLL
         for (int r = 0; r < s.rows; r++) {
             group_factors groups;
-            const weight_block block = open_block(format, d->view, rows[r], first, &groups);
+            open_groups(format, rows[r], first, &groups);
+            const weight_block block = open_block(format, d->view, rows[r], first);
             prefetch_block(format, &block);
             UNROLL_RUNS
             for (int column = 0; column < block_columns(format); column += RUN) {
@@ -98,13 +99,13 @@ TW_INLINE void dot_floats(tw_format format, shape s, const dots *d, const tw_wei
 
 /* Adds a block of each row, which starts at `offset` in span `number`, to `parts`. */
 TW_INLINE void dot_word_block(tw_format format, shape s, const dots *d, const tw_weight_row rows[],
-                              int number, int offset, vec parts[TOKENS][STRETCHES]) {
-    group_factors groups[STRETCHES];
+                              const group_factors groups[], int number, int offset,
+                              vec parts[TOKENS][STRETCHES]) {
     weight_block blocks[STRETCHES];
     ivec integers[TOKENS][STRETCHES] = {{{0}}};
     TW_UNROLL
     for (int r = 0; r < s.rows; r++) {
-        blocks[r] = open_block(format, d->view, rows[r], number * WORD_SPAN + offset, &groups[r]);
+        blocks[r] = open_block(format, d->view, rows[r], number * WORD_SPAN + offset);
         prefetch_block(format, &blocks[r]);
     }
     UNROLL_RUNS
@@ -136,12 +137,20 @@ TW_INLINE void dot_word_block(tw_format format, shape s, const dots *d, const tw
 
 TW_INLINE void dot_words(tw_format format, shape s, const dots *d, const tw_weight_row rows[],
                          int columns, vec sums[TOKENS][STRETCHES]) {
-    for (int number = 0; number * WORD_SPAN < columns; number++) {
+    group_factors groups[2][STRETCHES];
+    for (int number = -1; number * WORD_SPAN < columns; number++) {
+        TW_UNROLL
+        for (int r = 0; r < s.rows; r++)
+            if ((number + 1) * WORD_SPAN < columns)
+                open_groups(format, rows[r], (number + 1) * WORD_SPAN,
+                            &groups[(number + 1) & 1][r]);
+        if (number < 0)
+            continue;
         vec parts[TOKENS][STRETCHES] = {{{0}}};
         const int end =
             is_k_quant(format) ? WORD_SPAN : (int)tw_min(WORD_SPAN, columns - number * WORD_SPAN);
         for (int offset = 0; offset < end; offset += block_columns(format))
-            dot_word_block(format, s, d, rows, number, offset, parts);
+            dot_word_block(format, s, d, rows, groups[number & 1], number, offset, parts);
         TW_UNROLL
         for (int i = 0; i < s.tokens * s.rows; i++) {
             const int t = i / s.rows, r = i % s.rows;

@@ -6,6 +6,8 @@ typedef uint16_t operand;
 #define OPERAND_DTYPE TW_BFLOAT16
 enum { BLOCK = 32, LANE_DEPTH = 2 };
 
+typedef vec lane_sums;
+
 TW_INLINE vec lanes_dot(vec a, vec b, vec sums) {
     return pairs_dot(a, b, sums);
 }

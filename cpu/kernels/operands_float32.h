@@ -5,6 +5,8 @@ typedef float operand;
 #define OPERAND_DTYPE TW_FLOAT32
 enum { BLOCK = 16, LANE_DEPTH = 1 };
 
+typedef vec lane_sums;
+
 TW_INLINE vec lanes_dot(vec a, vec b, vec sums) {
     return vec_fma(a, b, sums);
 }

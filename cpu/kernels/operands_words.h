@@ -6,6 +6,8 @@ typedef int16_t operand;
 #define OPERAND_DTYPE TW_DTYPE_NONE
 enum { BLOCK = 16, LANE_DEPTH = 2 };
 
-TW_INLINE vec lanes_dot(vec a, vec b, vec sums) {
-    return (vec)words_dot((words)a, (words)b, (ivec)sums);
+typedef ivec lane_sums;
+
+TW_INLINE ivec lanes_dot(vec a, vec b, ivec sums) {
+    return words_dot((words)a, (words)b, sums);
 }

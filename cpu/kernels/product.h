@@ -79,13 +79,6 @@ TW_INLINE void transpose_to_right(operand *b, int n, operand *a, int lda, int de
     copy_block(&to, &from);
 }
 
-TW_INLINE float sum_squares(const operand *row, int depth) {
-    vec sum = {0};
-    for (int i = 0; i < depth; i += LANES * LANE_DEPTH)
-        sum = lanes_dot(vec_load(&row[i]), vec_load(&row[i]), sum);
-    return vec_sum(sum);
-}
-
 /* pack_rows can lose a NaN with a full payload, which is the kind that GPUs make. Pass through
  * here whatever did not come as bfloat16 and may reach it. */
 TW_INLINE void make_nans_packable(float *x, int count) {

@@ -12,12 +12,13 @@ TW_INLINE void product_end(void) {}
 /* C = decay C + A B on `rows` x `vectors` registers; without `accumulate`, C is not read. */
 TW_INLINE void microkernel(int rows, int vectors, float *c, const operand *a, int lda,
                            const operand *b, int n, int depth, bool accumulate, float decay) {
-    vec sums[8][2];
+    lane_sums sums[8][2];
     TW_UNROLL
     for (int i = 0; i < rows; i++) {
         TW_UNROLL
         for (int j = 0; j < vectors; j++)
-            sums[i][j] = accumulate ? vec_load(&c[i * n + j * LANES]) * decay : (vec){0};
+            sums[i][j] =
+                (lane_sums)(accumulate ? vec_load(&c[i * n + j * LANES]) * decay : (vec){0});
     }
 #pragma GCC unroll 4
     for (int p = 0; p < depth; p += LANE_DEPTH) {
@@ -34,7 +35,7 @@ TW_INLINE void microkernel(int rows, int vectors, float *c, const operand *a, in
     for (int i = 0; i < rows; i++) {
         TW_UNROLL
         for (int j = 0; j < vectors; j++)
-            vec_store(&c[i * n + j * LANES], sums[i][j]);
+            vec_store(&c[i * n + j * LANES], (vec)sums[i][j]);
     }
 }
 

@@ -158,20 +158,23 @@ TW_INLINE void decode_group_as(tw_format format, const group_slab *g) {
     const tw_dtype dtype = TW_WORDS ? TW_FLOAT32 : OPERAND_DTYPE;
     const int column = g->column;
     const int fast = (int)tw_max(tw_min(g->depth, vector_columns(g->view) - column), 0);
+    group_factors groups[GROUP];
+    for (int i = 0; i < g->rows && fast; i++)
+        open_groups(format, tw_weight_row_at(g->view, format, g->expert, g->first_row + i), column,
+                    &groups[i]);
     for (int i = 0; i < g->rows; i++) {
         _Alignas(64) float floats[SLAB];
         char *to = TW_WORDS ? (char *)floats : (char *)g->to[i];
         const tw_weight_row row = tw_weight_row_at(g->view, format, g->expert, g->first_row + i);
         for (int first = 0; first < fast; first += block_columns(format)) {
-            group_factors groups;
-            const weight_block block = open_block(format, g->view, row, column + first, &groups);
+            const weight_block block = open_block(format, g->view, row, column + first);
             UNROLL_RUNS
             for (int c = 0; c < block_columns(format); c += RUN) {
                 char *at = to + (first + c) * tw_dtype_bytes(dtype);
                 if (format == TW_FORMAT_BF16 && dtype == TW_BFLOAT16) {
                     vec_store(at, vec_load(block.values + c * sizeof(operand)));
                 } else {
-                    const run w = block_run(format, &block, &groups, c);
+                    const run w = block_run(format, &block, &groups[i], c);
                     vec_store_two_as(at, dtype, w.half[0], w.half[1], false);
                 }
             }

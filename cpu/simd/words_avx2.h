@@ -21,8 +21,7 @@ TW_INLINE words words_round(vec first, vec second) {
 
 /* Left to itself, gcc regroups a chain of these sums and runs out of registers. */
 TW_INLINE ivec words_dot(words a, words b, ivec sums) {
-    sums = (ivec)_mm256_add_epi32((__m256i)sums, _mm256_madd_epi16((__m256i)a, (__m256i)b));
-    __asm__("" : "+x"(sums));
+    __asm__("vpaddd %1, %0, %0" : "+x"(sums) : "x"(_mm256_madd_epi16((__m256i)a, (__m256i)b)));
     return sums;
 }
 
@@ -39,7 +38,7 @@ TW_INLINE vec words_as_f16(words x, int half) {
 }
 
 TW_INLINE ivec ivec_of_bytes(bytes16 x, int first) {
-    return (ivec)_mm256_cvtepi8_epi32(first ? _mm_srli_si128((__m128i)x, 8) : (__m128i)x);
+    return (ivec)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(((__m128i)x)[first / 8]));
 }
 
 TW_INLINE vec vec_splat_f16(const void *from) {
