@@ -2,6 +2,7 @@ sources += files(
   'backend.c',
   'cgroup.c',
   'isa.c',
+  'onednn.c',
   'ops/conv.c',
   'ops/expert_groups.c',
   'ops/gdn.c',
