@@ -78,6 +78,8 @@ def test_the_chosen_kernel_at_any_number_of_tokens(context, format):
     [
         ("q5_k", 600, 70, 512),
         ("bf16", 600, 70, 300),
+        ("q8_0", 2100, 6, 32),
+        ("bf16", 2100, 6, 40),
         ("iq4_xs", 5, 34, 8448),
         ("q8_0", 35, 34, 4128),
         ("block_fp8", 35, 260, 1100),

@@ -42,10 +42,10 @@ def test_crowded_rare_and_unused_experts(context, formats, kernel):
 @pytest.mark.parametrize(
     ("format", "kernel"), [("q8_0", "gemv"), ("q8_0", "tiles"), ("bf16", None)]
 )
-def test_over_a_thousand_tokens(context, format, kernel):
+def test_more_tokens_than_one_pass_takes(context, format, kernel):
     rng = np.random.default_rng(2)
     bank, shared = Bank(rng, format, 5, 64, 32), Bank(rng, "bf16", None, 64, 32)
-    x, ids, weights = inputs(rng, 1100, 64, 5, 2)
+    x, ids, weights = inputs(rng, 2100, 64, 5, 2)
     ids[:, 0] = 3
     check(context, bank, x, ids, weights, shared=shared, out=x, kernel=kernel)
 
