@@ -71,20 +71,8 @@ TW_INLINE void product_more(float *c, bool add, const operand *a, int lda, const
             tile_stream(2, lower, row_bytes(n));
             tile_stream(3, lower + TILE, row_bytes(n));
         }
-        for (int p = 0; p < depth; p += BLOCK) {
-            tile_stream(4, a + p, lda * (int64_t)sizeof *a);
-            tile_load(6, &b[p * n + 2 * column], row_bytes(n));
-            tile_dot(0, 4, 6);
-            step_aside(side);
-            tile_load(7, &b[p * n + 2 * (column + TILE)], row_bytes(n));
-            tile_dot(1, 4, 7);
-            step_aside(side);
-            tile_stream(5, a + TILE * lda + p, lda * (int64_t)sizeof *a);
-            tile_dot(2, 5, 6);
-            step_aside(side);
-            tile_dot(3, 5, 7);
-            step_aside(side);
-        }
+        MULTIPLY_BAND(0, 1, a, lda, &b[2 * column], n, depth, side)
+        MULTIPLY_BAND(2, 3, &a[TILE * lda], lda, &b[2 * column], n, depth, side)
         RETIRE_SUMS(0, upper, row_bytes(n));
         RETIRE_SUMS(1, upper + TILE, row_bytes(n));
         RETIRE_SUMS(2, lower, row_bytes(n));
