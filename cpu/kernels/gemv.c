@@ -34,12 +34,9 @@ static void pack_words(char *packed, const tw_token_rows *x, int first) {
     const tw_block row = tw_token_row(x, 0);
     for (int column = first; column < tw_min(first + TW_PACK_COLUMNS, row.columns);
          column += WORD_SPAN) {
-        _Alignas(64) float floats[WORD_SPAN];
         const tw_block from = tw_block_columns(row, column, WORD_SPAN);
-        const tw_block to = tw_dense_block(floats, TW_FLOAT32, 0, 1, WORD_SPAN);
-        copy_block(&to, &from);
         word_span *span = (word_span *)packed + column / WORD_SPAN;
-        span->scale = quantise_span(span->x, floats, WORD_SPAN);
+        span->scale = quantise_row(span->x, WORD_SPAN, &from);
         memset(span->sums, 0, sizeof span->sums);
         for (int first_group = 0; first_group < 8; first_group += 4) {
             vec groups[4] = {{0}};
@@ -162,7 +159,9 @@ TW_INLINE void dot_words(tw_format format, shape s, const dots *d, const tw_weig
 
 TW_INLINE void take_rows(tw_format format, bool in_words, int tokens, const dots *given) {
     const dots d = *given;
-    const bool wide = !tw_layout_of(format).block_bytes && 2 * STRETCHES * tokens <= VEC_REGISTERS;
+    const bool wide =
+        (in_words ? tokens == 1 && VEC_REGISTERS == 32 : !tw_layout_of(format).block_bytes) &&
+        2 * STRETCHES * tokens <= VEC_REGISTERS;
     const shape s = {IS_TUNED && wide ? STRETCHES : 2, tokens};
     const int count = d.rows->count, stretch = (int)tw_ceil_div(count, s.rows);
     const int columns = vector_columns(d.view);

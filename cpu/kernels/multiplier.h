@@ -11,6 +11,10 @@ typedef struct tw_weight_rows {
     int expert, first, count;
 } tw_weight_rows;
 
+static inline int tw_matrices_in(const tw_weight_rows *rows) {
+    return rows->views[1] ? 2 : 1;
+}
+
 /* Token i is row `picks[i]` of a block, or without picks row i. */
 typedef struct tw_token_rows {
     tw_block block;
@@ -45,6 +49,7 @@ typedef struct tw_product_job {
 enum {
     TW_JOB_ROWS = 512, /* The most in a job. */
     TW_JOB_TOKENS = 512,
+    TW_FEW_TOKENS = 64, /* With no more, a job waits for its weights. */
     TW_PACK_COLUMNS = 1024,
 };
 

@@ -18,7 +18,7 @@
  * product_*.h, by execution unit:
  *     product_begin(), product_end()               bracket a thread's products
  *     product(c, a, lda, b, m, n, depth, side)     C = A B
- *     product_more(c, add, a, lda, b, n, depth, side)   C = A B, or C += A B, with m = BLOCK
+ *     product_deep(p, side)                        for operands in L2, a step aside each 32 deep
  *     product_lower(c, a, b, n)                    the same, A lower triangular and BLOCK x BLOCK
  *     product_add(c, decay, a, b, m, n, side)      C = decay C + A B, with depth BLOCK
  *     BLOCK_PRODUCT_STORES_LAST                    whether C may overlay B when m = n = BLOCK
@@ -49,6 +49,15 @@ TW_INLINE void finish_side_work(side_work side) {
         continue;
 }
 
+/* C = A B or C += A B, with m = BLOCK and n = 2 LANES. */
+typedef struct deep_product {
+    float *c;
+    const void *a, *a_lower, *b; /* Only tiles take A's last 16 rows from a place of their own. */
+    int64_t lda;
+    int depth;
+    bool add, narrow; /* If `narrow`, only the first LANES columns are wanted. */
+} deep_product;
+
 #ifndef TW_WORDS
 #define TW_WORDS 0
 #endif
@@ -71,11 +80,12 @@ TW_INLINE tw_block operand_block(operand *data, int ld, int rows, int columns) {
     return tw_dense_block(data, OPERAND_DTYPE, ld, rows, columns);
 }
 
-/* Writes the transpose of A [n][depth] as a B. In every precision that moves whole lanes. */
-TW_INLINE void transpose_to_right(operand *b, int n, operand *a, int lda, int depth) {
-    const tw_block rows = tw_dense_block(a, TW_FLOAT32, lda / LANE_DEPTH, n, depth / LANE_DEPTH);
-    const tw_block from = tw_block_transposed(rows);
-    const tw_block to = tw_dense_block(b, TW_FLOAT32, n, depth / LANE_DEPTH, n);
+/* Writes the transpose of A [rows][depth] into a B. In every precision that moves whole lanes. */
+TW_INLINE void transpose_to_right(operand *b, int n, operand *a, int lda, int rows, int depth) {
+    const int lanes = depth / LANE_DEPTH;
+    const tw_block from =
+        tw_block_transposed(tw_dense_block(a, TW_FLOAT32, lda / LANE_DEPTH, rows, lanes));
+    const tw_block to = tw_dense_block(b, TW_FLOAT32, n, lanes, rows);
     copy_block(&to, &from);
 }
 

@@ -61,24 +61,42 @@ TW_INLINE void product(float *c, const operand *a, int lda, const operand *b, in
     finish_side_work(side);
 }
 
-TW_INLINE void product_more(float *c, bool add, const operand *a, int lda, const operand *b, int n,
-                            int depth, side_work side) {
-    for (int column = 0; column < n; column += BLOCK) {
-        float *upper = &c[column], *lower = upper + TILE * n;
-        if (add) {
-            tile_stream(0, upper, row_bytes(n));
-            tile_stream(1, upper + TILE, row_bytes(n));
-            tile_stream(2, lower, row_bytes(n));
-            tile_stream(3, lower + TILE, row_bytes(n));
+/* Nothing stays in L1 here, so each tile that is loaded meets two others. */
+TW_INLINE void product_deep(deep_product p, side_work side) {
+    const int64_t a_stride = p.lda * (int64_t)sizeof(operand), stride = row_bytes(BLOCK);
+    const operand *a = p.a, *a_lower = p.a_lower, *b = p.b;
+    float *lower = p.c + TILE * BLOCK;
+    if (p.add) {
+        tile_stream(0, p.c, stride);
+        tile_stream(2, lower, stride);
+        if (!p.narrow) {
+            tile_stream(1, p.c + TILE, stride);
+            tile_stream(3, lower + TILE, stride);
         }
-        MULTIPLY_BAND(0, 1, a, lda, &b[2 * column], n, depth, side)
-        MULTIPLY_BAND(2, 3, &a[TILE * lda], lda, &b[2 * column], n, depth, side)
-        RETIRE_SUMS(0, upper, row_bytes(n));
-        RETIRE_SUMS(1, upper + TILE, row_bytes(n));
-        RETIRE_SUMS(2, lower, row_bytes(n));
-        RETIRE_SUMS(3, lower + TILE, row_bytes(n));
     }
-    finish_side_work(side);
+    for (int i = 0; i < p.depth; i += BLOCK) {
+        tile_stream(4, &a[i], a_stride);
+        tile_stream(6, &b[i * BLOCK], stride);
+        tile_dot(0, 4, 6);
+        tile_stream(5, &a_lower[i], a_stride);
+        tile_dot(2, 5, 6);
+        tile_zero(6);
+        if (!p.narrow) {
+            tile_stream(6, &b[i * BLOCK + 2 * TILE], stride);
+            tile_dot(1, 4, 6);
+            tile_dot(3, 5, 6);
+            tile_zero(6);
+        }
+        tile_zero(4);
+        tile_zero(5);
+        step_aside(side);
+    }
+    RETIRE_SUMS(0, p.c, stride);
+    RETIRE_SUMS(2, lower, stride);
+    if (!p.narrow) {
+        RETIRE_SUMS(1, p.c + TILE, stride);
+        RETIRE_SUMS(3, lower + TILE, stride);
+    }
 }
 
 TW_INLINE void product_lower(float *c, const operand *a, const operand *b, int n) {

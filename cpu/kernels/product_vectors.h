@@ -61,10 +61,9 @@ TW_INLINE void product(float *c, const operand *a, int lda, const operand *b, in
     finish_side_work(side);
 }
 
-TW_INLINE void product_more(float *c, bool add, const operand *a, int lda, const operand *b, int n,
-                            int depth, side_work side) {
+TW_INLINE void product_deep(deep_product p, side_work side) {
     finish_side_work(side);
-    product_rows(c, a, lda, b, n, depth, false, add, 1);
+    product_rows(p.c, p.a, (int)p.lda, p.b, 2 * LANES, p.depth, false, p.add, 1);
 }
 
 TW_INLINE void product_lower(float *c, const operand *a, const operand *b, int n) {

@@ -7,7 +7,7 @@
 
 #include <math.h>
 
-#include "cpu/simd/simd.h"
+#include "cpu/kernels/block.h"
 
 enum { WORD_SPAN = 256, WORD_NORM = 32000 };
 
@@ -30,4 +30,12 @@ static inline float quantise_span(int16_t *to, const float *x, int count) {
         vec_store(&to[i], (vec)words_round(vec_load(&x[i]) * shrink * grow,
                                            vec_load(&x[i + LANES]) * shrink * grow));
     return step / shrink;
+}
+
+/* The same from a row of any dtype and layout, padded with zeros. */
+static inline float quantise_row(int16_t *to, int count, const tw_block *from) {
+    _Alignas(64) float floats[WORD_SPAN];
+    const tw_block staged = tw_dense_block(floats, TW_FLOAT32, 0, 1, count);
+    copy_block(&staged, from);
+    return quantise_span(to, floats, count);
 }

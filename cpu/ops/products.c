@@ -74,9 +74,9 @@ void tw_pack_groups(const tw_team *team, tw_token_group *groups, int count, char
  * get going. With many, every job reads all their packed bytes, so it takes a whole panel. */
 int tw_job_rows(const tw_team *team, const tw_weight_rows *rows, int64_t tokens, int64_t parts) {
     enum { STEP = 32, PANEL = 256, FEWEST_BYTES = 64 << 10, MOST_BYTES = 4 << 20, JOBS_EACH = 16 };
-    const int matrices = rows->views[1] ? 2 : 1, step = STEP / matrices;
+    const int matrices = tw_matrices_in(rows), step = STEP / matrices;
     const int64_t share = tw_ceil_div(rows->count * parts, team->threads);
-    if (tokens > 64) {
+    if (tokens > TW_FEW_TOKENS) {
         const int64_t rounds = tw_ceil_div(share, PANEL / matrices);
         return (int)tw_round_up(tw_ceil_div(share, rounds), step);
     }

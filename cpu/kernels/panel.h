@@ -1,0 +1,160 @@
+/* A panel is some rows of weights as the block product's left operand, which is row-major, so rows
+ * are decoded just as they are stored. A GLU's panel alternates GROUP rows of gate and of up, so
+ * that one block of sums holds both halves of its outputs. */
+#pragma once
+
+#include "cpu/kernels/decode.h"
+#include "cpu/kernels/lookahead.h"
+#include "cpu/kernels/multiplier.h"
+#include "cpu/kernels/product.h"
+#include "cpu/kernels/quantise.h"
+
+enum {
+    GROUP = 16,
+    LOW_PANEL = 2 * GROUP,
+    HIGH_PANEL = 256,
+    SLAB = TW_TILES ? 512 : WORD_SPAN, /* The most columns that are decoded at a time. */
+    SLAB_LD = SLAB + CACHE_LINE / sizeof(operand),
+};
+
+typedef struct panel {
+    tw_weight_rows rows;
+    int height; /* With both matrices, and padding. */
+} panel;
+
+typedef struct panel_slab {
+    _Alignas(64) operand rows[HIGH_PANEL + 1][SLAB_LD];
+    float scales[HIGH_PANEL]; /* With words. */
+} panel_slab;
+
+static inline panel panel_at(tw_weight_rows rows, int first, int most_height) {
+    rows.first += first;
+    rows.count = (int)tw_min(rows.count - first, most_height / tw_matrices_in(&rows));
+    return (panel){rows, (int)tw_round_up(rows.count * tw_matrices_in(&rows), LOW_PANEL)};
+}
+
+/* Group `number` of a panel, as the only matrix. It may have no rows. */
+static inline tw_weight_rows group_of(const panel *p, int number) {
+    const int matrices = tw_matrices_in(&p->rows), first = number / matrices * GROUP;
+    return (tw_weight_rows){{p->rows.views[number % matrices]},
+                            p->rows.expert,
+                            p->rows.first + first,
+                            (int)tw_max(tw_min(GROUP, p->rows.count - first), 0)};
+}
+
+TW_INLINE tw_weight_row stored_row(tw_format format, const tw_weight_rows *group, int i) {
+    return tw_weight_row_at(group->views[0], format, group->expert, group->first + i);
+}
+
+/* Whether the matrix unit can load a panel from where it is stored. */
+static inline bool is_operand(const panel *p) {
+    const tw_weight_view *gate = p->rows.views[0],
+                         *last = p->rows.views[tw_matrices_in(&p->rows) - 1];
+    return TW_TILES && gate->format == TW_FORMAT_BF16 && last->format == TW_FORMAT_BF16 &&
+           vector_columns(gate) == gate->columns && vector_columns(last) == gate->columns &&
+           gate->values.row_stride == last->values.row_stride &&
+           p->rows.count * tw_matrices_in(&p->rows) == p->height;
+}
+
+static inline void look_ahead_to_columns(lookahead *ahead, const tw_weight_rows *rows, int first,
+                                         int columns) {
+    for (int matrix = 0; matrix < 2 && rows->views[matrix]; matrix++) {
+        const tw_weight_view *view = rows->views[matrix];
+        const tw_format_layout layout = tw_layout_of(view->format);
+        const tw_weight_row row = tw_weight_row_at(view, view->format, rows->expert, rows->first);
+        const int count = (int)tw_min(columns, vector_columns(view) - first);
+        if (count <= 0)
+            continue;
+        lookahead_add(ahead, (tw_block){(char *)row.values + tw_value_bytes(view->format, first),
+                                        TW_UINT8, view->values.row_stride, 1, rows->count,
+                                        (int)tw_value_bytes(view->format, count)});
+        if (row.scales && layout.block_rows == 1 && view->scales.column_stride == 1)
+            lookahead_add(ahead, (tw_block){(char *)row.scales + first / layout.block_columns,
+                                            TW_UINT8, view->scales.row_stride, 1, rows->count,
+                                            count / layout.block_columns});
+    }
+}
+
+/* Some columns of a group, and where they go. */
+typedef struct group_slab {
+    tw_weight_rows group;
+    int column, depth;
+    operand (*to)[SLAB_LD];
+    float *scales;
+    lookahead *ahead; /* Optional: trickles once for each row. */
+} group_slab;
+
+static __attribute__((noinline)) void
+decode_remainder(char *to, tw_dtype dtype, const group_slab *g, tw_weight_row row, int first) {
+    const tw_weight_view *view = g->group.views[0];
+    for (int i = first; i < g->depth; i++)
+        tw_store_float(to + i * tw_dtype_bytes(dtype), dtype,
+                       g->column + i < view->columns ? tw_weight_at(view, row, g->column + i) : 0);
+}
+
+/* Stores that miss L1 wait for each other, so the next row's lines are asked for beforehand. */
+TW_INLINE void decode_block(tw_format format, char *to, tw_dtype dtype, const weight_block *block,
+                            const group_factors *groups) {
+    UNROLL_RUNS
+    for (int c = 0; c < block_columns(format); c += RUN) {
+        char *at = to + c * tw_dtype_bytes(dtype);
+        if (TW_TILES)
+            __builtin_prefetch(at + sizeof(operand[SLAB_LD]), 0, 3);
+        if (format == TW_FORMAT_BF16 && dtype == TW_BFLOAT16) {
+            vec_store(at, vec_load(block->values + c * sizeof(operand)));
+        } else {
+            const run w = block_run(format, block, groups, c);
+            vec_store_two_as(at, dtype, w.half[0], w.half[1], false);
+        }
+    }
+}
+
+TW_INLINE void decode_group_as(tw_format format, const group_slab *given) {
+    const group_slab g = *given;
+    const tw_weight_view *view = g.group.views[0];
+    const tw_dtype dtype = TW_WORDS ? TW_FLOAT32 : OPERAND_DTYPE;
+    const int fast = (int)tw_max(tw_min(g.depth, vector_columns(view) - g.column), 0);
+    tw_weight_row rows[GROUP];
+    group_factors groups[GROUP][SLAB / 256];
+    for (int i = 0; i < g.group.count; i++) {
+        rows[i] = stored_row(format, &g.group, i);
+        for (int first = 0; first < fast; first += 256)
+            open_groups(format, rows[i], g.column + first, &groups[i][first / 256]);
+    }
+    for (int i = 0; i < g.group.count; i++) {
+        _Alignas(64) float floats[SLAB];
+        char *to = TW_WORDS ? (char *)floats : (char *)g.to[i];
+        for (int first = 0; first < fast; first += block_columns(format)) {
+            const weight_block block = open_block(format, view, rows[i], g.column + first);
+            decode_block(format, to + first * tw_dtype_bytes(dtype), dtype, &block,
+                         &groups[i][first / 256]);
+        }
+        if (fast < g.depth)
+            decode_remainder(to, dtype, given, rows[i], fast);
+#if TW_WORDS
+        g.scales[i] = quantise_span(g.to[i], floats, g.depth);
+#endif
+        if (g.ahead)
+            lookahead_trickle(g.ahead);
+    }
+}
+
+static void decode_group(const group_slab *g) {
+    const tw_format format = g->group.views[0]->format;
+    if (TW_WORDS || tw_layout_of(format).block_bytes) {
+        WITH_FORMAT(GGUF_CASES, format, decode_group_as, g)
+    } else {
+        WITH_FORMAT(OTHER_CASES, format, decode_group_as, g)
+    }
+    for (int i = g->group.count; i < GROUP; i++) {
+        memset(g->to[i], 0, g->depth * sizeof(operand));
+        g->scales[i] = 0;
+    }
+}
+
+static inline void decode_slab(panel_slab *to, const panel *p, int column, int depth,
+                               lookahead *ahead) {
+    for (int row = 0; row < p->height; row += GROUP)
+        decode_group(&(group_slab){group_of(p, row / GROUP), column, depth, &to->rows[row],
+                                   &to->scales[row], ahead});
+}
