@@ -35,13 +35,13 @@ def test_decoding_is_exact(context, format):
         np.testing.assert_array_equal(out, expected, kernel)
 
 
-def test_the_smallest_mx_scale(context):
+def test_the_subnormal_mx_scale_counts_as_zero(context):
     weights = tw.Weights(
         np.full((1, 16), 0x77, np.uint8), "mxfp4", scales=np.zeros((1, 1), np.uint8)
     )
     for kernel in KERNELS:
         x = np.eye(1, 32, dtype=np.float32)
-        assert tw.linear(x, weights, precise=True, kernel=kernel, context=context) == 6 * 2.0**-127
+        assert tw.linear(x, weights, precise=True, kernel=kernel, context=context) == 0
 
 
 @every_format

@@ -2,12 +2,12 @@
  *
  * Weights and states are stored with a channel's few values together, so they are turned into rows
  * of float32 with one channel in each column. Every output is then W such rows times W rows of
- * inputs, which come a batch at a time. */
+ * inputs, which come a short batch at a time so that memory is read nearly in order. */
 #include "cpu/kernels/elementary.h"
 #include "cpu/kernels/kernels.h"
 #include "cpu/kernels/runs.h"
 
-enum { COLUMNS = TW_CONV_CHANNELS, BATCH = 16 };
+enum { COLUMNS = TW_CONV_CHANNELS, BATCH = 4, ROWS_AHEAD = 16 };
 
 typedef float row[COLUMNS];
 
@@ -148,7 +148,9 @@ TW_INLINE void slide_as(filter *f, const tw_block out, const tw_block x, tw_dtyp
                 window[j].half[i] = j < 3 ? vec_load(&f->inputs[j][column + i * LANES]) : (vec){0};
             }
         for (int t = 0; t < out.rows; t++) {
-            prefetch_run(&x, dtype, t + BATCH, column);
+            prefetch_run(&x, dtype, t + ROWS_AHEAD, column);
+            fetch_run(&x, dtype, t + BATCH, column);
+            fetch_run(&out, dtype, t + BATCH, column);
             window[3] = run_load(&x, dtype, true, t, column);
             run y = bias;
             TW_UNROLL

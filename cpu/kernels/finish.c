@@ -19,27 +19,49 @@ TW_INLINE vec gate(const tw_gating *gating, tw_dtype dtype, vec g, vec u) {
     return g * vec_sigmoid_for(dtype, logit) * u;
 }
 
-void finish_sums(const tw_product_job *job, int token, int first, int count, const float *sums,
-                 const float *up_sums) {
+/* With a `dtype`, the output has it and is in runs. */
+TW_INLINE void finish_as(const tw_product_job *job, const tw_sums sums, tw_dtype dtype) {
     const tw_weight_rows *rows = &job->rows;
-    const tw_block out = tw_block_columns(tw_token_row(&job->out, token), first, count);
-    const tw_block bias = job->bias.data ? tw_block_columns(job->bias, first, count) : job->bias;
+    const tw_block out = tw_block_columns(job->out.block, sums.first_row, sums.rows);
+    const tw_block bias =
+        job->bias.data ? tw_block_columns(job->bias, sums.first_row, sums.rows) : job->bias;
+    const bool gated = rows->views[1];
+    const tw_gating gating = gated ? *job->gating : (tw_gating){0};
     const float scale = tw_tensor_scale(rows->views[0], rows->expert);
-    const float up_scale = rows->views[1] ? tw_tensor_scale(rows->views[1], rows->expert) : 0;
-    for (int column = 0; column < count; column += RUN) {
-        const bool whole = column + RUN <= count, dense = whole && tw_block_has_dense_rows(&out);
-        run y, base = {{{0}}};
-        if (bias.data)
-            base = run_load(&bias, bias.dtype, whole && tw_block_has_dense_rows(&bias), 0, column);
-        else if (job->shares)
-            base = run_load(&out, TW_FLOAT32, dense, 0, column);
-        for (int i = 0; i < 2; i++) {
-            vec sum = vec_load(&sums[column + i * LANES]) * scale;
-            if (rows->views[1])
-                sum = gate(job->gating, out.dtype, sum,
-                           vec_load(&up_sums[column + i * LANES]) * up_scale);
-            y.half[i] = vec_fma(sum, vec_splat(job->shares ? job->shares[token] : 1), base.half[i]);
+    const float up_scale = gated ? tw_tensor_scale(rows->views[1], rows->expert) : 0;
+    const int32_t *picks = job->out.picks;
+    const float *shares = job->shares;
+    for (int t = 0; t < sums.tokens; t++) {
+        const int token = sums.first_token + t, row = picks ? picks[token] : token;
+        for (int column = 0; column < sums.rows; column += RUN) {
+            const bool whole = column + RUN <= sums.rows;
+            const bool dense = dtype || (whole && tw_block_has_dense_rows(&out));
+            run y = {{{0}}};
+            if (shares)
+                y = run_load(&out, TW_FLOAT32, dense, row, column);
+            else if (bias.data)
+                y = run_load(&bias, bias.dtype, whole && tw_block_has_dense_rows(&bias), 0, column);
+            TW_UNROLL
+            for (int i = 0; i < 2; i++) {
+                const int at = t * sums.ld + column + i * LANES;
+                vec sum = vec_load(&sums.matrices[0][at]) * scale;
+                if (gated)
+                    sum = gate(&gating, dtype ? dtype : out.dtype, sum,
+                               vec_load(&sums.matrices[1][at]) * up_scale);
+                y.half[i] = vec_fma(sum, vec_splat(shares ? shares[token] : 1), y.half[i]);
+            }
+            run_store(&out, dtype ? dtype : out.dtype, dense, row, column, y);
         }
-        run_store(&out, out.dtype, dense, 0, column, y);
     }
+}
+
+void finish_sums(const tw_product_job *job, const tw_sums *sums) {
+    const tw_block *out = &job->out.block;
+    const bool in_runs = tw_block_has_dense_rows(out) && sums->rows % RUN == 0;
+    if (in_runs && out->dtype == TW_BFLOAT16)
+        finish_as(job, *sums, TW_BFLOAT16);
+    else if (in_runs && out->dtype == TW_FLOAT32)
+        finish_as(job, *sums, TW_FLOAT32);
+    else
+        finish_as(job, *sums, TW_DTYPE_NONE);
 }

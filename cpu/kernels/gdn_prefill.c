@@ -92,14 +92,6 @@ static void prepare_span(gdn_scratch *s) {
         defer_decays(s->heads[h], s->chunks);
 }
 
-/* A strip's share of the rows. */
-static void look_past_span(gdn_scratch *s, int strip) {
-    const gdn_span *span = s->span;
-    const int rows = (int)tw_ceil_div(span->tokens, span->job->strips);
-    for (int i = 0; i < span->upcoming_count; i++)
-        lookahead_add(&s->ahead, tw_block_rows(span->upcoming[i], strip * rows, rows));
-}
-
 /* Each strip prefetches the next, and the last the next span's first chunk. */
 static void advance_span(gdn_scratch *s) {
     const gdn_span *span = s->span;
@@ -107,7 +99,6 @@ static void advance_span(gdn_scratch *s) {
     for (int i = 0; i < job->strips; i++) {
         const struct span_strip *strip = &span->strips[i];
         lookahead_clear(&s->ahead);
-        look_past_span(s, i);
         if (i + 1 < job->strips)
             look_ahead_to_strip(s, strip + 1);
         else

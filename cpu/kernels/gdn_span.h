@@ -23,9 +23,6 @@ typedef struct gdn_span {
      */
     const tw_checkpoint *checkpoints, *checkpoints_end;
     bool stream_output;
-    /* What the layer reads from memory once the rule is done: z, and the next span's q, k and v. */
-    tw_block upcoming[2 + 2 * TW_GDN_JOB_HEADS];
-    int upcoming_count;
 } gdn_span;
 
 /* [rows of the strip][K] in one slot. */

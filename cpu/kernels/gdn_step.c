@@ -19,7 +19,7 @@ static void locate(gdn_span *span, const tw_gdn_job *job) {
     span->stream_output = job->stream_output;
     span->q = rows_of(job, &p->q, 0, p->key_dim);
     span->k = rows_of(job, &p->k, 0, p->key_dim);
-    span->head_count = span->upcoming_count = 0;
+    span->head_count = 0;
     for (int i = 0; i < job->strips; i++) {
         const int member = (job->first_strip + i) / strips_per_head;
         const int row = (job->first_strip + i) % strips_per_head * STRIP;
@@ -55,11 +55,8 @@ static tw_block take_buffer(char **buffer, tw_dtype dtype, int tokens, int colum
 }
 
 /* The span's tokens of some columns of one of q, k and v, convolved into the buffer. */
-static tw_block convolved(gdn_span *span, char **buffer, tw_conv_part part, int first,
+static tw_block convolved(const gdn_span *span, char **buffer, tw_conv_part part, int first,
                           int columns) {
-    span->upcoming[span->upcoming_count++] =
-        tw_block_rows(tw_block_columns(part.x, first, columns),
-                      span->job->tokens_done + span->tokens, span->tokens);
     const tw_block to = take_buffer(buffer, span->job->inner_dtype, span->tokens, columns);
     for (int done = 0; done < columns; done += TW_CONV_CHANNELS) {
         const tw_block some = tw_block_columns(to, done, TW_CONV_CHANNELS);
@@ -86,9 +83,6 @@ static void enter_layer(gdn_span *span, tw_block outputs[]) {
         const tw_conv_part part =
             tw_gdn_conv_part(p, job->sequence, job->key_head, 2 + span->heads[h].member);
         const tw_block v = convolved(span, &buffer, part, first, columns);
-        if (job->with_norm)
-            span->upcoming[span->upcoming_count++] =
-                rows_of(job, &p->z, span->heads[h].member, p->value_dim);
         outputs[h] =
             v.dtype == p->out.dtype ? v : take_buffer(&buffer, p->out.dtype, span->tokens, columns);
         for (int done = 0; done < columns; done += STRIP, strip++) {

@@ -231,7 +231,6 @@ typedef float gemv_scratch[2][TOKENS][TW_JOB_ROWS];
 
 static void multiply(const tw_product_job *job, gemv_scratch sums, void (*take)(const dots *),
                      int64_t token_bytes) {
-    const int count = job->rows.count;
     for (int first = 0; first < job->out.count; first += TOKENS) {
         dots d = {.rows = &job->rows, .tokens = (int)tw_min(TOKENS, job->out.count - first)};
         for (int t = 0; t < TOKENS; t++)
@@ -241,8 +240,9 @@ static void multiply(const tw_product_job *job, gemv_scratch sums, void (*take)(
             d.sums = sums[matrix];
             take(&d);
         }
-        for (int t = 0; t < d.tokens; t++)
-            finish_sums(job, first + t, 0, count, sums[0][t], sums[1][t]);
+        finish_sums(
+            job,
+            &(tw_sums){{sums[0][0], sums[1][0]}, TW_JOB_ROWS, first, d.tokens, 0, job->rows.count});
     }
 }
 

@@ -63,11 +63,14 @@ typedef struct tw_multiplier {
 } tw_multiplier;
 
 #ifdef TW_ISA
-/* Writes `count` of a token's outputs from the job's `first`. Sums are padded to whole runs, and
- * lack tw_tensor_scale. */
+/* Some of a job's sums, [tokens][rows] padded to whole runs. They lack tw_tensor_scale. */
+typedef struct tw_sums {
+    const float *matrices[2];
+    int ld, first_token, tokens, first_row, rows;
+} tw_sums;
+
 #define finish_sums TW_PER_ISA(tw_finish_sums)
-void finish_sums(const tw_product_job *job, int token, int first, int count, const float *sums,
-                 const float *up_sums);
+void finish_sums(const tw_product_job *job, const tw_sums *sums);
 
 /* The ones with words round GGUF weights' operands to 16-bit integers. */
 extern const tw_multiplier TW_PER_ISA(tw_gemv), TW_PER_ISA(tw_word_gemv), TW_PER_ISA(tw_tiles),

@@ -1,4 +1,4 @@
-/* The gated RMS norm of a block's rows. A row is read twice, the second time from L1. */
+/* The gated RMS norm of a block's rows. Rows are measured four at a time, and then read again. */
 #include "cpu/kernels/elementary.h"
 #include "cpu/kernels/kernels.h"
 #include "cpu/kernels/runs.h"
@@ -11,16 +11,27 @@ TW_INLINE void norm_as(const tw_norm *norm, const tw_block out, const tw_block x
     const bool silu = norm->activation == TW_GATE_SILU;
     const float eps = norm->eps;
 #define AS(block) &(block), dtype ? dtype : (block).dtype, dtype || is_in_runs(&(block))
+    quad scales = {0};
     for (int row = 0; row < out.rows; row++) {
-        vec squares[2] = {{0}};
-        for (int column = 0; column < x.columns; column += RUN) {
-            const run own = run_load(AS(x), row, column);
-            for (int i = 0; i < 2; i++)
-                squares[i] = vec_fma(own.half[i], own.half[i], squares[i]);
+        if (row % 4 == 0) {
+            vec squares[4] = {{0}};
+            for (int column = 0; column < x.columns; column += RUN) {
+                TW_UNROLL
+                for (int r = 0; r < 4; r++) {
+                    const run own = run_load(AS(x), (int)tw_min(row + r, out.rows - 1), column);
+                    for (int i = 0; i < 2; i++)
+                        squares[r] = vec_fma(own.half[i], own.half[i], squares[r]);
+                }
+            }
+            scales = vec_sum_four(squares) / (float)x.columns + eps;
+            for (int r = 0; r < 4; r++)
+                scales[r] = 1 / sqrtf(scales[r]);
         }
-        const float scale = 1 / sqrtf(vec_sum(squares[0] + squares[1]) / (float)x.columns + eps);
+        const float scale = scales[row % 4];
         for (int column = 0; column < x.columns; column += RUN) {
             prefetch_run(&gate, dtype ? dtype : gate.dtype, row + ROWS_AHEAD, column);
+            fetch_run(&x, dtype ? dtype : x.dtype, row + 4, column);
+            fetch_run(&gate, dtype ? dtype : gate.dtype, row + 2, column);
             if (!stream)
                 prefetch_run(&out, dtype ? dtype : out.dtype, row + ROWS_AHEAD, column);
             run own = run_load(AS(x), row, column);

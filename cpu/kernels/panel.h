@@ -23,7 +23,7 @@ typedef struct panel {
 } panel;
 
 typedef struct panel_slab {
-    _Alignas(64) operand rows[HIGH_PANEL + 1][SLAB_LD];
+    _Alignas(64) operand rows[HIGH_PANEL][SLAB_LD];
     float scales[HIGH_PANEL]; /* With words. */
 } panel_slab;
 
@@ -92,14 +92,11 @@ decode_remainder(char *to, tw_dtype dtype, const group_slab *g, tw_weight_row ro
                        g->column + i < view->columns ? tw_weight_at(view, row, g->column + i) : 0);
 }
 
-/* Stores that miss L1 wait for each other, so the next row's lines are asked for beforehand. */
 TW_INLINE void decode_block(tw_format format, char *to, tw_dtype dtype, const weight_block *block,
                             const group_factors *groups) {
     UNROLL_RUNS
     for (int c = 0; c < block_columns(format); c += RUN) {
         char *at = to + c * tw_dtype_bytes(dtype);
-        if (TW_TILES)
-            __builtin_prefetch(at + sizeof(operand[SLAB_LD]), 0, 3);
         if (format == TW_FORMAT_BF16 && dtype == TW_BFLOAT16) {
             vec_store(at, vec_load(block->values + c * sizeof(operand)));
         } else {

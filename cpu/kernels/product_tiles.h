@@ -61,7 +61,7 @@ TW_INLINE void product(float *c, const operand *a, int lda, const operand *b, in
     finish_side_work(side);
 }
 
-/* Nothing stays in L1 here, so each tile that is loaded meets two others. */
+/* Both operands may come from L2, so each tile that is loaded meets two others. */
 TW_INLINE void product_deep(deep_product p, side_work side) {
     const int64_t a_stride = p.lda * (int64_t)sizeof(operand), stride = row_bytes(BLOCK);
     const operand *a = p.a, *a_lower = p.a_lower, *b = p.b;
@@ -76,13 +76,13 @@ TW_INLINE void product_deep(deep_product p, side_work side) {
     }
     for (int i = 0; i < p.depth; i += BLOCK) {
         tile_stream(4, &a[i], a_stride);
-        tile_stream(6, &b[i * BLOCK], stride);
+        tile_load(6, &b[i * BLOCK], stride);
         tile_dot(0, 4, 6);
         tile_stream(5, &a_lower[i], a_stride);
         tile_dot(2, 5, 6);
         tile_zero(6);
         if (!p.narrow) {
-            tile_stream(6, &b[i * BLOCK + 2 * TILE], stride);
+            tile_load(6, &b[i * BLOCK + 2 * TILE], stride);
             tile_dot(1, 4, 6);
             tile_dot(3, 5, 6);
             tile_zero(6);

@@ -18,7 +18,7 @@ static inline float quantise_span(int16_t *to, const float *x, int count) {
         for (int j = 0; j < 2; j++)
             sizes[j] = vec_max(sizes[j], (vec)((uvec)vec_load(&x[i + j * LANES]) & 0x7fffffff));
     const float largest = vec_largest(vec_max(sizes[0], sizes[1]));
-    const float shrink = largest == 0 ? 1 : 4 / largest; /* So that no square leaves the range. */
+    const float shrink = 4 / (largest + 0x1p-120f); /* So that no square leaves the range. */
     for (int i = 0; i < count; i += 2 * LANES)
         for (int j = 0; j < 2; j++) {
             const vec y = vec_load(&x[i + j * LANES]) * shrink;

@@ -41,12 +41,20 @@ static inline bool is_in_runs(const tw_block *block) {
     return tw_block_has_dense_rows(block) && block->columns % RUN == 0;
 }
 
-/* For a row that is some way ahead, since the hardware does not follow long strides. */
+/* It may lie outside the block. */
+TW_INLINE const char *address_ahead(const tw_block *block, tw_dtype dtype, int row, int column) {
+    return (const char *)((uintptr_t)block->data +
+                          (uintptr_t)(row * block->row_stride + column * tw_dtype_bytes(dtype)));
+}
+
+/* Into L2, for a row that is some way ahead, since the hardware does not follow long strides. */
 TW_INLINE void prefetch_run(const tw_block *block, tw_dtype dtype, int row, int column) {
-    const int64_t bytes = tw_dtype_bytes(dtype);
-    for (int64_t at = 0; at < RUN * bytes; at += 64)
-        __builtin_prefetch(
-            (const char *)((uintptr_t)block->data +
-                           (uintptr_t)(row * block->row_stride + column * bytes + at)),
-            0, 2);
+    for (int64_t at = 0; at < RUN * tw_dtype_bytes(dtype); at += 64)
+        __builtin_prefetch(address_ahead(block, dtype, row, column) + at, 0, 2);
+}
+
+/* From L2 into L1. That matters most before stores, whose misses wait for each other. */
+TW_INLINE void fetch_run(const tw_block *block, tw_dtype dtype, int row, int column) {
+    for (int64_t at = 0; at < RUN * tw_dtype_bytes(dtype); at += 64)
+        __builtin_prefetch(address_ahead(block, dtype, row, column) + at, 0, 3);
 }

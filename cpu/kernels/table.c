@@ -21,5 +21,5 @@ const tw_kernels TW_PER_ISA(tw_kernels) = {
 #if TW_LANES == 8
     .word_tiles = &TW_PER_ISA(tw_word_tiles),
 #endif
-    .most_gemv_tokens = TW_TILES ? 4 : LANES + 4,
+    .has_matrix_unit = TW_TILES,
 };

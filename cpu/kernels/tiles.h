@@ -9,7 +9,7 @@
 
 #include "cpu/kernels/panel.h"
 
-enum { STAGE_BYTES = 128 << 10, STEP = 32 /* columns */, DIRECT_SLAB = 2048 };
+enum { STAGE_BYTES = 64 << 10, STEP = 32 /* columns */, DIRECT_SLAB = 1024 };
 
 /* A block of tokens is packed as one of these after another. Without scales they join up. */
 typedef struct token_span {
@@ -87,7 +87,7 @@ static void multiply_slab(const panel_slab *slab, int height, deep_product produ
         p.c += row * RUN;
         if (!TW_TILES || !p.a) {
             p.a = slab->rows[row];
-            p.a_lower = slab->rows[row + GROUP];
+            p.a_lower = slab->rows[row + BLOCK / 2];
             p.lda = SLAB_LD;
         }
         ahead->steps_left = p.depth / STEP;
@@ -111,7 +111,7 @@ static void multiply_slab(const panel_slab *slab, int height, deep_product produ
 }
 
 static void prefetch_outputs(const tw_product_job *job, const panel *p, int first_token) {
-    for (int t = first_token; t < tw_min(first_token + RUN, job->out.count); t++) {
+    for (int t = first_token; t < tw_min(first_token + LANES, job->out.count); t++) {
         const tw_block out = tw_block_columns(tw_token_row(&job->out, t),
                                               p->rows.first - job->rows.first, p->rows.count);
         for (int column = 0; column < out.columns; column += RUN)
@@ -119,30 +119,36 @@ static void prefetch_outputs(const tw_product_job *job, const panel *p, int firs
     }
 }
 
-static void finish_block(tiles_scratch *s, const tw_product_job *job, const panel *p,
-                         const float *sums, int first_token) {
-    const int matrices = tw_matrices_in(&p->rows),
-              tokens = (int)tw_min(RUN, job->out.count - first_token);
-    for (int first = 0; first < tokens; first += LANES) {
+/* Turns the sums round, LANES tokens at a time. */
+static void finish_panel(tiles_scratch *s, const tw_product_job *job, const panel *p) {
+    const int gated = tw_matrices_in(&p->rows) - 1;
+    for (int first = 0; first < job->out.count; first += LANES) {
+        const float *sums = &s->sums[first / RUN * p->height * RUN + first % RUN];
+        prefetch_outputs(job, p, first);
         for (int row = 0; row < p->height; row += LANES) {
-            const int group = row / GROUP, column = group / matrices * GROUP + row % GROUP;
+            const int group = row / GROUP, column = (group >> gated) * GROUP + row % GROUP;
             vec square[LANES];
             TW_UNROLL
             for (int i = 0; i < LANES; i++)
-                square[i] = vec_load(&sums[(row + i) * RUN + first]);
+                square[i] = vec_load(&sums[(row + i) * RUN]);
             vec_transpose(square);
             TW_UNROLL
             for (int i = 0; i < LANES; i++)
-                vec_store(&s->by_token[group % matrices][i][column], square[i]);
+                vec_store(&s->by_token[group & gated][i][column], square[i]);
         }
-        for (int t = 0; t < tw_min(LANES, tokens - first); t++)
-            finish_sums(job, first_token + first + t, p->rows.first - job->rows.first,
-                        p->rows.count, s->by_token[0][t], s->by_token[1][t]);
+        const tw_sums turned = {{s->by_token[0][0], s->by_token[1][0]},
+                                HIGH_PANEL + GROUP,
+                                first,
+                                (int)tw_min(LANES, job->out.count - first),
+                                p->rows.first - job->rows.first,
+                                p->rows.count};
+        finish_sums(job, &turned);
     }
 }
 
+/* Writes the panel's sums for each block of tokens, `block_floats` apart. */
 static void multiply_panel(tiles_scratch *s, const tw_product_job *job, const panel *p,
-                           const panel *next) {
+                           const panel *next, float *sums, int block_floats) {
     const tw_weight_view *view = p->rows.views[0];
     const int columns = view->columns, blocks = (int)tw_ceil_div(job->out.count, RUN);
     const bool low = p->height <= LOW_PANEL, direct = low && is_operand(p);
@@ -155,7 +161,6 @@ static void multiply_panel(tiles_scratch *s, const tw_product_job *job, const pa
             low ? 0
                 : (int)tw_ceil_div(sizeof(operand[STEP * RUN]) / CACHE_LINE, p->height / BLOCK)};
     for (int column = 0; column < columns; column += slab) {
-        const bool last = column + slab >= columns;
         if (column % stage == 0) {
             const int own = depth_at(column, columns, stage), following = column + stage;
             const int steps = blocks * (p->height / BLOCK) * (own / STEP);
@@ -179,30 +184,33 @@ static void multiply_panel(tiles_scratch *s, const tw_product_job *job, const pa
         for (int block = 0; block < blocks; block++) {
             const char *tokens = job->packed + block * block_bytes + packed_bytes(column);
             product.b = tokens;
-            product.c = &s->sums[block * p->height * RUN];
+            product.c = &sums[block * block_floats];
             product.narrow = is_narrow(job->out.count - block * RUN);
             ahead.tokens =
                 (uintptr_t)(block + 1 < blocks
                                 ? tokens + block_bytes
-                                : job->packed + (last ? 0 : packed_bytes(column + slab)));
-            if (last)
-                prefetch_outputs(job, p, block * RUN);
+                                : job->packed +
+                                      (column + slab < columns ? packed_bytes(column + slab) : 0));
             multiply_slab(&s->slab, p->height, product, &ahead);
-            if (last)
-                finish_block(s, job, p, product.c, block * RUN);
         }
     }
 }
 
+/* Sums are finished a high panel at a time, even if they come from several low ones. */
 static void multiply(const tw_product_job *job, void *scratch) {
+    tiles_scratch *s = scratch;
     const int height = job->out.count <= TW_FEW_TOKENS ? LOW_PANEL : HIGH_PANEL;
     product_begin();
     for (int first = 0; first < job->rows.count;) {
-        const panel p = panel_at(job->rows, first, height);
-        first += p.rows.count;
-        const panel next = first < job->rows.count ? panel_at(job->rows, first, height)
-                                                   : panel_at(job->next, 0, height);
-        multiply_panel(scratch, job, &p, &next);
+        const panel whole = panel_at(job->rows, first, HIGH_PANEL);
+        for (int row = 0; row < whole.height; row += height) {
+            const panel p = panel_at(job->rows, first, height);
+            first += p.rows.count;
+            const panel next = first < job->rows.count ? panel_at(job->rows, first, height)
+                                                       : panel_at(job->next, 0, height);
+            multiply_panel(s, job, &p, &next, &s->sums[row * RUN], whole.height * RUN);
+        }
+        finish_panel(s, job, &whole);
     }
     product_end();
 }

@@ -14,6 +14,13 @@ static bool has_words(const tw_weight_view *view) {
     return is_gguf(view) && view->values.column_stride == 1;
 }
 
+/* GEMV decodes the weights again for every 4 tokens. Tiles do it once, but through memory. */
+static int most_gemv_tokens(const tw_kernels *kernels, const tw_weight_view *view, bool words) {
+    if (kernels->has_matrix_unit)
+        return view->format == TW_FORMAT_BF16 ? 4 : 8;
+    return words ? 40 : 24;
+}
+
 tw_multipliers tw_choose_multipliers(const tw_cpu *cpu, const tw_weight_view *weights,
                                      const tw_weight_view *up, tw_dtype x, tw_product_kernel kernel,
                                      bool precise) {
@@ -27,7 +34,7 @@ tw_multipliers tw_choose_multipliers(const tw_cpu *cpu, const tw_weight_view *we
         words && kernels->word_tiles ? kernels->word_tiles : kernels->tiles,
         kernel == TW_KERNEL_GEMV    ? TW_MAX_TOKENS
         : kernel == TW_KERNEL_TILES ? 0
-                                    : kernels->most_gemv_tokens,
+                                    : most_gemv_tokens(kernels, weights, words),
     };
 }
 
@@ -74,7 +81,7 @@ void tw_pack_groups(const tw_team *team, tw_token_group *groups, int count, char
  * get going. With many, every job reads all their packed bytes, so it takes a whole panel. */
 int tw_job_rows(const tw_team *team, const tw_weight_rows *rows, int64_t tokens, int64_t parts) {
     enum { STEP = 32, PANEL = 256, FEWEST_BYTES = 64 << 10, MOST_BYTES = 4 << 20, JOBS_EACH = 16 };
-    const int matrices = tw_matrices_in(rows), step = STEP / matrices;
+    const int matrices = tw_matrices_in(rows), step = tokens > 4 ? STEP : STEP / matrices;
     const int64_t share = tw_ceil_div(rows->count * parts, team->threads);
     if (tokens > TW_FEW_TOKENS) {
         const int64_t rounds = tw_ceil_div(share, PANEL / matrices);
