@@ -33,16 +33,16 @@ def _measure(name: str, work: Workload, context: tw.Context, settings: Settings)
     by_head, heads = out.view(work.heads[2].shape), [x.contiguous() for x in work.heads]
     g, beta = -a.abs().float() / 10, b.sigmoid()
 
-    def layer(window: Any, state: Any) -> Call:
+    def layer(window: Any, state: Any) -> Any:
         return tw.gdn_layer.bind(qkv, z, b, a, window, state, out=out, **work.parameters, **options)
 
-    def decode(_: Any, state: Any) -> Call:
+    def decode(_: Any, state: Any) -> Any:
         gates = {key: work.parameters[key] for key in ("a_log", "dt_bias")} | options
         return tw.gdn_decode.bind(
             *work.heads, a, b, state, l2norm=True, beta_activation="sigmoid", out=by_head, **gates
         )
 
-    def floor(_: Any, state: Any) -> Call:
+    def floor(_: Any, state: Any) -> Any:
         if work.case.length == 1:
             return functools.partial(state.neg_)
         return tw.gdn_prefill.bind(*heads, g, beta, state, l2norm=True, out=by_head, **options)

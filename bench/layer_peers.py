@@ -1,4 +1,4 @@
-"""Other implementations of the GDN layer. A builder returns None for a case that it does not take."""
+"""Other implementations of the GDN layer. A builder returns None for a case it does not take."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,5 +1,6 @@
 """The gated norm and the whole GDN layer."""
 
+import functools
 import itertools
 import mmap
 from concurrent.futures import ThreadPoolExecutor
@@ -179,34 +180,68 @@ def test_refused_calls_write_nothing(change, message):
     assert all(same_bits(args[name], before[name]) for name in ("conv_state", "state"))
 
 
+@pytest.mark.parametrize(("drafts", "threads"), [(4, 1), (9, 1), (260, 3)])
+def test_drafts_give_the_bits_of_decoding_one_by_one(isa, drafts, threads):
+    """Beside a prompt that is shorter or longer, and before padding that is the longest."""
+    context, prompt = tw.Context(isa=isa, threads=threads), 8
+    args = layer(2 * (drafts + prompt) + 1, (1, 2), (16, 40), pool=drafts + 1)
+    alone = copied(args)
+
+    def advance_alone(rows, slot):
+        tokens = {name: args[name][rows] for name in PER_TOKEN}
+        return tw.gdn_layer(**alone | tokens, slots=[slot], context=context)
+
+    marks = np.full(len(args["qkv"]), -1)
+    marks[:drafts] = range(drafts)
+    batch = {"cu_seqlens": [0, drafts, drafts + prompt], "slots": [drafts - 1, drafts]}
+    out = tw.gdn_layer(**args, **batch, checkpoints=marks, context=context)
+    for t in range(drafts):
+        assert same_bits(out[t : t + 1], advance_alone(slice(t, t + 1), drafts - 1))
+        assert all(same_bits(args[n][t], alone[n][drafts - 1]) for n in ("conv_state", "state"))
+    rows = slice(drafts, drafts + prompt)
+    assert same_bits(out[rows], advance_alone(rows, drafts)) and not out[rows.stop :].any()
+
+
 def test_a_million_decode_steps_neither_grow_nor_drift():
-    """4 requests go round a cycle of 8 steps, each with another batch. Decays let the start be
-    forgotten, so float64 needs only the last cycles to find the state that they must reach."""
+    """4 requests go round a cycle of 8 steps, each with another batch, and 1 in 50 unbound. Keys
+    hardly write to the second head and it hardly decays, so it remembers thousands of steps.
+
+    A cycle is an affine map of the state, so float64 reaches any step by powers of a matrix."""
     rng, context = np.random.default_rng(0), tw.Context(threads=1)
-    args = layer(8 * 4, (1, 1), (16, 16), np.float32, pool=4)
-    args["a_log"][:] = -3
-    batches = [np.where(rng.random(4) < 0.7, rng.permutation(4), -1) for _ in range(8)]
-    steps = [args | {name: args[name][i::8] for name in PER_TOKEN} for i in range(8)]
-    calls = [
-        tw.gdn_layer.bind(**step, cu_seqlens=np.arange(5), slots=slots, context=context)
-        for step, slots in zip(steps, batches, strict=True)
-    ]
-    visits = [
-        (step, slice(i, i + 1))
-        for step, slots in zip(steps, batches, strict=True)
-        for i in np.flatnonzero(slots == 1)
-    ]
-    states = args["conv_state"][1], args["state"][1]
-    for step, rows in visits * 150:
-        _, *states = advance(step, rows, *states)
+    args = layer(8 * 4, (1, 2), (16, 16), np.float32, pool=4)
+    args["a_log"][:], args["b"][:, 1] = (-3, -8), -5
+    steps = []
+    for i in range(8):
+        size = rng.integers(2, 5)
+        slots = np.where(rng.random(size) < 0.8, rng.permutation(4)[:size], -1)
+        tokens = {name: args[name][i::8][:size] for name in PER_TOKEN}
+        steps.append(args | tokens | {"cu_seqlens": np.arange(size + 1), "slots": slots})
+    bound = [tw.gdn_layer.bind(**step, context=context) for step in steps]
+    unbound = [functools.partial(tw.gdn_layer, **step, context=context) for step in steps]
+
+    def cycle(window, state):
+        for step in steps:
+            inputs = {name: step[name] for name in args}
+            for i in np.flatnonzero(step["slots"] == 1):
+                _, window, state = advance(inputs, slice(i, i + 1), window, state)
+        return window, state
+
+    # The window repeats from then on, and each row s of a state becomes s A + B.
+    window, state = cycle(*cycle(*cycle(args["conv_state"][1], args["state"][1])))
+    offset = cycle(window, np.zeros_like(state))[1]
+    linear = cycle(window, np.stack([np.eye(16)] * 2))[1] - offset
+    one = np.block([[linear, np.zeros_like(linear)], [offset, np.stack([np.eye(16)] * 2)]])
+    start = np.concatenate([state, np.stack([np.eye(16)] * 2)], -1)
 
     errors, held, resident = [], [], []
-    for _ in range(10):
-        for _ in range(100_000 // len(calls)):
-            for call in calls:
-                call()
-        resident.append(int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE)
-        errors.append(reference.relative_error(args["state"][1], states[1]))
-        held.append(context.info.scratch_bytes)
-    assert max(errors) < 1e-5 and len(set(held)) == 1
+    for cycles in range(1, 125_001):
+        for call in bound if cycles % 50 else unbound:
+            call()
+        if cycles % 12_500 == 0:
+            right = (start @ np.linalg.matrix_power(one, cycles - 3))[..., :16]
+            errors.append(list(map(reference.relative_error, args["state"][1], right)))
+            held.append(context.info.scratch_bytes)
+            resident.append(int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE)
+    assert (np.max(errors, 0) < [1e-5, 1e-4]).all() and len(set(held)) == 1
+    assert (errors[-1] <= 1.1 * np.array(errors[0])).all()
     assert resident[-1] - resident[0] < 1 << 20  # A byte for each step.

@@ -1,6 +1,7 @@
 /* One sequence of a batch, as kernels see it. */
 #pragma once
 
+#include <stdbool.h>
 #include <stdint.h>
 
 /* The state after `tokens` tokens of its sequence goes to `slot`. */
@@ -16,3 +17,8 @@ typedef struct tw_sequence {
     int32_t checkpoint_count;
     int32_t first_token, tokens;
 } tw_sequence;
+
+/* As for draft tokens. */
+static inline bool tw_saves_every_state(const tw_sequence *sequence) {
+    return sequence->checkpoint_count >= sequence->tokens;
+}

@@ -54,8 +54,7 @@ static bool is_recurrent(const gdn_plan *plan, const tw_sequence *sequence) {
     const tw_gdn_op op = plan->problem->op;
     return op == TW_GDN_DECODE ||
            (op == TW_GDN_LAYER && sequence->tokens <= MOST_RECURRENT_TOKENS) ||
-           (op == TW_GDN_PREFILL && sequence->tokens > 1 &&
-            sequence->checkpoint_count >= sequence->tokens);
+           (sequence->tokens > 1 && tw_saves_every_state(sequence));
 }
 
 static bool has_norm(const gdn_plan *plan, const tw_sequence *sequence) {
@@ -77,10 +76,9 @@ static int next_width(const gdn_plan *plan, int width) {
 }
 
 /* The strips in each job of a sequence: the width that ends soonest on its share of the threads. */
-static int job_width(const gdn_plan *plan, const tw_sequence *sequence) {
+static int best_width(const gdn_plan *plan, const tw_sequence *sequence, int narrowest) {
     if (sequence->slot < 0 || owns_key_head(plan, sequence))
         return plan->widest;
-    const int narrowest = has_norm(plan, sequence) ? plan->strips_per_head : 1;
     const int64_t threads =
         tw_ceil_div((int64_t)plan->threads * sequence->tokens, plan->live_tokens);
     int best = plan->widest;
@@ -96,6 +94,10 @@ static int job_width(const gdn_plan *plan, const tw_sequence *sequence) {
         }
     }
     return best;
+}
+
+static int job_width(const gdn_plan *plan, const tw_sequence *sequence) {
+    return best_width(plan, sequence, has_norm(plan, sequence) ? plan->strips_per_head : 1);
 }
 
 static gdn_worker *worker_of(const gdn_plan *plan, int64_t thread) {
@@ -114,9 +116,9 @@ static int smaller_half(const gdn_plan *plan, const tw_gdn_job *job) {
 
 static int64_t work_to_share(const gdn_plan *plan, const tw_gdn_job *job) {
     const int64_t tokens = job->sequence->tokens - job->tokens_done;
-    return job->sequence->slot >= 0 && tokens >= FEWEST_TOKENS_TO_SHARE && smaller_half(plan, job)
-               ? tokens * job->strips
-               : 0;
+    const bool divisible =
+        job->sequence->slot >= 0 && !owns_key_head(plan, job->sequence) && smaller_half(plan, job);
+    return divisible && tokens >= FEWEST_TOKENS_TO_SHARE ? tokens * job->strips : 0;
 }
 
 /* The helper was the first to finish, so it gets the larger half. */
@@ -198,10 +200,9 @@ static void run(gdn_plan *plan, const tw_team *team) {
     for (int i = 0; i < plan->count; i++) {
         plan->live_tokens += list[i].slot >= 0 ? list[i].tokens : 0;
         plan->shares |= list[i].tokens >= FEWEST_TOKENS_TO_SHARE;
-        chunked += !is_recurrent(plan, &list[i]);
+        chunked += list[i].slot >= 0 && !is_recurrent(plan, &list[i]);
     }
-    plan->late_norm = true; /* Until it proves that the longest sequence needs no narrow jobs. */
-    plan->late_norm = 2 * job_width(plan, list) <= plan->strips_per_head;
+    plan->late_norm = 2 * best_width(plan, list, 1) <= plan->strips_per_head;
     if (plan->shares)
         memset(plan->desks, 0, plan->threads * sizeof(tw_desk));
     tw_team_run(team, plan->count * count_jobs(plan, job_width(plan, list)), work, plan);

@@ -35,8 +35,9 @@ static int64_t writes_first(slot_use use) {
     return 2 * use.slot + !use.writes;
 }
 
-static int64_t longest_first(tw_sequence sequence) {
-    return -(int64_t)sequence.tokens;
+static int64_t heaviest_first(tw_sequence sequence) {
+    const int64_t kind = sequence.slot < 0 ? 2 : tw_saves_every_state(&sequence);
+    return (kind << 32) - sequence.tokens;
 }
 
 static int64_t index_or(const tw_tensor *tensor, int64_t i, int64_t otherwise) {
@@ -166,6 +167,6 @@ tw_status tw_list_sequences(const tw_sequences *s, void *scratch, int *count) {
         *next.sequence++ = (tw_sequence){
             .slot = -1, .first_token = (int32_t)start, .tokens = (int32_t)(s->tokens - start)};
     *count = (int)(next.sequence - list);
-    SORT(tw_sequence, list, *count, longest_first)
+    SORT(tw_sequence, list, *count, heaviest_first)
     return TW_OK;
 }

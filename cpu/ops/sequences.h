@@ -7,6 +7,7 @@
 /* The scratch that the list needs. */
 tw_status tw_list_bytes(const tw_sequences *sequences, int64_t *bytes);
 
-/* Lists the sequences that have tokens at the start of `scratch`, longest first. Tokens past the
- * last sequence become one more, of padding. */
+/* Lists the sequences that have tokens at the start of `scratch`, longest first, but that those
+ * which save every state follow the others, and padding comes last. Tokens past the last sequence
+ * become one more, of padding. */
 tw_status tw_list_sequences(const tw_sequences *sequences, void *scratch, int *count);
