@@ -1,5 +1,6 @@
 sources += files(
   'backend.c',
+  'byte_scales.c',
   'cgroup.c',
   'isa.c',
   'onednn.c',

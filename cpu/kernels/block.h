@@ -3,6 +3,8 @@
 
 #include "common/tensor.h"
 
+enum { CACHE_LINE = 64 };
+
 typedef struct tw_block {
     char *data;
     tw_dtype dtype;

@@ -4,7 +4,7 @@
  * A row is taken in blocks, each opened once for its scales, and a block in runs. */
 #pragma once
 
-#include "common/formats.h"
+#include "cpu/byte_scales.h"
 #include "cpu/kernels/runs.h"
 
 #if IS_SPECIALISED
@@ -97,7 +97,7 @@ TW_INLINE void open_groups(tw_format format, tw_weight_row row, int column, grou
     }
     TW_UNROLL
     for (int i = 0; i < 16; i += LANES) {
-        const ivec some = ivec_of_bytes(factors, i);
+        const ivec some = ivec_load_bytes((const char *)&factors + i);
         const uvec low = tw_gguf_has_mins(format) ? (uvec)some : (uvec)some & 0xffff;
         if (i < 8 || format == TW_FORMAT_Q6_K)
             vec_store(&groups->scales[i], (vec)(low | (uvec)some << 16));
@@ -108,22 +108,24 @@ TW_INLINE void open_groups(tw_format format, tw_weight_row row, int column, grou
     __asm__("" : "+m"(groups->scales));
 }
 
-/* The block that starts at `column`. FP8's scales make up for its values' coming as float16. */
+/* The block that starts at `column`. */
 TW_INLINE weight_block open_block(tw_format format, const tw_weight_view *view, tw_weight_row row,
                                   int column) {
     const tw_format_layout layout = tw_layout_of(format);
     weight_block block = {row.values + tw_value_bytes(format, column)};
+    if (layout.block_bytes)
+        block.scales[0] = block.scales[1] = vec_splat_f16(block.values + tw_gguf_d_at(format));
+    if (layout.scales == TW_DTYPE_NONE)
+        return block;
     TW_UNROLL
     for (int half = 0; half < 2; half++) {
         const unsigned number = (unsigned)column / layout.block_columns +
                                 half * block_columns(format) / 2 / layout.block_columns;
-        if (layout.block_bytes)
-            block.scales[half] = vec_splat_f16(block.values + tw_gguf_d_at(format));
-        else if (layout.scales != TW_DTYPE_NONE)
-            block.scales[half] =
-                vec_splat(tw_load_number(row.scales + number * view->scales.column_stride,
-                                         layout.scales, 0)) *
-                (layout.bits == 8 ? 0x1p8f : 1);
+        const char *scale = row.scales + number * view->scales.column_stride;
+        block.scales[half] =
+            layout.scales == TW_FLOAT32
+                ? vec_broadcast(scale) * TW_E4M3_SHORTFALL
+                : vec_broadcast(&tw_byte_scales[format - TW_FORMAT_MXFP8][(uint8_t)*scale]);
     }
     return block;
 }
@@ -186,6 +188,11 @@ TW_INLINE run block_run(tw_format format, const weight_block *block, const group
         if (tw_gguf_has_mins(format))
             w.half[i] = vec_fma(words_to_floats(block_words(format, block, groups, column), i),
                                 scale, -vec_splat(groups->mins[8 + column / 32]));
+        else if (format == TW_FORMAT_Q8_0)
+            w.half[i] =
+                __builtin_convertvector(
+                    ivec_load_bytes(block->values + tw_gguf_low_bits(format, own).byte), vec) *
+                scale;
         else if (layout.block_bytes)
             w.half[i] = words_to_floats(block_words(format, block, groups, column), i) * scale;
         else if (layout.values == TW_FLOAT8_E4M3)

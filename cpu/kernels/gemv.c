@@ -7,7 +7,7 @@
 #include "cpu/kernels/multiplier.h"
 #include "cpu/kernels/quantise.h"
 
-enum { TOKENS = 4, STRETCHES = 4, BYTES_AHEAD = 1024, CACHE_LINE = 64 };
+enum { TOKENS = 4, STRETCHES = 4, BYTES_AHEAD = 1024 };
 
 typedef struct word_span {
     _Alignas(64) int16_t x[WORD_SPAN];
@@ -41,8 +41,8 @@ static void pack_words(char *packed, const tw_token_rows *x, int first) {
         for (int first_group = 0; first_group < 8; first_group += 4) {
             vec groups[4] = {{0}};
             for (int i = 0; i < 4 * 32; i += RUN) {
-                const ivec pairs = words_dot((words)vec_load(&span->x[32 * first_group + i]),
-                                             (words){0} + 1, (ivec){0});
+                const ivec pairs =
+                    words_products((words)vec_load(&span->x[32 * first_group + i]), (words){0} + 1);
                 groups[i / 32] += __builtin_convertvector(pairs, vec);
             }
             const quad sums = vec_sum_four(groups);
@@ -71,26 +71,42 @@ TW_INLINE void prefetch_block(tw_format format, const weight_block *block) {
         __builtin_prefetch((const char *)((uintptr_t)block->values + BYTES_AHEAD + at), 0, 3);
 }
 
-TW_INLINE void dot_floats(tw_format format, shape s, const dots *d, const tw_weight_row rows[],
-                          int columns, vec sums[TOKENS][STRETCHES]) {
-    for (int first = 0; first < columns; first += block_columns(format)) {
+/* Adds the block at `first` of each row to `sums`. */
+TW_INLINE void dot_float_block(tw_format format, shape s, const dots *d, const tw_weight_row rows[],
+                               int first, vec sums[TOKENS][STRETCHES]) {
+    const bool scales_last = format == TW_FORMAT_BLOCK_FP8;
+    group_factors groups[STRETCHES];
+    weight_block blocks[STRETCHES];
+    vec scales[STRETCHES], parts[TOKENS][STRETCHES] = {{{0}}};
+    vec(*to)[STRETCHES] = scales_last ? parts : sums;
+    TW_UNROLL
+    for (int r = 0; r < s.rows; r++) {
+        open_groups(format, rows[r], first, &groups[r]);
+        blocks[r] = open_block(format, d->view, rows[r], first);
+        prefetch_block(format, &blocks[r]);
+        scales[r] = blocks[r].scales[0];
+        if (scales_last)
+            blocks[r].scales[0] = blocks[r].scales[1] = vec_splat(1);
+    }
+    UNROLL_RUNS
+    for (int column = 0; column < block_columns(format); column += RUN) {
+        run w[STRETCHES];
         TW_UNROLL
-        for (int r = 0; r < s.rows; r++) {
-            group_factors groups;
-            open_groups(format, rows[r], first, &groups);
-            const weight_block block = open_block(format, d->view, rows[r], first);
-            prefetch_block(format, &block);
-            UNROLL_RUNS
-            for (int column = 0; column < block_columns(format); column += RUN) {
-                const run w = block_run(format, &block, &groups, column);
-                TW_UNROLL
-                for (int t = 0; t < s.tokens; t++) {
-                    const float *x = (const float *)d->x[t] + first + column;
-                    sums[t][r] = vec_fma(w.half[0], vec_load(x), sums[t][r]);
-                    sums[t][r] = vec_fma(w.half[1], vec_load(x + LANES), sums[t][r]);
-                }
-            }
+        for (int r = 0; r < s.rows; r++)
+            w[r] = block_run(format, &blocks[r], &groups[r], column);
+        TW_UNROLL
+        for (int i = 0; i < 2 * s.tokens; i++) {
+            const int half = i / s.tokens, t = i % s.tokens;
+            const vec x = vec_load((const float *)d->x[t] + first + column + half * LANES);
+            TW_UNROLL
+            for (int r = 0; r < s.rows; r++)
+                to[t][r] = vec_fma(w[r].half[half], x, to[t][r]);
         }
+    }
+    TW_UNROLL
+    for (int i = 0; i < scales_last * s.tokens * s.rows; i++) {
+        const int t = i / s.rows, r = i % s.rows;
+        sums[t][r] = vec_fma(parts[t][r], scales[r], sums[t][r]);
     }
 }
 
@@ -99,10 +115,11 @@ TW_INLINE void dot_word_block(tw_format format, shape s, const dots *d, const tw
                               const group_factors groups[], int number, int offset,
                               vec parts[TOKENS][STRETCHES]) {
     weight_block blocks[STRETCHES];
-    ivec integers[TOKENS][STRETCHES] = {{{0}}};
+    ivec integers[TOKENS][STRETCHES];
     TW_UNROLL
     for (int r = 0; r < s.rows; r++) {
-        blocks[r] = open_block(format, d->view, rows[r], number * WORD_SPAN + offset);
+        const tw_weight_row span = {rows[r].values + number * tw_value_bytes(format, WORD_SPAN)};
+        blocks[r] = open_block(format, d->view, span, offset);
         prefetch_block(format, &blocks[r]);
     }
     UNROLL_RUNS
@@ -117,7 +134,8 @@ TW_INLINE void dot_word_block(tw_format format, shape s, const dots *d, const tw
                 (words)vec_load(((const word_span *)d->x[t])[number].x + offset + column);
             TW_UNROLL
             for (int r = 0; r < s.rows; r++)
-                integers[t][r] = words_dot(w[r], x, integers[t][r]);
+                integers[t][r] =
+                    column ? words_dot(w[r], x, integers[t][r]) : words_products(w[r], x);
         }
     }
     TW_UNROLL
@@ -144,10 +162,11 @@ TW_INLINE void dot_words(tw_format format, shape s, const dots *d, const tw_weig
         if (number < 0)
             continue;
         vec parts[TOKENS][STRETCHES] = {{{0}}};
-        const int end =
-            is_k_quant(format) ? WORD_SPAN : (int)tw_min(WORD_SPAN, columns - number * WORD_SPAN);
-        for (int offset = 0; offset < end; offset += block_columns(format))
-            dot_word_block(format, s, d, rows, groups[number & 1], number, offset, parts);
+        const int left = columns - number * WORD_SPAN;
+        UNROLL_RUNS
+        for (int offset = 0; offset < WORD_SPAN; offset += block_columns(format))
+            if (offset == 0 || offset < left)
+                dot_word_block(format, s, d, rows, groups[number & 1], number, offset, parts);
         TW_UNROLL
         for (int i = 0; i < s.tokens * s.rows; i++) {
             const int t = i / s.rows, r = i % s.rows;
@@ -177,7 +196,8 @@ TW_INLINE void take_rows(tw_format format, bool in_words, int tokens, const dots
         if (in_words)
             dot_words(format, s, &d, rows, columns, sums);
         else
-            dot_floats(format, s, &d, rows, columns, sums);
+            for (int first = 0; first < columns; first += block_columns(format))
+                dot_float_block(format, s, &d, rows, first, sums);
         TW_UNROLL
         for (int t = 0; t < tokens; t++) {
             const quad four = vec_sum_four(sums[t]);

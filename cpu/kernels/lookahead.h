@@ -6,7 +6,7 @@
 #include "common/integers.h"
 #include "cpu/kernels/block.h"
 
-enum { CACHE_LINE = 64, LOOKAHEAD_BLOCKS = 4 };
+enum { LOOKAHEAD_BLOCKS = 4 };
 
 typedef struct lookahead {
     struct lookahead_rows {

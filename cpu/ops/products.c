@@ -64,7 +64,7 @@ static void pack(void *shared, tw_seat *seat) {
 }
 
 void tw_pack_groups(const tw_team *team, tw_token_group *groups, int count, char *packed) {
-    enum { BYTES_WORTH_THREADS = 48 << 10 };
+    enum { BYTES_WORTH_THREADS = 24 << 10 };
     packing plan = {groups, count};
     int64_t bytes = 0;
     for (tw_token_group *group = groups; group < groups + count; group++) {

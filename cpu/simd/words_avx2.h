@@ -19,9 +19,13 @@ TW_INLINE words words_round(vec first, vec second) {
     return (words)_mm256_permute4x64_epi64(quarters, 0xd8);
 }
 
+TW_INLINE ivec words_products(words a, words b) {
+    return (ivec)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+}
+
 /* Left to itself, gcc regroups a chain of these sums and runs out of registers. */
 TW_INLINE ivec words_dot(words a, words b, ivec sums) {
-    __asm__("vpaddd %1, %0, %0" : "+x"(sums) : "x"(_mm256_madd_epi16((__m256i)a, (__m256i)b)));
+    __asm__("vpaddd %1, %0, %0" : "+x"(sums) : "x"(words_products(a, b)));
     return sums;
 }
 
@@ -37,8 +41,8 @@ TW_INLINE vec words_as_f16(words x, int half) {
     return _mm256_cvtph_ps(half_of_words(x, half));
 }
 
-TW_INLINE ivec ivec_of_bytes(bytes16 x, int first) {
-    return (ivec)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(((__m128i)x)[first / 8]));
+TW_INLINE ivec ivec_load_bytes(const void *from) {
+    return (ivec)_mm256_cvtepi8_epi32(_mm_loadl_epi64(from));
 }
 
 TW_INLINE vec vec_splat_f16(const void *from) {

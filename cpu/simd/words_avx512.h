@@ -1,4 +1,4 @@
-/* The vocabulary of words_generic.h on AVX-512. What has bfloat16 pairs has VNNI too. */
+/* The vocabulary of words_generic.h on AVX-512. */
 #pragma once
 
 #include <immintrin.h>
@@ -23,12 +23,18 @@ TW_INLINE words words_round(vec first, vec second) {
     return (words)_mm512_permutexvar_epi64(_mm512_set_epi64(7, 5, 3, 1, 6, 4, 2, 0), eighths);
 }
 
+TW_INLINE ivec words_products(words a, words b) {
+    return (ivec)_mm512_madd_epi16((__m512i)a, (__m512i)b);
+}
+
+/* Left to itself, gcc regroups a chain of these sums and runs out of registers. */
 TW_INLINE ivec words_dot(words a, words b, ivec sums) {
-#if TW_PAIRS
-    return (ivec)_mm512_dpwssd_epi32((__m512i)sums, (__m512i)a, (__m512i)b);
+#ifdef __AVX512VNNI__
+    __asm__("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
 #else
-    return (ivec)_mm512_add_epi32((__m512i)sums, _mm512_madd_epi16((__m512i)a, (__m512i)b));
+    __asm__("vpaddd %1, %0, %0" : "+v"(sums) : "v"(words_products(a, b)));
 #endif
+    return sums;
 }
 
 TW_INLINE __m256i half_of_words(words x, int half) {
@@ -43,9 +49,8 @@ TW_INLINE vec words_as_f16(words x, int half) {
     return _mm512_cvtph_ps(half_of_words(x, half));
 }
 
-TW_INLINE ivec ivec_of_bytes(bytes16 x, int first) {
-    (void)first;
-    return (ivec)_mm512_cvtepi8_epi32((__m128i)x);
+TW_INLINE ivec ivec_load_bytes(const void *from) {
+    return (ivec)_mm512_cvtepi8_epi32(_mm_loadu_si128(from));
 }
 
 TW_INLINE vec vec_splat_f16(const void *from) {

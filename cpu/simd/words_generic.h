@@ -30,12 +30,17 @@ static inline words words_round(vec first, vec second) {
     return x;
 }
 
-/* sums[i] + a[2 i] b[2 i] + a[2 i + 1] b[2 i + 1], which may wrap. */
-static inline ivec words_dot(words a, words b, ivec sums) {
+/* a[2 i] b[2 i] + a[2 i + 1] b[2 i + 1] */
+static inline ivec words_products(words a, words b) {
     uvec products = {0};
     for (int i = 0; i < 2 * LANES; i++)
         products[i / 2] += (uint32_t)(a[i] * b[i]);
-    return (ivec)((uvec)sums + products);
+    return (ivec)products;
+}
+
+/* Those added to `sums`, which may wrap. */
+static inline ivec words_dot(words a, words b, ivec sums) {
+    return (ivec)((uvec)sums + (uvec)words_products(a, b));
 }
 
 /* The first (0) or last (1) LANES words, as integers or as the bits of float16. */
@@ -50,11 +55,11 @@ static inline vec words_as_f16(words x, int half) {
     return vec_load_f16((const char *)&x + half * sizeof x / 2);
 }
 
-/* LANES of the bytes from `first`, a multiple of LANES. */
-static inline ivec ivec_of_bytes(bytes16 x, int first) {
+/* Widens LANES signed bytes. */
+static inline ivec ivec_load_bytes(const void *from) {
     ivec y = {0};
     for (int i = 0; i < LANES; i++)
-        y[i] = (int32_t)x[first + i];
+        y[i] = (int32_t)((const int8_t *)from)[i];
     return y;
 }
 

@@ -1,0 +1,11 @@
+/* The scales that are stored in a byte, as floats. Looking one up costs a kernel only loads. */
+#pragma once
+
+#include "common/formats.h"
+
+/* CPU kernels take e4m3 values as float16, which leaves them short by this. */
+#define TW_E4M3_SHORTFALL 0x1p8f
+
+/* Indexed from TW_FORMAT_MXFP8, whose scales make up for the shortfall. */
+extern float tw_byte_scales[TW_FORMAT_NVFP4 - TW_FORMAT_MXFP8 + 1][256]
+    __attribute__((visibility("hidden")));
