@@ -3,6 +3,7 @@
 import copy
 import importlib
 
+import numpy as np
 import pytest
 
 import tilewright as tw
@@ -192,3 +193,29 @@ def test_every_op_compiles_without_a_graph_break(backend):
     for _ in range(2):
         torch.testing.assert_close(compiled(*traced), block(*eager))
         torch.testing.assert_close(traced, eager)
+
+
+def test_compiled_code_takes_changing_scalars_and_numpy_indices():
+    def decode(state, **options):
+        return tw.gdn_decode(q, k, v, g, beta, state, **options), state
+
+    q, k, v, g, beta = (x[0] for x in fla_inputs(1, 2, torch.float32).values())
+    compiled = torch.compile(decode, fullgraph=True, backend="eager")
+    state = torch.randn(3, 4, 100, 60)
+    for scale, pad_slot in (0.5, 0), (0.25, 2), (0.125, 1):
+        options = {"scale": scale, "pad_slot": pad_slot, "slots": np.array([2, 1])}
+        results = (run(state.clone(), **options) for run in (compiled, decode))
+        torch.testing.assert_close(*results, atol=0, rtol=0)
+
+
+@torch.no_grad()
+def test_a_patched_layer_compiles_with_dynamic_shapes():
+    model = tiny_model("qwen3_5_text")
+    hf.patch(model)
+    layer = model.model.layers[0].linear_attn
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="eager")
+    for batch, tokens in (2, 5), (3, 7):
+        cache = model(torch.randint(1, 99, (batch, 3)), use_cache=True).past_key_values
+        x, other_cache = torch.randn(batch, tokens, 32), copy.deepcopy(cache)
+        assert compiled(x, cache).equal(layer(x, other_cache))
+        assert cache.layers[0].recurrent_states[0].equal(other_cache.layers[0].recurrent_states[0])

@@ -5,12 +5,16 @@ import ast
 import sys
 from typing import Any
 
+import numpy as np
 import torch
+from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from ._batch import TENSORS
 from ._op import Traceable
 
 _WRITTEN = ("state", "conv_state")
+_INDICES = (*TENSORS, "ids")
+_SCALARS = (int, float, torch.SymInt, torch.SymFloat)
 
 
 def _run(name: str, keys: str, read: list[Any], written: list[Any], options: str) -> None:
@@ -56,8 +60,12 @@ def call(name: str, given: dict[str, Any]) -> Any:
     written: dict[str, Any] = {}
     plain = objects = ""
     for key, value in given.items():
-        if isinstance(value, list | tuple) and key in (*TENSORS, "ids"):
+        if isinstance(value, list | tuple) and key in _INDICES:
             value = torch.tensor(value)
+        elif isinstance(value, np.ndarray) and key in _INDICES:
+            value = torch.from_numpy(value)
+        elif isinstance(value, _SCALARS):
+            value = guard_scalar(value)  # A symbol has no text, so the graph is for this value.
         if isinstance(value, torch.Tensor):
             (written if key in _WRITTEN else read)[key] = (
                 value if key in _WRITTEN else value.detach()
