@@ -90,6 +90,8 @@ def tiny_model(family):
     for name, parameter in model.named_parameters():
         if name.endswith("A_log"):  # Slow decays, so that the state matters.
             parameter.data.uniform_(-4, -1)
+        elif "linear_attn" in name and name.endswith(("norm.weight", "dt_bias")):
+            parameter.data.uniform_(0.5, 1.5)
     return model
 
 
@@ -120,6 +122,19 @@ def test_generate_on_a_left_padded_batch(models, calls, how):
         results.append(model.generate(ids, attention_mask=(ids > 0).long(), **options))
     assert results[0].sequences.equal(results[1].sequences) and len(calls) == 2 * 5
     torch.testing.assert_close(results[1].logits, results[0].logits, atol=1e-3, rtol=1e-3)
+
+
+def test_generate_continues_from_a_cache(models, calls):
+    ids, more = torch.randint(1, 99, (2, 2, 6))
+    options = {"max_new_tokens": 2, "output_logits": True, "return_dict_in_generate": True}
+    logits = []
+    for model in models:
+        first = model.generate(ids, **options)
+        longer = torch.cat([first.sequences, more], 1)
+        second = model.generate(longer, past_key_values=first.past_key_values, **options)
+        logits.append(second.logits)
+    assert len(calls) == 2 * 4
+    torch.testing.assert_close(logits[1], logits[0], atol=1e-3, rtol=1e-3)
 
 
 @torch.no_grad()
@@ -157,6 +172,40 @@ def test_gradients_and_unpatching_leave_the_stock_code_in_charge(models, calls):
     hf.unpatch(patched)
     with torch.no_grad():
         assert patched(ids).logits.equal(stock(ids).logits) and not calls
+
+
+def packed_by_bounds(layer, x, cache):
+    return layer(x[:1], cu_seq_lens_q=torch.tensor([0, 2, 5]))
+
+
+def packed_by_index(layer, x, cache):
+    return layer(x[:1], seq_idx=torch.tensor([[0, 0, 1, 1, 1]]))
+
+
+def recorded_past(layer, x, cache):
+    cache.layers[0].activate_past_recording()
+    return layer(x, cache), cache.layers[0].conv_states[0]
+
+
+STOCK_CALLS = [packed_by_bounds, packed_by_index, recorded_past]
+
+
+@pytest.fixture(scope="module", params=["qwen3_5_text", "olmo_hybrid"])
+def layer_and_cache(request):
+    model = tiny_model(request.param).requires_grad_(False)
+    cache = model(torch.randint(1, 99, (2, 3)), use_cache=True).past_key_values
+    return model.model.layers[0].linear_attn, cache
+
+
+@pytest.mark.parametrize("call", STOCK_CALLS)
+def test_calls_that_the_stock_code_gets(layer_and_cache, calls, call):
+    stock, patched = (copy.deepcopy(layer_and_cache) for _ in range(2))
+    hf.patch(patched[0])
+    x = torch.randn(2, 5, 32)
+    patched[0](x)
+    results = [call(layer, x, cache) for layer, cache in (patched, stock)]
+    assert len(calls) == 1
+    torch.testing.assert_close(*results, atol=0, rtol=0)
 
 
 def test_the_report_names_what_was_left():
