@@ -13,6 +13,7 @@ from . import reference
 torch = pytest.importorskip("torch")
 fla, hf = map(importlib.import_module, ["tilewright.fla", "tilewright.hf"])
 RULES = [fla.chunk_gated_delta_rule, fla.fused_recurrent_gated_delta_rule]
+JIT_WARNINGS = pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:`torch.jit")
 
 
 def fla_inputs(batch, tokens, dtype=torch.float16):
@@ -187,7 +188,66 @@ def recorded_past(layer, x, cache):
     return layer(x, cache), cache.layers[0].conv_states[0]
 
 
-STOCK_CALLS = [packed_by_bounds, packed_by_index, recorded_past]
+def conv_state_gradient(layer, x, cache):
+    states = cache.layers[0].conv_states
+    states[0] = states[0].requires_grad_().clone()
+    return layer(x, cache).requires_grad
+
+
+def recurrent_state_gradient(layer, x, cache):
+    states = cache.layers[0].recurrent_states
+    states[0] = states[0].requires_grad_().clone()
+    return layer(x, cache).requires_grad
+
+
+def smaller_batch_than_the_cache(layer, x, cache):
+    with pytest.raises(RuntimeError, match="Sizes of tensors must match"):
+        layer(x[:1], cache)
+
+
+def dual_input(layer, x, cache):
+    forward_ad = torch.autograd.forward_ad
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(layer(forward_ad.make_dual(x, x))).tangent
+
+
+def jit_trace(layer, x, cache):
+    return torch.jit.trace(layer, x, check_trace=False)(-x)
+
+
+def norm_of(layer):
+    return getattr(layer, "norm", None) or layer.o_norm
+
+
+def hooked_norm(layer, x, cache):
+    norm_of(layer).register_forward_hook(lambda module, inputs, out: -out)
+    return layer(x)
+
+
+def wrapped_norm(layer, x, cache):
+    norm_of(layer).forward = torch.mul
+    return layer(x)
+
+
+def replaced_norm(layer, x, cache):
+    norm = norm_of(layer)
+    norm.__class__ = type("Product", (type(norm),), {"forward": lambda self, x, gate: x * gate})
+    return layer(x)
+
+
+def hooked_convolution(layer, x, cache):
+    layer.conv1d.register_forward_pre_hook(lambda module, inputs: None)
+    return layer(x)
+
+
+def hook_on_every_module(layer, x, cache):
+    with torch.nn.modules.module.register_module_forward_hook(lambda module, inputs, out: out / 2):
+        return layer(x)
+
+
+STOCK_CALLS = [packed_by_bounds, packed_by_index, recorded_past, smaller_batch_than_the_cache]
+STOCK_CALLS += [conv_state_gradient, recurrent_state_gradient, dual_input, jit_trace]
+STOCK_CALLS += [hooked_norm, wrapped_norm, replaced_norm, hooked_convolution, hook_on_every_module]
 
 
 @pytest.fixture(scope="module", params=["qwen3_5_text", "olmo_hybrid"])
@@ -197,6 +257,7 @@ def layer_and_cache(request):
     return model.model.layers[0].linear_attn, cache
 
 
+@JIT_WARNINGS
 @pytest.mark.parametrize("call", STOCK_CALLS)
 def test_calls_that_the_stock_code_gets(layer_and_cache, calls, call):
     stock, patched = (copy.deepcopy(layer_and_cache) for _ in range(2))
@@ -268,3 +329,9 @@ def test_a_patched_layer_compiles_with_dynamic_shapes():
         x, other_cache = torch.randn(batch, tokens, 32), copy.deepcopy(cache)
         assert compiled(x, cache).equal(layer(x, other_cache))
         assert cache.layers[0].recurrent_states[0].equal(other_cache.layers[0].recurrent_states[0])
+
+
+@JIT_WARNINGS
+def test_ops_refuse_jit_trace():
+    with pytest.raises(tw.UnsupportedError, match=r"^softmax: torch\.jit\.trace"):
+        torch.jit.trace(lambda x: tw.softmax(x), torch.randn(2, 8))

@@ -13,7 +13,7 @@ import numpy as np
 
 from . import _tensor
 from ._dlpack import current_stream
-from ._library import error
+from ._library import UnsupportedError, error
 
 Parameters = ParamSpec("Parameters")
 FLAG = {False: 0, True: 1}
@@ -121,12 +121,17 @@ class Op(Generic[Parameters]):
 
     def __call__(self, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Any:
         torch = sys.modules.get("torch")
-        if torch is not None and torch.compiler.is_compiling():
-            from . import _traced
+        if torch is not None:
+            if torch.compiler.is_compiling():
+                from . import _traced
 
-            return _traced.call(
-                self._name, dict(zip(self._positional, args, strict=False)) | kwargs
-            )
+                return _traced.call(
+                    self._name, dict(zip(self._positional, args, strict=False)) | kwargs
+                )
+            if torch._C._is_tracing():  # The trace would hold the empty output but not the op.
+                raise UnsupportedError(
+                    f"{self._name}: torch.jit.trace cannot record it; use torch.compile"
+                )
         return self.bind(*args, **kwargs)()
 
     def __reduce__(self) -> str:

@@ -2,11 +2,14 @@
 OLMo Hybrid. Only the given instance changes, and its weights and caches stay as they are."""
 
 import functools
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
+from torch.nn.modules import module as torch_module
 
 from .gdn import gdn_layer
 
@@ -38,16 +41,48 @@ _FAMILIES = {
 }
 
 
+def _fused_modules(stock: type) -> dict[str, Any]:
+    """The names and stock classes of the submodules whose work gdn_layer does."""
+    norm = stock.__name__.replace("GatedDeltaNet", "RMSNormGated")
+    return {
+        "conv1d": torch.nn.Conv1d,
+        _FAMILIES[stock.__name__].norm: getattr(sys.modules[stock.__module__], norm),
+    }
+
+
+def _altered_module(layer: Module, fused: dict[str, Any]) -> str | None:
+    for name, kind in fused.items():
+        module = layer._modules[name]
+        if type(module) is not kind or module._forward_hooks or module._forward_pre_hooks:
+            return name
+        if "forward" in module.__dict__ or "_hf_hook" in module.__dict__:
+            return name
+    return None
+
+
+def _can_update(cache: Any, index: int, batch: int) -> bool:
+    if index >= len(cache.layers):
+        return False
+    own = cache.layers[index]
+    for state in own.conv_states[0], own.recurrent_states[0]:
+        # Even under no_grad: autograd would not notice that a tensor it saved was overwritten.
+        if state is not None and (state.requires_grad or state.shape[0] != batch):
+            return False
+    return not own.record_past
+
+
 def _can_take(layer: Module, x: Tensor, cache: Any, options: dict[str, Any]) -> bool:
-    if not x.is_cpu or x.dtype not in _DTYPES:
+    if not x.is_cpu or x.dtype not in _DTYPES or torch.jit.is_tracing():
+        return False
+    if forward_ad._current_level >= 0:  # Cheaper than asking every tensor for its tangent.
+        return False
+    if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
         return False
     if torch.is_grad_enabled() and any(t.requires_grad for t in (x, *layer.parameters())):
         return False
     if options.get("cu_seq_lens_q") is not None or options.get("seq_idx") is not None:
         return False
-    return cache is None or (
-        layer.layer_idx < len(cache.layers) and not cache.layers[layer.layer_idx].record_past
-    )
+    return cache is None or _can_update(cache, layer.layer_idx, x.shape[0])
 
 
 def _states(layer: Module, cache: Any, batch: int, like: Tensor) -> tuple[Tensor, Tensor]:
@@ -89,7 +124,7 @@ def _forward(layer: Module, family: _Family, x: Tensor, cache: Any, mask: Tensor
 
 @functools.cache
 def _patched_class(stock: Any) -> type:
-    family = _FAMILIES[stock.__name__]
+    family, fused = _FAMILIES[stock.__name__], _fused_modules(stock)
 
     def forward(
         self: Module,
@@ -98,7 +133,9 @@ def _patched_class(stock: Any) -> type:
         attention_mask: Tensor = None,
         **options: Any,
     ) -> Tensor:
-        if _can_take(self, hidden_states, cache_params, options):
+        if _can_take(self, hidden_states, cache_params, options) and not _altered_module(
+            self, fused
+        ):
             return _forward(self, family, hidden_states, cache_params, attention_mask)
         return stock.forward(self, hidden_states, cache_params, attention_mask, **options)
 
@@ -131,8 +168,8 @@ class Report:
 
 
 def patch(model: Module) -> Report:
-    """A replaced layer still runs its own code in calls that need gradients, are not on the CPU,
-    pack their sequences, or have a cache that records its past."""
+    """A replaced layer still runs its own code in calls that Tilewright cannot stand in for, such
+    as those that need gradients. docs/integration.md lists them."""
     report = Report()
     for name, layer in model.named_modules():
         if hasattr(layer, "_tilewright_stock"):
