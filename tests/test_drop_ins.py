@@ -277,6 +277,17 @@ def test_the_report_names_what_was_left():
     assert "left model.layers.2.linear_attn: its convolution's activation is gelu" in str(report)
 
 
+def test_the_report_leaves_layers_that_would_never_run_on_tilewright(layer_and_cache):
+    layers = torch.nn.ModuleList(copy.deepcopy(layer_and_cache[0]) for _ in range(4))
+    hf.patch(layers[0])
+    layers[:2].double()
+    layers[2].__class__ = type("Subclass", (type(layers[2]),), {})
+    layers[3].conv1d = torch.nn.Identity()
+    reasons = 2 * ["its weights are torch.float64"]
+    reasons += ["Subclass is not a known layer", "its conv1d is hooked or replaced"]
+    assert hf.patch(layers) == hf.Report([], dict(zip("0123", reasons, strict=True)))
+
+
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_every_op_compiles_without_a_graph_break(backend):
     context, weight = tw.Context(threads=1), torch.randn(24, 4)

@@ -142,16 +142,19 @@ def _patched_class(stock: Any) -> type:
     return type(stock.__name__, (stock,), {"forward": forward, "_tilewright_stock": stock})
 
 
-def _obstacle(layer: Module) -> str | None:
-    kind = type(layer)
+def _obstacle(layer: Module, kind: type) -> str | None:
     if kind.__name__ not in _FAMILIES or not kind.__module__.startswith("transformers.models."):
         return f"{kind.__name__} is not a known layer"
     if layer.activation not in ("silu", "swish"):
         return f"its convolution's activation is {layer.activation}"
     if max(layer.head_k_dim, layer.head_v_dim) > 256 or layer.conv_kernel_size > 16:
         return "its heads or its convolution are too large"
-    if "forward" in vars(layer) or hasattr(layer.conv1d, "_hf_hook"):
+    if "forward" in vars(layer):
         return "another library has wrapped it"
+    if name := _altered_module(layer, _fused_modules(kind)):
+        return f"its {name} is hooked or replaced"
+    if layer.conv1d.weight.dtype not in _DTYPES:
+        return f"its weights are {layer.conv1d.weight.dtype}"
     return None if layer.A_log.is_cpu else f"it is on {layer.A_log.device}"
 
 
@@ -172,14 +175,16 @@ def patch(model: Module) -> Report:
     as those that need gradients. docs/integration.md lists them."""
     report = Report()
     for name, layer in model.named_modules():
-        if hasattr(layer, "_tilewright_stock"):
+        # A layer that is already patched is judged again, since it may have changed.
+        stock = vars(type(layer)).get("_tilewright_stock", type(layer))
+        if not any(base.__name__.endswith("GatedDeltaNet") for base in stock.__mro__):
+            continue
+        if obstacle := _obstacle(layer, stock):
+            layer.__class__ = stock
+            report.left[name] = obstacle
+        else:
+            layer.__class__ = _patched_class(stock)
             report.replaced.append(name)
-        elif type(layer).__name__.endswith("GatedDeltaNet"):
-            if obstacle := _obstacle(layer):
-                report.left[name] = obstacle
-            else:
-                layer.__class__ = _patched_class(layer.__class__)
-                report.replaced.append(name)
     return report
 
 
