@@ -57,6 +57,8 @@ def test_fla(rule, packed):
     "change",
     [
         {"head_first": True},
+        {"sigmoid": True},
+        {"transpose_state_layout": True, "state_v_first": True},
         {"gk": torch.zeros(1)},
         {"cp_context": object()},
         {"allow_neg_eigval": True},
@@ -72,6 +74,30 @@ def test_fla(rule, packed):
 def test_fla_refuses_by_name(rule, change):
     with pytest.raises(ValueError, match=f"^{next(iter(change))}: "):
         rule(**fla_inputs(2, 3) | change)
+
+
+@pytest.mark.parametrize("wider", ["q", "v"])
+def test_fla_output_has_the_dtype_of_q_in_chunks_and_else_of_v(wider):
+    inputs = fla_inputs(2, 3)
+    inputs[wider] = inputs[wider].float()
+    inputs["k"] = inputs["k"].to(inputs["q"].dtype)
+    chunked, recurrent = (rule(**inputs, use_qk_l2norm_in_kernel=True)[0] for rule in RULES)
+    assert (chunked.dtype, recurrent.dtype) == (inputs["q"].dtype, inputs["v"].dtype)
+    torch.testing.assert_close(chunked.half(), recurrent.half())
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_fla_takes_the_old_name_of_state_v_first(rule):
+    final = rule(**fla_inputs(2, 3), output_final_state=True, transpose_state_layout=True)[1]
+    assert final.shape == (2, 4, 100, 60)
+
+
+@pytest.mark.parametrize("hint", [{"chunk_size": 32}, {"cu_seqlens_cpu": torch.tensor([0, 3])}])
+def test_only_the_chunk_form_of_fla_takes_hints(hint):
+    inputs = fla_inputs(1, 3) | hint
+    fla.chunk_gated_delta_rule(**inputs)
+    with pytest.raises(tw.UnsupportedError, match=f"^{next(iter(hint))}: "):
+        fla.fused_recurrent_gated_delta_rule(**inputs)
 
 
 def tiny_model(family):

@@ -33,7 +33,9 @@ def _check_inputs(inputs: dict[str, Tensor], others: dict[str, Tensor]) -> None:
 def _run(
     rule: Callable[..., Tensor],
     inputs: dict[str, Tensor],
+    keywords: dict[str, Any],
     *,
+    out_dtype: Any,
     scale: float | None,
     initial_state: Tensor,
     output_final_state: bool,
@@ -42,13 +44,15 @@ def _run(
     allow_neg_eigval: bool,
     state_v_first: bool,
     cu_seqlens: Tensor,
-    use_gate_in_kernel: bool = False,
-    A_log: Tensor = None,
-    dt_bias: Tensor = None,
-    transpose_state_layout: bool = False,
-    **unknown: object,
+    use_gate_in_kernel: bool,
+    A_log: Tensor,
+    dt_bias: Tensor,
 ) -> tuple[Tensor, Tensor]:
-    _refuse(**unknown)
+    """`keywords` are the caller's that the signature does not name."""
+    if state_v_first and "transpose_state_layout" in keywords:
+        raise ValueError("transpose_state_layout: is the old name of state_v_first; pass only one")
+    state_v_first = keywords.pop("transpose_state_layout", state_v_first)
+    _refuse(**keywords)
     _check_inputs(inputs, {"initial_state": initial_state, "A_log": A_log, "dt_bias": dt_bias})
     if allow_neg_eigval and not sigmoid:
         raise ValueError("allow_neg_eigval: needs use_beta_sigmoid_in_kernel")
@@ -65,7 +69,7 @@ def _run(
         raise ValueError(f"cu_seqlens: needs a batch of 1, got {batch}")
 
     def as_given(state: Tensor) -> Tensor:
-        return state if state_v_first or transpose_state_layout else state.mT
+        return state if state_v_first else state.mT
 
     # Whatever layout the caller sees, the memory is VK, which the kernels take fastest.
     state = v.new_zeros((len(cu_seqlens) - 1, heads, value_dim, q.shape[3]), dtype=torch.float32)
@@ -83,6 +87,7 @@ def _run(
         dt_bias=dt_bias,
         beta_activation=("double_sigmoid" if allow_neg_eigval else "sigmoid") if sigmoid else None,
         cu_seqlens=cu_seqlens,
+        out=v.new_empty((batch * tokens, heads, value_dim), dtype=out_dtype),
     )
     return out.view(v.shape), as_given(state).contiguous() if output_final_state else None
 
@@ -105,13 +110,17 @@ def chunk_gated_delta_rule(
     cp_context: object = None,
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor]:
-    """Returns the output and the final state or None. `cu_seqlens_cpu` and `chunk_size` do not
-    change the result, so they are accepted."""
+    """Returns the output, in q's dtype, and the final state or None. `cu_seqlens_cpu` and
+    `chunk_size` do not change the result, so they are accepted."""
     _refuse(cp_context=cp_context)
     kwargs.pop("chunk_size", None)
+    use_gate_in_kernel = kwargs.pop("use_gate_in_kernel", False)
+    A_log, dt_bias = kwargs.pop("A_log", None), kwargs.pop("dt_bias", None)
     return _run(
         gdn_prefill,
         {"q": q, "k": k, "v": v, "g": g, "beta": beta},
+        kwargs,
+        out_dtype=q.dtype,
         scale=scale,
         initial_state=initial_state,
         output_final_state=output_final_state,
@@ -120,7 +129,9 @@ def chunk_gated_delta_rule(
         allow_neg_eigval=allow_neg_eigval,
         state_v_first=state_v_first,
         cu_seqlens=cu_seqlens,
-        **kwargs,
+        use_gate_in_kernel=use_gate_in_kernel,
+        A_log=A_log,
+        dt_bias=dt_bias,
     )
 
 
@@ -145,7 +156,7 @@ def fused_recurrent_gated_delta_rule(
     cu_seqlens: Tensor = None,
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor]:
-    """Returns the output and the final state or None. By default g is 0 and beta is 1."""
+    """Returns the output, in v's dtype, and the final state or None. g defaults to 0, beta to 1."""
     _refuse(gk=gk, gv=gv)
     if use_gate_in_kernel and g is None:
         raise ValueError("g: is needed with use_gate_in_kernel")
@@ -154,6 +165,8 @@ def fused_recurrent_gated_delta_rule(
     return _run(
         gdn_decode,
         {"q": q, "k": k, "v": v, "g": g, "beta": beta},
+        kwargs,
+        out_dtype=v.dtype,
         scale=scale,
         initial_state=initial_state,
         output_final_state=output_final_state,
@@ -165,5 +178,4 @@ def fused_recurrent_gated_delta_rule(
         use_gate_in_kernel=use_gate_in_kernel,
         A_log=A_log,
         dt_bias=dt_bias,
-        **kwargs,
     )
