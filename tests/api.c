@@ -1,5 +1,6 @@
 /* What only a C caller can do to the API, and when the library allocates. */
 #include <math.h>
+#include <pthread.h>
 #include <string.h>
 
 #include "tests/check.h"
@@ -242,6 +243,176 @@ static void test_products(tw_context *context) {
     tw_weights_destroy(weights);
 }
 
+/* More key heads than threads, so that one runs out of jobs while another has one to share. */
+enum { THREADS = 3, KEY_HEADS = 5, HEADS = 10, DIM = 24, WIDTH = 4, MOST_TOKENS = 1000 };
+enum { KEYS = KEY_HEADS * DIM, VALUES = HEADS * DIM, CHANNELS = 2 * KEYS + VALUES };
+enum { WINDOW_FLOATS = CHANNELS * (WIDTH - 1), STATE_FLOATS = VALUES * DIM };
+
+static float noise[MOST_TOKENS * CHANNELS]; /* Every input is a view of it. */
+static float written[WINDOW_FLOATS + STATE_FLOATS + MOST_TOKENS * CHANNELS];
+static float expected_written[sizeof written / sizeof(float)];
+
+#define FLOATS(data, ...)                                                                          \
+    tw_dense_tensor(data, TW_FLOAT32, sizeof((int64_t[]){__VA_ARGS__}) / sizeof(int64_t),          \
+                    (int64_t[]){__VA_ARGS__})
+#define WINDOW FLOATS(written, 1, CHANNELS, WIDTH - 1)
+#define STATE FLOATS(written + WINDOW_FLOATS, 1, HEADS, DIM, DIM)
+#define OUT(...) FLOATS(written + WINDOW_FLOATS + STATE_FLOATS, __VA_ARGS__)
+
+typedef tw_status sequence_op(tw_context *context, int tokens);
+
+static tw_status decode(tw_context *context, int tokens) {
+    const int32_t bounds[] = {0, tokens};
+    const tw_gdn_args args = {.size = sizeof args,
+                              .q = FLOATS(noise, tokens, KEY_HEADS, DIM),
+                              .k = FLOATS(noise + 1, tokens, KEY_HEADS, DIM),
+                              .v = FLOATS(noise + 2, tokens, HEADS, DIM),
+                              .g = FLOATS(noise + 3, tokens, HEADS),
+                              .beta = FLOATS(noise + 4, tokens, HEADS),
+                              .state = STATE,
+                              .out = OUT(tokens, HEADS, DIM),
+                              .a_log = FLOATS(noise, HEADS),
+                              .batch.cu_seqlens =
+                                  tw_dense_tensor(bounds, TW_INT32, 1, (int64_t[]){2}),
+                              .beta_activation = TW_BETA_SIGMOID,
+                              .l2norm = true};
+    return tw_gdn_decode(context, &args);
+}
+
+static tw_status convolve(tw_context *context, int tokens) {
+    const tw_causal_conv1d_args args = {.size = sizeof args,
+                                        .x = FLOATS(noise, tokens, CHANNELS),
+                                        .weight = FLOATS(noise + 1, CHANNELS, WIDTH),
+                                        .state = WINDOW,
+                                        .out = OUT(tokens, CHANNELS)};
+    return tw_causal_conv1d(context, &args);
+}
+
+static tw_status normalise(tw_context *context, int tokens) {
+    const tw_gated_rmsnorm_args args = {.size = sizeof args,
+                                        .x = FLOATS(noise, tokens, HEADS, DIM),
+                                        .gate = FLOATS(noise + 1, tokens, HEADS, DIM),
+                                        .weight = FLOATS(noise + 2, DIM),
+                                        .out = OUT(tokens, HEADS, DIM)};
+    return tw_gated_rmsnorm(context, &args);
+}
+
+static tw_status layer(tw_context *context, int tokens) {
+    const tw_gdn_layer_args args = {.size = sizeof args,
+                                    .qkv = FLOATS(noise, tokens, CHANNELS),
+                                    .z = FLOATS(noise + 1, tokens, VALUES),
+                                    .b = FLOATS(noise + 2, tokens, HEADS),
+                                    .a = FLOATS(noise + 3, tokens, HEADS),
+                                    .conv_state = WINDOW,
+                                    .state = STATE,
+                                    .out = OUT(tokens, VALUES),
+                                    .conv_weight = FLOATS(noise + 4, CHANNELS, WIDTH),
+                                    .a_log = FLOATS(noise + 5, HEADS),
+                                    .norm_weight = FLOATS(noise + 6, DIM)};
+    return tw_gdn_layer(context, &args);
+}
+
+static void fill_noise(void) {
+    for (uint32_t i = 0; i < sizeof noise / sizeof(float); i++)
+        noise[i] = (float)(i * i * 2654435761u >> 24) / 128 - 1;
+}
+
+static tw_status run_from_zero(sequence_op *op, tw_context *context, int tokens) {
+    memset(written, 0, sizeof written);
+    return op(context, tokens);
+}
+
+static bool wrote_nothing(void) {
+    const unsigned char *bytes = (const unsigned char *)written;
+    return bytes[0] == 0 && memcmp(bytes, bytes + 1, sizeof written - 1) == 0;
+}
+
+static bool wrote_expected_bits(void) {
+    return memcmp((const char *)written, (const char *)expected_written, sizeof written) == 0;
+}
+
+static void set_expected(sequence_op *op, tw_context *context, int tokens) {
+    CHECK(run_from_zero(op, context, tokens) == TW_OK && !wrote_nothing());
+    for (size_t i = 0; i < sizeof written / sizeof(float); i++)
+        CHECK(isfinite(expected_written[i] = written[i]));
+}
+
+/* A new context's scratch is all NaN, while `used` has what other calls left there. */
+static void test_scratch_of(sequence_op *op, tw_context *used, int tokens) {
+    set_expected(op, used, tokens);
+    for (int granted = 0;; granted++) {
+        tw_context *fresh;
+        CHECK(tw_context_create(NULL, &fresh) == TW_OK);
+        failing = allocations + granted;
+        const tw_status status = run_from_zero(op, fresh, tokens);
+        const bool was_refused = allocations > failing;
+        failing = -1;
+        if (was_refused) {
+            CHECK(status == TW_OUT_OF_MEMORY && wrote_nothing());
+            CHECK(op(fresh, tokens) == TW_OK && wrote_expected_bits());
+        } else
+            CHECK(status == TW_OK && wrote_expected_bits());
+        const int before = allocations;
+        CHECK(op(fresh, tokens) == TW_OK && allocations == before);
+        tw_context_destroy(fresh);
+        if (!was_refused)
+            return;
+    }
+}
+
+static void test_scratch_of_sequence_ops(tw_context *context) {
+    sequence_op *const ops[] = {decode, convolve, normalise, layer};
+    for (size_t i = 0; i < sizeof ops / sizeof *ops; i++) {
+        test_scratch_of(ops[i], context, 1);
+        test_scratch_of(ops[i], context, 70); /* A chunk and part of another. */
+    }
+}
+
+typedef struct part {
+    void (*work)(void *job, int32_t i);
+    void *job;
+    int32_t i;
+} part;
+
+static void *run_part(void *own) {
+    const part *p = own;
+    p->work(p->job, p->i);
+    return NULL;
+}
+
+static void execute_at_once(void *calls, void (*work)(void *, int32_t), void *job, int32_t count) {
+    pthread_t threads[THREADS];
+    part parts[THREADS];
+    ++*(int *)calls;
+    for (int32_t i = 0; i < count; i++) {
+        parts[i] = (part){work, job, i};
+        CHECK(pthread_create(&threads[i], NULL, run_part, &parts[i]) == 0);
+    }
+    for (int32_t i = 0; i < count; i++)
+        pthread_join(threads[i], NULL);
+}
+
+/* A part that waited for one that has not started would hang here. */
+static void execute_in_turn(void *calls, void (*work)(void *, int32_t), void *job, int32_t count) {
+    ++*(int *)calls;
+    for (int32_t i = count - 1; i >= 0; i--)
+        work(job, i);
+}
+
+/* Whether work changes hands depends on timing, hence the rounds. */
+static void test_long_layer_under(tw_executor *executor, tw_context *usual, int rounds) {
+    int calls = 0;
+    const tw_context_options options = {
+        .size = sizeof options, .threads = THREADS, .executor = executor, .executor_data = &calls};
+    tw_context *context;
+    CHECK(tw_context_create(&options, &context) == TW_OK);
+    set_expected(layer, usual, MOST_TOKENS);
+    for (int round = 0; round < rounds; round++)
+        CHECK(run_from_zero(layer, context, MOST_TOKENS) == TW_OK && wrote_expected_bits());
+    CHECK(calls >= rounds);
+    tw_context_destroy(context);
+}
+
 int main(void) {
     tw_context *context;
     CHECK(tw_context_create(NULL, &context) == TW_OK);
@@ -250,6 +421,10 @@ int main(void) {
     test_no_allocation_after_warm_up(context);
     test_weights(context);
     test_products(context);
+    fill_noise();
+    test_scratch_of_sequence_ops(context);
+    test_long_layer_under(execute_at_once, context, 8);
+    test_long_layer_under(execute_in_turn, context, 1);
     tw_context_destroy(context);
     test_each_allocation_failing();
     return EXIT_SUCCESS;
