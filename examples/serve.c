@@ -16,11 +16,11 @@
 enum { KEY_HEADS = 2, HEADS = 4, DIM = 64, WIDTH = 4 };
 enum { VALUES = HEADS * DIM, CHANNELS = 2 * KEY_HEADS * DIM + VALUES };
 enum { COLUMNS = CHANNELS + VALUES + 2 * HEADS }; /* The projections: qkv, z, b and a. */
-enum { REQUESTS = 12, SLOTS = 4, PIECE = 48, THREADS = 3 };
+enum { REQUESTS = 12, SLOTS = 4, PIECE = 48, MOST_TOKENS = 150, THREADS = 3 };
 
 typedef struct request {
     int number, prompt, total, done;
-    float last[VALUES]; /* The output of its latest token. */
+    float outputs[MOST_TOKENS][VALUES];
 } request;
 
 static float conv_weight[CHANNELS][WIDTH], a_log[HEADS], norm_weight[DIM];
@@ -73,22 +73,26 @@ static tw_tensor projection(int tokens, int first, int columns) {
     return view;
 }
 
-/* Takes the request in each slot, if any, one piece or one token further. */
+/* Takes each request one piece or one token further. The batch has no entry for a free slot, and
+ * `slots` says where in the pools each entry's states are. */
 static void step(tw_context *context, request *in_slot[SLOTS]) {
-    int32_t bounds[SLOTS + 1] = {0}, has_state[SLOTS] = {0};
+    int32_t bounds[SLOTS + 1] = {0}, slots[SLOTS], has_state[SLOTS];
+    int sequences = 0, tokens = 0;
     for (int slot = 0; slot < SLOTS; slot++) {
         const request *r = in_slot[slot];
-        const int left = r ? r->prompt - r->done : 0;
-        const int count = !r ? 0 : left > PIECE ? PIECE : left > 0 ? left : 1;
-        for (int t = 0; t < count; t++)
+        if (!r)
+            continue;
+        const int left = r->prompt - r->done;
+        const int count = left > PIECE ? PIECE : left > 0 ? left : 1;
+        for (int t = r->done; t < r->done + count; t++, tokens++)
             for (int c = 0; c < COLUMNS; c++)
-                inputs[bounds[slot] + t][c] =
-                    left > 0 ? noise((uint32_t)((r->number * 999 + r->done + t) * COLUMNS + c))
-                             : 4 * r->last[c % VALUES] + noise((uint32_t)c);
-        has_state[slot] = r && r->done > 0;
-        bounds[slot + 1] = bounds[slot] + count;
+                inputs[tokens][c] = left > 0
+                                        ? noise((uint32_t)((r->number * 999 + t) * COLUMNS + c))
+                                        : 4 * r->outputs[t - 1][c % VALUES] + noise((uint32_t)c);
+        slots[sequences] = slot;
+        has_state[sequences] = r->done > 0;
+        bounds[++sequences] = tokens;
     }
-    const int tokens = bounds[SLOTS];
     const tw_gdn_layer_args args = {
         .size = sizeof args,
         .qkv = projection(tokens, 0, CHANNELS),
@@ -101,16 +105,17 @@ static void step(tw_context *context, request *in_slot[SLOTS]) {
         .conv_weight = TENSOR(conv_weight, TW_FLOAT32, CHANNELS, WIDTH),
         .a_log = TENSOR(a_log, TW_FLOAT32, HEADS),
         .norm_weight = TENSOR(norm_weight, TW_FLOAT32, DIM),
-        .batch = {.cu_seqlens = TENSOR(bounds, TW_INT32, SLOTS + 1),
-                  .has_state = TENSOR(has_state, TW_INT32, SLOTS)},
+        .batch = {.cu_seqlens = TENSOR(bounds, TW_INT32, sequences + 1),
+                  .slots = TENSOR(slots, TW_INT32, sequences),
+                  .has_state = TENSOR(has_state, TW_INT32, sequences)},
     };
     const tw_status status = tw_gdn_layer(context, &args);
     check(status != TW_OK, tw_last_error());
-    for (int slot = 0; slot < SLOTS; slot++)
-        if (in_slot[slot]) {
-            in_slot[slot]->done += bounds[slot + 1] - bounds[slot];
-            memcpy(in_slot[slot]->last, outputs[bounds[slot + 1] - 1], sizeof outputs[0]);
-        }
+    for (int i = 0; i < sequences; i++) {
+        request *r = in_slot[slots[i]];
+        for (int row = bounds[i]; row < bounds[i + 1]; row++)
+            memcpy(r->outputs[r->done++], outputs[row], sizeof outputs[row]);
+    }
 }
 
 /* Serves all the requests in at most `slots` slots at a time, and returns the number of steps. */
@@ -119,10 +124,10 @@ static int serve(tw_context *context, request requests[REQUESTS], int slots) {
     for (int admitted = 0, finished = 0, steps = 1;; steps++) {
         for (int slot = 0; slot < slots; slot++)
             if (!in_slot[slot] && admitted < REQUESTS) {
-                const int prompt = 1 + admitted * 37 % 130;
-                requests[admitted] =
-                    (request){admitted, prompt, prompt + 3 + admitted * 5 % 17, 0, {0}};
-                in_slot[slot] = &requests[admitted++];
+                request *r = in_slot[slot] = &requests[admitted];
+                r->number = admitted++;
+                r->prompt = 1 + r->number * 37 % 130;
+                r->total = r->prompt + 3 + r->number * 5 % 17;
             }
         step(context, in_slot);
         for (int slot = 0; slot < slots; slot++)
@@ -151,9 +156,15 @@ int main(void) {
     static request together[REQUESTS], alone[REQUESTS];
     const int batched = serve(context, together, SLOTS), single = serve(context, alone, 1);
     for (int i = 0; i < REQUESTS; i++)
-        for (int c = 0; c < VALUES; c++)
-            check(together[i].last[c] != alone[i].last[c] || alone[i].last[0] == 0,
-                  "the outputs differ");
+        for (int t = 0; t < alone[i].total; t++) {
+            const float *row = together[i].outputs[t], *expected = alone[i].outputs[t];
+            float squares = 0;
+            for (int c = 0; c < VALUES; c++) {
+                check(row[c] != expected[c], "the outputs differ");
+                squares += row[c] * row[c];
+            }
+            check(squares == 0, "an output is all zero");
+        }
     printf("%d requests gave the same outputs in %d batched steps as in %d alone\n", REQUESTS,
            batched, single);
     tw_context_destroy(context);
