@@ -3,6 +3,7 @@
 import copy
 import importlib
 
+import numpy as np
 import pytest
 
 import tilewright as tw
@@ -12,6 +13,7 @@ from . import reference
 torch = pytest.importorskip("torch")
 fla, hf = map(importlib.import_module, ["tilewright.fla", "tilewright.hf"])
 RULES = [fla.chunk_gated_delta_rule, fla.fused_recurrent_gated_delta_rule]
+JIT_WARNINGS = pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:`torch.jit")
 
 
 def fla_inputs(batch, tokens, dtype=torch.float16):
@@ -55,6 +57,8 @@ def test_fla(rule, packed):
     "change",
     [
         {"head_first": True},
+        {"sigmoid": True},
+        {"transpose_state_layout": True, "state_v_first": True},
         {"gk": torch.zeros(1)},
         {"cp_context": object()},
         {"allow_neg_eigval": True},
@@ -70,6 +74,30 @@ def test_fla(rule, packed):
 def test_fla_refuses_by_name(rule, change):
     with pytest.raises(ValueError, match=f"^{next(iter(change))}: "):
         rule(**fla_inputs(2, 3) | change)
+
+
+@pytest.mark.parametrize("wider", ["q", "v"])
+def test_fla_output_has_the_dtype_of_q_in_chunks_and_else_of_v(wider):
+    inputs = fla_inputs(2, 3)
+    inputs[wider] = inputs[wider].float()
+    inputs["k"] = inputs["k"].to(inputs["q"].dtype)
+    chunked, recurrent = (rule(**inputs, use_qk_l2norm_in_kernel=True)[0] for rule in RULES)
+    assert (chunked.dtype, recurrent.dtype) == (inputs["q"].dtype, inputs["v"].dtype)
+    torch.testing.assert_close(chunked.half(), recurrent.half())
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_fla_takes_the_old_name_of_state_v_first(rule):
+    final = rule(**fla_inputs(2, 3), output_final_state=True, transpose_state_layout=True)[1]
+    assert final.shape == (2, 4, 100, 60)
+
+
+@pytest.mark.parametrize("hint", [{"chunk_size": 32}, {"cu_seqlens_cpu": torch.tensor([0, 3])}])
+def test_only_the_chunk_form_of_fla_takes_hints(hint):
+    inputs = fla_inputs(1, 3) | hint
+    fla.chunk_gated_delta_rule(**inputs)
+    with pytest.raises(tw.UnsupportedError, match=f"^{next(iter(hint))}: "):
+        fla.fused_recurrent_gated_delta_rule(**inputs)
 
 
 def tiny_model(family):
@@ -89,6 +117,8 @@ def tiny_model(family):
     for name, parameter in model.named_parameters():
         if name.endswith("A_log"):  # Slow decays, so that the state matters.
             parameter.data.uniform_(-4, -1)
+        elif "linear_attn" in name and name.endswith(("norm.weight", "dt_bias")):
+            parameter.data.uniform_(0.5, 1.5)
     return model
 
 
@@ -119,6 +149,19 @@ def test_generate_on_a_left_padded_batch(models, calls, how):
         results.append(model.generate(ids, attention_mask=(ids > 0).long(), **options))
     assert results[0].sequences.equal(results[1].sequences) and len(calls) == 2 * 5
     torch.testing.assert_close(results[1].logits, results[0].logits, atol=1e-3, rtol=1e-3)
+
+
+def test_generate_continues_from_a_cache(models, calls):
+    ids, more = torch.randint(1, 99, (2, 2, 6))
+    options = {"max_new_tokens": 2, "output_logits": True, "return_dict_in_generate": True}
+    logits = []
+    for model in models:
+        first = model.generate(ids, **options)
+        longer = torch.cat([first.sequences, more], 1)
+        second = model.generate(longer, past_key_values=first.past_key_values, **options)
+        logits.append(second.logits)
+    assert len(calls) == 2 * 4
+    torch.testing.assert_close(logits[1], logits[0], atol=1e-3, rtol=1e-3)
 
 
 @torch.no_grad()
@@ -158,12 +201,117 @@ def test_gradients_and_unpatching_leave_the_stock_code_in_charge(models, calls):
         assert patched(ids).logits.equal(stock(ids).logits) and not calls
 
 
+def packed_by_bounds(layer, x, cache):
+    return layer(x[:1], cu_seq_lens_q=torch.tensor([0, 2, 5]))
+
+
+def packed_by_index(layer, x, cache):
+    return layer(x[:1], seq_idx=torch.tensor([[0, 0, 1, 1, 1]]))
+
+
+def recorded_past(layer, x, cache):
+    cache.layers[0].activate_past_recording()
+    return layer(x, cache), cache.layers[0].conv_states[0]
+
+
+def conv_state_gradient(layer, x, cache):
+    states = cache.layers[0].conv_states
+    states[0] = states[0].requires_grad_().clone()
+    return layer(x, cache).requires_grad
+
+
+def recurrent_state_gradient(layer, x, cache):
+    states = cache.layers[0].recurrent_states
+    states[0] = states[0].requires_grad_().clone()
+    return layer(x, cache).requires_grad
+
+
+def smaller_batch_than_the_cache(layer, x, cache):
+    with pytest.raises(RuntimeError, match="Sizes of tensors must match"):
+        layer(x[:1], cache)
+
+
+def dual_input(layer, x, cache):
+    forward_ad = torch.autograd.forward_ad
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(layer(forward_ad.make_dual(x, x))).tangent
+
+
+def jit_trace(layer, x, cache):
+    return torch.jit.trace(layer, x, check_trace=False)(-x)
+
+
+def norm_of(layer):
+    return getattr(layer, "norm", None) or layer.o_norm
+
+
+def hooked_norm(layer, x, cache):
+    norm_of(layer).register_forward_hook(lambda module, inputs, out: -out)
+    return layer(x)
+
+
+def wrapped_norm(layer, x, cache):
+    norm_of(layer).forward = torch.mul
+    return layer(x)
+
+
+def replaced_norm(layer, x, cache):
+    norm = norm_of(layer)
+    norm.__class__ = type("Product", (type(norm),), {"forward": lambda self, x, gate: x * gate})
+    return layer(x)
+
+
+def hooked_convolution(layer, x, cache):
+    layer.conv1d.register_forward_pre_hook(lambda module, inputs: None)
+    return layer(x)
+
+
+def hook_on_every_module(layer, x, cache):
+    with torch.nn.modules.module.register_module_forward_hook(lambda module, inputs, out: out / 2):
+        return layer(x)
+
+
+STOCK_CALLS = [packed_by_bounds, packed_by_index, recorded_past, smaller_batch_than_the_cache]
+STOCK_CALLS += [conv_state_gradient, recurrent_state_gradient, dual_input, jit_trace]
+STOCK_CALLS += [hooked_norm, wrapped_norm, replaced_norm, hooked_convolution, hook_on_every_module]
+
+
+@pytest.fixture(scope="module", params=["qwen3_5_text", "olmo_hybrid"])
+def layer_and_cache(request):
+    model = tiny_model(request.param).requires_grad_(False)
+    cache = model(torch.randint(1, 99, (2, 3)), use_cache=True).past_key_values
+    return model.model.layers[0].linear_attn, cache
+
+
+@JIT_WARNINGS
+@pytest.mark.parametrize("call", STOCK_CALLS)
+def test_calls_that_the_stock_code_gets(layer_and_cache, calls, call):
+    stock, patched = (copy.deepcopy(layer_and_cache) for _ in range(2))
+    hf.patch(patched[0])
+    x = torch.randn(2, 5, 32)
+    patched[0](x)
+    results = [call(layer, x, cache) for layer, cache in (patched, stock)]
+    assert len(calls) == 1
+    torch.testing.assert_close(*results, atol=0, rtol=0)
+
+
 def test_the_report_names_what_was_left():
     model = tiny_model("qwen3_5_text")
     model.model.layers[2].linear_attn.activation = "gelu"
     report = hf.patch(model)
     assert report.replaced == ["model.layers.0.linear_attn"]
     assert "left model.layers.2.linear_attn: its convolution's activation is gelu" in str(report)
+
+
+def test_the_report_leaves_layers_that_would_never_run_on_tilewright(layer_and_cache):
+    layers = torch.nn.ModuleList(copy.deepcopy(layer_and_cache[0]) for _ in range(4))
+    hf.patch(layers[0])
+    layers[:2].double()
+    layers[2].__class__ = type("Subclass", (type(layers[2]),), {})
+    layers[3].conv1d = torch.nn.Identity()
+    reasons = 2 * ["its weights are torch.float64"]
+    reasons += ["Subclass is not a known layer", "its conv1d is hooked or replaced"]
+    assert hf.patch(layers) == hf.Report([], dict(zip("0123", reasons, strict=True)))
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
@@ -192,3 +340,35 @@ def test_every_op_compiles_without_a_graph_break(backend):
     for _ in range(2):
         torch.testing.assert_close(compiled(*traced), block(*eager))
         torch.testing.assert_close(traced, eager)
+
+
+def test_compiled_code_takes_changing_scalars_and_numpy_indices():
+    def decode(state, **options):
+        return tw.gdn_decode(q, k, v, g, beta, state, **options), state
+
+    q, k, v, g, beta = (x[0] for x in fla_inputs(1, 2, torch.float32).values())
+    compiled = torch.compile(decode, fullgraph=True, backend="eager")
+    state = torch.randn(3, 4, 100, 60)
+    for scale, pad_slot in (0.5, 0), (0.25, 2), (0.125, 1):
+        options = {"scale": scale, "pad_slot": pad_slot, "slots": np.array([2, 1])}
+        results = (run(state.clone(), **options) for run in (compiled, decode))
+        torch.testing.assert_close(*results, atol=0, rtol=0)
+
+
+@torch.no_grad()
+def test_a_patched_layer_compiles_with_dynamic_shapes():
+    model = tiny_model("qwen3_5_text")
+    hf.patch(model)
+    layer = model.model.layers[0].linear_attn
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="eager")
+    for batch, tokens in (2, 5), (3, 7):
+        cache = model(torch.randint(1, 99, (batch, 3)), use_cache=True).past_key_values
+        x, other_cache = torch.randn(batch, tokens, 32), copy.deepcopy(cache)
+        assert compiled(x, cache).equal(layer(x, other_cache))
+        assert cache.layers[0].recurrent_states[0].equal(other_cache.layers[0].recurrent_states[0])
+
+
+@JIT_WARNINGS
+def test_ops_refuse_jit_trace():
+    with pytest.raises(tw.UnsupportedError, match=r"^softmax: torch\.jit\.trace"):
+        torch.jit.trace(lambda x: tw.softmax(x), torch.randn(2, 8))
