@@ -86,5 +86,5 @@ static inline void load_gates(float *g, float *beta, int count, const gdn_span *
 enum { RECURRENT_TOKENS = 16 };
 void TW_PER_ISA(tw_gdn_recurrent)(const gdn_span *span);
 
-enum { CHUNKED_TOKENS = TW_PAIRS ? 128 : 64 };
+enum { CHUNKED_TOKENS = TW_GDN_STEP_TOKENS / (TW_PAIRS ? 1 : 2) };
 void TW_PER_ISA(tw_gdn_chunked)(const gdn_span *span, void *scratch);

@@ -13,7 +13,7 @@
 enum { TW_GDN_STRIP = 32, TW_LARGEST_BLOCK = 32 };
 
 /* The most that one job may touch, which bounds a thread's scratch. */
-enum { TW_GDN_JOB_HEADS = 4, TW_GDN_JOB_STRIPS = 16 };
+enum { TW_GDN_JOB_HEADS = 4, TW_GDN_JOB_STRIPS = 16, TW_GDN_STEP_TOKENS = 128 };
 
 static inline int tw_gdn_strip_floats(int key_dim) {
     return TW_GDN_STRIP * (int)tw_round_up(key_dim, TW_LARGEST_BLOCK);
@@ -21,8 +21,9 @@ static inline int tw_gdn_strip_floats(int key_dim) {
 
 /* Room for the layer's q, k, v and output of one step, with `columns` of v, in any dtypes. */
 static inline int64_t tw_gdn_buffer_bytes(int key_dim, int columns) {
-    enum { TOKENS = 128, BLOCKS = 2 + 2 * TW_GDN_JOB_HEADS, PADDING = 128 };
-    return TOKENS * ((int64_t)8 * key_dim + (int64_t)6 * columns + (int64_t)BLOCKS * PADDING);
+    enum { BLOCKS = 2 + 2 * TW_GDN_JOB_HEADS, PADDING = 128 };
+    return TW_GDN_STEP_TOKENS *
+           ((int64_t)8 * key_dim + (int64_t)6 * columns + (int64_t)BLOCKS * PADDING);
 }
 
 /* Some strips of one key head, through one sequence. */
