@@ -1,4 +1,5 @@
-/* The scales that are stored in a byte, as floats. Looking one up costs a kernel only loads. */
+/* The numbers that are stored in a byte, as tables. Looking a scale up costs a kernel only loads.
+ */
 #pragma once
 
 #include "common/formats.h"
@@ -9,3 +10,6 @@
 /* Indexed from TW_FORMAT_MXFP8, whose scales make up for the shortfall. */
 extern float tw_byte_scales[TW_FORMAT_NVFP4 - TW_FORMAT_MXFP8 + 1][256]
     __attribute__((visibility("hidden")));
+
+/* The magnitudes of e4m3, as short of their values, as a table for pairs_look_up. */
+extern _Alignas(64) uint8_t tw_e4m3_table[256] __attribute__((visibility("hidden")));

@@ -41,11 +41,12 @@ if host_machine.cpu_family() == 'x86_64'
   sources += files('x86.c')
   avx2 = ['-mavx2', '-mfma', '-mf16c']
   avx512 = avx2 + ['-mavx512f', '-mavx512bw', '-mavx512dq', '-mavx512vl']
+  pairs = avx512 + ['-mavx512bf16', '-mavx512vbmi', '-mavx512vnni']
   isas += {
     'avx2': [8, 0, 0, 1, avx2],
     'avx512': [16, 0, 0, 1, avx512],
-    'avx512bf16': [16, 1, 0, 1, avx512 + ['-mavx512bf16', '-mavx512vnni']],
-    'amx': [16, 1, 1, 1, avx512 + ['-mavx512bf16', '-mavx512vnni', '-mamx-tile', '-mamx-bf16']],
+    'avx512bf16': [16, 1, 0, 1, pairs],
+    'amx': [16, 1, 1, 1, pairs + ['-mamx-tile', '-mamx-bf16']],
   }
 endif
 if get_option('emulation')

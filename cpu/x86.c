@@ -47,9 +47,10 @@ const char *tw_avx512_obstacle(void) {
 }
 
 const char *tw_avx512bf16_obstacle(void) {
-    return has_all(cpuid(7, 1).eax, bit_AVX512BF16) && has_all(cpuid(7, 0).ecx, bit_AVX512VNNI)
+    return has_all(cpuid(7, 1).eax, bit_AVX512BF16) &&
+                   has_all(cpuid(7, 0).ecx, bit_AVX512VBMI | bit_AVX512VNNI)
                ? tw_avx512_obstacle()
-               : "the processor lacks AVX512-BF16 or VNNI";
+               : "the processor lacks AVX512-BF16, VBMI or VNNI";
 }
 
 const char *tw_avx512bf16_drawback(void) {

@@ -35,6 +35,16 @@ def test_decoding_is_exact(context, format):
         np.testing.assert_array_equal(out, expected, kernel)
 
 
+@pytest.mark.parametrize("format", ["block_fp8", "mxfp8", "mxfp4", "nvfp4"])
+def test_decoding_is_exact_where_bfloat16_holds_the_weights(context, format):
+    stored = every_code(format)
+    identity = np.eye(256, dtype=bfloat16)
+    for kernel in KERNELS:
+        out = np.zeros((256, 256), np.float32)
+        tw.linear(identity, stored.weights(), out=out, kernel=kernel, context=context)
+        np.testing.assert_array_equal(out, stored.values().T, kernel)
+
+
 def test_the_subnormal_mx_scale_counts_as_zero(context):
     weights = tw.Weights(
         np.full((1, 16), 0x77, np.uint8), "mxfp4", scales=np.zeros((1, 1), np.uint8)

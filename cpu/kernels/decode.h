@@ -169,11 +169,17 @@ TW_INLINE words block_words(tw_format format, const weight_block *block,
     return scale * (format == TW_FORMAT_Q5_K ? q | field_words(block->values, high, 1, 4) : q);
 }
 
-/* e4m3 as float16, less 8 of the exponent's bias. Widening puts the sign in the exponent's top bit
- * too. That bit should be set only in a NaN, which is also the only code that carries into it. */
-TW_INLINE words e4m3_words(const char *from) {
-    const uwords x = (uwords)words_load_bytes(from, true) << 7;
-    return (words)(x ^ ((x + 0x80) & 0x4000));
+/* Half of the run at `column`, short by TW_E4M3_SHORTFALL. */
+TW_INLINE vec e4m3_floats(const char *values, int column, int half) {
+#if TW_PAIRS
+    return pairs_widen(
+        half, pairs_look_up(tw_e4m3_table, values + column / 64 * 64, column / RUN % 2, true));
+#else
+    /* As float16. Widening puts the sign in the exponent's top bit too. That bit should be set only
+     * in a NaN, which is also the only code that carries into it. */
+    const uwords x = (uwords)words_load_bytes(values + column, true) << 7;
+    return words_as_f16((words)(x ^ ((x + 0x80) & 0x4000)), half);
+#endif
 }
 
 /* A run of weights, less tw_tensor_scale. */
@@ -196,7 +202,7 @@ TW_INLINE run block_run(tw_format format, const weight_block *block, const group
         else if (layout.block_bytes)
             w.half[i] = words_to_floats(block_words(format, block, groups, column), i) * scale;
         else if (layout.values == TW_FLOAT8_E4M3)
-            w.half[i] = words_as_f16(e4m3_words(block->values + column), i) * scale;
+            w.half[i] = e4m3_floats(block->values, column, i) * scale;
         else if (layout.values == TW_FLOAT4_E2M1_X2)
             w.half[i] = vec_load_e2m1(block->values + own / 2) * scale;
         else

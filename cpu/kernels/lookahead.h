@@ -13,7 +13,6 @@ typedef struct lookahead {
         uintptr_t next;
         int64_t stride;
         int rows, lines; /* Rows that are left, and cache lines in each. */
-        int line;        /* Where lookahead_trickle stopped in the next row. */
     } blocks[LOOKAHEAD_BLOCKS];
     int count;
     int lines, burst; /* In all the blocks, and in one fetch. */
@@ -54,22 +53,5 @@ TW_INLINE void lookahead_fetch(lookahead *ahead) {
         }
         block->next = row;
         ahead->count -= block->rows == 0;
-    }
-}
-
-/* The same for long rows, which it takes in parts. */
-TW_INLINE void lookahead_trickle(lookahead *ahead) {
-    for (int budget = ahead->burst; budget > 0 && ahead->count > 0;) {
-        struct lookahead_rows *block = &ahead->blocks[ahead->count - 1];
-        const int end = (int)tw_min(block->line + budget, block->lines);
-        for (int line = block->line; line < end; line++)
-            __builtin_prefetch((const char *)(block->next + (uintptr_t)line * CACHE_LINE), 0, 2);
-        budget -= end - block->line;
-        block->line = end;
-        if (end == block->lines) {
-            block->line = 0;
-            block->next += (uintptr_t)block->stride;
-            ahead->count -= --block->rows == 0;
-        }
     }
 }

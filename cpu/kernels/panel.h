@@ -4,17 +4,22 @@
 #pragma once
 
 #include "cpu/kernels/decode.h"
-#include "cpu/kernels/lookahead.h"
 #include "cpu/kernels/multiplier.h"
 #include "cpu/kernels/product.h"
 #include "cpu/kernels/quantise.h"
+#include "cpu/kernels/streams.h"
+#if TW_PAIRS
+#include "cpu/kernels/fp8_table.h"
+#endif
 
+enum { GROUP = 16, LOW_PANEL = 2 * GROUP, HIGH_PANEL = 256 };
+
+/* The most columns that are decoded at a time. Vectors want a slab in L1. The matrix unit can take
+ * it from L2, and loses more by storing and reloading its sums. */
 enum {
-    GROUP = 16,
-    LOW_PANEL = 2 * GROUP,
-    HIGH_PANEL = 256,
-    SLAB = TW_TILES ? 512 : WORD_SPAN, /* The most columns that are decoded at a time. */
-    SLAB_LD = SLAB + CACHE_LINE / sizeof(operand),
+    LOW_SLAB = TW_TILES ? 2048 : WORD_SPAN,
+    HIGH_SLAB = TW_TILES ? 512 : WORD_SPAN,
+    SLAB_PADDING = CACHE_LINE / sizeof(operand),
 };
 
 typedef struct panel {
@@ -23,7 +28,7 @@ typedef struct panel {
 } panel;
 
 typedef struct panel_slab {
-    _Alignas(64) operand rows[HIGH_PANEL][SLAB_LD];
+    _Alignas(64) operand rows[HIGH_PANEL * (HIGH_SLAB + SLAB_PADDING)];
     float scales[HIGH_PANEL]; /* With words. */
 } panel_slab;
 
@@ -31,6 +36,18 @@ static inline panel panel_at(tw_weight_rows rows, int first, int most_height) {
     rows.first += first;
     rows.count = (int)tw_min(rows.count - first, most_height / tw_matrices_in(&rows));
     return (panel){rows, (int)tw_round_up(rows.count * tw_matrices_in(&rows), LOW_PANEL)};
+}
+
+static inline bool is_low(const panel *p) {
+    return p->height <= LOW_PANEL;
+}
+
+static inline int slab_columns(const panel *p) {
+    return is_low(p) ? LOW_SLAB : HIGH_SLAB;
+}
+
+static inline int slab_ld(const panel *p) {
+    return slab_columns(p) + SLAB_PADDING;
 }
 
 /* Group `number` of a panel, as the only matrix. It may have no rows. */
@@ -56,8 +73,12 @@ static inline bool is_operand(const panel *p) {
            p->rows.count * tw_matrices_in(&p->rows) == p->height;
 }
 
-static inline void look_ahead_to_columns(lookahead *ahead, const tw_weight_rows *rows, int first,
-                                         int columns) {
+static inline void stream_columns(streams *ahead, const panel *p, int first, int columns,
+                                  int advances) {
+    const tw_weight_rows *rows = &p->rows;
+    const int part =
+        (int)tw_ceil_div(rows->count, is_low(p) ? VALUE_STREAMS / tw_matrices_in(rows) : 1);
+    ahead->count = 0;
     for (int matrix = 0; matrix < 2 && rows->views[matrix]; matrix++) {
         const tw_weight_view *view = rows->views[matrix];
         const tw_format_layout layout = tw_layout_of(view->format);
@@ -65,23 +86,25 @@ static inline void look_ahead_to_columns(lookahead *ahead, const tw_weight_rows 
         const int count = (int)tw_min(columns, vector_columns(view) - first);
         if (count <= 0)
             continue;
-        lookahead_add(ahead, (tw_block){(char *)row.values + tw_value_bytes(view->format, first),
-                                        TW_UINT8, view->values.row_stride, 1, rows->count,
-                                        (int)tw_value_bytes(view->format, count)});
+        for (int i = 0; i < rows->count; i += part)
+            streams_add(ahead,
+                        row.values + i * view->values.row_stride +
+                            tw_value_bytes(view->format, first),
+                        view->values.row_stride, (int)tw_min(part, rows->count - i),
+                        tw_value_bytes(view->format, count), advances);
         if (row.scales && layout.block_rows == 1 && view->scales.column_stride == 1)
-            lookahead_add(ahead, (tw_block){(char *)row.scales + first / layout.block_columns,
-                                            TW_UINT8, view->scales.row_stride, 1, rows->count,
-                                            count / layout.block_columns});
+            streams_add(ahead, row.scales + first / layout.block_columns, view->scales.row_stride,
+                        rows->count, count / layout.block_columns, advances);
     }
 }
 
 /* Some columns of a group, and where they go. */
 typedef struct group_slab {
     tw_weight_rows group;
-    int column, depth;
-    operand (*to)[SLAB_LD];
+    int column, depth, ld;
+    operand *to;
     float *scales;
-    lookahead *ahead; /* Optional: trickles once for each row. */
+    streams *ahead; /* Optional: advances once for each row. */
 } group_slab;
 
 static __attribute__((noinline)) void
@@ -92,17 +115,22 @@ decode_remainder(char *to, tw_dtype dtype, const group_slab *g, tw_weight_row ro
                        g->column + i < view->columns ? tw_weight_at(view, row, g->column + i) : 0);
 }
 
+/* Two runs of FP8 are decoded before either is stored, so that they can share a look-up. */
 TW_INLINE void decode_block(tw_format format, char *to, tw_dtype dtype, const weight_block *block,
                             const group_factors *groups) {
+    const int runs = tw_layout_of(format).values == TW_FLOAT8_E4M3 ? 2 : 1;
     UNROLL_RUNS
-    for (int c = 0; c < block_columns(format); c += RUN) {
-        char *at = to + c * tw_dtype_bytes(dtype);
+    for (int c = 0; c < block_columns(format); c += runs * RUN) {
         if (format == TW_FORMAT_BF16 && dtype == TW_BFLOAT16) {
-            vec_store(at, vec_load(block->values + c * sizeof(operand)));
-        } else {
-            const run w = block_run(format, block, groups, c);
-            vec_store_two_as(at, dtype, w.half[0], w.half[1], false);
+            vec_store(to + c * sizeof(operand), vec_load(block->values + c * sizeof(operand)));
+            continue;
         }
+        run w[2];
+        for (int i = 0; i < runs; i++)
+            w[i] = block_run(format, block, groups, c + i * RUN);
+        for (int i = 0; i < runs; i++)
+            vec_store_two_as(to + (c + i * RUN) * tw_dtype_bytes(dtype), dtype, w[i].half[0],
+                             w[i].half[1], false);
     }
 }
 
@@ -112,27 +140,36 @@ TW_INLINE void decode_group_as(tw_format format, const group_slab *given) {
     const tw_dtype dtype = TW_WORDS ? TW_FLOAT32 : OPERAND_DTYPE;
     const int fast = (int)tw_max(tw_min(g.depth, vector_columns(view) - g.column), 0);
     tw_weight_row rows[GROUP];
-    group_factors groups[GROUP][SLAB / 256];
+    group_factors groups[GROUP][LOW_SLAB / 256];
+#if TW_PAIRS
+    fp8_table tables[LOW_SLAB / FP8_BLOCK];
+#endif
     for (int i = 0; i < g.group.count; i++) {
         rows[i] = stored_row(format, &g.group, i);
         for (int first = 0; first < fast; first += 256)
             open_groups(format, rows[i], g.column + first, &groups[i][first / 256]);
     }
     for (int i = 0; i < g.group.count; i++) {
-        _Alignas(64) float floats[SLAB];
-        char *to = TW_WORDS ? (char *)floats : (char *)g.to[i];
-        for (int first = 0; first < fast; first += block_columns(format)) {
-            const weight_block block = open_block(format, view, rows[i], g.column + first);
-            decode_block(format, to + first * tw_dtype_bytes(dtype), dtype, &block,
-                         &groups[i][first / 256]);
-        }
+        _Alignas(64) float floats[WORD_SPAN];
+        char *to = TW_WORDS ? (char *)floats : (char *)&g.to[i * g.ld];
+#if TW_PAIRS
+        if (format == TW_FORMAT_BLOCK_FP8)
+            look_up_fp8_row(&g.to[i * g.ld], tables, i == 0 || rows[i].scales != rows[i - 1].scales,
+                            view, rows[i], g.column, fast);
+        else
+#endif
+            for (int first = 0; first < fast; first += block_columns(format)) {
+                const weight_block block = open_block(format, view, rows[i], g.column + first);
+                decode_block(format, to + first * tw_dtype_bytes(dtype), dtype, &block,
+                             &groups[i][first / 256]);
+            }
         if (fast < g.depth)
             decode_remainder(to, dtype, given, rows[i], fast);
 #if TW_WORDS
-        g.scales[i] = quantise_span(g.to[i], floats, g.depth);
+        g.scales[i] = quantise_span(&g.to[i * g.ld], floats, g.depth);
 #endif
         if (g.ahead)
-            lookahead_trickle(g.ahead);
+            streams_advance(g.ahead);
     }
 }
 
@@ -144,14 +181,14 @@ static void decode_group(const group_slab *g) {
         WITH_FORMAT(OTHER_CASES, format, decode_group_as, g)
     }
     for (int i = g->group.count; i < GROUP; i++) {
-        memset(g->to[i], 0, g->depth * sizeof(operand));
+        memset(&g->to[i * g->ld], 0, g->depth * sizeof(operand));
         g->scales[i] = 0;
     }
 }
 
 static inline void decode_slab(panel_slab *to, const panel *p, int column, int depth,
-                               lookahead *ahead) {
+                               streams *ahead) {
     for (int row = 0; row < p->height; row += GROUP)
-        decode_group(&(group_slab){group_of(p, row / GROUP), column, depth, &to->rows[row],
-                                   &to->scales[row], ahead});
+        decode_group(&(group_slab){group_of(p, row / GROUP), column, depth, slab_ld(p),
+                                   &to->rows[row * slab_ld(p)], &to->scales[row], ahead});
 }

@@ -3,13 +3,14 @@
  * A panel of weights is decoded a slab of columns at a time, and then meets each block of RUN
  * tokens. Sums stay in L2 until the last slab.
  *
- * Weights are prefetched a stage ahead: as many slabs of a panel as make STAGE_BYTES. With few
- * tokens panels are low, so that a stage is whole rows and memory is read in order. */
+ * Weights are prefetched a stage ahead. With few tokens panels are low and a stage is as many slabs
+ * as make STAGE_BYTES, so that it is whole rows and memory is read in order. Else it is one slab.
+ */
 #pragma once
 
 #include "cpu/kernels/panel.h"
 
-enum { STAGE_BYTES = 64 << 10, STEP = 32 /* columns */, DIRECT_SLAB = 1024 };
+enum { STAGE_BYTES = (TW_TILES ? 256 : 64) << 10, STEP = 32 /* columns */ };
 
 /* A block of tokens is packed as one of these after another. Without scales they join up. */
 typedef struct token_span {
@@ -63,7 +64,7 @@ static void pack(char *packed, const tw_token_rows *x, int first) {
 
 /* What is prefetched between the steps of decoding and of products. */
 typedef struct prefetching {
-    lookahead weights;
+    streams weights;
     uintptr_t tokens;
     int token_lines, steps_left;
 } prefetching;
@@ -75,20 +76,20 @@ TW_INLINE bool prefetch_step(void *context) {
     ahead->steps_left--;
     for (int i = 0; i < ahead->token_lines; i++, ahead->tokens += CACHE_LINE)
         __builtin_prefetch((const char *)ahead->tokens, 0, 2);
-    lookahead_trickle(&ahead->weights);
+    streams_advance(&ahead->weights);
     return true;
 }
 
 /* Takes `product`, which is for the first BLOCK rows, down the panel's slab. */
-static void multiply_slab(const panel_slab *slab, int height, deep_product product,
+static void multiply_slab(const panel_slab *slab, const panel *of, deep_product product,
                           prefetching *ahead) {
-    for (int row = 0; row < height; row += BLOCK) {
+    for (int row = 0; row < of->height; row += BLOCK) {
         deep_product p = product;
         p.c += row * RUN;
         if (!TW_TILES || !p.a) {
-            p.a = slab->rows[row];
-            p.a_lower = slab->rows[row + BLOCK / 2];
-            p.lda = SLAB_LD;
+            p.lda = slab_ld(of);
+            p.a = &slab->rows[row * p.lda];
+            p.a_lower = &slab->rows[(row + BLOCK / 2) * p.lda];
         }
         ahead->steps_left = p.depth / STEP;
 #if TW_WORDS
@@ -151,10 +152,11 @@ static void multiply_panel(tiles_scratch *s, const tw_product_job *job, const pa
                            const panel *next, float *sums, int block_floats) {
     const tw_weight_view *view = p->rows.views[0];
     const int columns = view->columns, blocks = (int)tw_ceil_div(job->out.count, RUN);
-    const bool low = p->height <= LOW_PANEL, direct = low && is_operand(p);
-    const int slab = direct ? DIRECT_SLAB : low ? WORD_SPAN : SLAB; /* A low one stays in L1. */
+    const bool low = is_low(p), direct = low && is_operand(p);
+    const int slab = slab_columns(p);
     const int stage =
-        slab * (int)tw_max(STAGE_BYTES / (p->height * tw_value_bytes(view->format, slab)), 1);
+        slab *
+        (low ? (int)tw_max(STAGE_BYTES / (LOW_PANEL * tw_value_bytes(view->format, slab)), 1) : 1);
     const int64_t block_bytes = packed_bytes(columns);
     prefetching ahead = {
         .token_lines =
@@ -164,12 +166,9 @@ static void multiply_panel(tiles_scratch *s, const tw_product_job *job, const pa
         if (column % stage == 0) {
             const int own = depth_at(column, columns, stage), following = column + stage;
             const int steps = blocks * (p->height / BLOCK) * (own / STEP);
-            lookahead_clear(&ahead.weights);
-            look_ahead_to_columns(&ahead.weights, following < columns ? &p->rows : &next->rows,
-                                  following < columns ? following : 0, stage);
-            lookahead_spread(&ahead.weights,
-                             steps +
-                                 (low && !direct ? (int)tw_ceil_div(own, slab) * p->height : 0));
+            const int decoded = low && !direct ? (int)tw_ceil_div(own, slab) * p->height : 0;
+            stream_columns(&ahead.weights, following < columns ? p : next,
+                           following < columns ? following : 0, stage, steps + decoded);
         }
         deep_product product = {.depth = depth_at(column, columns, slab), .add = column > 0};
         if (direct) {
@@ -191,7 +190,7 @@ static void multiply_panel(tiles_scratch *s, const tw_product_job *job, const pa
                                 ? tokens + block_bytes
                                 : job->packed +
                                       (column + slab < columns ? packed_bytes(column + slab) : 0));
-            multiply_slab(&s->slab, p->height, product, &ahead);
+            multiply_slab(&s->slab, p, product, &ahead);
         }
     }
 }

@@ -12,29 +12,40 @@ typedef struct linear_pass {
     tw_block out;
     int job_rows, job_tokens, row_cuts;
     int64_t jobs;
+    bool claims_early; /* So that a short job can prefetch the thread's next. */
     char *workers;
     int64_t worker_bytes;
 } linear_pass;
+
+static tw_weight_rows rows_of(const linear_pass *pass, int64_t job) {
+    tw_weight_rows rows = pass->rows;
+    rows.first = (int)(job % pass->row_cuts) * pass->job_rows;
+    rows.count = (int)tw_min(pass->job_rows, rows.count - rows.first);
+    return rows;
+}
 
 static void work(void *shared, tw_seat *seat) {
     const linear_pass *pass = shared;
     const tw_linear_problem *p = pass->problem;
     const tw_multiplier *multiplier = pass->tokens.multiplier;
-    for (int64_t number; (number = tw_claim_job(seat)) < pass->jobs;) {
-        const int row = (int)(number % pass->row_cuts) * pass->job_rows;
+    for (int64_t number = tw_claim_job(seat); number < pass->jobs;) {
+        const int64_t next = pass->claims_early ? tw_claim_job(seat) : pass->jobs;
+        const tw_weight_rows rows = rows_of(pass, number);
         const int token = (int)(number / pass->row_cuts) * pass->job_tokens;
         const tw_block out = tw_block_columns(tw_block_rows(pass->out, token, pass->job_tokens),
-                                              row, pass->job_rows);
+                                              rows.first, rows.count);
         tw_product_job job = {
-            .rows = {{pass->rows.views[0], pass->rows.views[1]}, 0, row, out.columns},
+            .rows = rows,
+            .next = next < pass->jobs ? rows_of(pass, next) : (tw_weight_rows){{NULL}},
             .packed = pass->tokens.packed + tw_packed_bytes(multiplier, token, p->weights.columns),
             .out = {out, NULL, out.rows},
             .gating = &p->gating,
         };
         if (p->bias.data)
-            job.bias =
-                tw_block_columns(tw_matrix_block(&p->bias, 1, p->weights.rows), row, out.columns);
+            job.bias = tw_block_columns(tw_matrix_block(&p->bias, 1, p->weights.rows), rows.first,
+                                        rows.count);
         multiplier->multiply(&job, pass->workers + seat->thread * pass->worker_bytes);
+        number = pass->claims_early ? next : tw_claim_job(seat);
     }
 }
 
@@ -49,6 +60,7 @@ static void plan_jobs(const tw_team *team, linear_pass *pass) {
     pass->job_rows = tw_job_rows(team, &pass->rows, pass->job_tokens, token_cuts);
     pass->row_cuts = (int)tw_ceil_div(pass->rows.count, pass->job_rows);
     pass->jobs = pass->row_cuts * token_cuts;
+    pass->claims_early = block > 1 && pass->job_tokens <= TW_FEW_TOKENS;
 }
 
 tw_status tw_cpu_linear(void *self, const tw_linear_problem *p) {

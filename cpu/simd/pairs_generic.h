@@ -13,10 +13,6 @@ static inline vec pairs_interleave(vec low, vec high) {
     return (vec)(((uvec)low + 0x8000) >> 16 | (((uvec)high + 0x8000) & 0xffff0000));
 }
 
-static inline vec pairs_widen(int half, vec pairs) {
-    return (vec)(half ? (uvec)pairs & 0xffff0000 : (uvec)pairs << 16);
-}
-
 /* The low (0) or high (1) element of each pair of `first`, then those of `second`. */
 static inline vec pairs_take(int half, vec first, vec second) {
     return pairs_concatenate(pairs_widen(half, first), pairs_widen(half, second));
@@ -25,4 +21,24 @@ static inline vec pairs_take(int half, vec first, vec second) {
 /* c + a.low b.low + a.high b.high */
 static inline vec pairs_dot(vec a, vec b, vec c) {
     return c + pairs_widen(0, a) * pairs_widen(0, b) + pairs_widen(1, a) * pairs_widen(1, b);
+}
+
+/* 128 bfloat16 as their low bytes and then their high. */
+static inline void pairs_make_table(uint8_t table[256], const vec entries[4]) {
+    for (int i = 0; i < 256; i++)
+        table[i % 2 * 128 + i / 2] = ((const uint8_t *)entries)[i];
+}
+
+/* For 32 bytes, the entries that their low 7 bits choose, negated by their top bit. The bytes are
+ * the first (0) or last (1) `half` of 64, and both halves together cost little more than one.
+ * The order is that of pairs_concatenate, or if `interleaved` of pairs_interleave. */
+static inline vec pairs_look_up(const uint8_t *table, const void *from, int half,
+                                bool interleaved) {
+    uwords found = {0};
+    for (int i = 0; i < 32; i++) {
+        const int code =
+            ((const uint8_t *)from)[32 * half + (interleaved ? i % 2 * 16 + i / 2 : i)];
+        found[i] = (uint16_t)(table[code & 127] | (table[code | 128] ^ (code & 128)) << 8);
+    }
+    return (vec)found;
 }

@@ -91,6 +91,11 @@ TW_INLINE uvec vec_round_bf16(vec x) {
 #include "cpu/simd/powers_generic.h"
 #endif
 
+/* The low (0) or high (1) bfloat16 of each lane. */
+TW_INLINE vec pairs_widen(int half, vec pairs) {
+    return (vec)(half ? (uvec)pairs & 0xffff0000 : (uvec)pairs << 16);
+}
+
 #if TW_PAIRS && TW_NATIVE
 #include "cpu/simd/pairs_avx512.h"
 #elif TW_PAIRS
