@@ -1,74 +1,17 @@
 /* Products with few tokens, at the speed of memory. Weights are decoded in registers and multiplied
  * by up to 4 tokens. A job's rows are cut into 2 or 4 stretches that are read side by side, which
- * shares the loads of x and keeps more requests in flight.
- *
- * With words, x is rounded as in quantise.h and meets GGUF's own integers. */
-#include "cpu/kernels/decode.h"
-#include "cpu/kernels/multiplier.h"
-#include "cpu/kernels/quantise.h"
-
-enum { TOKENS = 4, STRETCHES = 4, BYTES_AHEAD = 1024 };
-
-typedef struct word_span {
-    _Alignas(64) int16_t x[WORD_SPAN];
-    float sums[16]; /* 8 zeros, then of each 32 words: what group_factors' mins multiply. */
-    float scale;
-} word_span;
+ * shares the loads of x and keeps more requests in flight. */
+#include "cpu/kernels/gemv_words.h"
 
 /* Odd numbers of cache lines keep tokens out of each other's sets. */
 static int64_t float_bytes(int columns) {
     return (tw_ceil_div(columns * (int64_t)sizeof(float), CACHE_LINE) | 1) * CACHE_LINE;
 }
 
-static int64_t word_bytes(int columns) {
-    return tw_ceil_div(columns, WORD_SPAN) * (int64_t)sizeof(word_span);
-}
-
 static void pack_floats(char *packed, const tw_token_rows *x, int first) {
     const tw_block from = tw_block_columns(tw_token_row(x, 0), first, TW_PACK_COLUMNS);
     const tw_block to = tw_dense_block((float *)packed + first, TW_FLOAT32, 0, 1, from.columns);
     copy_block(&to, &from);
-}
-
-static void pack_words(char *packed, const tw_token_rows *x, int first) {
-    const tw_block row = tw_token_row(x, 0);
-    for (int column = first; column < tw_min(first + TW_PACK_COLUMNS, row.columns);
-         column += WORD_SPAN) {
-        const tw_block from = tw_block_columns(row, column, WORD_SPAN);
-        word_span *span = (word_span *)packed + column / WORD_SPAN;
-        span->scale = quantise_row(span->x, WORD_SPAN, &from);
-        memset(span->sums, 0, sizeof span->sums);
-        for (int first_group = 0; first_group < 8; first_group += 4) {
-            vec groups[4] = {{0}};
-            for (int i = 0; i < 4 * 32; i += RUN) {
-                const ivec pairs =
-                    words_products((words)vec_load(&span->x[32 * first_group + i]), (words){0} + 1);
-                groups[i / 32] += __builtin_convertvector(pairs, vec);
-            }
-            const quad sums = vec_sum_four(groups);
-            memcpy(&span->sums[8 + first_group], &sums, sizeof sums);
-        }
-    }
-}
-
-/* One matrix's rows of a job, times some tokens. */
-typedef struct dots {
-    const tw_weight_view *view;
-    const tw_weight_rows *rows;
-    const char *x[TOKENS];
-    int tokens;
-    float (*sums)[TW_JOB_ROWS]; /* [tokens] */
-} dots;
-
-/* How many rows and tokens are in registers at once. */
-typedef struct shape {
-    int rows, tokens;
-} shape;
-
-TW_INLINE void prefetch_block(tw_format format, const weight_block *block) {
-    TW_UNROLL
-    for (int at = 0; at < tw_value_bytes(format, block_columns(format)); at += CACHE_LINE)
-        __builtin_prefetch((const char *)((uintptr_t)block->values + BYTES_AHEAD + at), 0, 3);
 }
 
 /* Adds the block at `first` of each row to `sums`. */
@@ -110,78 +53,18 @@ TW_INLINE void dot_float_block(tw_format format, shape s, const dots *d, const t
     }
 }
 
-/* Adds a block of each row, which starts at `offset` in span `number`, to `parts`. */
-TW_INLINE void dot_word_block(tw_format format, shape s, const dots *d, const tw_weight_row rows[],
-                              const group_factors groups[], int number, int offset,
-                              vec parts[TOKENS][STRETCHES]) {
-    weight_block blocks[STRETCHES];
-    ivec integers[TOKENS][STRETCHES];
-    TW_UNROLL
-    for (int r = 0; r < s.rows; r++) {
-        const tw_weight_row span = {rows[r].values + number * tw_value_bytes(format, WORD_SPAN)};
-        blocks[r] = open_block(format, d->view, span, offset);
-        prefetch_block(format, &blocks[r]);
-    }
-    UNROLL_RUNS
-    for (int column = 0; column < block_columns(format); column += RUN) {
-        words w[STRETCHES];
-        TW_UNROLL
-        for (int r = 0; r < s.rows; r++)
-            w[r] = block_words(format, &blocks[r], &groups[r], column);
-        TW_UNROLL
-        for (int t = 0; t < s.tokens; t++) {
-            const words x =
-                (words)vec_load(((const word_span *)d->x[t])[number].x + offset + column);
-            TW_UNROLL
-            for (int r = 0; r < s.rows; r++)
-                integers[t][r] =
-                    column ? words_dot(w[r], x, integers[t][r]) : words_products(w[r], x);
-        }
-    }
-    TW_UNROLL
-    for (int i = 0; i < s.tokens * s.rows; i++) {
-        const int t = i / s.rows, r = i % s.rows;
-        parts[t][r] =
-            vec_fma(__builtin_convertvector(integers[t][r], vec), blocks[r].scales[0], parts[t][r]);
-        for (int g = 8 / LANES * LANES; g < 16 && tw_gguf_has_mins(format); g += LANES)
-            parts[t][r] =
-                vec_fma(-vec_load(&groups[r].mins[g]),
-                        vec_load(&((const word_span *)d->x[t])[number].sums[g]), parts[t][r]);
-    }
-}
-
-TW_INLINE void dot_words(tw_format format, shape s, const dots *d, const tw_weight_row rows[],
-                         int columns, vec sums[TOKENS][STRETCHES]) {
-    group_factors groups[2][STRETCHES];
-    for (int number = -1; number * WORD_SPAN < columns; number++) {
-        TW_UNROLL
-        for (int r = 0; r < s.rows; r++)
-            if ((number + 1) * WORD_SPAN < columns)
-                open_groups(format, rows[r], (number + 1) * WORD_SPAN,
-                            &groups[(number + 1) & 1][r]);
-        if (number < 0)
-            continue;
-        vec parts[TOKENS][STRETCHES] = {{{0}}};
-        const int left = columns - number * WORD_SPAN;
-        UNROLL_RUNS
-        for (int offset = 0; offset < WORD_SPAN; offset += block_columns(format))
-            if (offset == 0 || offset < left)
-                dot_word_block(format, s, d, rows, groups[number & 1], number, offset, parts);
-        TW_UNROLL
-        for (int i = 0; i < s.tokens * s.rows; i++) {
-            const int t = i / s.rows, r = i % s.rows;
-            sums[t][r] = vec_fma(parts[t][r], vec_splat(((const word_span *)d->x[t])[number].scale),
-                                 sums[t][r]);
-        }
-    }
+/* As many as leave registers for decoding. */
+TW_INLINE int rows_at_once(tw_format format, bool in_words, int tokens) {
+    const tw_format_layout layout = tw_layout_of(format);
+    const int registers = layout.values == TW_FLOAT8_E4M3 && TW_PAIRS ? 16 : VEC_REGISTERS;
+    const bool wide = in_words ? (tokens == 1 && registers == 32) || joins_rows(format, tokens)
+                               : !layout.block_bytes && 2 * STRETCHES * tokens <= registers;
+    return IS_TUNED && wide ? STRETCHES : 2;
 }
 
 TW_INLINE void take_rows(tw_format format, bool in_words, int tokens, const dots *given) {
     const dots d = *given;
-    const bool wide =
-        (in_words ? tokens == 1 && VEC_REGISTERS == 32 : !tw_layout_of(format).block_bytes) &&
-        2 * STRETCHES * tokens <= VEC_REGISTERS;
-    const shape s = {IS_TUNED && wide ? STRETCHES : 2, tokens};
+    const shape s = {rows_at_once(format, in_words, tokens), tokens};
     const int count = d.rows->count, stretch = (int)tw_ceil_div(count, s.rows);
     const int columns = vector_columns(d.view);
     for (int i = 0; i < stretch; i++) {

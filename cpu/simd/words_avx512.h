@@ -8,6 +8,18 @@ TW_INLINE words words_load_bytes(const void *from, bool is_signed) {
     return (words)(is_signed ? _mm512_cvtepi8_epi16(x) : _mm512_cvtepu8_epi16(x));
 }
 
+TW_INLINE words words_join_bytes(const void *first, const void *second) {
+    return (words)_mm512_cvtepi8_epi16(_mm256_loadu2_m128i(second, first));
+}
+
+TW_INLINE words words_load_twice(const int16_t *from) {
+    return (words)_mm512_broadcast_i64x4(_mm256_loadu_si256((const void *)from));
+}
+
+TW_INLINE vec vec_join_halves(vec first, vec second) {
+    return _mm512_mask_blend_ps(0xff00, first, second);
+}
+
 TW_INLINE words words_look_up(bytes16 table, const void *from, int first) {
     (void)first;
     const __m256i twice = _mm256_broadcastsi128_si256(_mm_loadu_si128(from));

@@ -12,6 +12,30 @@ static inline words words_load_bytes(const void *from, bool is_signed) {
     return x;
 }
 
+#if TW_PAIRS
+/* Widens LANES signed bytes from each. */
+static inline words words_join_bytes(const void *first, const void *second) {
+    words x = {0};
+    for (int i = 0; i < 2 * LANES; i++)
+        x[i] = (int16_t)((const int8_t *)(i < LANES ? first : second))[i % LANES];
+    return x;
+}
+
+/* LANES words, in both halves. */
+static inline words words_load_twice(const int16_t *from) {
+    words x = {0};
+    for (int i = 0; i < 2 * LANES; i++)
+        x[i] = from[i % LANES];
+    return x;
+}
+
+/* The first half of `first` and the second of `second`. */
+static inline vec vec_join_halves(vec first, vec second) {
+    memcpy(&second, &first, sizeof first / 2);
+    return second;
+}
+#endif
+
 /* Entries of `table` for nibbles from number `first`, of 16 bytes' low ones and then their high. */
 static inline words words_look_up(bytes16 table, const void *from, int first) {
     words x = {0};
