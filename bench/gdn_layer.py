@@ -12,7 +12,7 @@ import tilewright as tw
 
 from . import layer_peers
 from .harness import OURS, Contender, Result, Settings, race
-from .layer_workload import Call, Case, Workload
+from .layer_workload import Case, Workload
 
 PEERS = ["sglang", "transformers"]
 DEVICES = ["cpu"]

@@ -13,7 +13,7 @@ import numpy as np
 
 import tilewright as tw
 from tests import reference
-from tests.weights_support import ALL_FORMATS, GGUF, Stored
+from tests.weights_support import ALL_FORMATS, GGUF, PLAIN, Stored
 
 from . import ceilings
 from .harness import COLD_BYTES, OURS, Contender, Result, Settings, progress, race
@@ -45,9 +45,9 @@ class Model:
         return made
 
     def activations(self, tokens: int, columns: int) -> Any:
-        """float32 beside GGUF weights, as ggml takes them."""
+        """In the dtype of plain weights, and float32 beside GGUF weights, as ggml takes them."""
         rows = np.random.default_rng(tokens).standard_normal((min(tokens, 61), columns))
-        dtype = np.float32 if self.format in GGUF else ml_dtypes.bfloat16
+        dtype = np.float32 if self.format in GGUF else PLAIN.get(self.format, ml_dtypes.bfloat16)
         return aligned_copy(rows.astype(dtype).take(range(tokens), axis=0, mode="wrap"))
 
 
