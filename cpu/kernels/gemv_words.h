@@ -56,6 +56,9 @@ TW_INLINE void open_span(tw_format format, tw_weight_row row, int first, int col
         for (int i = 0; i < 8; i++) {
             memcpy(&halves[0], blocks + tw_value_bytes(format, 32 * i), sizeof halves[0]);
             whole[i] = halves[0];
+#if TW_NATIVE
+            __asm__("" : "+x"(whole)); /* One insertion, where gcc would shift and combine. */
+#endif
         }
         memcpy(halves, &whole, sizeof whole);
     } else {
