@@ -3,8 +3,8 @@
 #include "common/error.h"
 #include "config.h"
 
-bool tw_onednn_is_faster(const tw_cpu *cpu, const tw_linear_problem *p) {
-    (void)cpu;
+/* By up to a tenth there. With 16-bit weights or fewer tokens, ours are level or ahead. */
+bool tw_onednn_is_faster(const tw_linear_problem *p) {
     return p->weights.format == TW_FORMAT_FP32 && p->tokens >= 128;
 }
 

@@ -4,7 +4,7 @@
 #include "cpu/backend.h"
 
 /* Whether the automatic choice should try oneDNN. */
-bool tw_onednn_is_faster(const tw_cpu *cpu, const tw_linear_problem *problem);
+bool tw_onednn_is_faster(const tw_linear_problem *problem);
 
 /* TW_UNSUPPORTED if oneDNN cannot take the call. That has written nothing, and has set the
  * thread's message only if the call named TW_KERNEL_LIBRARY. */

@@ -120,6 +120,15 @@ def test_an_executor_and_the_callers_openmp_settings():
     run(built("tests/system"), "onednn")
 
 
+@pytest.mark.parametrize(("tokens", "chosen"), [(127, "tiles"), (128, "library")])
+def test_the_automatic_choice(tokens, chosen):
+    x, w, _ = inputs(tokens, 64, 4096)
+    outs = {name: tw.linear(x, tw.Weights(w), kernel=name) for name in ("tiles", "library")}
+    if np.array_equal(*outs.values()):
+        pytest.skip("both sum in the same order here")
+    np.testing.assert_array_equal(tw.linear(x, tw.Weights(w)), outs[chosen])
+
+
 def test_the_automatic_choice_falls_back_in_silence():
     x, w, _ = inputs(512, 256, 256)
     message = _library.library.tw_last_error()

@@ -120,7 +120,6 @@ typedef struct tw_kernels {
     void (*finish_streaming)(void); /* A thread calls it after its last streamed piece. */
 
     const tw_multiplier *gemv, *word_gemv, *tiles, *word_tiles; /* The last may be NULL. */
-    bool has_matrix_unit;
 } tw_kernels;
 
 #ifdef TW_ISA

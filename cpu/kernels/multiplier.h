@@ -49,7 +49,6 @@ typedef struct tw_product_job {
 enum {
     TW_JOB_ROWS = 512, /* The most in a job. */
     TW_JOB_TOKENS = 512,
-    TW_FEW_TOKENS = 64, /* With no more, a job waits for its weights. */
     TW_PACK_COLUMNS = 1024,
 };
 
@@ -60,7 +59,13 @@ typedef struct tw_multiplier {
     void (*pack)(char *packed, const tw_token_rows *x, int first_column);
     int64_t scratch_bytes;
     void (*multiply)(const tw_product_job *job, void *scratch);
+    bool on_matrix_unit;
 } tw_multiplier;
+
+/* Whether a job waits for its weights, while its packed tokens stay in L2. */
+static inline bool tw_are_few(int64_t tokens, const tw_weight_rows *rows, bool on_matrix_unit) {
+    return tokens <= (on_matrix_unit && rows->views[0]->columns <= 4096 ? 128 : 64);
+}
 
 #ifdef TW_ISA
 /* Some of a job's sums, [tokens][rows] padded to whole runs. They lack tw_tensor_scale. */

@@ -21,5 +21,4 @@ const tw_kernels TW_PER_ISA(tw_kernels) = {
 #if TW_LANES == 8
     .word_tiles = &TW_PER_ISA(tw_word_tiles),
 #endif
-    .has_matrix_unit = TW_TILES,
 };

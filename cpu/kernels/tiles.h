@@ -198,7 +198,7 @@ static void multiply_panel(tiles_scratch *s, const tw_product_job *job, const pa
 /* Sums are finished a high panel at a time, even if they come from several low ones. */
 static void multiply(const tw_product_job *job, void *scratch) {
     tiles_scratch *s = scratch;
-    const int height = job->out.count <= TW_FEW_TOKENS ? LOW_PANEL : HIGH_PANEL;
+    const int height = tw_are_few(job->out.count, &job->rows, TW_TILES) ? LOW_PANEL : HIGH_PANEL;
     product_begin();
     for (int first = 0; first < job->rows.count;) {
         const panel whole = panel_at(job->rows, first, HIGH_PANEL);
@@ -214,4 +214,4 @@ static void multiply(const tw_product_job *job, void *scratch) {
     product_end();
 }
 
-#define TILES_MULTIPLIER {RUN, packed_bytes, pack, sizeof(tiles_scratch), multiply}
+#define TILES_MULTIPLIER {RUN, packed_bytes, pack, sizeof(tiles_scratch), multiply, TW_TILES}

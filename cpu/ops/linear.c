@@ -51,23 +51,25 @@ static void work(void *shared, tw_seat *seat) {
 
 /* Tokens are cut evenly, and further if the rows alone would leave threads idle. */
 static void plan_jobs(const tw_team *team, linear_pass *pass) {
-    const int tokens = pass->out.rows, block = pass->tokens.multiplier->token_block;
+    const tw_multiplier *multiplier = pass->tokens.multiplier;
+    const int tokens = pass->out.rows, block = multiplier->token_block;
     const int64_t for_threads =
         tw_min(team->threads / tw_ceil_div(pass->rows.count, 64), tokens / 64);
     const int64_t cuts = tw_max(tw_ceil_div(tokens, TW_JOB_TOKENS), for_threads);
     pass->job_tokens = (int)tw_round_up(tw_ceil_div(tokens, cuts), block);
     const int64_t token_cuts = tw_ceil_div(tokens, pass->job_tokens);
-    pass->job_rows = tw_job_rows(team, &pass->rows, pass->job_tokens, token_cuts);
+    pass->job_rows = tw_job_rows(team, multiplier, &pass->rows, pass->job_tokens, token_cuts);
     pass->row_cuts = (int)tw_ceil_div(pass->rows.count, pass->job_rows);
     pass->jobs = pass->row_cuts * token_cuts;
-    pass->claims_early = block > 1 && pass->job_tokens <= TW_FEW_TOKENS;
+    pass->claims_early =
+        block > 1 && tw_are_few(pass->job_tokens, &pass->rows, multiplier->on_matrix_unit);
 }
 
 tw_status tw_cpu_linear(void *self, const tw_linear_problem *p) {
     tw_cpu *cpu = self;
     if (p->kernel == TW_KERNEL_LIBRARY)
         return tw_onednn_linear(cpu, p);
-    if (p->kernel == TW_KERNEL_AUTOMATIC && tw_onednn_is_faster(cpu, p) &&
+    if (p->kernel == TW_KERNEL_AUTOMATIC && tw_onednn_is_faster(p) &&
         tw_onednn_linear(cpu, p) == TW_OK)
         return TW_OK;
     const tw_weight_view *up = p->gated ? &p->up : NULL;

@@ -53,7 +53,8 @@ static void take_neurons(void *shared, tw_seat *seat) {
     for (int i = 0; i < pass->sorted.count; i++) {
         const tw_token_group *tokens = &pass->tokens[i];
         const tw_weight_rows all = rows_of(pass, GATE_UP, i);
-        const int rows = tw_job_rows(&pass->cpu->team, &all, tokens->x.count, pass->sorted.count);
+        const int rows = tw_job_rows(&pass->cpu->team, tokens->multiplier, &all, tokens->x.count,
+                                     pass->sorted.count);
         const int64_t end = first + tw_ceil_div(all.count, rows);
         for (; claimed < end; claimed = tw_claim_job(seat)) {
             tw_product_job job = {all, .packed = tokens->packed, activations_of(pass, i),

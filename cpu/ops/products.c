@@ -16,9 +16,9 @@ static bool has_words(const tw_weight_view *view) {
 
 /* GEMV decodes the weights again for every 4 tokens. Tiles do it once, but through memory. */
 static int most_gemv_tokens(const tw_kernels *kernels, const tw_weight_view *view, bool words) {
-    if (kernels->has_matrix_unit)
-        return view->format == TW_FORMAT_BF16 ? 4 : 8;
-    return words ? 40 : 24;
+    if (kernels->tiles->on_matrix_unit)
+        return words && view->format != TW_FORMAT_Q8_0 ? 8 : 4;
+    return words ? 32 : kernels->tiles->token_block * 3 / 4;
 }
 
 tw_multipliers tw_choose_multipliers(const tw_cpu *cpu, const tw_weight_view *weights,
@@ -79,11 +79,12 @@ void tw_pack_groups(const tw_team *team, tw_token_group *groups, int count, char
 
 /* With few tokens, jobs are small so that threads end together, yet long enough for prefetching to
  * get going. With many, every job reads all their packed bytes, so it takes a whole panel. */
-int tw_job_rows(const tw_team *team, const tw_weight_rows *rows, int64_t tokens, int64_t parts) {
+int tw_job_rows(const tw_team *team, const tw_multiplier *multiplier, const tw_weight_rows *rows,
+                int64_t tokens, int64_t parts) {
     enum { STEP = 32, PANEL = 256, FEWEST_BYTES = 64 << 10, MOST_BYTES = 4 << 20, JOBS_EACH = 16 };
     const int matrices = tw_matrices_in(rows), step = tokens > 4 ? STEP : STEP / matrices;
     const int64_t share = tw_ceil_div(rows->count * parts, team->threads);
-    if (tokens > TW_FEW_TOKENS) {
+    if (!tw_are_few(tokens, rows, multiplier->on_matrix_unit)) {
         const int64_t rounds = tw_ceil_div(share, PANEL / matrices);
         return (int)tw_round_up(tw_ceil_div(share, rounds), step);
     }

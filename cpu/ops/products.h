@@ -35,4 +35,5 @@ static inline int64_t tw_packed_bytes(const tw_multiplier *multiplier, int64_t t
 void tw_pack_groups(const tw_team *team, tw_token_group *groups, int count, char *packed);
 
 /* How many of `rows` a job takes, when `parts` such sets of rows are shared among the threads. */
-int tw_job_rows(const tw_team *team, const tw_weight_rows *rows, int64_t tokens, int64_t parts);
+int tw_job_rows(const tw_team *team, const tw_multiplier *multiplier, const tw_weight_rows *rows,
+                int64_t tokens, int64_t parts);
