@@ -1,5 +1,5 @@
 /* The weight formats in vectors. These match tw_weight_at bit for bit, but that subnormal scales
- * and results are zero.
+ * and results may be zero.
  *
  * A row is taken in blocks, each opened once for its scales, and a block in runs. */
 #pragma once
@@ -58,7 +58,7 @@ TW_INLINE int block_columns(tw_format format) {
                                                                         : 64;
 }
 
-/* The leading columns that lie in whole, dense blocks. The rest are for tw_weight_at. */
+/* The leading columns that lie in whole, dense blocks. The rest are for loose.h. */
 static inline int vector_columns(const tw_weight_view *view) {
     const int block = block_columns(view->format);
     const bool dense =
@@ -193,7 +193,7 @@ TW_INLINE run block_run(tw_format format, const weight_block *block, const group
         const vec scale = block->scales[2 * own / block_columns(format)];
         if (tw_gguf_has_mins(format))
             w.half[i] = vec_fma(words_to_floats(block_words(format, block, groups, column), i),
-                                scale, -vec_splat(groups->mins[8 + column / 32]));
+                                scale, -vec_broadcast(&groups->mins[8 + column / 32]));
         else if (format == TW_FORMAT_Q8_0)
             w.half[i] =
                 __builtin_convertvector(

@@ -2,6 +2,7 @@
  * by up to 4 tokens. A job's rows are cut into 2 or 4 stretches that are read side by side, which
  * shares the loads of x and keeps more requests in flight. */
 #include "cpu/kernels/gemv_words.h"
+#include "cpu/kernels/loose.h"
 
 /* Odd numbers of cache lines keep tokens out of each other's sets. */
 static int64_t float_bytes(int columns) {
@@ -10,7 +11,8 @@ static int64_t float_bytes(int columns) {
 
 static void pack_floats(char *packed, const tw_token_rows *x, int first) {
     const tw_block from = tw_block_columns(tw_token_row(x, 0), first, TW_PACK_COLUMNS);
-    const tw_block to = tw_dense_block((float *)packed + first, TW_FLOAT32, 0, 1, from.columns);
+    const tw_block to = tw_dense_block((float *)packed + first, TW_FLOAT32, 0, 1,
+                                       (int)tw_round_up(from.columns, LANES));
     copy_block(&to, &from);
 }
 
@@ -59,7 +61,7 @@ TW_INLINE int rows_at_once(tw_format format, bool in_words, int tokens) {
     const int registers = layout.values == TW_FLOAT8_E4M3 && TW_PAIRS ? 16 : VEC_REGISTERS;
     const bool wide = in_words ? (tokens == 1 && registers == 32) || joins_rows(format, tokens)
                                : !layout.block_bytes && 2 * STRETCHES * tokens <= registers;
-    return IS_TUNED && wide ? STRETCHES : 2;
+    return wide && IS_TUNED ? STRETCHES : 2;
 }
 
 TW_INLINE void take_rows(tw_format format, bool in_words, int tokens, const dots *given) {
@@ -100,20 +102,24 @@ TW_INLINE void take_tokens(tw_format format, bool in_words, const dots *d) {
         take_rows(format, in_words, TOKENS, d);
 }
 
-/* The columns that vectors leave. */
+/* The columns past vector_columns. */
 static void add_remainders(const dots *d) {
     const int first = vector_columns(d->view);
     for (int i = 0; i < d->rows->count && first < d->view->columns; i++) {
         const tw_weight_row row =
             tw_weight_row_at(d->view, d->view->format, d->rows->expert, d->rows->first + i);
-        double sums[TOKENS] = {0};
-        for (int column = first; column < d->view->columns; column++) {
-            const double weight = tw_weight_at(d->view, row, column);
-            for (int t = 0; t < TOKENS; t++)
-                sums[t] += weight * ((const float *)d->x[t])[column];
+        vec sums[TOKENS] = {{0}};
+        for (int column = first; column < d->view->columns; column += LOOSE_COLUMNS) {
+            float weights[LOOSE_COLUMNS];
+            decode_loose(weights, d->view, row, column);
+            for (int k = 0; k < tw_min(LOOSE_COLUMNS, d->view->columns - column); k += LANES)
+                for (int t = 0; t < TOKENS; t++)
+                    sums[t] = vec_fma(vec_load(&weights[k]),
+                                      vec_load((const float *)d->x[t] + column + k), sums[t]);
         }
+        const quad four = vec_sum_four(sums);
         for (int t = 0; t < d->tokens; t++)
-            d->sums[t][i] += (float)sums[t];
+            d->sums[t][i] += four[t];
     }
 }
 

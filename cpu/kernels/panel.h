@@ -3,7 +3,7 @@
  * that one block of sums holds both halves of its outputs. */
 #pragma once
 
-#include "cpu/kernels/decode.h"
+#include "cpu/kernels/loose.h"
 #include "cpu/kernels/multiplier.h"
 #include "cpu/kernels/product.h"
 #include "cpu/kernels/quantise.h"
@@ -67,10 +67,10 @@ TW_INLINE tw_weight_row stored_row(tw_format format, const tw_weight_rows *group
 static inline bool is_operand(const panel *p) {
     const tw_weight_view *gate = p->rows.views[0],
                          *last = p->rows.views[tw_matrices_in(&p->rows) - 1];
-    return TW_TILES && gate->format == TW_FORMAT_BF16 && last->format == TW_FORMAT_BF16 &&
+    return gate->format == TW_FORMAT_BF16 && last->format == TW_FORMAT_BF16 &&
            vector_columns(gate) == gate->columns && vector_columns(last) == gate->columns &&
            gate->values.row_stride == last->values.row_stride &&
-           p->rows.count * tw_matrices_in(&p->rows) == p->height;
+           p->rows.count * tw_matrices_in(&p->rows) == p->height && TW_TILES;
 }
 
 static inline void stream_columns(streams *ahead, const panel *p, int first, int columns,
@@ -109,10 +109,13 @@ typedef struct group_slab {
 
 static __attribute__((noinline)) void
 decode_remainder(char *to, tw_dtype dtype, const group_slab *g, tw_weight_row row, int first) {
-    const tw_weight_view *view = g->group.views[0];
-    for (int i = first; i < g->depth; i++)
-        tw_store_float(to + i * tw_dtype_bytes(dtype), dtype,
-                       g->column + i < view->columns ? tw_weight_at(view, row, g->column + i) : 0);
+    for (; first < g->depth; first += LOOSE_COLUMNS) {
+        float floats[LOOSE_COLUMNS];
+        decode_loose(floats, g->group.views[0], row, g->column + first);
+        for (int i = 0; i < tw_min(LOOSE_COLUMNS, g->depth - first); i += RUN)
+            vec_store_two_as(to + (first + i) * tw_dtype_bytes(dtype), dtype, vec_load(&floats[i]),
+                             vec_load(&floats[i + LANES]), false);
+    }
 }
 
 /* Two runs of FP8 are decoded before either is stored, so that they can share a look-up. */
@@ -137,7 +140,7 @@ TW_INLINE void decode_block(tw_format format, char *to, tw_dtype dtype, const we
 TW_INLINE void decode_group_as(tw_format format, const group_slab *given) {
     const group_slab g = *given;
     const tw_weight_view *view = g.group.views[0];
-    const tw_dtype dtype = TW_WORDS ? TW_FLOAT32 : OPERAND_DTYPE;
+    const tw_dtype dtype = OPERAND_DTYPE == TW_BFLOAT16 ? TW_BFLOAT16 : TW_FLOAT32;
     const int fast = (int)tw_max(tw_min(g.depth, vector_columns(view) - g.column), 0);
     tw_weight_row rows[GROUP];
     group_factors groups[GROUP][LOW_SLAB / 256];
@@ -175,7 +178,8 @@ TW_INLINE void decode_group_as(tw_format format, const group_slab *given) {
 
 static void decode_group(const group_slab *g) {
     const tw_format format = g->group.views[0]->format;
-    if (TW_WORDS || tw_layout_of(format).block_bytes) {
+    if (TW_WORDS ||
+        tw_layout_of(format).block_bytes) { /* NOLINT(bugprone-branch-clone): emulation */
         WITH_FORMAT(GGUF_CASES, format, decode_group_as, g)
     } else {
         WITH_FORMAT(OTHER_CASES, format, decode_group_as, g)
