@@ -3,9 +3,10 @@
 #include "common/error.h"
 #include "config.h"
 
-/* By up to a tenth there. With 16-bit weights or fewer tokens, ours are level or ahead. */
+/* By up to a tenth. Smaller products would not repay compiling a primitive for each token count. */
 bool tw_onednn_is_faster(const tw_linear_problem *p) {
-    return p->weights.format == TW_FORMAT_FP32 && p->tokens >= 128;
+    return p->weights.format == TW_FORMAT_FP32 && p->tokens >= 128 &&
+           (int64_t)p->weights.rows * p->weights.columns >= 1 << 21;
 }
 
 static tw_status refuse(const tw_linear_problem *p, const char *why) {

@@ -291,6 +291,13 @@ def test_the_same_bits_for_any_thread_count(isa, format):
     assert all(all(map(same_bits, results[0], other)) for other in results[1:])
 
 
+def test_the_same_bits_when_threads_share_the_tokens(isa):
+    x, weights = tokens(130, 256, np.float32), matrix("q8_0", 64, 256).weights()
+    for kernel in KERNELS:
+        contexts = (tw.Context(isa=isa, threads=threads) for threads in (1, 2))
+        assert same_bits(*(tw.linear(x, weights, kernel=kernel, context=c) for c in contexts))
+
+
 @every_format
 def test_repacked_weights_give_the_same_bits(context, format):
     source = matrix(format, 2 * 21, 1024).placed(lambda array: array.copy(order="F"))

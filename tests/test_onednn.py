@@ -120,9 +120,11 @@ def test_an_executor_and_the_callers_openmp_settings():
     run(built("tests/system"), "onednn")
 
 
-@pytest.mark.parametrize(("tokens", "chosen"), [(127, "tiles"), (128, "library")])
-def test_the_automatic_choice(tokens, chosen):
-    x, w, _ = inputs(tokens, 64, 4096)
+@pytest.mark.parametrize(
+    ("tokens", "rows", "chosen"), [(127, 512, "tiles"), (128, 511, "tiles"), (128, 512, "library")]
+)
+def test_the_automatic_choice(tokens, rows, chosen):
+    x, w, _ = inputs(tokens, rows, 4096)
     outs = {name: tw.linear(x, tw.Weights(w), kernel=name) for name in ("tiles", "library")}
     if np.array_equal(*outs.values()):
         pytest.skip("both sum in the same order here")
@@ -130,7 +132,7 @@ def test_the_automatic_choice(tokens, chosen):
 
 
 def test_the_automatic_choice_falls_back_in_silence():
-    x, w, _ = inputs(512, 256, 256)
+    x, w, _ = inputs(128, 1024, 2048)
     message = _library.library.tw_last_error()
     check(tw.linear(x[::-1], tw.Weights(w)), x[::-1], w)
     assert _library.library.tw_last_error() == message

@@ -244,3 +244,8 @@ def test_transformers_experts_without_a_copy():
         shared_gate=block.shared_expert_gate.weight,
     )
     torch.testing.assert_close(out, block(x[None])[0])
+
+
+def test_flat_bytes_need_a_shape():
+    with pytest.raises(TypeError, match=r"^data: expected an array, or a shape with bytes"):
+        tw.Weights(bytes(144), "q4_k")

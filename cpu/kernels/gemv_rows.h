@@ -4,7 +4,7 @@
 #include "cpu/kernels/decode.h"
 #include "cpu/kernels/multiplier.h"
 
-enum { TOKENS = 4, STRETCHES = 4, BYTES_AHEAD = 1024 };
+enum { TOKENS = TW_GEMV_TOKENS, STRETCHES = 4, BYTES_AHEAD = 1024 };
 
 /* One matrix's rows of a job, times some tokens. */
 typedef struct dots {

@@ -49,6 +49,7 @@ typedef struct tw_product_job {
 enum {
     TW_JOB_ROWS = 512, /* The most in a job. */
     TW_JOB_TOKENS = 512,
+    TW_GEMV_TOKENS = 4, /* It takes so many at a time, and sums fewer in another order. */
     TW_PACK_COLUMNS = 1024,
 };
 

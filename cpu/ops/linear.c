@@ -56,7 +56,7 @@ static void plan_jobs(const tw_team *team, linear_pass *pass) {
     const int64_t for_threads =
         tw_min(team->threads / tw_ceil_div(pass->rows.count, 64), tokens / 64);
     const int64_t cuts = tw_max(tw_ceil_div(tokens, TW_JOB_TOKENS), for_threads);
-    pass->job_tokens = (int)tw_round_up(tw_ceil_div(tokens, cuts), block);
+    pass->job_tokens = (int)tw_round_up(tw_ceil_div(tokens, cuts), tw_max(block, TW_GEMV_TOKENS));
     const int64_t token_cuts = tw_ceil_div(tokens, pass->job_tokens);
     pass->job_rows = tw_job_rows(team, multiplier, &pass->rows, pass->job_tokens, token_cuts);
     pass->row_cuts = (int)tw_ceil_div(pass->rows.count, pass->job_rows);

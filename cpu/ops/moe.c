@@ -19,7 +19,7 @@ typedef struct moe_pass {
     tw_block x, out;
     tw_expert_groups sorted;
     tw_token_group *tokens; /* Of each group, in the current stage. */
-    tw_block activations;   /* [picks][the larger I] */
+    float *activations;     /* [picks][their I] */
     int job_outputs;
     char *workers; /* The kernel's scratch, and then the sums of a job's outputs. */
     int64_t kernel_bytes, worker_bytes;
@@ -35,9 +35,14 @@ static tw_weight_rows rows_of(const moe_pass *pass, int stage, int number) {
 
 static tw_token_rows activations_of(const moe_pass *pass, int number) {
     const tw_expert_group *group = &pass->sorted.groups[number];
-    const tw_block rows = tw_block_rows(pass->activations, group->first, group->count);
-    return (tw_token_rows){tw_block_columns(rows, 0, pass->problem->banks[group->bank].gate.rows),
-                           NULL, group->count};
+    const tw_expert_bank *banks = pass->problem->banks;
+    const int inner = banks[group->bank].gate.rows;
+    const int64_t shared_before =
+        group->bank == TW_ROUTED ? pass->x.rows * banks[TW_SHARED].top_k : 0;
+    float *first = pass->activations + shared_before * banks[TW_SHARED].gate.rows +
+                   (group->first - shared_before) * inner;
+    return (tw_token_rows){tw_dense_block(first, TW_FLOAT32, inner, group->count, inner), NULL,
+                           group->count};
 }
 
 static tw_token_rows picked_from(const moe_pass *pass, tw_block block, int number) {
@@ -174,7 +179,9 @@ tw_status tw_cpu_moe(void *self, const tw_moe_problem *p) {
     tw_cpu *cpu = self;
     const int most = (int)tw_ceil_div(p->tokens, tw_ceil_div(p->tokens, PASS_TOKENS));
     const int64_t picks = tw_most_picks(p, most), groups = tw_most_groups(p, most);
-    const int inner = (int)tw_max(p->banks[TW_ROUTED].gate.rows, p->banks[TW_SHARED].gate.rows);
+    int64_t neurons = 0; /* Of a token. */
+    for (int b = 0; b < TW_BANKS; b++)
+        neurons += (int64_t)p->banks[b].top_k * p->banks[b].gate.rows;
     /* Every job reads all the packed activations, so with many tokens there is one a thread. */
     const int jobs = cpu->team.threads * (most > 16 ? 1 : 2);
     moe_pass pass = {p, cpu,
@@ -186,7 +193,7 @@ tw_status tw_cpu_moe(void *self, const tw_moe_problem *p) {
 
     int64_t used = cpu->team.threads * pass.worker_bytes;
     const int64_t packed_at = reserve(&used, packed_bytes);
-    const int64_t activations_at = reserve(&used, picks * inner * (int64_t)sizeof(float));
+    const int64_t activations_at = reserve(&used, most * neurons * (int64_t)sizeof(float));
     const int64_t tokens_at = reserve(&used, groups * (int64_t)sizeof(tw_token_group));
     const int64_t groups_at = reserve(&used, groups * (int64_t)sizeof(tw_expert_group));
     const int64_t picks_at = reserve(&used, picks * (int64_t)sizeof(int32_t));
@@ -194,7 +201,7 @@ tw_status tw_cpu_moe(void *self, const tw_moe_problem *p) {
     tw_scratch *scratch;
     TW_TRY(tw_scratch_borrow(&cpu->scratch, used, &scratch));
     char *base = pass.workers = scratch->data;
-    pass.activations = tw_dense_block(base + activations_at, TW_FLOAT32, inner, (int)picks, inner);
+    pass.activations = (float *)(base + activations_at);
     pass.tokens = (tw_token_group *)(base + tokens_at);
     pass.sorted = (tw_expert_groups){(tw_expert_group *)(base + groups_at),
                                      (int32_t *)(base + picks_at), (float *)(base + shares_at)};

@@ -32,7 +32,7 @@ typedef struct tw_weights_options {
     tw_tensor scales;       /* The same axes, counting blocks. Row-major, not swizzled. */
     tw_tensor tensor_scale; /* Optional, with NVFP4: one float32, or [E]. It multiplies. */
     tw_format format;
-    /* On the CPU: keep a copy with dense, aligned rows on huge pages, of at most 1.1 times the size
+    /* On the CPU: keep a copy with dense rows on huge pages, of at most 1.1 times the size
      * and 256 bytes, instead of borrowing. */
     bool repack;
 } tw_weights_options;

@@ -101,7 +101,7 @@ class Weights(Traceable):
         tensor_scale: For "nvfp4", a factor: a number, or float32 of shape [] or [E].
         shape: In weights. Data that holds more or fewer is refused. With it, `data` may be flat:
             an array of one axis, bytes, a memoryview or an mmap.
-        repack: On the CPU, keep a copy with dense, aligned rows on huge pages instead of the
+        repack: On the CPU, keep a copy with dense rows on huge pages instead of the
             arrays. It takes `owned_bytes`, at most 1.1 times their size and 256 bytes, and
             cannot be pickled.
     """
@@ -120,10 +120,12 @@ class Weights(Traceable):
             format = _gguf_format(data, format)
             data, shape = data.data, data.shape[::-1] if shape is None else shape
         code = choice("format", format, _CODES)
+        if isinstance(data, bytes | bytearray | memoryview | mmap.mmap):
+            if shape is None:
+                raise TypeError(f"data: expected an array, or a shape with {type(data).__name__}")
+            data = np.frombuffer(data, np.uint8)
         if shape is not None:
             shape = _checked_shape(shape)
-            if isinstance(data, bytes | bytearray | memoryview | mmap.mmap):
-                data = np.frombuffer(data, np.uint8)
             data = _in_rows(data, shape)
         if format in _DENSE:
             data = bytes_as("data", data, _DENSE[format])
