@@ -45,11 +45,16 @@ sanitize: .venv/has-test
 		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
 		$(call python,build-sanitize) -m pytest --capture=sys -m "not toolchain" $(ARGS)
 
+# Of a kernel's eight builds, these three include every header between them.
+export LINTED_BUILDS := import json, re, sys; json.dump([build for build in json.load(sys.stdin) \
+	if not re.search("-DTW_ISA=(?!(avx2|amx|amx_emulated) )", build["command"])], sys.stdout)
+
 # The packaged clang-tidy has no omp.h and cannot read gcc's.
 lint: test-library .venv/has-lint
 	@"$(BIN)/clang-format" --dry-run --Werror $(C_FILES) $(CUDA_FILES)
 	@mkdir -p build/lint && cp "$$(find /usr/lib/llvm* -name omp.h | head -n 1)" build/lint
-	@echo $(filter %.c,$(C_FILES)) | xargs -n 1 -P "$$(nproc)" "$(BIN)/clang-tidy" --quiet -p build \
+	@"$(BIN)/python" -c "$$LINTED_BUILDS" <build/compile_commands.json >build/lint/compile_commands.json
+	@echo $(filter %.c,$(C_FILES)) | xargs -n 1 -P "$$(nproc)" "$(BIN)/clang-tidy" --quiet -p build/lint \
 		--extra-arg=-isystem"$(CURDIR)/build/lint"
 	"$(BIN)/ruff" format --check
 	"$(BIN)/ruff" check

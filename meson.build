@@ -72,6 +72,13 @@ foreach part, present : {
     built_without += part
   endif
 endforeach
+x86_isas = host_machine.cpu_family() == 'x86_64' ? get_option('isas') : []
+if 'amx' in x86_isas or 'avx512bf16' in x86_isas
+  x86_isas += 'avx512' # Their float32 path.
+endif
+foreach name : ['avx2', 'avx512', 'avx512bf16', 'amx']
+  config.set10('TW_HAVE_' + name.to_upper(), name in x86_isas)
+endforeach
 config.set_quoted('TW_VERSION', meson.project_version())
 config.set_quoted('TW_BUILT_WITH', ' '.join(built_with))
 config.set_quoted('TW_BUILT_WITHOUT', ' '.join(built_without))

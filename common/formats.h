@@ -110,6 +110,7 @@ TW_PORTABLE uint16_t tw_e8m0_to_bf16(uint8_t x) {
 }
 
 TW_PORTABLE float tw_load_number(const char *from, tw_dtype dtype, int column) {
+    /* NOLINTNEXTLINE(clang-analyzer-core.NullDereference): a format with scales has them. */
     const uint8_t byte = (uint8_t)*from;
     return dtype == TW_FLOAT8_E4M3      ? tw_from_e4m3(byte)
            : dtype == TW_FLOAT8_E8M0    ? tw_from_bf16(tw_e8m0_to_bf16(byte))

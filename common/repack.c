@@ -48,7 +48,9 @@ static char *move_to(char *to, tw_tensor *tensor) {
                 memcpy(to + i * bytes,
                        tw_element(&from, expert) + row * tw_byte_stride(&from, 1) + i * step,
                        (size_t)(piece * bytes));
-    const int64_t strides[] = {from.shape[1] * stride / bytes, stride / bytes, 1};
+    const int64_t row_elements =
+        stride / bytes; /* NOLINT(clang-analyzer-core.DivideZero): it has a dtype. */
+    const int64_t strides[] = {from.shape[1] * row_elements, row_elements, 1};
     memcpy(tensor->strides, strides + 3 - tensor->rank, tensor->rank * sizeof *strides);
     return to;
 }

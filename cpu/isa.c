@@ -12,25 +12,32 @@ extern const tw_kernels tw_kernels_portable, tw_kernels_avx2, tw_kernels_avx512,
     tw_kernels_avx512bf16, tw_kernels_amx, tw_kernels_avx512_emulated,
     tw_kernels_avx512bf16_emulated, tw_kernels_amx_emulated;
 
-#ifndef __x86_64__
-static const char *not_x86(void) {
-    return "this is not an x86-64 processor";
+__attribute__((unused)) static const char *not_built(void) {
+    return "this build has no kernels for it";
 }
-#endif
 
 /* Best first. The search for the best ends at the portable one. */
 static const tw_isa isas[] = {
-#ifdef __x86_64__
+#if TW_HAVE_AMX
     {"amx", &tw_kernels_amx, &tw_kernels_avx512, tw_amx_obstacle},
+#else
+    {"amx", .obstacle = not_built},
+#endif
+#if TW_HAVE_AVX512BF16
     {"avx512bf16", &tw_kernels_avx512bf16, &tw_kernels_avx512, tw_avx512bf16_obstacle,
      tw_avx512bf16_drawback},
+#else
+    {"avx512bf16", .obstacle = not_built},
+#endif
+#if TW_HAVE_AVX512
     {"avx512", &tw_kernels_avx512, &tw_kernels_avx512, tw_avx512_obstacle},
+#else
+    {"avx512", .obstacle = not_built},
+#endif
+#if TW_HAVE_AVX2
     {"avx2", &tw_kernels_avx2, &tw_kernels_avx2, tw_avx2_obstacle},
 #else
-    {"amx", .obstacle = not_x86},
-    {"avx512bf16", .obstacle = not_x86},
-    {"avx512", .obstacle = not_x86},
-    {"avx2", .obstacle = not_x86},
+    {"avx2", .obstacle = not_built},
 #endif
     {"portable", &tw_kernels_portable, &tw_kernels_portable},
 #if TW_HAVE_EMULATION

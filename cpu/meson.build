@@ -42,12 +42,14 @@ if host_machine.cpu_family() == 'x86_64'
   avx2 = ['-mavx2', '-mfma', '-mf16c']
   avx512 = avx2 + ['-mavx512f', '-mavx512bw', '-mavx512dq', '-mavx512vl']
   pairs = avx512 + ['-mavx512bf16', '-mavx512vbmi', '-mavx512vnni']
-  isas += {
+  foreach name, isa : {
     'avx2': [8, 0, 0, 1, avx2],
     'avx512': [16, 0, 0, 1, avx512],
     'avx512bf16': [16, 1, 0, 1, pairs],
     'amx': [16, 1, 1, 1, pairs + ['-mamx-tile', '-mamx-bf16']],
   }
+    isas += name in x86_isas ? {name: isa} : {}
+  endforeach
 endif
 if get_option('emulation')
   isas += {

@@ -11,7 +11,10 @@ from .support import ROOT, run
 
 pytestmark = pytest.mark.toolchain
 CLEAN = {"TILEWRIGHT_LIBRARY": None, "PYTHONPATH": None}
-ONE_GPU, NO_GPU = ([f"--config-settings=setup-args=-D{x}"] for x in ("gpus=80", "cuda=disabled"))
+SOME_KERNELS, FEWEST_KERNELS = (
+    [f"--config-settings=setup-args=-D{option}" for option in options]
+    for options in (["gpus=80", "isas=avx2"], ["cuda=disabled", "isas=[]"])
+)
 
 SMALLEST_CALL = """
 import numpy as np, tilewright as tw
@@ -43,10 +46,10 @@ def python(tmp_path_factory):
 
 @pytest.mark.parametrize("way", ["folder", "wheel", "git"])
 def test_pip_install(python, source, tmp_path, way):
-    """CUDA takes long to compile, so only the wheel has it."""
+    """Kernels take long to compile, so only the wheel has more than the portable ones."""
     pip, target = (python, "-m", "pip"), source
     if way == "wheel":
-        run(*pip, "wheel", *ONE_GPU, "--no-deps", "--wheel-dir", tmp_path, source, **CLEAN)
+        run(*pip, "wheel", *SOME_KERNELS, "--no-deps", "--wheel-dir", tmp_path, source, **CLEAN)
         (target,) = tmp_path.glob("tilewright-*.whl")
     elif way == "git":
         require("git")
@@ -57,7 +60,7 @@ def test_pip_install(python, source, tmp_path, way):
         target = f"git+file://{repository}"
 
     run(*pip, "uninstall", "--yes", "tilewright", **CLEAN)
-    run(*pip, "install", *NO_GPU, target, cwd=tmp_path, **CLEAN)
+    run(*pip, "install", *FEWEST_KERNELS, target, cwd=tmp_path, **CLEAN)
     location, result = run(python, "-c", SMALLEST_CALL, cwd=tmp_path, **CLEAN).split()
     assert location.startswith(str(python.parent.parent)) and result == "1.5"
     info = run(python, "-m", "tilewright", "info", cwd=tmp_path, **CLEAN)
@@ -77,6 +80,7 @@ def installed(source, tmp_path_factory):
         "-Dhwloc=disabled",
         "-Donednn=disabled",
         "-Dcuda=disabled",
+        "-Disas=[]",
         "-Dwerror=true",
     ]
     run("meson", "setup", build, source, *options)
@@ -89,6 +93,7 @@ def test_python_on_a_plain_build_without_hwloc(installed, tmp_path):
     assert run(sys.executable, "-c", SMALLEST_CALL, **there).split()[1] == "1.5"
     info = run(sys.executable, "-m", "tilewright", "info", **there)
     assert "Built without: hwloc" in info and "built without CUDA" in info
+    assert "no avx2: this build has no kernels for it" in info
     with pytest.raises(AssertionError, match=r"pin_threads: .* without hwloc"):
         run(sys.executable, "-c", "import tilewright as t; t.Context(pin_threads=True)", **there)
 

@@ -172,11 +172,12 @@ TW_INLINE void dot_words(tw_format format, shape s, const dots *d, const tw_weig
             if (offset > 0 && offset >= left)
                 break;
 #if TW_PAIRS
-            if (joins_rows(format, s.tokens))
+            if (joins_rows(format, s.tokens)) {
                 dot_joined_block(s, d, rows, factors[number & 1], number, offset, parts);
-            else
+                continue;
+            }
 #endif
-                dot_word_block(format, s, d, rows, factors[number & 1], number, offset, parts);
+            dot_word_block(format, s, d, rows, factors[number & 1], number, offset, parts);
         }
         TW_UNROLL
         for (int i = 0; i < s.tokens * vectors; i++) {

@@ -20,12 +20,13 @@
 #define TW_PASTE(name, isa) TW_PASTE_(name, isa)
 #define TW_PER_ISA(name) TW_PASTE(name, TW_ISA)
 
-#define TW_INLINE static inline __attribute__((always_inline))
 /* Emulation would take minutes to compile if it were unrolled and specialised. */
 #define IS_SPECIALISED (TW_NATIVE || TW_LANES == 4)
 #if IS_SPECIALISED
+#define TW_INLINE static inline __attribute__((always_inline))
 #define TW_UNROLL _Pragma("GCC unroll 32")
 #else
+#define TW_INLINE static inline
 #define TW_UNROLL
 #endif
 
