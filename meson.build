@@ -79,6 +79,7 @@ endif
 foreach name : ['avx2', 'avx512', 'avx512bf16', 'amx']
   config.set10('TW_HAVE_' + name.to_upper(), name in x86_isas)
 endforeach
+config.set10('TW_HAVE_SM90A', '90a' in get_option('gpus'))
 config.set_quoted('TW_VERSION', meson.project_version())
 config.set_quoted('TW_BUILT_WITH', ' '.join(built_with))
 config.set_quoted('TW_BUILT_WITHOUT', ' '.join(built_without))

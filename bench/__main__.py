@@ -12,7 +12,7 @@ from typing import Any
 
 import tilewright as tw
 
-from . import gdn_layer, gdn_prefill, ggml, linear, moe, moe_cpu, products, report, softmax
+from . import gdn_layer, gdn_prefill, ggml, glu_gpu, linear, moe, moe_cpu, products, report, softmax
 from .harness import Result, Settings, progress, reuse_heap
 
 # Each module has PEERS, DEVICES, results(settings) and figures(settings).
@@ -23,8 +23,9 @@ OPS = {
     "moe": moe,
     "linear": linear,
     "moe_cpu": moe_cpu,
+    "glu_gpu": glu_gpu,
 }
-NEED_TORCH = ["gdn_layer", "softmax", "moe"]
+NEED_TORCH = ["gdn_layer", "softmax", "moe", "glu_gpu"]
 PEER_PACKAGES = {
     "sglang": ["torch"],
     "onnxruntime": ["onnxruntime", "onnx"],
@@ -32,6 +33,8 @@ PEER_PACKAGES = {
     "torch": ["torch"],
     "grouped_mm": ["torch"],
     "sglang_triton": ["sglang", "triton", "torch"],
+    "cublas": ["torch"],
+    "bare": ["torch"],
     "ggml": [],
     "onednn": [],
     "onednn_packed": [],

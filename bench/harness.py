@@ -54,6 +54,12 @@ class Result:
     errors: dict[str, float] = field(default_factory=dict)
     variants: dict[str, str] = field(default_factory=dict)  # The setting that each peer ran with.
 
+    def keep_fastest(self, contenders: list[Contender], timed: dict[str, list[float]]) -> None:
+        """Of those whose names have the same first word."""
+        for best in sorted(contenders, key=lambda c: statistics.median(timed[c.name])):
+            self.seconds.setdefault(best.name.split()[0], timed[best.name])
+            self.errors.setdefault(best.name.split()[0], best.error)
+
     def median(self, name: str = OURS) -> float:
         return statistics.median(self.seconds[name])
 

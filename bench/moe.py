@@ -23,9 +23,10 @@ DEVICES = ["cuda"]
 HIDDEN = 2048
 SHAPES = [(128, 8, 768), (256, 8, 512), (512, 10, 512)]  # Experts, top-k, intermediate
 FORMATS = ["bf16", "block_fp8", "mxfp8", "mxfp4", "nvfp4"]
-BATCHES = [1, 2, 4, 8, 16, 32]
-CALLS = 100  # In one graph, each with its own routing, taking the layers in turn.
+BATCHES = [1, 2, 4, 8, 16, 32, 64, 256, 1024, 4096]
+CALLS = 100  # The most in one graph, each with its own routing, taking the layers in turn.
 MODEL_BYTES = 8 << 30  # The cache holds under 1% of them.
+CHECKED = 32  # Tokens
 ORIGINALS = 3  # The experts are copies of so many, which keeps the reference quick.
 
 Layer = Callable[[Any, Any, Any], Any]  # x, ids, weights
@@ -45,9 +46,10 @@ class Model:
         import torch
 
         torch.manual_seed(batch)
-        x = torch.randn(CALLS, batch, HIDDEN, device="cuda", dtype=torch.bfloat16)
-        logits = torch.randn(CALLS * batch, self.experts, device="cuda")
-        ids, weights = (a.view(CALLS, batch, -1) for a in tw.moe_route(logits, self.top_k))
+        calls = min(CALLS, max(8192 // batch, len(self.layers)))
+        x = torch.randn(calls, batch, HIDDEN, device="cuda", dtype=torch.bfloat16)
+        logits = torch.randn(calls * batch, self.experts, device="cuda")
+        ids, weights = (a.view(calls, batch, -1) for a in tw.moe_route(logits, self.top_k))
         return list(zip(x, ids, weights, strict=True))
 
     def ours(self) -> list[Layer]:
@@ -103,7 +105,8 @@ def contender(name: str, layers: list[Layer], inputs: list[Any], expected: Any) 
         for layer, call in zip(itertools.cycle(layers), inputs):
             layer(*call)
 
-    error = reference.relative_error(layers[0](*inputs[0]).float().cpu().numpy(), expected)
+    first = layers[0](*inputs[0])[:CHECKED]
+    error = reference.relative_error(first.float().cpu().numpy(), expected)
     return Contender(name, in_graph(run), error, len(inputs))
 
 
@@ -120,7 +123,7 @@ def copy_of_one_byte() -> Contender:
 
 def _measure(case: str, model: Model, batch: int, settings: Settings) -> Result:
     inputs = model.inputs(batch)
-    x, ids, weights = (a.float().cpu().numpy() for a in inputs[0])
+    x, ids, weights = (a[:CHECKED].float().cpu().numpy() for a in inputs[0])
     expected = reference.moe(x, model.values, ids.astype(int) % ORIGINALS, weights)
     contenders = [
         contender(f"{name} {number}", layers, inputs, expected)
@@ -131,9 +134,7 @@ def _measure(case: str, model: Model, batch: int, settings: Settings) -> Result:
     distinct = statistics.mean(len(call[1].unique()) for call in inputs)
     floor = distinct * model.expert_bytes * statistics.median(timed["copy"])
     result = Result("moe", case, tw.Context("cuda").info.isa, 0, 0, floor, {})
-    for best in sorted(contenders, key=lambda c: statistics.median(timed[c.name])):
-        result.seconds.setdefault(best.name.split()[0], timed[best.name])
-        result.errors.setdefault(best.name.split()[0], best.error)
+    result.keep_fastest(contenders, timed)
     return result
 
 
@@ -151,7 +152,7 @@ def figures(settings: Settings) -> Iterator[tuple[str, float]]:
     if not settings.wants("mxfp8 error"):
         return
     model = make_model(SHAPES[0], "mxfp8")
-    call = model.inputs(BATCHES[-1])[0]
+    call = model.inputs(CHECKED)[0]
     x, ids, weights = (a.float().cpu().numpy() for a in call)
     layer = functools.partial(reference.moe, x, model.values, ids.astype(int) % ORIGINALS, weights)
     ours = model.ours()[0](*call).float().cpu().numpy()

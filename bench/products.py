@@ -19,7 +19,7 @@ from . import ceilings
 from .harness import COLD_BYTES, OURS, Contender, Result, Settings, progress, race
 from .matrices import aligned, aligned_copy, as_torch, repeated
 
-KERNELS = ["gemv", "tiles", "library"]
+KERNELS = ["gemv", "tiles", "library", "split_k"]
 OWN_PEERS = [*KERNELS, "repacked"]
 CHECKED = [0, -1]  # Tokens
 MOST_GEMV_TOKENS = 128  # It would take seconds for more.

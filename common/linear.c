@@ -7,11 +7,18 @@
 #include "common/tensor.h"
 #include "common/weights.h"
 
-tw_status tw_check_kernel(tw_product_kernel kernel) {
-    if ((unsigned)kernel > TW_KERNEL_LIBRARY)
+tw_status tw_check_kernel(tw_device device, tw_product_kernel kernel) {
+    if ((unsigned)kernel > TW_KERNEL_GENERAL)
         return TW_FAIL(TW_INVALID_ARGUMENT, "kernel: expected a tw_product_kernel, got %d",
                        (int)kernel);
+    if (kernel > TW_KERNEL_LIBRARY && device.type == TW_DEVICE_CPU)
+        return TW_FAIL(TW_UNSUPPORTED, "kernel: split-K and the general kernel are a GPU's");
     return TW_OK;
+}
+
+tw_status tw_write_choice(tw_kernel_choice *given, const tw_kernel_choice *ours) {
+    return tw_write_struct("choice", given, TW_SIZE_THROUGH(tw_kernel_choice, reason), ours,
+                           sizeof *ours);
 }
 
 static tw_status check_matrix(const char *name, const tw_weights *weights) {
@@ -36,25 +43,24 @@ static tw_status run(tw_context *context, const tw_linear_args *a, const tw_weig
     TW_TRY(tw_check_size("x", "T", T, 0, TW_MAX_TOKENS));
     for (int i = 0; i < count; i++)
         TW_TRY(tw_check_weights(context->device, &a->out, matrices[i]));
-    TW_TRY(tw_check_kernel(a->kernel));
-    if (!context->backend->linear)
-        return TW_FAIL(TW_UNSUPPORTED, "context: linear and glu run on the CPU only");
+    TW_TRY(tw_check_kernel(context->device, a->kernel));
     p->x = tw_matrix_of(&a->x);
     p->out = tw_matrix_of(&a->out);
     p->bias = tw_matrix_of(&a->bias);
     p->tokens = T;
     p->kernel = a->kernel;
     p->precise = a->precise;
+    p->tf32 = a->tf32 && !a->precise;
     p->stream = a->stream;
     return T ? context->backend->linear(context->self, p) : TW_OK;
 }
 
-tw_status tw_linear(tw_context *context, const tw_linear_args *args) {
+static tw_status linear(tw_context *context, const tw_linear_args *args, tw_kernel_choice *choice) {
     tw_linear_args a;
     TW_TRY(tw_check_context(context));
     TW_TRY(tw_read_struct("args", args, TW_SIZE_THROUGH(tw_linear_args, precise), &a, sizeof a));
     TW_TRY(check_matrix("weights", a.weights));
-    tw_linear_problem p = {.weights = a.weights->view};
+    tw_linear_problem p = {.weights = a.weights->view, .choice = choice};
     const tw_weights_rule rule = {"",        "weights",      "[N, K]",
                                   a.weights, p.weights.rows, p.weights.columns};
     return run(context, &a, &rule, 1, &p);
@@ -78,7 +84,7 @@ static tw_status read_gating(const tw_glu_args *a, tw_gating *gating) {
     return TW_OK;
 }
 
-tw_status tw_glu(tw_context *context, const tw_glu_args *args) {
+static tw_status glu(tw_context *context, const tw_glu_args *args, tw_kernel_choice *choice) {
     tw_glu_args a;
     TW_TRY(tw_check_context(context));
     TW_TRY(tw_read_struct("args", args, TW_SIZE_THROUGH(tw_glu_args, precise), &a, sizeof a));
@@ -89,7 +95,7 @@ tw_status tw_glu(tw_context *context, const tw_glu_args *args) {
         return TW_FAIL(TW_INVALID_ARGUMENT,
                        "gate: without up, expected an even number of rows, got %d",
                        a.gate->view.rows);
-    tw_linear_problem p = {.gated = true};
+    tw_linear_problem p = {.gated = true, .choice = choice};
     TW_TRY(read_gating(&a, &p.gating));
     tw_split_gate_up(a.gate, a.up, &p.weights, &p.up);
     const tw_weight_view *gate = &a.gate->view;
@@ -97,7 +103,32 @@ tw_status tw_glu(tw_context *context, const tw_glu_args *args) {
         {"", "gate", "[N, K]", a.gate, gate->rows, gate->columns},
         {"", "up", "[N, K]", a.up, gate->rows, gate->columns},
     };
-    const tw_linear_args shared = {
-        .stream = a.stream, .x = a.x, .out = a.out, .kernel = a.kernel, .precise = a.precise};
+    const tw_linear_args shared = {.stream = a.stream,
+                                   .x = a.x,
+                                   .out = a.out,
+                                   .kernel = a.kernel,
+                                   .precise = a.precise,
+                                   .tf32 = a.tf32};
     return run(context, &shared, rules, a.up ? 2 : 1, &p);
+}
+
+tw_status tw_linear(tw_context *context, const tw_linear_args *args) {
+    return linear(context, args, NULL);
+}
+
+tw_status tw_explain_linear(tw_context *context, const tw_linear_args *args,
+                            tw_kernel_choice *choice) {
+    tw_kernel_choice ours = TW_NO_CHOICE;
+    TW_TRY(linear(context, args, &ours));
+    return tw_write_choice(choice, &ours);
+}
+
+tw_status tw_glu(tw_context *context, const tw_glu_args *args) {
+    return glu(context, args, NULL);
+}
+
+tw_status tw_explain_glu(tw_context *context, const tw_glu_args *args, tw_kernel_choice *choice) {
+    tw_kernel_choice ours = TW_NO_CHOICE;
+    TW_TRY(glu(context, args, &ours));
+    return tw_write_choice(choice, &ours);
 }

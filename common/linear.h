@@ -1,6 +1,8 @@
 /* A checked call of tw_linear or tw_glu, as a backend receives it. Also compiled as CUDA. */
 #pragma once
 
+#include <stdio.h>
+
 #include <tilewright/linear.h>
 
 #include "common/formats.h"
@@ -18,8 +20,23 @@ typedef struct tw_linear_problem {
     tw_gating gating;
     int64_t tokens;
     tw_product_kernel kernel;
-    bool gated, precise;
+    bool gated, precise, tf32;
+    tw_kernel_choice *choice; /* If not NULL, the backend fills it in and runs nothing. */
     void *stream;
 } tw_linear_problem;
 
-tw_status tw_check_kernel(tw_product_kernel kernel);
+tw_status tw_check_kernel(tw_device device, tw_product_kernel kernel);
+
+/* The arguments after `units` are the reason, as for printf. */
+#define TW_EXPLAIN(choice, which, units, ...)                                                      \
+    do {                                                                                           \
+        if (choice) {                                                                              \
+            (choice)->kernel = which;                                                              \
+            (choice)->matrix_units = units;                                                        \
+            snprintf((choice)->reason, sizeof((choice)->reason), __VA_ARGS__);                     \
+        }                                                                                          \
+    } while (0)
+
+/* What an explanation starts as, and how it gets back to the caller. */
+#define TW_NO_CHOICE {.reason = "there are no tokens"}
+tw_status tw_write_choice(tw_kernel_choice *given, const tw_kernel_choice *ours);

@@ -62,14 +62,16 @@ static tw_status read_banks(tw_device device, const tw_moe_args *a, tw_expert_ba
     return TW_OK;
 }
 
-tw_status tw_moe(tw_context *context, const tw_moe_args *args) {
+static tw_status moe(tw_context *context, const tw_moe_args *args, tw_kernel_choice *choice) {
     tw_moe_args a;
     TW_TRY(tw_check_context(context));
     TW_TRY(tw_read_struct("args", args, TW_SIZE_THROUGH(tw_moe_args, precise), &a, sizeof a));
     TW_TRY(check_tensors(context->device, &a));
-    TW_TRY(tw_check_kernel(a.kernel));
+    TW_TRY(tw_check_kernel(context->device, a.kernel));
     if (a.kernel == TW_KERNEL_LIBRARY)
         return TW_FAIL(TW_UNSUPPORTED, "kernel: no library takes experts");
+    if (a.kernel > TW_KERNEL_LIBRARY)
+        return TW_FAIL(TW_UNSUPPORTED, "kernel: experts take GEMV or tiles");
     tw_moe_problem problem = {
         .x = tw_matrix_of(&a.x),
         .ids = tw_matrix_of(&a.ids),
@@ -79,9 +81,20 @@ tw_status tw_moe(tw_context *context, const tw_moe_args *args) {
         .tokens = a.x.shape[0],
         .kernel = a.kernel,
         .precise = a.precise,
+        .choice = choice,
         .stream = a.stream,
     };
     TW_TRY(read_banks(context->device, &a, problem.banks));
     problem.hidden = problem.banks[TW_ROUTED].down.rows;
     return problem.tokens ? context->backend->moe(context->self, &problem) : TW_OK;
+}
+
+tw_status tw_moe(tw_context *context, const tw_moe_args *args) {
+    return moe(context, args, NULL);
+}
+
+tw_status tw_explain_moe(tw_context *context, const tw_moe_args *args, tw_kernel_choice *choice) {
+    tw_kernel_choice ours = TW_NO_CHOICE;
+    TW_TRY(moe(context, args, &ours));
+    return tw_write_choice(choice, &ours);
 }

@@ -3,8 +3,7 @@
 
 #include <tilewright/moe.h>
 
-#include "common/formats.h"
-#include "common/matrix.h"
+#include "common/linear.h"
 
 /* Experts of one shape. The shared expert is a bank of one, which every token takes once. */
 typedef struct tw_expert_bank {
@@ -21,6 +20,7 @@ typedef struct tw_moe_problem {
     int hidden;
     tw_product_kernel kernel;
     bool precise;
+    tw_kernel_choice *choice; /* As in tw_linear_problem. */
     void *stream;
 } tw_moe_problem;
 

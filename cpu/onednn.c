@@ -254,7 +254,11 @@ static void multiply(void *shared, tw_seat *seat) {
         call->status = TW_FAIL(TW_OUT_OF_MEMORY, "context: no memory for a oneDNN primitive");
         return;
     }
-    call->status = execute(call, chosen);
+    const tw_linear_problem *p = call->problem;
+    TW_EXPLAIN(p->choice, TW_KERNEL_LIBRARY,
+               p->x.dtype == TW_BFLOAT16 && call->cpu->choice.isa->kernels->tiles->on_matrix_unit,
+               "oneDNN, for dense weights of x's dtype");
+    call->status = p->choice ? TW_OK : execute(call, chosen);
     return_plan(call->cpu, chosen);
 }
 

@@ -41,7 +41,8 @@ static tw_status find_device(int index, cudaDeviceProp *device) {
 }
 
 /* Other GPUs launch differently: sm_80 has no clusters and no early start, and sm_120 has smaller
- * clusters. Naming one as the ISA makes the same choices here, so that they can be tested. */
+ * clusters. Neither has wgmma. Naming one as the ISA makes the same choices
+ * here, so that they can be tested. */
 static tw_status choose_architecture(tw_gpu *gpu, const cudaDeviceProp &device, const char *name) {
     const int native = 10 * device.major + device.minor;
     bool found = !name;
@@ -61,6 +62,7 @@ static tw_status choose_architecture(tw_gpu *gpu, const cudaDeviceProp &device, 
     if (!found)
         return TW_FAIL(TW_UNSUPPORTED, "isa: expected one of %s, got \"%.64s\"", gpu->available,
                        name);
+    gpu->wgmma = TW_HAVE_SM90A && gpu->architecture == 90;
     snprintf(gpu->isa, sizeof gpu->isa, "sm_%d", gpu->architecture);
     snprintf(gpu->reason, sizeof gpu->reason, "%s %s", name ? "asked for by name, on" : "native to",
              device.name);
@@ -126,6 +128,7 @@ TW_API const tw_backend *tw_cuda_backend_v1(const char *version, tw_error_setter
         .softmax = on_device<tw_softmax_problem, tw_cuda_softmax>,
         .moe_route = on_device<tw_route_problem, tw_cuda_moe_route>,
         .moe = on_device<tw_moe_problem, tw_cuda_moe>,
+        .linear = on_device<tw_linear_problem, tw_cuda_linear>,
     };
     tw_module_set_error = set_error;
     return strcmp(version, TW_VERSION) == 0 ? &backend : nullptr;

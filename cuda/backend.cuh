@@ -15,6 +15,7 @@ struct tw_gpu {
     int index;
     int multiprocessors;
     int architecture; /* 90 for sm_90. It decides launches, whatever the device could do. */
+    bool wgmma;
     char isa[16], reason[384], available[32];
 };
 
@@ -28,3 +29,4 @@ tw_status tw_check_cuda(cudaError_t error, const char *call);
 tw_status tw_cuda_softmax(const tw_gpu *gpu, const tw_softmax_problem *problem);
 tw_status tw_cuda_moe_route(const tw_gpu *gpu, const tw_route_problem *problem);
 tw_status tw_cuda_moe(const tw_gpu *gpu, const tw_moe_problem *problem);
+tw_status tw_cuda_linear(const tw_gpu *gpu, const tw_linear_problem *problem);

@@ -23,6 +23,13 @@ static __device__ __forceinline__ unsigned opaque(unsigned x) {
     return x;
 }
 
+/* The lane's number, read anew, so that nothing derived from it is hoisted out of a loop. */
+static __device__ __forceinline__ unsigned fresh_lane() {
+    unsigned lane;
+    asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+    return lane;
+}
+
 static __device__ __forceinline__ void prefetch_to_l2(const void *address) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }

@@ -9,7 +9,6 @@
  */
 #include "cuda/scratch.cuh"
 
-#include <pthread.h>
 #include <stdlib.h>
 
 struct graph_buffer {
@@ -22,21 +21,9 @@ struct graph_buffer {
     bool owned; /* Atomic. When its graph is gone, the buffer waits for another. */
 };
 
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+pthread_mutex_t tw_gpu_lock = PTHREAD_MUTEX_INITIALIZER;
 static cudaMemPool_t pools[MOST_GPUS];
 static graph_buffer *graph_buffers;
-
-/* While any thread captures, CUDA refuses allocations unless this one says that it means them.
- * The work also holds the lock. */
-template <typename Work> static tw_status despite_captures(Work work) {
-    cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
-    TW_TRY_CUDA(cudaThreadExchangeStreamCaptureMode(&mode));
-    pthread_mutex_lock(&lock);
-    const tw_status status = work();
-    pthread_mutex_unlock(&lock);
-    TW_TRY_CUDA(cudaThreadExchangeStreamCaptureMode(&mode));
-    return status;
-}
 
 static void disown(void *buffer) {
     __atomic_store_n(&((graph_buffer *)buffer)->owned, false, __ATOMIC_RELEASE);
@@ -108,14 +95,14 @@ tw_status tw_gpu_scratch_borrow(const tw_gpu *gpu, cudaStream_t stream, size_t b
     if (capturing == cudaStreamCaptureStatusInvalidated)
         return TW_FAIL(TW_DEVICE_ERROR, "stream: its capture has already failed");
     *scratch = {nullptr, stream, capturing == cudaStreamCaptureStatusNone};
-    return despite_captures([=] {
+    return tw_despite_captures([=] {
         return scratch->pooled ? take_from_pool(gpu->index, bytes, scratch)
                                : take_for_graph(gpu->index, graph, capture, bytes, scratch);
     });
 }
 
 tw_status tw_gpu_scratch_return(const tw_gpu_scratch *scratch) {
-    return despite_captures([=] {
+    return tw_despite_captures([=] {
         if (scratch->pooled)
             TW_TRY_CUDA(cudaFreeAsync(scratch->data, scratch->stream));
         return TW_OK;
@@ -123,7 +110,7 @@ tw_status tw_gpu_scratch_return(const tw_gpu_scratch *scratch) {
 }
 
 tw_status tw_gpu_scratch_bytes(const tw_gpu *gpu, int64_t *bytes) {
-    return despite_captures([=] {
+    return tw_despite_captures([=] {
         *bytes = 0;
         if (const cudaMemPool_t pool = pools[gpu->index])
             TW_TRY_CUDA(cudaMemPoolGetAttribute(pool, cudaMemPoolAttrReservedMemCurrent, bytes));

@@ -1,6 +1,9 @@
 /* Device memory for the kernels of one call. Nothing here waits for the GPU. */
 #pragma once
 
+#include <initializer_list>
+#include <pthread.h>
+
 #include "cuda/backend.cuh"
 
 struct tw_gpu_scratch {
@@ -14,6 +17,46 @@ struct tw_gpu_scratch {
 tw_status tw_gpu_scratch_borrow(const tw_gpu *gpu, cudaStream_t stream, size_t bytes,
                                 tw_gpu_scratch *scratch);
 tw_status tw_gpu_scratch_return(const tw_gpu_scratch *scratch);
+
+/* Where to put the address of some bytes of scratch. It is NULL for none. */
+struct tw_scratch_part {
+    char **data;
+    int64_t bytes;
+};
+
+/* Borrows the parts for `work`, which must not borrow again: in a capture it would get the same. */
+template <typename Work>
+static tw_status tw_with_scratch(const tw_gpu *gpu, void *stream,
+                                 std::initializer_list<tw_scratch_part> parts, Work work) {
+    constexpr int ALIGNMENT = 256;
+    int64_t bytes = 0;
+    for (const tw_scratch_part &part : parts)
+        bytes += tw_round_up(part.bytes, ALIGNMENT);
+    tw_gpu_scratch scratch = {};
+    if (bytes)
+        TW_TRY(tw_gpu_scratch_borrow(gpu, (cudaStream_t)stream, bytes, &scratch));
+    char *next = scratch.data;
+    for (const tw_scratch_part &part : parts) {
+        *part.data = part.bytes ? next : nullptr;
+        next += tw_round_up(part.bytes, ALIGNMENT);
+    }
+    const tw_status status = work(), returned = bytes ? tw_gpu_scratch_return(&scratch) : TW_OK;
+    return status == TW_OK ? returned : status;
+}
+
+extern pthread_mutex_t tw_gpu_lock;
+
+/* While any thread captures, CUDA refuses allocations unless this one says that it means them.
+ * The work also holds the lock. */
+template <typename Work> static tw_status tw_despite_captures(Work work) {
+    cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+    TW_TRY_CUDA(cudaThreadExchangeStreamCaptureMode(&mode));
+    pthread_mutex_lock(&tw_gpu_lock);
+    const tw_status status = work();
+    pthread_mutex_unlock(&tw_gpu_lock);
+    TW_TRY_CUDA(cudaThreadExchangeStreamCaptureMode(&mode));
+    return status;
+}
 
 /* What all contexts hold on this one's GPU. */
 tw_status tw_gpu_scratch_bytes(const tw_gpu *gpu, int64_t *bytes);

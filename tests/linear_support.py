@@ -14,7 +14,8 @@ import tilewright as tw
 
 from . import reference
 from .reference import wide
-from .weights_support import GGUF, random_weights
+from .support import Mirror, on
+from .weights_support import GGUF, PLAIN, random_weights
 
 FLOATS = [np.float32, np.float16, bfloat16]
 KERNELS = ["gemv", "tiles"]
@@ -26,10 +27,18 @@ STEEPEST_ACTIVATION = 1.13
 
 def roundings(isa, kernel, precise, formats, dtype):
     """What x and the weights may each be rounded to, in a product over matrices of `formats`."""
-    allowed = all(f in GGUF or (dtype == bfloat16 and f not in ("fp32", "fp16")) for f in formats)
+    on_gpu = isa.startswith("sm_")
+    allowed = all(
+        f in GGUF
+        or (dtype == bfloat16 and f not in ("fp32", "fp16"))
+        or (dtype == np.float16 and on_gpu and f not in PLAIN)
+        for f in formats
+    )
     of_x, of_weights = set(), set()
     if precise or not allowed:
         return of_x, of_weights
+    if on_gpu:
+        return (of_x, of_weights) if kernel == "general" else ({"bfloat16"}, {"bfloat16"})
     if kernel != "gemv" and isa.startswith(("amx", "avx512bf16")):
         of_x, of_weights = {"bfloat16"}, {"bfloat16"}
     all_gguf = set(formats) <= set(GGUF)
@@ -83,14 +92,15 @@ def tokens(count, columns, dtype=bfloat16):
 
 
 def _run(op, context, x, matrices, rows, lay, options):
-    handles = [part and part.placed(lay).weights() for part in matrices]
+    mirror = Mirror(context)
+    handles = [part and part.placed(lambda a: mirror(lay(a))).weights() for part in matrices]
     out = options.pop("out", None)
     out = lay(np.full((len(x), rows), np.nan, np.float32)) if out is None else out
     formats = [part.format for part in matrices if part]
     rounded = roundings(
         context.info.isa, options.get("kernel"), options.get("precise"), formats, x.dtype
     )
-    return op(lay(x), *handles, out=out, context=context, **options), rounded
+    return on(context, op, lay(x), *handles, out=out, **options), rounded
 
 
 def check_linear(context, x, stored, *, lay=lambda a: a, bias=None, **options):

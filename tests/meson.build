@@ -7,6 +7,8 @@ executable(
   link_with: core,
 )
 
+executable('gpu_plan', 'gpu_plan.c', '../cuda/product/plan.c', include_directories: includes, link_with: core)
+
 # Run by test_c_programs.py. They link the internals.
 foreach name : ['api', 'system']
   executable(

@@ -8,7 +8,7 @@ import tilewright as tw
 from . import reference
 from .linear_support import roundings
 from .support import Mirror, on
-from .weights_support import random_weights
+from .weights_support import GGUF, random_weights
 
 # The activations between the products and the output are each rounded once, to x's dtype.
 BOUNDS = {np.float32: 3e-6, np.float16: 1e-3, bfloat16: 8e-3}
@@ -59,7 +59,9 @@ def run(backend, bank, x, ids, weights, *, shared=None, lay=lambda a: a, out=Non
 
 def bound_for(backend, banks, dtype, kernel=None, precise=False):
     if Mirror(backend).on_gpu:
-        return BOUNDS[dtype]
+        parts = (part for bank in banks for part in vars(bank).values() if part)
+        rounds = not precise and kernel != "gemv" and any(part.format in GGUF for part in parts)
+        return ROUNDED_BOUNDS["bfloat16"] if rounds and dtype != bfloat16 else BOUNDS[dtype]
     kinds = set()
     for bank in banks:
         for parts in (bank.gate, bank.up or bank.gate), (bank.down,):

@@ -21,6 +21,10 @@ def test_an_executor_gets_every_job_and_no_thread_is_started():
     run(built("tests/system"), "executor")
 
 
+def test_the_choice_among_a_gpus_kernels():
+    run(built("tests/gpu_plan"), **LEAK_CHECK)
+
+
 def test_handoff():
     run(built("tests/system"), "handoff", timeout=60)
 

@@ -145,11 +145,27 @@ def test_refused_calls_write_nothing(name, change, kind, message):
     assert not watched or (out == 5).all()
 
 
-def test_a_gpu_is_refused():
+def test_a_gpu_does_not_repack():
     gpu_context()
     torch = pytest.importorskip("torch")
     data = torch.zeros(8, 8, device="cuda")
-    with pytest.raises(tw.UnsupportedError, match=r"^context: .* CPU only"):
-        tw.linear(data, tw.Weights(data))
     with pytest.raises(tw.UnsupportedError, match=r"^repack: .* CPU only"):
         tw.Weights(data, repack=True)
+
+
+def test_explanations(context):
+    weights, on_amx = tw.Weights(np.ones((8, 64), bfloat16)), context.info.isa.startswith("amx")
+    experts = tw.Experts(weights, weights, tw.Weights(np.ones((64, 8), bfloat16)))
+    for count, kernel, of_moe in [(0, None, None), (1, "gemv", "gemv"), (64, "tiles", None)]:
+        x, options = np.ones((count, 64), bfloat16), {"context": context}
+        routing = np.zeros((count, 1), np.int32), np.ones((count, 1), np.float32)
+        call = tw.glu.bind(x, weights, weights, out=np.zeros((count, 8), "f"), **options)
+        found = tw.explain(call)
+        assert (found.kernel, found.matrix_units) == (kernel, on_amx and kernel == "tiles")
+        assert found.reason and not call.out.any()
+        assert tw.explain(tw.linear.bind(x, weights, **options)) == found
+        assert tw.explain(tw.moe.bind(x, experts, *routing, **options)).kernel == of_moe
+    with pytest.raises(tw.UnsupportedError, match=r"^kernel: .* a GPU's"):
+        tw.explain(tw.linear.bind(x, weights, kernel="split_k"))
+    with pytest.raises(TypeError, match=r"^call: "):
+        tw.explain(tw.softmax.bind(x))

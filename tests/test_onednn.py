@@ -125,10 +125,9 @@ def test_an_executor_and_the_callers_openmp_settings():
 )
 def test_the_automatic_choice(tokens, rows, chosen):
     x, w, _ = inputs(tokens, rows, 4096)
-    outs = {name: tw.linear(x, tw.Weights(w), kernel=name) for name in ("tiles", "library")}
-    if np.array_equal(*outs.values()):
-        pytest.skip("both sum in the same order here")
-    np.testing.assert_array_equal(tw.linear(x, tw.Weights(w)), outs[chosen])
+    call = tw.linear.bind(x, tw.Weights(w))
+    assert tw.explain(call).kernel == chosen
+    assert same_bits(call(), tw.linear(x, tw.Weights(w), kernel=chosen))
 
 
 def test_the_automatic_choice_falls_back_in_silence():

@@ -8,17 +8,20 @@ enum { LOOSE_COLUMNS = 128 };
 
 TW_INLINE void gather(char *to, const char *from, int64_t stride, tw_dtype dtype, int count) {
     const size_t size = (size_t)tw_dtype_bytes(dtype);
+    /* NOLINTBEGIN(clang-analyzer-core.NonNullParamChecker): a format with scales has them. */
     if (stride == (int64_t)size)
         memcpy(to, from, count * size);
     else
         for (int i = 0; i < count; i++)
             memcpy(to + i * size, from + i * stride, size);
+    /* NOLINTEND(clang-analyzer-core.NonNullParamChecker) */
 }
 
 TW_INLINE void decode_loose_as(tw_format format, float *to, const tw_weight_view *view,
                                tw_weight_row row, int first, int count) {
     const tw_format_layout layout = tw_layout_of(format);
     const int per_element = layout.bits == 4 ? 2 : 1;
+    static const group_factors no_groups;
     const tw_weight_view dense = {.scales.column_stride = tw_dtype_bytes(layout.scales)};
     _Alignas(64) char values[LOOSE_COLUMNS * sizeof(float)], scales[LOOSE_COLUMNS / 16] = {0};
     memset(values, 0, (size_t)tw_value_bytes(format, LOOSE_COLUMNS));
@@ -32,7 +35,7 @@ TW_INLINE void decode_loose_as(tw_format format, float *to, const tw_weight_view
         const weight_block block = open_block(format, &dense, (tw_weight_row){values, scales}, at);
         UNROLL_RUNS
         for (int column = 0; column < block_columns(format); column += RUN) {
-            const run w = block_run(format, &block, NULL, column);
+            const run w = block_run(format, &block, &no_groups, column);
             memcpy(&to[at + column], &w, sizeof w);
         }
     }

@@ -140,7 +140,7 @@ TW_INLINE void decode_block(tw_format format, char *to, tw_dtype dtype, const we
 TW_INLINE void decode_group_as(tw_format format, const group_slab *given) {
     const group_slab g = *given;
     const tw_weight_view *view = g.group.views[0];
-    const tw_dtype dtype = OPERAND_DTYPE == TW_BFLOAT16 ? TW_BFLOAT16 : TW_FLOAT32;
+    const tw_dtype dtype = TW_PAIRS && !TW_WORDS ? TW_BFLOAT16 : TW_FLOAT32;
     const int fast = (int)tw_max(tw_min(g.depth, vector_columns(view) - g.column), 0);
     tw_weight_row rows[GROUP];
     group_factors groups[GROUP][LOW_SLAB / 256];
@@ -178,8 +178,8 @@ TW_INLINE void decode_group_as(tw_format format, const group_slab *given) {
 
 static void decode_group(const group_slab *g) {
     const tw_format format = g->group.views[0]->format;
-    if (TW_WORDS ||
-        tw_layout_of(format).block_bytes) { /* NOLINT(bugprone-branch-clone): emulation */
+    /* NOLINTNEXTLINE(bugprone-branch-clone): they differ unless emulated. */
+    if (TW_WORDS || tw_layout_of(format).block_bytes) {
         WITH_FORMAT(GGUF_CASES, format, decode_group_as, g)
     } else {
         WITH_FORMAT(OTHER_CASES, format, decode_group_as, g)

@@ -76,6 +76,11 @@ tw_status tw_cpu_linear(void *self, const tw_linear_problem *p) {
     const tw_multipliers choice =
         tw_choose_multipliers(cpu, &p->weights, up, p->x.dtype, p->kernel, p->precise);
     const tw_multiplier *multiplier = tw_multiplier_for(&choice, p->tokens);
+    if (p->choice) {
+        tw_explain_multipliers(p->choice, &choice,
+                               multiplier == choice.gemv ? TW_KERNEL_GEMV : TW_KERNEL_TILES);
+        return TW_OK;
+    }
     const int most = (int)tw_ceil_div(p->tokens, tw_ceil_div(p->tokens, PASS_TOKENS));
     linear_pass pass = {p,
                         {{&p->weights, up}, .count = p->weights.rows},

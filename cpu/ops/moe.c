@@ -188,6 +188,12 @@ tw_status tw_cpu_moe(void *self, const tw_moe_problem *p) {
                      .job_outputs =
                          (int)tw_min(tw_round_up(tw_ceil_div(p->hidden, jobs), 32), MOST_OUTPUTS)};
     const int64_t packed_bytes = choose_kernels(&pass, most);
+    if (p->choice) {
+        const tw_multipliers *routed = &pass.multipliers[GATE_UP][TW_ROUTED];
+        tw_explain_multipliers(p->choice, routed,
+                               most <= routed->most_gemv_tokens ? TW_KERNEL_GEMV : p->kernel);
+        return TW_OK;
+    }
     pass.worker_bytes =
         tw_round_up(pass.kernel_bytes + (int64_t)sizeof(float) * most * pass.job_outputs, PAGE);
 

@@ -38,6 +38,15 @@ tw_multipliers tw_choose_multipliers(const tw_cpu *cpu, const tw_weight_view *we
     };
 }
 
+void tw_explain_multipliers(tw_kernel_choice *to, const tw_multipliers *choice,
+                            tw_product_kernel kernel) {
+    const bool named = choice->most_gemv_tokens == 0 || choice->most_gemv_tokens == TW_MAX_TOKENS;
+    TW_EXPLAIN(to, kernel, kernel != TW_KERNEL_GEMV && choice->tiles->on_matrix_unit,
+               named ? "asked for by name"
+                     : "a matrix takes the GEMV up to %d tokens, and tiles with more",
+               choice->most_gemv_tokens);
+}
+
 typedef struct packing {
     const tw_token_group *groups;
     int count;

@@ -14,6 +14,9 @@ tw_multipliers tw_choose_multipliers(const tw_cpu *cpu, const tw_weight_view *we
                                      const tw_weight_view *up, tw_dtype x, tw_product_kernel kernel,
                                      bool precise);
 
+void tw_explain_multipliers(tw_kernel_choice *to, const tw_multipliers *choice,
+                            tw_product_kernel kernel);
+
 /* Tokens that meet the same weights. */
 typedef struct tw_token_group {
     const tw_multiplier *multiplier;

@@ -1,4 +1,4 @@
-/* The MoE layer: chooses a pair of kernels, and runs it for every PASS_TOKENS tokens. */
+/* The MoE layer: sorts many tokens by expert, and takes few through a pair of kernels in passes. */
 #include "cuda/moe/pass.cuh"
 #include "cuda/scratch.cuh"
 
@@ -32,30 +32,38 @@ template <typename X> static tw_status run_pass(const tw_gpu *gpu, const moe_pas
 
 template <typename X> static tw_status run_passes(const tw_gpu *gpu, const tw_moe_problem &p) {
     const int64_t most = tw_min(p.tokens, PASS_TOKENS);
-    int64_t offsets[TW_BANKS + 1] = {0};
-    for (int b = 0; b < TW_BANKS; b++)
-        offsets[b + 1] = offsets[b] + most * p.banks[b].top_k * p.banks[b].gate.rows * sizeof(X);
-    tw_gpu_scratch scratch;
-    TW_TRY(tw_gpu_scratch_borrow(gpu, (cudaStream_t)p.stream,
-                                 offsets[TW_BANKS] + most * sizeof(float), &scratch));
-    moe_pass pass = {p,
-                     {scratch.data + offsets[TW_ROUTED], scratch.data + offsets[TW_SHARED]},
-                     (float *)(scratch.data + offsets[TW_BANKS])};
-    tw_status status = TW_OK;
-    for (int64_t done = 0; done < p.tokens && status == TW_OK; done += most) {
-        pass.tokens = tw_min(p.tokens - done, most);
-        status = run_pass<X>(gpu, pass);
-        for (tw_matrix *matrix : {&pass.x, &pass.ids, &pass.weights, &pass.out})
-            matrix->data += most * matrix->row_stride;
+    moe_pass pass = {p};
+    if (p.choice) {
+        pass.tokens = most;
+        const bool general = std::is_same_v<X, float>, tiles = !general && suits_tiles(pass);
+        TW_EXPLAIN(p.choice, general ? TW_KERNEL_GENERAL : TW_KERNEL_GEMV, tiles, "warp decode, %s",
+                   general ? "element by element for these dtypes, layouts or options"
+                   : tiles ? "which reads each distinct expert once for 32 tokens"
+                           : "with a warp for each output");
+        return TW_OK;
     }
-    const tw_status returned = tw_gpu_scratch_return(&scratch);
-    return status == TW_OK ? returned : status;
+    const auto activation_bytes = [&](int b) -> int64_t {
+        return most * p.banks[b].top_k * p.banks[b].gate.rows * sizeof(X);
+    };
+    return tw_with_scratch(
+        gpu, p.stream,
+        {{&pass.activations[TW_ROUTED], activation_bytes(TW_ROUTED)},
+         {&pass.activations[TW_SHARED], activation_bytes(TW_SHARED)},
+         {(char **)&pass.shared_weights, most * (int64_t)sizeof(float)}},
+        [&] { return in_passes(pass, most, [&] { return run_pass<X>(gpu, pass); }); });
 }
 
 tw_status tw_cuda_moe(const tw_gpu *gpu, const tw_moe_problem *p) {
-    if (p->kernel != TW_KERNEL_AUTOMATIC)
-        return TW_FAIL(TW_UNSUPPORTED, "kernel: can be chosen on the CPU only");
-    return !is_in_pieces(*p) || p->precise ? run_passes<float>(gpu, *p)
-           : p->x.dtype == TW_FLOAT16      ? run_passes<half>(gpu, *p)
-                                           : run_passes<nv_bfloat16>(gpu, *p);
+    const bool in_pieces = is_in_pieces(*p) && !p->precise;
+    const bool can_group = tw_moe_grouped_operands(*p) != TW_DTYPE_NONE;
+    if (p->kernel == TW_KERNEL_TILES && !can_group)
+        return TW_FAIL(TW_UNSUPPORTED,
+                       "kernel: tiles need dense, aligned rows, gate and up in one format, "
+                       "and operands that may all be rounded to one 16-bit dtype");
+    if (can_group && p->kernel != TW_KERNEL_GEMV &&
+        (p->kernel == TW_KERNEL_TILES || p->tokens > PASS_TOKENS || !in_pieces))
+        return tw_moe_by_groups(gpu, *p);
+    return !in_pieces                 ? run_passes<float>(gpu, *p)
+           : p->x.dtype == TW_FLOAT16 ? run_passes<half>(gpu, *p)
+                                      : run_passes<nv_bfloat16>(gpu, *p);
 }

@@ -11,8 +11,8 @@
  */
 #pragma once
 
+#include "cuda/launch.cuh"
 #include "cuda/pieces.cuh"
-#include "cuda/warp.cuh"
 
 constexpr int PASS_TOKENS = 32;
 
@@ -26,18 +26,23 @@ struct moe_pass : tw_moe_problem {
 template <typename X> tw_status tw_moe_by_warps(const tw_gpu *gpu, const moe_pass &pass);
 template <typename X> tw_status tw_moe_by_tiles(const tw_gpu *gpu, const moe_pass &pass);
 
+/* The other way, in grouped.cu. It needs operands other than TW_DTYPE_NONE. */
+tw_dtype tw_moe_grouped_operands(const tw_moe_problem &p);
+tw_status tw_moe_by_groups(const tw_gpu *gpu, const tw_moe_problem &p);
+
 template <typename X>
 static __device__ __forceinline__ X *activations_of(const moe_pass &p, int bank, int pair) {
     return (X *)p.activations[bank] + pair * p.banks[bank].gate.rows;
 }
 
-static __device__ __forceinline__ int routed_expert(const moe_pass &p, int token, int slot) {
+static __device__ __forceinline__ int routed_expert(const tw_moe_problem &p, int token, int slot) {
     const char *id = tw_matrix_at(&p.ids, token, slot);
     return tw_expert_named(&p, p.ids.dtype == TW_INT64 ? load_element<int64_t>(id)
                                                        : load_element<int32_t>(id));
 }
 
-static __device__ __forceinline__ float routing_weight(const moe_pass &p, int token, int slot) {
+static __device__ __forceinline__ float routing_weight(const tw_moe_problem &p, int token,
+                                                       int slot) {
     return load_float(tw_matrix_at(&p.weights, token, slot), p.weights.dtype);
 }
 
@@ -49,9 +54,9 @@ static __device__ __forceinline__ float swiglu(float gate, float up) {
     return gate * sigmoid(gate) * up;
 }
 
-/* A whole block sets one token's shared_weights. */
+/* By a whole block, for its first warp. */
 template <typename X>
-static __device__ __forceinline__ void weigh_shared_expert(const moe_pass &p, int token) {
+static __device__ __forceinline__ float shared_expert_weight(const tw_moe_problem &p, int token) {
     __shared__ float parts[WARP];
     const tw_matrix &gate = p.shared_gate;
     const int columns = gate.data ? p.hidden : 0;
@@ -74,24 +79,24 @@ static __device__ __forceinline__ void weigh_shared_expert(const moe_pass &p, in
         parts[threadIdx.x / WARP] = sum;
     __syncthreads();
     sum = lanes_sum(threadIdx.x < blockDim.x / WARP ? parts[threadIdx.x] : 0, WARP);
-    if (threadIdx.x == 0)
-        p.shared_weights[token] = gate.data ? sigmoid(sum) : 1;
     __syncthreads();
+    return gate.data ? sigmoid(sum) : 1;
 }
 
-/* Launches a kernel that calls take_turn, so that it can start early. */
-static inline tw_status launch_early(const tw_gpu *gpu, void (*kernel)(moe_pass), dim3 grid,
-                                     int warps, size_t shared_bytes, const moe_pass &pass) {
-    cudaLaunchAttribute early = {cudaLaunchAttributeProgrammaticStreamSerialization};
-    early.val.programmaticStreamSerializationAllowed = 1;
-    const cudaLaunchConfig_t config = {
-        .gridDim = grid,
-        .blockDim = (unsigned)(warps * WARP),
-        .dynamicSmemBytes = shared_bytes,
-        .stream = (cudaStream_t)pass.stream,
-        .attrs = &early,
-        .numAttrs = gpu->architecture >= 90,
-    };
-    TW_TRY_CUDA(cudaLaunchKernelEx(&config, kernel, pass));
+template <typename X>
+static __device__ __forceinline__ void weigh_shared_expert(const moe_pass &p, int token) {
+    const float weight = shared_expert_weight<X>(p, token);
+    if (threadIdx.x == 0)
+        p.shared_weights[token] = weight;
+}
+
+/* Narrows `pass`, which starts as the whole problem, to each `most` tokens in turn. */
+template <typename Run> static tw_status in_passes(tw_moe_problem &pass, int64_t most, Run run) {
+    for (int64_t left = pass.tokens; left > 0; left -= most) {
+        pass.tokens = tw_min(left, most);
+        TW_TRY(run());
+        for (tw_matrix *matrix : {&pass.x, &pass.ids, &pass.weights, &pass.out})
+            matrix->data += most * matrix->row_stride;
+    }
     return TW_OK;
 }

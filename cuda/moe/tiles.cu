@@ -213,11 +213,11 @@ static __global__ void __launch_bounds__(WARPS *WARP, 1)
 
 template <typename X> tw_status tw_moe_by_tiles(const tw_gpu *gpu, const moe_pass &p) {
     constexpr int TOKEN_BYTES = WARPS * TILE_ROWS * sizeof(float);
-    TW_TRY_CUDA(cudaFuncSetAttribute(down_kernel<X>, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                     PASS_TOKENS * TOKEN_BYTES));
-    TW_TRY(launch_early(gpu, gate_up_kernel<X>, tw_max(gpu->multiprocessors, 2), WARPS, 0, p));
-    return launch_early(gpu, down_kernel<X>, tw_ceil_div(p.hidden, TILE_ROWS), WARPS,
-                        p.tokens * TOKEN_BYTES, p);
+    const dim3 blocks(tw_max(gpu->multiprocessors, 2)), outputs(tw_ceil_div(p.hidden, TILE_ROWS));
+    TW_TRY(allow_shared_bytes(down_kernel<X>, PASS_TOKENS * TOKEN_BYTES));
+    TW_TRY(launch_early(gpu, p.stream, gate_up_kernel<X>, {blocks, WARPS}, p));
+    return launch_early(gpu, p.stream, down_kernel<X>,
+                        {outputs, WARPS, (size_t)p.tokens * TOKEN_BYTES}, p);
 }
 
 template tw_status tw_moe_by_tiles<half>(const tw_gpu *, const moe_pass &);

@@ -150,8 +150,8 @@ template <typename X> tw_status tw_moe_by_warps(const tw_gpu *gpu, const moe_pas
     const dim3 neurons(tw_ceil_div(tw_max(routed.gate.rows, shared.gate.rows), WARPS) + weighing,
                        routed.top_k + shared.top_k, p.tokens);
     const dim3 outputs(tw_ceil_div(p.hidden, WARPS), p.tokens);
-    TW_TRY(launch_early(gpu, gate_up_kernel<X>, neurons, WARPS, 0, p));
-    return launch_early(gpu, down_kernel<X>, outputs, WARPS, 0, p);
+    TW_TRY(launch_early(gpu, p.stream, gate_up_kernel<X>, {neurons, WARPS}, p));
+    return launch_early(gpu, p.stream, down_kernel<X>, {outputs, WARPS}, p);
 }
 
 template tw_status tw_moe_by_warps<float>(const tw_gpu *, const moe_pass &);

@@ -8,15 +8,26 @@
 /* A kernel that is named but cannot take the call gives TW_UNSUPPORTED. */
 typedef enum tw_product_kernel {
     TW_KERNEL_AUTOMATIC = 0,
-    TW_KERNEL_GEMV = 1,   /* Streams each row past a few tokens. */
-    TW_KERNEL_TILES = 2,  /* Decodes a panel of rows once for many tokens. */
-    TW_KERNEL_LIBRARY = 3 /* oneDNN, for dense weights of x's dtype. */
+    TW_KERNEL_GEMV = 1,    /* Streams each row past a few tokens. */
+    TW_KERNEL_TILES = 2,   /* Decodes a panel of rows once for many tokens. */
+    TW_KERNEL_LIBRARY = 3, /* oneDNN or cuBLASLt, for dense weights of x's dtype. */
+    TW_KERNEL_SPLIT_K = 4, /* On a GPU: tiles over parts of K, which are then added up. */
+    TW_KERNEL_GENERAL = 5  /* On a GPU: any dtypes and layouts in float32, slowly. */
 } tw_product_kernel;
+
+/* What a call would run. */
+typedef struct tw_kernel_choice {
+    size_t size;              /* sizeof(tw_kernel_choice); set by the caller */
+    tw_product_kernel kernel; /* Automatic if experts choose for themselves, or with no tokens. */
+    bool matrix_units;        /* Tensor cores or AMX. */
+    char reason[251];
+} tw_kernel_choice;
 
 /* out = x W^T + bias
  *
  * Unless `precise`, operands may be rounded to bfloat16 or to scaled 16-bit integers: with GGUF
- * weights always, and with bfloat16, FP8 and FP4 weights if x is bfloat16. */
+ * weights always, and with bfloat16, FP8 and FP4 weights if x is bfloat16. On a GPU, also with
+ * FP8 and FP4 weights if x is float16. */
 typedef struct tw_linear_args {
     size_t size; /* sizeof(tw_linear_args) */
     void *stream;
@@ -29,6 +40,7 @@ typedef struct tw_linear_args {
     const tw_weights *weights; /* [N, K] */
     tw_product_kernel kernel;
     bool precise;
+    bool tf32; /* Lets a GPU round float32 operands to 11 bits. */
 } tw_linear_args;
 
 TW_API tw_status tw_linear(tw_context *context, const tw_linear_args *args);
@@ -56,8 +68,15 @@ typedef struct tw_glu_args {
     float up_offset;
     tw_product_kernel kernel;
     bool precise; /* As in tw_linear. Operands are rounded only if both matrices allow it. */
+    bool tf32;
 } tw_glu_args;
 
 TW_API tw_status tw_glu(tw_context *context, const tw_glu_args *args);
+
+/* These check a call and run nothing. */
+TW_API tw_status tw_explain_linear(tw_context *context, const tw_linear_args *args,
+                                   tw_kernel_choice *choice);
+TW_API tw_status tw_explain_glu(tw_context *context, const tw_glu_args *args,
+                                tw_kernel_choice *choice);
 
 #endif

@@ -60,10 +60,12 @@ typedef struct tw_moe_args {
     tw_experts experts;
     tw_experts shared; /* Optional: one expert, with an I and formats of its own. */
 
-    tw_product_kernel kernel; /* On the CPU, GEMV or tiles for every expert. */
+    tw_product_kernel kernel; /* GEMV or tiles for every expert. */
     bool precise;             /* As in tw_linear. */
 } tw_moe_args;
 
 TW_API tw_status tw_moe(tw_context *context, const tw_moe_args *args);
+TW_API tw_status tw_explain_moe(tw_context *context, const tw_moe_args *args,
+                                tw_kernel_choice *choice);
 
 #endif

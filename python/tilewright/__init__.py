@@ -6,7 +6,7 @@ from ._op import Bound
 from .context import Context, ContextInfo, default_context
 from .conv import causal_conv1d
 from .gdn import gdn_decode, gdn_layer, gdn_prefill
-from .linear import glu, linear
+from .linear import KernelChoice, explain, glu, linear
 from .moe import Experts, moe, moe_route
 from .norm import gated_rmsnorm
 from .softmax import softmax
@@ -19,10 +19,12 @@ __all__ = [
     "Context",
     "ContextInfo",
     "Experts",
+    "KernelChoice",
     "UnsupportedError",
     "Weights",
     "causal_conv1d",
     "default_context",
+    "explain",
     "gated_rmsnorm",
     "gdn_decode",
     "gdn_layer",

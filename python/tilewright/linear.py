@@ -1,23 +1,52 @@
 """Products of tokens with weights."""
 
+import ctypes
 import math
-from typing import Any, Literal
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
 
 import numpy as np
 
-from ._library import library
+from ._library import error, library
 from ._op import FLAG, ArgumentStruct, Bound, Layouts, Op, choice, nonzero_float
 from ._tensor import Array, Layout, empty_columns
 from .context import Context, handle_of
 from .weights import Weights
 
-Kernel = Literal["gemv", "tiles", "library"]
-_KERNELS = {None: 0, "gemv": 1, "tiles": 2, "library": 3}
+Kernel = Literal["gemv", "tiles", "library", "split_k", "general"]
+_KERNELS = {name: code for code, name in enumerate([None, *get_args(Kernel)])}
 _ACTIVATIONS = {"silu": 0, "gelu": 1, "gelu_tanh": 2}
 
 
 def product_scalars(kernel: Kernel | None, precise: bool) -> tuple[int, int]:
     return choice("kernel", kernel, _KERNELS), choice("precise", precise, FLAG)
+
+
+@dataclass(frozen=True)
+class KernelChoice:
+    kernel: Kernel | None  # None if experts choose for themselves, or with no tokens.
+    matrix_units: bool  # Tensor cores or AMX.
+    reason: str
+
+
+class _Choice(ctypes.Structure):
+    _fields_ = (
+        ("size", ctypes.c_size_t),
+        ("kernel", ctypes.c_int),
+        ("matrix_units", ctypes.c_bool),
+        ("reason", ctypes.c_char * 251),
+    )
+
+
+def explain(call: Bound) -> KernelChoice:
+    """Says which kernel a call from `linear.bind`, `glu.bind` or `moe.bind` takes, and why."""
+    op = call._function.__name__.removeprefix("tw_") if isinstance(call, Bound) else None
+    if op not in ("linear", "glu", "moe"):
+        raise TypeError("call: expected the result of linear.bind, glu.bind or moe.bind")
+    found = _Choice(ctypes.sizeof(_Choice))
+    if status := library[f"tw_explain_{op}"](call._context, call._arguments, ctypes.byref(found)):
+        raise error(status)
+    return KernelChoice(list(_KERNELS)[found.kernel], found.matrix_units, found.reason.decode())
 
 
 def _as_matrix(name: str, layout: Layout) -> Layout:
@@ -56,8 +85,12 @@ def _not_weights(name: str, value: object) -> TypeError:
 _LINEAR_ARGS = ArgumentStruct(
     ("x", "out", "bias"),
     {"out"},
-    "Pi?",
-    lambda weights, kernel, precise: (weights, *product_scalars(kernel, precise)),
+    "Pi??",
+    lambda weights, kernel, precise, tf32: (
+        weights,
+        *product_scalars(kernel, precise),
+        choice("tf32", tf32, FLAG),
+    ),
     reshape=_merge_leading_axes,
 )
 
@@ -69,11 +102,12 @@ def linear(
     *,
     bias: Array | None = None,
     precise: bool = False,
+    tf32: bool = False,
     kernel: Kernel | None = None,
     out: Array | None = None,
     context: Context | None = None,
 ) -> Bound:
-    """Returns x W^T + bias, summed in float32, on the CPU.
+    """Returns x W^T + bias, summed in float32.
 
     Args:
         x: [..., K], float32, float16 or bfloat16. Its leading axes must merge without a copy.
@@ -81,18 +115,20 @@ def linear(
         bias: [N], any of the float dtypes.
         precise: Keep the operands in float32. Otherwise they may be rounded to bfloat16 or to
             scaled 16-bit integers: with GGUF weights always, and with bfloat16, FP8 and FP4
-            weights if x is bfloat16.
+            weights if x is bfloat16. On a GPU, also with FP8 and FP4 weights if x is float16.
+        tf32: Lets a GPU round float32 operands to 11 bits.
         kernel: "gemv" streams each row past a few tokens, "tiles" decodes a panel of rows once for
-            many, and "library" is oneDNN, for dense weights of x's dtype. By default the fastest.
+            many, and "library" is oneDNN or cuBLASLt, for dense weights of x's dtype. A GPU also
+            has "split_k" and "general". By default the fastest; `explain` tells which.
         out: [..., N], any of the float dtypes. By default a new array of x's kind and dtype.
-        context: By default one that is shared by all calls on the CPU.
+        context: By default one that is shared by all calls on the device of `x`.
     """
     if not isinstance(weights, Weights):
         raise _not_weights("weights", weights)
     if out is None:
         out = empty_columns("x", x, weights.shape[-2])
     arrays = [x, out, bias]
-    call = _LINEAR_ARGS.pack(arrays, weights._address, kernel, precise)
+    call = _LINEAR_ARGS.pack(arrays, weights._address, kernel, precise, tf32)
     return Bound(library.tw_linear, handle_of(context, call[1]), call, [*arrays, weights], out)
 
 
@@ -105,6 +141,7 @@ def _glu_scalars(
     up_offset: float,
     kernel: Kernel | None,
     precise: bool,
+    tf32: bool,
 ) -> tuple[Any, ...]:
     return (
         gate,
@@ -114,11 +151,12 @@ def _glu_scalars(
         nonzero_float("alpha", alpha),
         0 if np.isscalar(up_offset) and up_offset == 0 else nonzero_float("up_offset", up_offset),
         *product_scalars(kernel, precise),
+        choice("tf32", tf32, FLAG),
     )
 
 
 _GLU_ARGS = ArgumentStruct(
-    ("x", "out"), {"out"}, "PPifffi?", _glu_scalars, reshape=_merge_leading_axes
+    ("x", "out"), {"out"}, "PPifffi??", _glu_scalars, reshape=_merge_leading_axes
 )
 
 
@@ -133,19 +171,20 @@ def glu(
     alpha: float | None = None,
     up_offset: float = 0.0,
     precise: bool = False,
+    tf32: bool = False,
     kernel: Kernel | None = None,
     out: Array | None = None,
     context: Context | None = None,
 ) -> Bound:
     """Returns activation(min(g, limit)) (clamp(u, -limit, limit) + up_offset), with g = x gate^T
-    and u = x up^T, as one product on the CPU. gpt-oss has limit 7, alpha 1.702 and up_offset 1.
+    and u = x up^T, as one product. gpt-oss has limit 7, alpha 1.702 and up_offset 1.
 
     Args:
         gate, up: [N, K], in any two formats. With `up=None`, `gate` is [2 N, K] with up last.
         limit: Positive. By default there is none.
         alpha: With "silu", which is g sigmoid(alpha g). By default 1.
         precise: As in `linear`. Operands are rounded only if both matrices allow it.
-        x, kernel, out, context: As in `linear`.
+        x, tf32, kernel, out, context: As in `linear`.
     """
     if not isinstance(gate, Weights):
         raise _not_weights("gate", gate)
@@ -155,5 +194,7 @@ def glu(
         out = empty_columns("x", x, gate.shape[-2] // (1 if up else 2))
     arrays = [x, out]
     handles = gate._address, up._address if up else 0
-    call = _GLU_ARGS.pack(arrays, *handles, activation, limit, alpha, up_offset, kernel, precise)
+    call = _GLU_ARGS.pack(
+        arrays, *handles, activation, limit, alpha, up_offset, kernel, precise, tf32
+    )
     return Bound(library.tw_glu, handle_of(context, call[1]), call, [*arrays, gate, up], out)

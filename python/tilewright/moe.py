@@ -130,7 +130,7 @@ def moe(
         shared: One more expert, which every token takes. Its size and formats are its own.
         shared_gate: [H] or [1, H]. The shared expert is multiplied by sigmoid(shared_gate . x).
         precise: As in `linear`.
-        kernel: On the CPU, "gemv" or "tiles" for every expert. By default each takes the faster.
+        kernel: "gemv" or "tiles" for every expert. By default the faster; `explain` tells which.
         out: [T, H], any of the float dtypes, and may be `x`. By default a new array like `x`.
         context: By default one that is shared by all calls on the device of `x`.
     """

@@ -1,0 +1,40 @@
+/* Launching kernels that call take_turn, so that they can start early. */
+#pragma once
+
+#include <type_traits>
+
+#include "cuda/backend.cuh"
+#include "cuda/warp.cuh"
+
+struct launch_shape {
+    dim3 grid;
+    int warps;
+    size_t shared_bytes;
+    unsigned cluster; /* 0 or 1 for none. */
+};
+
+template <typename... Parameters>
+static tw_status launch_early(const tw_gpu *gpu, void *stream, void (*kernel)(Parameters...),
+                              launch_shape shape,
+                              const std::type_identity_t<Parameters> &...arguments) {
+    cudaLaunchAttribute attributes[] = {{cudaLaunchAttributeProgrammaticStreamSerialization},
+                                        {cudaLaunchAttributeClusterDimension}};
+    attributes[0].val.programmaticStreamSerializationAllowed = 1;
+    attributes[1].val.clusterDim = {shape.cluster, 1, 1};
+    const cudaLaunchConfig_t config = {
+        .gridDim = shape.grid,
+        .blockDim = (unsigned)(shape.warps * WARP),
+        .dynamicSmemBytes = shape.shared_bytes,
+        .stream = (cudaStream_t)stream,
+        .attrs = attributes,
+        .numAttrs = gpu->architecture < 90 ? 0u : 1u + (shape.cluster > 1),
+    };
+    TW_TRY_CUDA(cudaLaunchKernelEx(&config, kernel, arguments...));
+    return TW_OK;
+}
+
+/* Always the most that the kernel can ask for, since other threads may be launching it. */
+template <typename Kernel> static tw_status allow_shared_bytes(Kernel kernel, int bytes) {
+    TW_TRY_CUDA(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes));
+    return TW_OK;
+}

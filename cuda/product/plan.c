@@ -1,0 +1,118 @@
+/* Times are in cycles of a multiprocessor, and the rates are Hopper's. */
+#include "cuda/product/plan.h"
+
+enum {
+    TILE_ROWS = TW_TILE_WARPS * TW_WARP_ROWS,
+    MULTIPLY_ADDS = 2048, /* In a cycle */
+    SHARED_BYTES = 18,    /* From memory in a cycle, when all multiprocessors read, */
+    LONE_BYTES = 32,      /* and when few do. */
+    TILE_START = 5000,
+    GEMV_START = 10000, /* With packing */
+    FINISH_START = 6000,
+    MOST_SPLITS = 16,
+    BUSY_WARPS = 48, /* For each multiprocessor, in the course of a GEMV. */
+};
+
+static double larger(double a, double b) {
+    return a > b ? a : b;
+}
+
+static double weight_bytes(tw_format format) {
+    return (double)tw_value_bytes(format, TW_SPLIT_STEP) / TW_SPLIT_STEP;
+}
+
+static bool is_decoded(tw_format format) {
+    return tw_layout_of(format).bits < 16;
+}
+
+static int next_tile(int tile_tokens, bool wgmma) {
+    const int next = tile_tokens * (wgmma ? 2 : 4);
+    return next <= 256 ? next : 0;
+}
+
+/* For each weight of a tile, while the multiprocessor has `tiles`. A warp alternates between its
+ * products and getting the next operands, and the others fill its gaps. */
+static double tile_work(tw_format format, int tile_tokens, bool wgmma, int tiles) {
+    const double products = (wgmma ? 1.0 : 2.0) * tile_tokens / MULTIPLY_ADDS;
+    const double operands = is_decoded(format) ? 0.09 : 0.045;
+    return larger(larger(products, weight_bytes(format) / LONE_BYTES) * tiles,
+                  products / 2 + operands * (tiles > 1 ? 1.6 : 1));
+}
+
+static double reading(tw_gpu_shape s) {
+    return weight_bytes(s.format) * s.rows * s.columns / (SHARED_BYTES * s.multiprocessors);
+}
+
+static tw_gpu_plan plan_gemv(tw_gpu_shape s) {
+    const int64_t passes = tw_ceil_div(s.tokens, TW_GPU_GEMV_TOKENS),
+                  blocks = tw_ceil_div(s.rows, TW_WARP_ROWS) * passes;
+    const int64_t most = tw_min(TW_MOST_TEAM, tw_ceil_div(s.columns, 2 * TW_SPLIT_STEP));
+    const double work =
+        (double)tw_ceil_div(blocks, s.multiprocessors) * TW_WARP_ROWS * s.columns *
+        larger(is_decoded(s.format) ? 0.075 : 0, weight_bytes(s.format) / LONE_BYTES);
+    return (tw_gpu_plan){
+        TW_KERNEL_GEMV,
+        .team = (int)tw_min(tw_ceil_div(BUSY_WARPS * s.multiprocessors, blocks), most),
+        .splits = 1,
+        .cycles = GEMV_START + larger(work, reading(s)),
+    };
+}
+
+/* The multiprocessors take tiles in waves, so the last wave costs as much however empty it is. */
+static tw_gpu_plan plan_tiles(tw_gpu_shape s, int tile_tokens, int parts) {
+    const int split_columns = (int)tw_round_up(tw_ceil_div(s.columns, parts), TW_SPLIT_STEP),
+              splits = (int)tw_ceil_div(s.columns, split_columns);
+    const int64_t tiles =
+        tw_ceil_div(s.rows, TILE_ROWS) * tw_ceil_div(s.tokens, tile_tokens) * splits;
+    const int together =
+        (int)tw_min(tw_resident_tiles(tile_tokens, s.wgmma), tw_ceil_div(tiles, s.multiprocessors));
+    const double tile =
+        TILE_START + 8 * tile_tokens +
+        (double)TILE_ROWS * split_columns * tile_work(s.format, tile_tokens, s.wgmma, together);
+    const double summing = FINISH_START + 2.0 * sizeof(float) * splits * s.tokens * s.rows /
+                                              (SHARED_BYTES * s.multiprocessors);
+    return (tw_gpu_plan){
+        parts > 1 ? TW_KERNEL_SPLIT_K : TW_KERNEL_TILES,
+        .tile_tokens = tile_tokens,
+        .splits = splits,
+        .split_columns = split_columns,
+        .cycles = larger((double)tw_ceil_div(tiles, together * s.multiprocessors) * tile,
+                         TILE_START + reading(s)) +
+                  (parts > 1 ? summing : 0),
+    };
+}
+
+static void consider(tw_gpu_plan *best, tw_gpu_plan other, tw_product_kernel wanted) {
+    if ((wanted == TW_KERNEL_AUTOMATIC || wanted == other.kernel) && other.cycles < best->cycles)
+        *best = other;
+}
+
+tw_gpu_plan tw_plan_product(tw_gpu_shape s, tw_product_kernel wanted) {
+    tw_gpu_plan best = {.cycles = INFINITY};
+    consider(&best, plan_gemv(s), wanted);
+    const bool settled = best.kernel == TW_KERNEL_GEMV && s.tokens <= TW_GPU_GEMV_TOKENS;
+    for (int tile_tokens = 32; tile_tokens && !settled;
+         tile_tokens = next_tile(tile_tokens, s.wgmma))
+        for (int parts = 1; parts <= MOST_SPLITS; parts++)
+            consider(&best, plan_tiles(s, tile_tokens, parts), wanted);
+    const double products =
+        (double)s.tokens * s.rows * s.columns / (MULTIPLY_ADDS * s.multiprocessors);
+    best.efficiency = larger(products, reading(s)) / best.cycles;
+    return best;
+}
+
+/* Counts scatter, so on average an expert's last tile is half empty. */
+int tw_plan_expert_tile(tw_format format, double tokens, bool wgmma) {
+    int best = 0;
+    double least = INFINITY;
+    for (int tile_tokens = 32; tile_tokens; tile_tokens = next_tile(tile_tokens, wgmma)) {
+        const int together = tw_resident_tiles(tile_tokens, wgmma);
+        const double cycles = larger(1, tokens / tile_tokens + 0.5) *
+                              tile_work(format, tile_tokens, wgmma, together) / together;
+        if (cycles < least) {
+            least = cycles;
+            best = tile_tokens;
+        }
+    }
+    return best;
+}

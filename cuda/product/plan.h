@@ -1,0 +1,42 @@
+/* Choosing how the GPU takes a product. It is plain C, so that it can be tested without one. */
+#pragma once
+
+#include <tilewright/linear.h>
+
+#include "common/formats.h"
+#include "common/integers.h"
+
+enum {
+    TW_WARP_ROWS = 16, /* Of the weights. In a GLU, 8 of gate and 8 of up. */
+    TW_TILE_WARPS = 8,
+    TW_GPU_GEMV_TOKENS = 8,
+    TW_MOST_TEAM = 8,
+    TW_SPLIT_STEP = 256, /* K is split at multiples of it. */
+};
+
+/* Two of the smallest tiles share a multiprocessor, to keep memory busy between them. */
+TW_CONSTANT int tw_resident_tiles(int tile_tokens, bool wgmma) {
+    return wgmma && tile_tokens <= 64 ? 2 : 1;
+}
+
+typedef struct tw_gpu_shape {
+    tw_format format;
+    int tokens, columns;
+    int rows; /* In a fused GLU, of gate and up together. */
+    int multiprocessors;
+    bool wgmma;
+} tw_gpu_shape;
+
+typedef struct tw_gpu_plan {
+    tw_product_kernel kernel; /* GEMV, tiles or split-K */
+    int team;                 /* GEMV: the warps that share K. */
+    int tile_tokens, splits, split_columns;
+    double cycles;     /* An estimate, */
+    double efficiency; /* and the share of it that memory or the tensor cores need in any case. */
+} tw_gpu_plan;
+
+/* The quickest by estimate, among all or those of the `wanted` kernel. */
+tw_gpu_plan tw_plan_product(tw_gpu_shape shape, tw_product_kernel wanted);
+
+/* For experts that have about so many tokens each. */
+int tw_plan_expert_tile(tw_format format, double tokens, bool wgmma);

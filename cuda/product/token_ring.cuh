@@ -1,0 +1,133 @@
+/* A tile's tokens, from global memory through a ring of chunks in shared memory, and their products
+ * with the warps' weights. One warp fills the ring. With WGMMA it uses the TMA, and the blocks of a
+ * CLUSTER each fetch a share of the tokens for all. Otherwise it is cp.async and mma.sync. */
+#pragma once
+
+#include "cuda/hopper.cuh"
+#include "cuda/product/stream.cuh"
+
+constexpr int CHUNK = 64; /* Columns: a swizzled row of 128 bytes. */
+constexpr int CHUNK_OPERANDS = CHUNK / 16, CHUNK_ROW_BYTES = 2 * CHUNK;
+
+/* Only the largest tiles are short of L2's bandwidth. */
+TW_CONSTANT unsigned cluster_for(int tokens) {
+    return tokens == 256 ? 2 : 1;
+}
+
+template <bool WGMMA, int TOKENS> struct token_ring {
+    static constexpr int STAGE = TOKENS * CHUNK_ROW_BYTES, BLOCKS = TOKENS / 8;
+    /* Without WGMMA, a block must fit the 99 KiB of the smallest GPUs. */
+    static constexpr unsigned STAGES = WGMMA || TOKENS <= 64 ? 4 : 2, CLUSTER = cluster_for(TOKENS);
+    static constexpr int BYTES = STAGES * (STAGE + 2 * BARRIER_BYTES);
+
+    unsigned chunks;    /* The barriers follow them. */
+    uint32_t ones;      /* For replace_operand. */
+    unsigned count = 0; /* Of chunks so far. */
+
+    __device__ __forceinline__ unsigned chunk() const { return chunks + count % STAGES * STAGE; }
+
+    __device__ __forceinline__ unsigned full(unsigned number) const {
+        return chunks + STAGES * STAGE + number % STAGES * BARRIER_BYTES;
+    }
+
+    __device__ __forceinline__ unsigned empty(unsigned number) const {
+        return full(number) + STAGES * BARRIER_BYTES;
+    }
+
+    /* By all threads. */
+    __device__ __forceinline__ void open() const {
+        if (threadIdx.x < STAGES) {
+            barrier_init(full(threadIdx.x), WGMMA ? 1 : WARP);
+            barrier_init(empty(threadIdx.x), TW_TILE_WARPS * CLUSTER);
+            if constexpr (WGMMA)
+                publish_barriers();
+        }
+        __syncthreads();
+        meet_cluster();
+    }
+
+    /* Also at the end, since no block may leave while another can still arrive at its barriers. */
+    __device__ __forceinline__ void meet_cluster() const {
+        if (CLUSTER > 1) {
+            cluster_arrive();
+            cluster_wait();
+        }
+    }
+
+    /* By one thread with WGMMA, and else by a warp. Zeros stand for what is past the end of x. */
+    __device__ __forceinline__ void fill(const product &p, const CUtensorMap *map, int first_token,
+                                         int column) {
+        barrier_wait(empty(count), count / STAGES % 2 ^ 1);
+        const unsigned to = chunk();
+        if constexpr (WGMMA) {
+            const unsigned skipped = blockIdx.x % CLUSTER * (TOKENS / CLUSTER);
+            barrier_arrive_expecting(full(count), STAGE);
+            copy_box(to + skipped * CHUNK_ROW_BYTES, map, first_token + skipped, column,
+                     full(count), CLUSTER);
+        } else {
+            const int part = threadIdx.x % 8, own = column + part * OCTET;
+#pragma unroll 4
+            for (int t = threadIdx.x % WARP / 8; t < TOKENS; t += WARP / 8)
+                copy_async_up_to<16>(to + t * CHUNK_ROW_BYTES + (part ^ t % 8) * 16,
+                                     p.x.data + (first_token + t) * p.x.row_stride + 2 * own,
+                                     first_token + t < p.tokens ? 2 * (p.views[0].columns - own)
+                                                                : 0);
+            barrier_arrive_after_copies(full(count));
+        }
+        count++;
+    }
+
+    /* Waits for the warp's products, and frees their chunk. */
+    __device__ __forceinline__ void settle(float4 (&c)[BLOCKS], bool has_chunk) const {
+        if constexpr (WGMMA) {
+            wgmma_wait(c);
+            if (has_chunk && threadIdx.x % WARP < CLUSTER)
+                barrier_arrive_in_block(empty(count - 1), threadIdx.x % WARP);
+        }
+    }
+
+    /* c += a times the next chunk. With WGMMA that goes on, from `held`,
+     * while the caller decodes the next `a`. */
+    template <typename T>
+    __device__ __forceinline__ void multiply(float4 (&c)[BLOCKS], const uint4 (&a)[CHUNK_OPERANDS],
+                                             uint4 (&held)[CHUNK_OPERANDS], bool follows) {
+        barrier_wait(full(count), count / STAGES % 2);
+        if constexpr (WGMMA) {
+            settle(c, follows);
+#pragma unroll
+            for (int k = 0; k < CHUNK_OPERANDS; k++)
+                replace_operand(held[k], a[k], ones);
+            start_products<T>(c, held);
+        } else {
+            add_products<T>(c, a);
+            __syncwarp();
+            if (threadIdx.x % WARP == 0)
+                barrier_arrive(empty(count));
+        }
+        count++;
+    }
+
+    template <typename T>
+    __device__ __forceinline__ void start_products(float4 (&c)[BLOCKS],
+                                                   const uint4 (&a)[CHUNK_OPERANDS]) const {
+        wgmma_begin();
+#pragma unroll
+        for (int k = 0; k < CHUNK_OPERANDS; k++)
+            wgmma<T>(c, a[k], swizzled_operand(chunk()) + k * 32 / 16);
+        wgmma_end();
+    }
+
+    template <typename T>
+    __device__ __forceinline__ void add_products(float4 (&c)[BLOCKS],
+                                                 const uint4 (&a)[CHUNK_OPERANDS]) const {
+        const unsigned row = threadIdx.x % 8, part = threadIdx.x % WARP / 8;
+#pragma unroll
+        for (int i = 0; i < 2 * BLOCKS; i++) {
+            const int run = i / BLOCKS, block = i % BLOCKS;
+            const uint4 b = load_matrices(chunk() + (8 * block + row) * CHUNK_ROW_BYTES +
+                                          ((4 * run + part) ^ row) * 16);
+            mma<T>(c[block], a[2 * run], {b.x, b.y});
+            mma<T>(c[block], a[2 * run + 1], {b.z, b.w});
+        }
+    }
+};

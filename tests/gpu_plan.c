@@ -1,0 +1,50 @@
+/* The choice among the GPU's kernels, which needs no GPU. */
+#include "cuda/product/plan.h"
+#include "tests/check.h"
+
+static tw_gpu_plan on_hopper(tw_format format, int tokens, int columns, int rows) {
+    return tw_plan_product((tw_gpu_shape){format, tokens, columns, rows, 132, true},
+                           TW_KERNEL_AUTOMATIC);
+}
+
+static void check_real_shapes(tw_format format) {
+    CHECK(on_hopper(format, 1, 4096, 28672).kernel == TW_KERNEL_GEMV);
+    CHECK(on_hopper(format, 8, 14336, 4096).team > 1);
+    CHECK(on_hopper(format, 128, 14336, 1024).kernel == TW_KERNEL_SPLIT_K);
+    const tw_gpu_plan large = on_hopper(format, 2048, 4096, 28672);
+    CHECK(large.kernel == TW_KERNEL_TILES && large.tile_tokens == 256 && large.efficiency > 0.7);
+    CHECK(tw_plan_expert_tile(format, 2, true) <= 64 &&
+          tw_plan_expert_tile(format, 2000, true) >= 128);
+}
+
+static void check_can_be_launched(tw_gpu_shape s, tw_product_kernel wanted) {
+    const tw_gpu_plan plan = tw_plan_product(s, wanted);
+    CHECK(wanted == TW_KERNEL_AUTOMATIC || plan.kernel == wanted);
+    CHECK(plan.efficiency > 0 && plan.efficiency <= 1);
+    if (plan.kernel == TW_KERNEL_GEMV) {
+        CHECK(plan.team >= 1 && plan.team <= TW_MOST_TEAM && plan.splits == 1);
+        return;
+    }
+    const int tile = plan.tile_tokens;
+    CHECK(tile == 32 || tile == 128 || (s.wgmma && (tile == 64 || tile == 256)));
+    CHECK(plan.split_columns % TW_SPLIT_STEP == 0 &&
+          tw_ceil_div(s.columns, plan.split_columns) == plan.splits);
+    CHECK(plan.kernel == TW_KERNEL_SPLIT_K || plan.splits == 1);
+}
+
+int main(void) {
+    const int sizes[] = {1, 7, 9, 255, 257, 4096, 1 << 20};
+    const tw_product_kernel kernels[] = {TW_KERNEL_AUTOMATIC, TW_KERNEL_GEMV, TW_KERNEL_TILES,
+                                         TW_KERNEL_SPLIT_K};
+    const int n = TW_COUNT(sizes);
+    for (int format = TW_FORMAT_FP16; format <= TW_LAST_FORMAT; format++) {
+        check_real_shapes(format);
+        for (int i = 0; i < 2 * n * n * (n - 1); i++)
+            for (int k = 0; k < TW_COUNT(kernels); k++)
+                check_can_be_launched((tw_gpu_shape){format, sizes[i / 2 / n / n],
+                                                     sizes[i / 2 / n % n], sizes[i / 2 % n],
+                                                     i % 2 ? 132 : 1, i % 3},
+                                      kernels[k]);
+    }
+    return 0;
+}
