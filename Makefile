@@ -43,7 +43,7 @@ sanitize: .venv/has-test
 		-Doptimization=1 -Ddebug=true -Dc_args=-fno-sanitize-recover=all)
 	LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $(or $(ONEDNN_RUNTIME),$$($(CC) -print-file-name=libstdc++.so.6))" \
 		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
-		$(call python,build-sanitize) -m pytest --capture=sys -m "not toolchain" $(ARGS)
+		$(call python,build-sanitize) -m pytest --capture=sys -m "not toolchain and not long" $(ARGS)
 
 # Of a kernel's eight builds, these three include every header between them.
 export LINTED_BUILDS := import json, re, sys; json.dump([build for build in json.load(sys.stdin) \
@@ -55,7 +55,8 @@ lint: test-library .venv/has-lint
 	@mkdir -p build/lint && cp "$$(find /usr/lib/llvm* -name omp.h | head -n 1)" build/lint
 	@"$(BIN)/python" -c "$$LINTED_BUILDS" <build/compile_commands.json >build/lint/compile_commands.json
 	@echo $(filter %.c,$(C_FILES)) | xargs -n 1 -P "$$(nproc)" "$(BIN)/clang-tidy" --quiet -p build/lint \
-		--extra-arg=-isystem"$(CURDIR)/build/lint"
+		--extra-arg=-isystem"$(CURDIR)/build/lint" \
+		$(addprefix --extra-arg=,-Xclang -analyzer-config -Xclang max-nodes=20000)
 	"$(BIN)/ruff" format --check
 	"$(BIN)/ruff" check
 	"$(BIN)/mypy"

@@ -225,7 +225,7 @@ static void test_products(tw_context *context) {
     CHECK_REFUSED(tw_linear, linear, args.size = 8, "args.size:");
     CHECK_REFUSED(tw_linear, linear, args.weights = NULL, "weights:");
     CHECK_REFUSED(tw_linear, linear, args.out.data = NULL, "out:");
-    CHECK_REFUSED(tw_linear, linear, args.kernel = (tw_product_kernel)(state + 2), "kernel:");
+    CHECK_REFUSED(tw_linear, linear, args.kernel = (tw_product_kernel)(state + 4), "kernel:");
     CHECK_REFUSED(tw_glu, glu, args.gate = NULL, "gate:");
     CHECK_REFUSED(tw_glu, glu, args.activation = (tw_glu_activation)(state + 1), "activation:");
     CHECK_REFUSED(tw_glu, glu, args.limit = NAN, "limit:");

@@ -159,6 +159,7 @@ def test_calls_between_torch_products(context):
 
 @needs("openmp")
 @pytest.mark.parametrize("first", ["torch", "tilewright"])
+@pytest.mark.long
 def test_one_thread_pool_with_torch_in_either_import_order(first):
     pytest.importorskip("torch")
     if "/libomp" in Path("/proc/self/maps").read_text():

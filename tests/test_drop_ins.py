@@ -315,6 +315,7 @@ def test_the_report_leaves_layers_that_would_never_run_on_tilewright(layer_and_c
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.long
 def test_every_op_compiles_without_a_graph_break(backend):
     context, weight = tw.Context(threads=1), torch.randn(24, 4)
     matrix = tw.Weights(torch.randn(3, 24, 24))

@@ -202,6 +202,7 @@ def test_drafts_give_the_bits_of_decoding_one_by_one(isa, drafts, threads):
     assert same_bits(out[rows], advance_alone(rows, drafts)) and not out[rows.stop :].any()
 
 
+@pytest.mark.long
 def test_a_million_decode_steps_neither_grow_nor_drift():
     """4 requests go round a cycle of 8 steps, each with another batch, and 1 in 50 unbound. Keys
     hardly write to the second head and it hardly decays, so it remembers thousands of steps.

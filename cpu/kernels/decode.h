@@ -39,7 +39,7 @@
 
 /* Unrolling a block's runs makes their offsets and shifts constants. It multiplies the code, so it
  * is left to the builds whose speed counts. */
-#if TW_NATIVE && !defined(__SANITIZE_ADDRESS__)
+#if TW_NATIVE && IS_SPECIALISED
 #define IS_TUNED 1
 #define UNROLL_RUNS TW_UNROLL
 #else

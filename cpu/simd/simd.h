@@ -20,8 +20,12 @@
 #define TW_PASTE(name, isa) TW_PASTE_(name, isa)
 #define TW_PER_ISA(name) TW_PASTE(name, TW_ISA)
 
-/* Emulation would take minutes to compile if it were unrolled and specialised. */
+/* Emulated and sanitized builds would take minutes to compile if unrolled and specialised. */
+#ifdef __SANITIZE_ADDRESS__
+#define IS_SPECIALISED 0
+#else
 #define IS_SPECIALISED (TW_NATIVE || TW_LANES == 4)
+#endif
 #if IS_SPECIALISED
 #define TW_INLINE static inline __attribute__((always_inline))
 #define TW_UNROLL _Pragma("GCC unroll 32")
