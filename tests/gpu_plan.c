@@ -11,10 +11,12 @@ static void check_real_shapes(tw_format format) {
     CHECK(on_hopper(format, 1, 4096, 28672).kernel == TW_KERNEL_GEMV);
     CHECK(on_hopper(format, 8, 14336, 4096).team > 1);
     CHECK(on_hopper(format, 128, 14336, 1024).kernel == TW_KERNEL_SPLIT_K);
+    CHECK(on_hopper(format, 32, 5120, 34816).tile_tokens == 32);
+    CHECK(on_hopper(format, 512, 8192, 1024).kernel == TW_KERNEL_SPLIT_K);
+    CHECK(on_hopper(format, 512, 5120, 34816).splits == 1);
     const tw_gpu_plan large = on_hopper(format, 2048, 4096, 28672);
     CHECK(large.kernel == TW_KERNEL_TILES && large.tile_tokens == 256 && large.efficiency > 0.7);
-    CHECK(tw_plan_expert_tile(format, 2, true) <= 64 &&
-          tw_plan_expert_tile(format, 2000, true) >= 128);
+    CHECK(tw_plan_expert_tile(2, true) <= 64 && tw_plan_expert_tile(2000, true) >= 128);
 }
 
 static void check_can_be_launched(tw_gpu_shape s, tw_product_kernel wanted) {

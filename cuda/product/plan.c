@@ -30,13 +30,12 @@ static int next_tile(int tile_tokens, bool wgmma) {
     return next <= 256 ? next : 0;
 }
 
-/* For each weight of a tile, while the multiprocessor has `tiles`. A warp alternates between its
- * products and getting the next operands, and the others fill its gaps. */
-static double tile_work(tw_format format, int tile_tokens, bool wgmma, int tiles) {
-    const double products = (wgmma ? 1.0 : 2.0) * tile_tokens / MULTIPLY_ADDS;
-    const double operands = is_decoded(format) ? 0.09 : 0.045;
-    return larger(larger(products, weight_bytes(format) / LONE_BYTES) * tiles,
-                  products / 2 + operands * (tiles > 1 ? 1.6 : 1));
+/* For each weight of a tile, while the multiprocessor has `tiles`. As measured, that is the longest
+ * of the products, the instructions that make their operands, and one warp's trip round its loop.
+ */
+static double tile_work(int tile_tokens, bool wgmma, int tiles) {
+    const double products = (wgmma ? 1.25 : 2.5) * tile_tokens / MULTIPLY_ADDS;
+    return larger(larger(products, 0.1) * tiles, 0.125);
 }
 
 static double reading(tw_gpu_shape s) {
@@ -64,11 +63,14 @@ static tw_gpu_plan plan_tiles(tw_gpu_shape s, int tile_tokens, int parts) {
               splits = (int)tw_ceil_div(s.columns, split_columns);
     const int64_t tiles =
         tw_ceil_div(s.rows, TILE_ROWS) * tw_ceil_div(s.tokens, tile_tokens) * splits;
-    const int together =
-        (int)tw_min(tw_resident_tiles(tile_tokens, s.wgmma), tw_ceil_div(tiles, s.multiprocessors));
-    const double tile =
-        TILE_START + 8 * tile_tokens +
-        (double)TILE_ROWS * split_columns * tile_work(s.format, tile_tokens, s.wgmma, together);
+    const int64_t each = tw_ceil_div(tiles, s.multiprocessors),
+                  together = tw_resident_tiles(tile_tokens, s.wgmma);
+    double working = 0;
+    for (int64_t wave = 1; wave <= together; wave++) { /* Whole waves, and what they leave. */
+        const int64_t count = wave == together ? each / together : each % together == wave;
+        working += (double)count * (TILE_START + (double)TILE_ROWS * split_columns *
+                                                     tile_work(tile_tokens, s.wgmma, (int)wave));
+    }
     const double summing = FINISH_START + 2.0 * sizeof(float) * splits * s.tokens * s.rows /
                                               (SHARED_BYTES * s.multiprocessors);
     return (tw_gpu_plan){
@@ -76,9 +78,7 @@ static tw_gpu_plan plan_tiles(tw_gpu_shape s, int tile_tokens, int parts) {
         .tile_tokens = tile_tokens,
         .splits = splits,
         .split_columns = split_columns,
-        .cycles = larger((double)tw_ceil_div(tiles, together * s.multiprocessors) * tile,
-                         TILE_START + reading(s)) +
-                  (parts > 1 ? summing : 0),
+        .cycles = larger(working, TILE_START + reading(s)) + (parts > 1 ? summing : 0),
     };
 }
 
@@ -102,13 +102,13 @@ tw_gpu_plan tw_plan_product(tw_gpu_shape s, tw_product_kernel wanted) {
 }
 
 /* Counts scatter, so on average an expert's last tile is half empty. */
-int tw_plan_expert_tile(tw_format format, double tokens, bool wgmma) {
+int tw_plan_expert_tile(double tokens, bool wgmma) {
     int best = 0;
     double least = INFINITY;
     for (int tile_tokens = 32; tile_tokens; tile_tokens = next_tile(tile_tokens, wgmma)) {
         const int together = tw_resident_tiles(tile_tokens, wgmma);
         const double cycles = larger(1, tokens / tile_tokens + 0.5) *
-                              tile_work(format, tile_tokens, wgmma, together) / together;
+                              tile_work(tile_tokens, wgmma, together) / together;
         if (cycles < least) {
             least = cycles;
             best = tile_tokens;

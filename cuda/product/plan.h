@@ -39,4 +39,4 @@ typedef struct tw_gpu_plan {
 tw_gpu_plan tw_plan_product(tw_gpu_shape shape, tw_product_kernel wanted);
 
 /* For experts that have about so many tokens each. */
-int tw_plan_expert_tile(tw_format format, double tokens, bool wgmma);
+int tw_plan_expert_tile(double tokens, bool wgmma);
