@@ -38,6 +38,7 @@ static void load_key(float *to, int depth, tw_block rows, int token, bool l2norm
 TW_INLINE void advance_as(const tw_block to, tw_dtype to_dtype, const tw_block from,
                           tw_dtype from_dtype, int depth, const token_keys *restrict keys,
                           float decay, float beta, float *restrict values) {
+    /* NOLINTNEXTLINE(clang-analyzer-core.DivideZero): a state has a dtype. */
     const int ahead = BYTES_AHEAD / (int)(depth * tw_dtype_bytes(from_dtype));
     for (int first = 0; first < to.rows; first += 4) {
         vec by_k[4] = {{0}}, by_q[4] = {{0}};
