@@ -11,7 +11,7 @@ import tilewright as tw
 
 from .conftest import NATIVE
 from .gdn_support import call, inputs
-from .support import needs, run_python, same_bits
+from .support import built, needs, run_python, same_bits
 
 PRELUDE = """
 import os
@@ -27,7 +27,8 @@ def test_available_isas_agree_with_the_kernels_flags():
     found = re.search(r"^flags\s*:(.*)", Path("/proc/cpuinfo").read_text(), re.M)
     flags = set(found[1].split() if found else ())
     needed = {"avx2": "avx2", "avx512": "avx512vl", "avx512bf16": "avx512_bf16", "amx": "amx_bf16"}
-    available = tw.Context().info.available_isas
+    available, config = tw.Context().info.available_isas, built("config.h").read_text()
+    needed = {isa: flag for isa, flag in needed.items() if f"TW_HAVE_{isa.upper()} 1" in config}
     assert {isa: isa in available for isa in needed} == {i: f in flags for i, f in needed.items()}
 
 
