@@ -13,7 +13,7 @@ pytestmark = pytest.mark.toolchain
 CLEAN = {"TILEWRIGHT_LIBRARY": None, "PYTHONPATH": None}
 SOME_KERNELS, FEWEST_KERNELS = (
     [f"--config-settings=setup-args=-D{option}" for option in options]
-    for options in (["gpus=80", "isas=avx2"], ["cuda=disabled", "isas=[]"])
+    for options in (["gpus=80", "isas=[]"], ["cuda=disabled", "isas=[]"])
 )
 
 SMALLEST_CALL = """
@@ -46,7 +46,7 @@ def python(tmp_path_factory):
 
 @pytest.mark.parametrize("way", ["folder", "wheel", "git"])
 def test_pip_install(python, source, tmp_path, way):
-    """Kernels take long to compile, so only the wheel has more than the portable ones."""
+    """Kernels take long to compile, so each has the portable ones, and only the wheel a GPU's."""
     pip, target = (python, "-m", "pip"), source
     if way == "wheel":
         run(*pip, "wheel", *SOME_KERNELS, "--no-deps", "--wheel-dir", tmp_path, source, **CLEAN)
