@@ -13,7 +13,7 @@ BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 COMMA := ,
 C_FILES = $(shell find include common cpu cuda bench tests examples -name '*.[ch]')
-CUDA_FILES = $(shell find cuda -name '*.cu*')
+CUDA_FILES = $(shell find cuda bench -name '*.cu*')
 ONEDNN_OPTION = $(if $(ONEDNN),-Donednn_prefix="$(abspath $(ONEDNN))")
 # conda's oneDNN needs its own libstdc++, which must come before NumPy brings in the system's.
 ONEDNN_RUNTIME = $(if $(ONEDNN),$(wildcard $(abspath $(ONEDNN))/lib/libstdc++.so.6))

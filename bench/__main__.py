@@ -67,7 +67,12 @@ def parse_arguments() -> argparse.Namespace:
         help="default: those installed, but for our own forced kernels and repacked weights",
     )
     add("--sglang", type=Path, help="a library that registers torch.ops.sgl_kernel")
-    add("--ggml", type=Path, metavar="DIR", help=f"a folder with {' and '.join(ggml.FILES)}")
+    add(
+        "--ggml",
+        type=Path,
+        metavar="DIR",
+        help=f"a folder with {', '.join(ggml.FILES)} and, for a GPU, {ggml.CUDA_FILE}",
+    )
     add("--onednn", type=Path, metavar="LIB", help="libdnnl.so of version 3, built with OpenMP")
     add(
         "--only",
@@ -89,12 +94,13 @@ def parse_arguments() -> argparse.Namespace:
         for peer, names in PEER_PACKAGES.items()
     }
     arguments.libraries = {}
+    ggml_files = ggml.FILES + [ggml.CUDA_FILE] * (arguments.op == "glu_gpu")
     for peer, flag in PEER_FLAGS.items():
         if not (path := getattr(arguments, flag)):
             missing[peer].append(f"--{flag}")
             continue
         arguments.libraries[flag] = path
-        for file in [path / name for name in ggml.FILES] if flag == "ggml" else [path]:
+        for file in [path / name for name in ggml_files] if flag == "ggml" else [path]:
             if not file.is_file():
                 parser.error(f"--{flag}: {file} is not a file")
     for peer, needs in missing.items():

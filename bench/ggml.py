@@ -1,4 +1,4 @@
-"""ggml's CPU backend through ctypes, driven as llama.cpp drives it.
+"""ggml through ctypes, driven as llama.cpp drives it.
 
 Its AMX kernels configure each thread's tiles only once, and so fault after any other library has
 released them. A build for AMX must have that shortcut taken out of `ggml_tile_config_init`."""
@@ -17,9 +17,11 @@ import numpy as np
 from .matrices import fill
 
 FILES = ["libggml-base.so", "libggml-cpu.so"]
+CUDA_FILE = "libggml-cuda.so"
 TYPES = dict(fp32=0, fp16=1, q8_0=8, q4_k=12, q5_k=13, q6_k=14, iq4_xs=23, bf16=30)
 _ARRAY_TYPES = {"float32": 0, "int32": 26}
 _GRAPH_NODES = 64
+_HOLDS_WEIGHTS = 1  # A buffer's usage
 _CONTEXT_BYTES = 64 << 10
 
 Tensor = int  # An address
@@ -172,3 +174,54 @@ class Graphs(Context):
             return result
 
         return call
+
+
+@functools.cache
+def _cuda_backend(folder: Path) -> int:
+    load(folder)
+    init = ctypes.CDLL(str(folder.resolve() / CUDA_FILE)).ggml_backend_cuda_init
+    init.restype = ctypes.c_void_p
+    return int(init(0))
+
+
+class CudaGlus(Context):
+    """Copies of a gate and an up on the GPU. `data` is [2, N, row]."""
+
+    def __init__(self, folder: Path, format: str, data: Any, columns: int, count: int) -> None:
+        super().__init__(load(folder))
+        self._backend = _cuda_backend(folder)
+        self._pairs = [
+            [self.tensor(TYPES[format], (len(half), columns)) for half in data]
+            for _ in range(count)
+        ]
+        self.api.backend_buffer_set_usage(self._allocate(self), _HOLDS_WEIGHTS)
+        for tensor, half in zip(itertools.chain(*self._pairs), itertools.cycle(data)):
+            self.api.backend_tensor_set(tensor, half.ctypes.data, 0, half.nbytes)
+
+    def _allocate(self, owner: Context) -> int:
+        buffer = self.api.backend_alloc_ctx_tensors(owner.handle, self._backend)
+        return owner.own(self.api.backend_buffer_free, buffer)
+
+    def bind(self, x: Any, repeats: int) -> tuple[Callable[[], object], Any]:
+        """A run through all copies `repeats` times, and the result of one. x is float32."""
+        api, nodes = self.api, 4 * repeats * len(self._pairs) + _GRAPH_NODES
+        owner = Context(api, _CONTEXT_BYTES + 2 * nodes * api.tensor_overhead())
+        tokens, graph = owner.tensor(TYPES["fp32"], x.shape), owner.op("new_graph_custom", nodes, 0)
+        self._allocate(owner)
+        api.backend_tensor_set(tokens, x.ctypes.data, 0, x.nbytes)
+        for pair in self._pairs * repeats:
+            out = owner.op("swiglu_split", *(owner.op("mul_mat", half, tokens) for half in pair))
+            api.build_forward_expand(graph, out)
+        buffer_type = api.backend_get_default_buffer_type(self._backend)
+        allocator = owner.own(api.gallocr_free, api.gallocr_new(buffer_type))
+        if not api.gallocr_alloc_graph(allocator, graph) & 0xFF:
+            raise MemoryError("ggml could not allocate a graph")
+
+        def run(keeps_the_buffers_alive: object = owner) -> None:
+            api.backend_graph_compute(self._backend, graph)
+
+        for _ in range(3):  # It captures a CUDA graph once a run repeats.
+            run()
+        result = np.empty((len(x), api.nelements(out) // len(x)), np.float32)
+        api.backend_tensor_get(out, result.ctypes.data, 0, result.nbytes)
+        return run, result

@@ -1,22 +1,26 @@
 """What is measured of tw_glu on a GPU, with bfloat16 tokens and cold weights. The ceiling is the
 time in which a copy kernel moves the weights' bytes."""
 
+import ctypes
 import functools
 import statistics
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import tilewright as tw
 from tests import reference
 from tests.support import Mirror
+from tests.weights_support import GGUF
+from tilewright import _library
 
-from . import products
+from . import ggml, products
 from .harness import COLD_BYTES, OURS, Contender, Result, Settings, in_graph, race
 from .matrices import Matrices
 from .moe import copy_of_one_byte
-from .products import CHECKED, KERNELS
+from .products import BOUND, CHECKED, KERNELS
 
-PEERS = ["cublas", "bare", *KERNELS]
+PEERS = ["cublas", "bare", "ggml", *KERNELS]
 DEVICES = ["cuda"]
 SHAPES = [(4096, 14336), (5120, 17408)]  # K, N
 TOKENS = [1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096]
@@ -33,6 +37,7 @@ class Layers:
         pair = self.matrices.originals.placed(mirror)
         count = 1 + COLD_BYTES // (2 * self.matrices.bytes_each)
         self.pairs = [pair.placed(lambda array: array.clone()) for _ in range(count)]
+        self._in_ggml: ggml.CudaGlus | None = None
 
     def ours(self, kernel: Any) -> list[Layer]:
         def layer(pair: Any) -> Layer:
@@ -40,6 +45,27 @@ class Layers:
             return lambda x: tw.glu(x, gate, up, kernel=kernel)
 
         return list(map(layer, self.pairs))
+
+    def in_ggml(self, folder: Path) -> ggml.CudaGlus:
+        stored, columns = self.matrices.originals, self.matrices.columns
+        self._in_ggml = self._in_ggml or ggml.CudaGlus(
+            folder, stored.format, stored.data, columns, len(self.pairs)
+        )
+        return self._in_ggml
+
+
+def _dequantized(pair: Any, columns: int) -> Any:
+    import torch
+
+    if pair.format == "bf16":
+        return pair.data
+    dense = pair.data.new_empty((*pair.data.shape[:-1], columns), dtype=torch.bfloat16)
+    module = ctypes.CDLL(str(_library.path.parent / "bench" / "libdequantize.so"))
+    addresses = pair.data.data_ptr(), dense.data_ptr(), torch.cuda.current_stream().cuda_stream
+    blocks, to, stream = map(ctypes.c_void_p, addresses)
+    if error := module.dequantize(GGUF.index(pair.format), blocks, to, dense.numel(), stream):
+        raise RuntimeError(f"dequantize: CUDA error {error}")
+    return dense
 
 
 @functools.cache
@@ -61,20 +87,29 @@ def _together(pair: Any, x: Any) -> Any:
     return _swiglu()(*_bare(pair, x).chunk(2, 1))
 
 
+def _by_cublas(way: Callable[[Any, Any], Any], pair: Any, x: Any) -> Any:
+    return way(_dequantized(pair, x.shape[1]), x)
+
+
 def _variants(layers: Layers, name: str, tokens: int) -> Iterator[list[Layer]]:
-    """cuBLAS multiplies by gate and up apart or together, and one kernel does the rest."""
+    """cuBLAS multiplies by gate and up apart or together, and one kernel does the rest. GGUF
+    weights are first decoded to memory."""
     if name == OURS or (name in KERNELS and products.own_options(name, tokens)):
         yield layers.ours(None if name == OURS else name)
-    elif name not in KERNELS and layers.pairs[0].format == "bf16":
+    elif name in ("cublas", "bare") and layers.pairs[0].format in ["bf16", *GGUF]:
         for way in [_bare] if name == "bare" else [_apart, _together]:
-            yield [functools.partial(way, pair.data) for pair in layers.pairs]
+            yield [functools.partial(_by_cublas, way, pair) for pair in layers.pairs]
+
+
+def _repeats(tokens: int) -> int:
+    return max(1, 256 // max(tokens, 16))
 
 
 def _contender(name: str, calls: list[Layer], x: Any, expected: Any) -> Contender:
     out = calls[0](x)[CHECKED].float().cpu().numpy()
     if name.startswith("bare"):
         out = reference.silu(out[:, : expected.shape[1]]) * out[:, expected.shape[1] :]
-    turns = calls * max(1, 512 // max(len(x), 16) // 2)
+    turns = calls * _repeats(len(x))
 
     def run() -> None:
         for call in turns:
@@ -90,16 +125,21 @@ def _measure(case: str, layers: Layers, tokens: int, settings: Settings) -> Resu
     matrices = layers.matrices
     x = torch.randn(tokens, matrices.columns, device="cuda", dtype=torch.bfloat16)
     gate, up = (matrices.product(x[CHECKED].float().cpu().numpy(), i) for i in range(2))
-    contenders = []
+    expected, contenders = reference.silu(gate) * up, []
     for name in [OURS, *settings.peers]:
         for number, calls in enumerate(_variants(layers, name, tokens)):
             try:
-                contenders.append(
-                    _contender(f"{name} {number}", calls, x, reference.silu(gate) * up)
-                )
+                contenders.append(_contender(f"{name} {number}", calls, x, expected))
             except tw.UnsupportedError:
                 continue
-    timed = race([*contenders, copy_of_one_byte()], settings.rounds, bound=0.01, settle=False)
+    for contender in contenders:
+        contender.check(0.01)
+    if "ggml" in settings.peers and layers.pairs[0].format in GGUF:
+        glus = layers.in_ggml(settings.libraries["ggml"])
+        run, out = glus.bind(x.float().cpu().numpy(), _repeats(tokens))
+        error = reference.relative_error(out[CHECKED], expected)
+        contenders.append(Contender("ggml 0", run, error, _repeats(tokens) * len(layers.pairs)))
+    timed = race([*contenders, copy_of_one_byte()], settings.rounds, BOUND, settle=False)
     floor = 2 * matrices.bytes_each * statistics.median(timed["copy"])
     flops = 4 * tokens * matrices.rows * matrices.columns
     result = Result("glu_gpu", case, tw.Context("cuda").info.isa, 0, flops, floor, {})

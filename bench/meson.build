@@ -22,3 +22,13 @@ shared_module(
 if host_machine.cpu_family() == 'x86_64'
   shared_module('hide_avx512', 'hide_avx512.c')
 endif
+
+if have_cuda
+  shared_module(
+    'dequantize',
+    'dequantize.cu',
+    cuda_args: cuda_arguments,
+    include_directories: includes,
+    override_options: ['cuda_std=c++20', 'warning_level=1'],
+  )
+endif

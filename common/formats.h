@@ -10,7 +10,7 @@
 
 typedef struct tw_format_layout {
     const char *name;
-    tw_dtype values, scales; /* TW_DTYPE_NONE for no scales */
+    tw_dtype values, scales; /* TW_DTYPE_NONE for no scales within a row */
     int bits;                /* Of a value. */
     int block_rows;          /* The values that share a scale. */
     int block_columns;
@@ -25,6 +25,10 @@ TW_CONSTANT tw_format_layout tw_layout_of(tw_format format) {
         return (tw_format_layout){"fp16", TW_FLOAT16, TW_DTYPE_NONE, 16, 1, 1};
     case TW_FORMAT_BF16:
         return (tw_format_layout){"bf16", TW_BFLOAT16, TW_DTYPE_NONE, 16, 1, 1};
+    case TW_FORMAT_FP8:
+        return (tw_format_layout){"fp8", TW_FLOAT8_E4M3, TW_DTYPE_NONE, 8, 1, 1};
+    case TW_FORMAT_INT8:
+        return (tw_format_layout){"int8", TW_INT8, TW_DTYPE_NONE, 8, 1, 1};
     case TW_FORMAT_BLOCK_FP8:
         return (tw_format_layout){"block_fp8", TW_FLOAT8_E4M3, TW_FLOAT32, 8, 128, 128};
     case TW_FORMAT_MXFP8:
@@ -48,6 +52,10 @@ TW_CONSTANT tw_format_layout tw_layout_of(tw_format format) {
     }
 }
 
+TW_CONSTANT bool tw_has_row_scales(tw_format format) {
+    return format == TW_FORMAT_FP8 || format == TW_FORMAT_INT8;
+}
+
 /* Of the values of `columns` weights, a whole number of bytes or of GGUF blocks. */
 TW_CONSTANT int64_t tw_value_bytes(tw_format format, int64_t columns) {
     const tw_format_layout layout = tw_layout_of(format);
@@ -64,7 +72,8 @@ typedef struct tw_weight_plane {
 
 /* The rows from `first_row` of each matrix in a stack. */
 typedef struct tw_weight_view {
-    tw_weight_plane values, scales, tensor_scale;
+    tw_weight_plane values, scales;
+    tw_weight_plane row_scales; /* Optional. A matrix's one scale has a row stride of 0. */
     tw_format format;
     int first_row, rows, columns;
 } tw_weight_view;
@@ -87,9 +96,16 @@ TW_PORTABLE tw_weight_row tw_weight_row_at(const tw_weight_view *view, tw_format
     return found;
 }
 
-TW_PORTABLE float tw_tensor_scale(const tw_weight_view *view, int expert) {
-    const tw_weight_plane *plane = &view->tensor_scale;
-    return plane->data ? tw_load_float(plane->data + expert * plane->expert_stride, TW_FLOAT32) : 1;
+TW_CONSTANT const char *tw_row_scale_at(const tw_weight_view *view, int expert, int row) {
+    const tw_weight_plane *plane = &view->row_scales;
+    return plane->data + expert * plane->expert_stride +
+           (view->first_row + row) * plane->row_stride;
+}
+
+/* Kernels apply it to the sums. */
+TW_PORTABLE float tw_row_scale(const tw_weight_view *view, int expert, int row) {
+    return view->row_scales.data ? tw_load_float(tw_row_scale_at(view, expert, row), TW_FLOAT32)
+                                 : 1;
 }
 
 /* The small floats are float16 with a shorter exponent: placed in one, they lack only its bias. */
@@ -113,12 +129,13 @@ TW_PORTABLE float tw_load_number(const char *from, tw_dtype dtype, int column) {
     /* NOLINTNEXTLINE(clang-analyzer-core.NullDereference): a format with scales has them. */
     const uint8_t byte = (uint8_t)*from;
     return dtype == TW_FLOAT8_E4M3      ? tw_from_e4m3(byte)
+           : dtype == TW_INT8           ? (float)(int8_t)byte
            : dtype == TW_FLOAT8_E8M0    ? tw_from_bf16(tw_e8m0_to_bf16(byte))
            : dtype == TW_FLOAT4_E2M1_X2 ? tw_from_e2m1((uint8_t)(byte >> column % 2 * 4))
                                         : tw_load_float(from, dtype);
 }
 
-/* One weight, less tw_tensor_scale. This defines the formats; faster decoders match it. */
+/* One weight, less tw_row_scale. This defines the formats; faster decoders match it. */
 TW_PORTABLE float tw_weight_at(const tw_weight_view *view, tw_weight_row row, int column) {
     const tw_format_layout layout = tw_layout_of(view->format);
     if (layout.block_bytes) {

@@ -35,7 +35,10 @@ static tw_status run(tw_context *context, const tw_linear_args *a, const tw_weig
                      int count, tw_linear_problem *p) {
     const int64_t T = a->x.shape[0], N = p->weights.rows, K = p->weights.columns;
     const tw_tensor_rule rules[] = {
-        {"x", &a->x, TW_FLOATS, "[T, K]", 2, .shape = {TW_ANY_SIZE, K}},
+        {"x", &a->x, TW_FLOATS | 1 << TW_FLOAT8_E4M3 | 1 << TW_INT8, "[T, K]", 2,
+         .shape = {TW_ANY_SIZE, K}},
+        {"x_scales", &a->x_scales, 1 << TW_FLOAT32, "[T] or []", a->x_scales.rank != 0,
+         .shape = {T}, .optional = true},
         {"out", &a->out, TW_FLOATS, "[T, N]", 2, {T, N}, .written = true},
         {"bias", &a->bias, TW_FLOATS, "[N]", 1, .shape = {N}, .optional = true},
     };
@@ -45,6 +48,7 @@ static tw_status run(tw_context *context, const tw_linear_args *a, const tw_weig
         TW_TRY(tw_check_weights(context->device, &a->out, matrices[i]));
     TW_TRY(tw_check_kernel(context->device, a->kernel));
     p->x = tw_matrix_of(&a->x);
+    p->x_scales = tw_matrix_of(&a->x_scales);
     p->out = tw_matrix_of(&a->out);
     p->bias = tw_matrix_of(&a->bias);
     p->tokens = T;
@@ -105,6 +109,7 @@ static tw_status glu(tw_context *context, const tw_glu_args *args, tw_kernel_cho
     };
     const tw_linear_args shared = {.stream = a.stream,
                                    .x = a.x,
+                                   .x_scales = a.x_scales,
                                    .out = a.out,
                                    .kernel = a.kernel,
                                    .precise = a.precise,

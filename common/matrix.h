@@ -1,4 +1,4 @@
-/* A checked tensor of one or two axes, as kernels address it. Also compiled as CUDA. */
+/* A checked tensor of up to two axes, as kernels address it. Also compiled as CUDA. */
 #pragma once
 
 #include <tilewright/tensor.h>

@@ -60,8 +60,9 @@ tw_status tw_repack(tw_weights *w) {
         return TW_FAIL(TW_UNSUPPORTED, "repack: is for weights on the CPU only");
     tw_tensor *tensors[] = {&w->data, &w->scales, &w->tensor_scale};
     double bytes = 0;
-    for (int i = 0; i < TW_COUNT(tensors) && tw_given(tensors[i]); i++)
-        bytes += bytes_for(tensors[i]) + CACHE_LINE;
+    for (int i = 0; i < TW_COUNT(tensors); i++)
+        if (tw_given(tensors[i]))
+            bytes += bytes_for(tensors[i]) + CACHE_LINE;
     if (bytes > 0x1p52 ||
         posix_memalign(&w->copy, bytes < HUGE_PAGE ? CACHE_LINE : HUGE_PAGE, (size_t)bytes))
         return TW_FAIL(TW_OUT_OF_MEMORY, "repack: no memory for %.0f bytes", bytes);
@@ -69,7 +70,8 @@ tw_status tw_repack(tw_weights *w) {
     if (bytes >= HUGE_PAGE)
         madvise(w->copy, (size_t)bytes, MADV_HUGEPAGE);
     char *end = w->copy;
-    for (int i = 0; i < TW_COUNT(tensors) && tw_given(tensors[i]); i++)
-        end = move_to(end + -(uintptr_t)end % CACHE_LINE, tensors[i]);
+    for (int i = 0; i < TW_COUNT(tensors); i++)
+        if (tw_given(tensors[i]))
+            end = move_to(end + -(uintptr_t)end % CACHE_LINE, tensors[i]);
     return TW_OK;
 }

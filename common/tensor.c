@@ -11,8 +11,8 @@
 #define MAX_REACH (INT64_C(1) << 55)
 
 static const char *const dtype_names[] = {
-    "no tensor", "float32", "float16",       "bfloat16",       "int32",           "int64",
-    "uint8",     "bool",    "float8_e4m3fn", "float8_e8m0fnu", "float4_e2m1fn_x2"};
+    "no tensor", "float32",       "float16",        "bfloat16",         "int32", "int64", "uint8",
+    "bool",      "float8_e4m3fn", "float8_e8m0fnu", "float4_e2m1fn_x2", "int8"};
 
 const char *tw_dtype_name(tw_dtype dtype) {
     return (unsigned)dtype < TW_COUNT(dtype_names) ? dtype_names[dtype] : "an unknown dtype";

@@ -65,5 +65,5 @@ static inline tw_matrix tw_matrix_of(const tw_tensor *tensor) {
     if (!tw_given(tensor))
         return (tw_matrix){0};
     return (tw_matrix){(char *)tensor->data, tensor->rank == 2 ? tw_byte_stride(tensor, 0) : 0,
-                       tw_byte_stride(tensor, tensor->rank - 1), tensor->dtype};
+                       tensor->rank ? tw_byte_stride(tensor, tensor->rank - 1) : 0, tensor->dtype};
 }

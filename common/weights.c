@@ -18,6 +18,23 @@ static bool allows(tw_dtype wanted, const tw_tensor *tensor) {
     return (unsigned)tensor->dtype < 32 && dtypes_for(wanted) >> tensor->dtype & 1;
 }
 
+/* Whether the scales have the data's leading axes, and perhaps a last axis of 1. */
+static bool are_by_row(const tw_weights_options *o) {
+    const int axes = o->data.rank - 1;
+    return (axes == 1 || axes == 2) &&
+           (o->scales.rank == axes || (o->scales.rank == axes + 1 && o->scales.shape[axes] == 1)) &&
+           o->scales.shape[axes - 1] == o->data.shape[axes - 1];
+}
+
+static bool suits_scales(tw_format format, const tw_weights_options *o) {
+    const bool by_row = tw_given(&o->scales) ? o->scales.dtype == TW_FLOAT32 && are_by_row(o)
+                                             : tw_given(&o->tensor_scale);
+    if (tw_has_row_scales(format))
+        return by_row;
+    return allows(tw_layout_of(format).scales, &o->scales) &&
+           !(by_row && format == TW_FORMAT_BLOCK_FP8 && o->data.dtype != TW_UINT8);
+}
+
 static tw_status choose_format(const tw_weights_options *o, tw_format *format) {
     *format = o->format;
     if ((unsigned)o->format > TW_LAST_FORMAT)
@@ -29,8 +46,7 @@ static tw_status choose_format(const tw_weights_options *o, tw_format *format) {
                        "format: uint8 data needs scales, or the name of a GGUF format");
     int matches = 0;
     for (int candidate = 1; candidate <= TW_LAST_FORMAT; candidate++) {
-        const tw_format_layout layout = tw_layout_of(candidate);
-        if (allows(layout.values, &o->data) && allows(layout.scales, &o->scales)) {
+        if (allows(tw_layout_of(candidate).values, &o->data) && suits_scales(candidate, o)) {
             *format = candidate;
             matches++;
         }
@@ -40,6 +56,10 @@ static tw_status choose_format(const tw_weights_options *o, tw_format *format) {
     if (!matches && !tw_given(&o->scales) && tw_dtype_bytes(o->data.dtype) == 1)
         return TW_FAIL(TW_INVALID_ARGUMENT, "scales: data of %s needs them, got none",
                        tw_dtype_name(o->data.dtype));
+    if (!matches && o->data.dtype == TW_INT8) { /* Its own checks say more. */
+        *format = TW_FORMAT_INT8;
+        return TW_OK;
+    }
     if (matches != 1)
         return TW_FAIL(TW_INVALID_ARGUMENT, "format: %s has data of %s with %s%s",
                        matches ? "must be named, since more than one" : "there is none that",
@@ -79,10 +99,15 @@ static tw_status check_data(tw_device device, tw_format_layout layout, tw_weight
 }
 
 static tw_status check_scales(tw_device device, tw_format_layout layout, const tw_weights *w) {
-    const bool scaled = layout.scales != TW_DTYPE_NONE, stacked = w->experts > 0;
-    if (!scaled && tw_given(&w->scales))
+    const bool by_row = tw_has_row_scales(w->view.format), stacked = w->experts > 0;
+    const bool scaled = layout.scales != TW_DTYPE_NONE;
+    if (by_row && tw_given(&w->scales) == tw_given(&w->tensor_scale))
+        return TW_FAIL(TW_INVALID_ARGUMENT,
+                       "scales: %s needs either them or a tensor_scale, got %s", layout.name,
+                       tw_given(&w->scales) ? "both" : "neither");
+    if (!by_row && !scaled && tw_given(&w->scales))
         return TW_FAIL(TW_INVALID_ARGUMENT, "scales: %s has none", layout.name);
-    if (w->view.format != TW_FORMAT_NVFP4 && tw_given(&w->tensor_scale))
+    if (!by_row && w->view.format != TW_FORMAT_NVFP4 && tw_given(&w->tensor_scale))
         return TW_FAIL(TW_INVALID_ARGUMENT, "tensor_scale: %s has none", layout.name);
     const bool one = w->tensor_scale.rank == 0 || w->tensor_scale.shape[0] == 1 || !stacked;
     tw_tensor_rule rules[] = {
@@ -94,6 +119,12 @@ static tw_status check_scales(tw_device device, tw_format_layout layout, const t
     };
     rules[0].shape[stacked] = tw_ceil_div(w->view.rows, layout.block_rows);
     rules[0].shape[stacked + 1] = tw_ceil_div(w->view.columns, layout.block_columns);
+    if (by_row) {
+        rules[0].dtypes = 1 << TW_FLOAT32;
+        rules[0].axes = stacked ? "[E, N] or [E, N, 1]" : "[N] or [N, 1]";
+        rules[0].rank -= w->scales.rank < rules[0].rank;
+        rules[0].shape[stacked + 1] = 1;
+    }
     return tw_check_tensors(device, rules, TW_COUNT(rules));
 }
 
@@ -126,8 +157,13 @@ tw_status tw_weights_create(tw_context *context, const tw_weights_options *optio
     if (o.repack)
         TW_TRY(tw_repack(&made));
     made.view.values = plane_of(&made.data);
-    made.view.scales = plane_of(&made.scales);
-    made.view.tensor_scale = plane_of(&made.tensor_scale);
+    made.view.row_scales = plane_of(&made.tensor_scale);
+    if (!tw_has_row_scales(made.view.format))
+        made.view.scales = plane_of(&made.scales);
+    else if (tw_given(&made.scales))
+        made.view.row_scales =
+            (tw_weight_plane){made.scales.data, made.experts ? tw_byte_stride(&made.scales, 0) : 0,
+                              tw_byte_stride(&made.scales, made.experts > 0)};
 
     *weights = malloc(sizeof made);
     if (!*weights) {

@@ -16,6 +16,7 @@ sources += files(
   'ops/route.c',
   'ops/sequences.c',
   'ops/softmax.c',
+  'ops/widen.c',
   'scratch.c',
   'threads.c',
   'topology.c',

@@ -289,6 +289,8 @@ static const char *describe(product *call) {
         return "it has no gated product";
     if (layout.bits < 16)
         return "the weights' format is not fp32, bf16 or fp16";
+    if (p->x_scales.data)
+        return "x has scales";
     if (p->x.dtype != weights.dtype)
         return "x does not have the weights' dtype";
     if (call->cpu->choice.capped)

@@ -6,7 +6,8 @@
 #include <stdint.h>
 #include <type_traits>
 
-#include <tilewright/tensor.h>
+#include "common/formats.h"
+#include "common/matrix.h"
 
 /* Tensors need no alignment, so an element alone moves by bytes if it has to. */
 template <typename T> static __device__ __forceinline__ T load_element(const char *from) {
@@ -28,6 +29,27 @@ static __device__ __forceinline__ float load_float(const char *from, tw_dtype dt
     return dtype == TW_FLOAT32   ? load_element<float>(from)
            : dtype == TW_FLOAT16 ? (float)load_element<half>(from)
                                  : (float)load_element<nv_bfloat16>(from);
+}
+
+/* Some elements of a row of floats, e4m3 or int8. Zeros stand for those past its end. */
+template <int COUNT, typename Column>
+static __device__ __forceinline__ void load_numbers(float (&x)[COUNT], const tw_matrix &m, int row,
+                                                    int columns, Column column_of) {
+    const auto load_all = [&](auto load) {
+#pragma unroll
+        for (int i = 0; i < COUNT; i++)
+            x[i] = column_of(i) < columns ? load(tw_matrix_at(&m, row, column_of(i))) : 0;
+    };
+    const bool aligned =
+        ((intptr_t)m.data | m.row_stride | m.column_stride) % tw_dtype_bytes(m.dtype) == 0;
+    if (aligned && m.dtype == TW_BFLOAT16) /* Without a branch, the loads go out together. */
+        load_all([](const char *from) { return (float)*(const nv_bfloat16 *)from; });
+    else if (aligned && m.dtype == TW_FLOAT16)
+        load_all([](const char *from) { return (float)*(const half *)from; });
+    else if (aligned && m.dtype == TW_FLOAT32)
+        load_all([](const char *from) { return *(const float *)from; });
+    else
+        load_all([&](const char *from) { return tw_load_number(from, m.dtype, 0); });
 }
 
 static __device__ __forceinline__ void store_float(char *to, tw_dtype dtype, float x) {

@@ -32,19 +32,34 @@ static __device__ __forceinline__ void barrier_arrive_expecting(unsigned barrier
                  : "memory");
 }
 
-/* A box of a matrix, to the same place and barrier in each of the cluster's `blocks`. */
-static __device__ __forceinline__ void copy_box(unsigned to, const CUtensorMap *map, int row,
-                                                int column, unsigned barrier, unsigned blocks) {
-#define COPY "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+static __device__ __forceinline__ void barrier_expect(unsigned barrier, unsigned bytes) {
+    asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(bytes)
+                 : "memory");
+}
+
+/* A box from tw_map_boxes, to the same place and barrier in each of the cluster's `blocks`. */
+static __device__ __forceinline__ void copy_box(unsigned to, const CUtensorMap *map, int3 at,
+                                                unsigned barrier, unsigned blocks) {
+#define COPY "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+#define BOX " [%0], [%1, {%2, %3, %4}], [%5]"
+#define OPERANDS "r"(to), "l"(map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(barrier)
     if (blocks > 1)
-        asm volatile(COPY ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to), "l"(map),
-                     "r"(column), "r"(row), "r"(barrier), "h"((uint16_t)((1 << blocks) - 1))
+        asm volatile(COPY ".multicast::cluster" BOX ", %6;" ::OPERANDS,
+                     "h"((uint16_t)((1 << blocks) - 1))
                      : "memory");
     else
-        asm volatile(COPY " [%0], [%1, {%2, %3}], [%4];" ::"r"(to), "l"(map), "r"(column), "r"(row),
-                     "r"(barrier)
-                     : "memory");
+        asm volatile(COPY BOX ";" ::OPERANDS : "memory");
 #undef COPY
+#undef BOX
+#undef OPERANDS
+}
+
+/* load_matrices backwards, and transposed: lane 8 m + r names the place of matrix m's column r. */
+static __device__ __forceinline__ void store_matrices_turned(unsigned row, uint4 m) {
+    asm volatile(
+        "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
+        "r"(m.x), "r"(m.y), "r"(m.z), "r"(m.w)
+        : "memory");
 }
 
 /* Whole warpgroups trade registers. */

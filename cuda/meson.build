@@ -6,6 +6,7 @@ cuda_sources = files(
   'moe/warps.cu',
   'product/finish.cu',
   'product/gemv.cu',
+  'product/gemv_tokens.cu',
   'product/general.cu',
   'product/library.cu',
   'product/linear.cu',
@@ -15,6 +16,7 @@ cuda_sources = files(
   'route.cu',
   'scratch.cu',
   'softmax.cu',
+  'tensor_map.cu',
 )
 cuda_arguments = ['-Xcompiler=-Wall,-Wextra,-Wno-missing-field-initializers', '-Xfatbin=-compress-all', '--threads=0']
 first_nvcc = {'100': '12.8', '103': '12.9', '120': '12.8'}

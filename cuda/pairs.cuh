@@ -7,6 +7,7 @@
 constexpr int OCTET = 8; /* The 16-bit values in a uint4. */
 
 template <typename To, typename From> static __device__ __forceinline__ To same_bits(From from) {
+    static_assert(sizeof(To) == sizeof(From));
     To to;
     memcpy(&to, &from, sizeof to);
     return to;
@@ -16,6 +17,22 @@ template <typename To, typename From> static __device__ __forceinline__ To same_
 
 static __device__ __forceinline__ uint32_t pair_from_floats(float2 x) {
     return same_bits<uint32_t>(__float22bfloat162_rn(x));
+}
+
+/* Of bfloat16, or `in_halves` of float16. */
+static __device__ __forceinline__ uint4 octet_from_floats(const float (&x)[OCTET], bool in_halves) {
+    const auto pair = [&](int i) {
+        return in_halves ? same_bits<uint32_t>(__floats2half2_rn(x[i], x[i + 1]))
+                         : pair_from_floats({x[i], x[i + 1]});
+    };
+    return {pair(0), pair(2), pair(4), pair(6)};
+}
+
+/* The low or the high two bytes of a word, as 128 plus their low 7 bits, less 128 or 256. */
+static __device__ __forceinline__ uint32_t pair_from_int8(uint32_t four, bool high) {
+    const uint32_t both = pick_bytes(four, 0x43434343, high ? 0x4342 : 0x4140);
+    return same_bits<uint32_t>(__hsub2(same_bits<nv_bfloat162>(both & 0xff7fff7f),
+                                       same_bits<nv_bfloat162>(both & 0xff80ff80)));
 }
 
 /* 2^exponent twice, for an exponent from -126 to 127. */

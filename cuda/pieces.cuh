@@ -6,12 +6,12 @@
 #pragma once
 
 #include "cuda/backend.cuh"
-#include "cuda/pairs.cuh"
+#include "cuda/gguf_piece.cuh"
 
 constexpr int PIECE_BYTES = 16;
 
 TW_CONSTANT int piece_columns(tw_format format) {
-    return PIECE_BYTES * 8 / tw_layout_of(format).bits;
+    return is_gguf(format) ? 16 : PIECE_BYTES * 8 / tw_layout_of(format).bits;
 }
 
 TW_CONSTANT int piece_scale_bytes(tw_format format) {
@@ -21,7 +21,7 @@ TW_CONSTANT int piece_scale_bytes(tw_format format) {
 
 /* Whether its octets are in the order that interleave_halves gives. */
 TW_CONSTANT bool is_interleaved(tw_format format) {
-    return tw_layout_of(format).bits == 4;
+    return tw_layout_of(format).values == TW_FLOAT4_E2M1_X2;
 }
 
 /* Whether each row is a whole number of aligned pieces, in a format that `piece` decodes. */
@@ -31,27 +31,26 @@ static inline bool has_pieces(const tw_weight_view &view) {
         return !plane.data ||
                ((intptr_t)plane.data | plane.expert_stride | plane.row_stride) % bytes == 0;
     };
-    return view.format != TW_FORMAT_FP32 && !layout.block_bytes &&
-           view.columns % piece_columns(view.format) == 0 &&
+    return view.format != TW_FORMAT_FP32 && view.columns % piece_columns(view.format) == 0 &&
            view.values.column_stride == tw_dtype_bytes(layout.values) &&
-           (view.scales.column_stride == tw_dtype_bytes(layout.scales) ||
+           (!view.scales.data || view.scales.column_stride == tw_dtype_bytes(layout.scales) ||
             view.columns <= layout.block_columns) &&
-           aligned(view.values, PIECE_BYTES) &&
+           aligned(view.values, is_gguf(view.format) ? gguf_alignment(view.format) : PIECE_BYTES) &&
            aligned(view.scales, piece_scale_bytes(view.format)) &&
-           aligned(view.tensor_scale, sizeof(float));
+           aligned(view.row_scales, sizeof(float));
 }
 
-/* tw_tensor_scale for a view that has_pieces. `format` is the view's. */
-static __device__ __forceinline__ float tensor_scale(const tw_weight_view &view, int expert,
-                                                     tw_format format) {
-    const tw_weight_plane &plane = view.tensor_scale;
-    if (format != TW_FORMAT_NVFP4 || !plane.data)
+/* tw_row_scale for a view that has_pieces. `format` is the view's. */
+static __device__ __forceinline__ float row_scale(const tw_weight_view &view, tw_format format,
+                                                  int expert, int row) {
+    if (!tw_has_row_scales(format) && (format != TW_FORMAT_NVFP4 || !view.row_scales.data))
         return 1;
-    return __ldca((const float *)(plane.data + expert * plane.expert_stride));
+    return __ldca(
+        (const float *)tw_row_scale_at(&view, expert, tw_has_row_scales(format) ? row : 0));
 }
 
-/* A weight is its value in an octet, times `factor`, times SHORTFALL, times `tensor_scale`. */
-template <tw_format FORMAT> struct piece {
+/* A weight is its value in an octet, times `factor`, times SHORTFALL, times `row_scale`. */
+template <tw_format FORMAT> struct plain_piece {
     using element = std::conditional_t<FORMAT == TW_FORMAT_FP16, half, nv_bfloat16>;
     static constexpr int COLUMNS = piece_columns(FORMAT), OCTETS = COLUMNS / OCTET;
     static constexpr int SCALE_BYTES = piece_scale_bytes(FORMAT);
@@ -70,15 +69,27 @@ template <tw_format FORMAT> struct piece {
         return {row.values + pieces * PIECE_BYTES, row.scales + pieces / SHARING * SCALE_BYTES};
     }
 
+    static __device__ __forceinline__ void prefetch(tw_weight_row row) {
+        prefetch_to_l2(row.values);
+        if (SCALE_BYTES)
+            prefetch_to_l2(row.scales);
+    }
+
     __device__ __forceinline__ void load_scales(tw_weight_row row) {
-        scales = SCALE_BYTES == 4   ? __ldca((const uint32_t *)row.scales)
-                 : SCALE_BYTES == 2 ? __ldca((const uint16_t *)row.scales)
-                 : SCALE_BYTES == 1 ? __ldca((const uint8_t *)row.scales)
+        scales = SCALE_BYTES == 4   ? *(const uint32_t *)row.scales
+                 : SCALE_BYTES == 2 ? *(const uint16_t *)row.scales
+                 : SCALE_BYTES == 1 ? *(const uint8_t *)row.scales
                                     : 0;
     }
 
     __device__ __forceinline__ void load(tw_weight_row row) {
         bits = load_once((const uint4 *)row.values);
+        load_scales(row);
+    }
+
+    /* From shared memory. */
+    __device__ __forceinline__ void read(tw_weight_row row) {
+        bits = *(const uint4 *)row.values;
         load_scales(row);
     }
 
@@ -96,16 +107,22 @@ template <tw_format FORMAT> struct piece {
 
     /* Pair `k` of octet `o` of an 8-bit piece, unscaled. */
     __device__ __forceinline__ float2 bytes_at(int o, int k) const {
-        return floats_from_e4m3((&bits.x)[2 * o + k / 2], k % 2);
+        const uint32_t four = (&bits.x)[2 * o + k / 2];
+        return FORMAT == TW_FORMAT_INT8 ? widen<nv_bfloat16>(pair_from_int8(four, k % 2))
+                                        : floats_from_e4m3(four, k % 2);
     }
 
     template <bool MAYBE_LARGE = true> __device__ __forceinline__ uint4 octet(int o) const {
         if constexpr (OCTETS == 1) {
             return bits;
         } else if constexpr (OCTETS == 2) {
-            const auto pair = [&](int k) { return pair_from_floats(bytes_at(o, k)); };
+            const auto pair = [&](int k) {
+                return FORMAT == TW_FORMAT_INT8 ? pair_from_int8((&bits.x)[2 * o + k / 2], k % 2)
+                                                : pair_from_floats(bytes_at(o, k));
+            };
             const uint4 values = {pair(0), pair(1), pair(2), pair(3)};
-            return HAS_FACTOR ? values : octet_product(values, pair_from_e8m0(scales));
+            return FORMAT == TW_FORMAT_MXFP8 ? octet_product(values, pair_from_e8m0(scales))
+                                             : values;
         } else {
             const uint4 tiny = tiny_octet_from_e2m1((&bits.x)[o]);
             if constexpr (FORMAT == TW_FORMAT_NVFP4) {
@@ -139,7 +156,10 @@ template <tw_format FORMAT> struct piece {
     }
 };
 
-/* Calls the lambda template `use` with the format of a view that has_pieces as a constant. */
+template <tw_format FORMAT>
+using piece = std::conditional_t<is_gguf(FORMAT), gguf_piece<FORMAT>, plain_piece<FORMAT>>;
+
+/* Calls the lambda template `use` with any format but fp32 as a constant. */
 template <typename Use>
 static __device__ __forceinline__ void with_format(tw_format format, Use use) {
     switch (format) {
@@ -148,10 +168,17 @@ static __device__ __forceinline__ void with_format(tw_format format, Use use) {
         return use.template operator()<FORMAT>()
         CASE(TW_FORMAT_FP16);
         CASE(TW_FORMAT_BF16);
+        CASE(TW_FORMAT_FP8);
+        CASE(TW_FORMAT_INT8);
         CASE(TW_FORMAT_BLOCK_FP8);
         CASE(TW_FORMAT_MXFP8);
         CASE(TW_FORMAT_MXFP4);
         CASE(TW_FORMAT_NVFP4);
+        CASE(TW_FORMAT_Q8_0);
+        CASE(TW_FORMAT_Q4_K);
+        CASE(TW_FORMAT_Q5_K);
+        CASE(TW_FORMAT_Q6_K);
+        CASE(TW_FORMAT_IQ4_XS);
 #undef CASE
     default:
         __builtin_unreachable();

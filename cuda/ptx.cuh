@@ -12,6 +12,19 @@ static __device__ __forceinline__ float fast_exp2(float x) {
     return y;
 }
 
+/* In one MUFU.RCP, within 1 ulp. Denormal results become zero. */
+static __device__ __forceinline__ float fast_reciprocal(float x) {
+    float y;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+    return y;
+}
+
+static __device__ __forceinline__ float min_or_nan(float a, float b) {
+    float y;
+    asm("min.NaN.f32 %0, %1, %2;" : "=f"(y) : "f"(a), "f"(b));
+    return y;
+}
+
 /* The same bits, but the compiler no longer knows it, and so keeps nothing derived from them. */
 static __device__ __forceinline__ uint4 opaque(uint4 w) {
     asm volatile("" : "+r"(w.x), "+r"(w.y), "+r"(w.z), "+r"(w.w));
@@ -97,6 +110,33 @@ template <typename T> static __device__ __forceinline__ void mma(float4 &c, uint
         MMA("bf16");
 #undef MMA
 }
+
+/* A left operand of bytes, for sums laid out as by `mma` and signed right operands. A word is 4
+ * neighbours along the inner axis, which is 32 long, or 16 with half of the words. */
+template <typename T> struct byte_operand {
+    uint4 a;
+
+#define MMA(shape, operands, ...)                                                                  \
+    if constexpr (std::is_signed_v<T>)                                                             \
+        MMA_OF(shape, "s8", operands, __VA_ARGS__);                                                \
+    else                                                                                           \
+        MMA_OF(shape, "u8", operands, __VA_ARGS__)
+#define MMA_OF(shape, type, operands, ...)                                                         \
+    asm("mma.sync.aligned." shape ".row.col.s32." type ".s8.s32 {%0, %1, %2, %3}, " operands       \
+        ", {%0, %1, %2, %3};"                                                                      \
+        : "+r"(c.x), "+r"(c.y), "+r"(c.z), "+r"(c.w)                                               \
+        : __VA_ARGS__)
+    __device__ __forceinline__ void multiply(int4 &c, uint2 b) const {
+        MMA("m16n8k32", "{%4, %5, %6, %7}, {%8, %9}", "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w),
+            "r"(b.x), "r"(b.y));
+    }
+
+    __device__ __forceinline__ void multiply(int4 &c, uint32_t b) const {
+        MMA("m16n8k16", "{%4, %5}, {%6}", "r"(a.x), "r"(a.y), "r"(b));
+    }
+#undef MMA
+#undef MMA_OF
+};
 
 /* __syncthreads for some of a block's warps. `barrier` is from 1 to 15. */
 static __device__ __forceinline__ void sync_warps(unsigned barrier, unsigned warps) {

@@ -9,7 +9,7 @@ static tw_gpu_plan on_hopper(tw_format format, int tokens, int columns, int rows
 
 static void check_real_shapes(tw_format format) {
     CHECK(on_hopper(format, 1, 4096, 28672).kernel == TW_KERNEL_GEMV);
-    CHECK(on_hopper(format, 8, 14336, 4096).team > 1);
+    CHECK(on_hopper(format, 8, 14336, 4096).workers > 132);
     CHECK(on_hopper(format, 128, 14336, 1024).kernel == TW_KERNEL_SPLIT_K);
     CHECK(on_hopper(format, 32, 5120, 34816).tile_tokens == 32);
     CHECK(on_hopper(format, 512, 8192, 1024).kernel == TW_KERNEL_SPLIT_K);
@@ -24,7 +24,9 @@ static void check_can_be_launched(tw_gpu_shape s, tw_product_kernel wanted) {
     CHECK(wanted == TW_KERNEL_AUTOMATIC || plan.kernel == wanted);
     CHECK(plan.efficiency > 0 && plan.efficiency <= 1);
     if (plan.kernel == TW_KERNEL_GEMV) {
-        CHECK(plan.team >= 1 && plan.team <= TW_MOST_TEAM && plan.splits == 1);
+        const int64_t groups = tw_ceil_div(s.rows, TW_WARP_ROWS);
+        CHECK(plan.workers <= groups && (int64_t)plan.workers * TW_GEMV_WARPS >= groups &&
+              plan.splits == 1);
         return;
     }
     const int tile = plan.tile_tokens;

@@ -15,19 +15,24 @@ import tilewright as tw
 from . import reference
 from .reference import wide
 from .support import Mirror, on
-from .weights_support import GGUF, PLAIN, random_weights
+from .weights_support import E4M3, GGUF, PLAIN, random_weights
 
 FLOATS = [np.float32, np.float16, bfloat16]
 KERNELS = ["gemv", "tiles"]
 MARGIN = 4
 FLOAT32_UNIT = 2.0**-24
 INT16_NORM = 31000  # The least that counts as the kernels' "about 32000".
+SHORT_SUM_UNIT = (
+    2.0**-11
+)  # Hopper keeps 13 bits of the largest term in four sums of 32 FP8 products.
 STEEPEST_ACTIVATION = 1.13
 
 
 def roundings(isa, kernel, precise, formats, dtype):
     """What x and the weights may each be rounded to, in a product over matrices of `formats`."""
     on_gpu = isa.startswith("sm_")
+    short_sums = dtype == E4M3 and set(formats) == {"fp8"} and kernel in (None, "library")
+    dtype = bfloat16 if np.dtype(dtype).itemsize == 1 else dtype
     allowed = all(
         f in GGUF
         or (dtype == bfloat16 and f not in ("fp32", "fp16"))
@@ -38,7 +43,15 @@ def roundings(isa, kernel, precise, formats, dtype):
     if precise or not allowed:
         return of_x, of_weights
     if on_gpu:
-        return (of_x, of_weights) if kernel == "general" else ({"bfloat16"}, {"bfloat16"})
+        if short_sums:
+            return {"short sums"}, set()
+        if kernel != "general":
+            of_x, of_weights = {"bfloat16"}, {"bfloat16"}
+        if kernel == "gemv" and set(formats) <= set(GGUF):
+            of_x, of_weights = set(), set()
+        if kernel in (None, "gemv") and set(formats) & set(GGUF):
+            of_x.add("int16")
+        return of_x, of_weights
     if kernel != "gemv" and isa.startswith(("amx", "avx512bf16")):
         of_x, of_weights = {"bfloat16"}, {"bfloat16"}
     all_gguf = set(formats) <= set(GGUF)
@@ -66,6 +79,8 @@ def product_and_bound(x, weights, rounded, bias=0):
     steps = x.shape[1] + 4
     magnitudes = np.abs(x) @ np.abs(weights).T + np.abs(bias)
     bound = MARGIN * steps**0.5 * FLOAT32_UNIT * magnitudes + steps * 2.0**-126
+    if "short sums" in rounded[0]:
+        bound += SHORT_SUM_UNIT * magnitudes
     if any(rounded):
         of_x, of_weights = _half_steps(x, rounded[0]), _half_steps(weights, rounded[1])
         bound += MARGIN * np.sqrt(of_x**2 @ weights.T**2 + x**2 @ of_weights.T**2)
@@ -103,12 +118,22 @@ def _run(op, context, x, matrices, rows, lay, options):
     return on(context, op, lay(x), *handles, out=out, **options), rounded
 
 
+def _scaled_product(x, weights, rounded, options, bias=0):
+    """The tokens' scales go to the sums, after x is rounded."""
+    scales = options.get("x_scales")
+    if scales is None:
+        return product_and_bound(wide(x), weights, rounded, bias)
+    sums, bound = product_and_bound(wide(x), weights, rounded)
+    scales = wide(scales)[..., None]
+    return sums * scales + bias, bound * np.abs(scales) + FLOAT32_UNIT * np.abs(bias)
+
+
 def check_linear(context, x, stored, *, lay=lambda a: a, bias=None, **options):
     weights = stored.values()
     options["bias"] = None if bias is None else lay(bias)
     out, rounded = _run(tw.linear, context, x, [stored], len(weights), lay, options)
     bias = 0 if bias is None else wide(bias)
-    assert_within(out, *product_and_bound(wide(x), weights, rounded, bias))
+    assert_within(out, *_scaled_product(x, weights, rounded, options, bias))
     return out
 
 
@@ -117,7 +142,7 @@ def check_glu(context, x, gate, up, *, lay=lambda a: a, gating=None, **options):
     gating = gating or {}
     halves = [gate.values(), up.values()] if up else np.split(gate.values(), 2)
     out, rounded = _run(tw.glu, context, x, [gate, up], len(halves[0]), lay, options | gating)
-    (g, g_bound), (u, u_bound) = (product_and_bound(wide(x), half, rounded) for half in halves)
+    (g, g_bound), (u, u_bound) = (_scaled_product(x, half, rounded, options) for half in halves)
     opened, linear = reference.glu_factors(g, u, **gating)
     g_bound = STEEPEST_ACTIVATION * g_bound + 8 * FLOAT32_UNIT * np.abs(g)
     bound = g_bound * (np.abs(linear) + u_bound) + np.abs(opened) * u_bound + 2.0**-126

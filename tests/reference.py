@@ -102,7 +102,9 @@ def dequantize(data, format, scales=None, tensor_scale=None):
         data = nibbles.view(ml_dtypes.float4_e2m1fn)
     values = wide(data)
     if scales is not None:
-        rows, columns = {"block_fp8": (128, 128), "nvfp4": (1, 16)}.get(format, (1, 32))
+        row = 1, values.shape[-1]
+        blocks = {"fp8": row, "int8": row, "block_fp8": (128, 128), "nvfp4": (1, 16)}
+        rows, columns = blocks.get(format, (1, 32))
         factors = wide(scales).repeat(rows, -2).repeat(columns, -1)
         values = values * factors[..., : values.shape[-2], : values.shape[-1]]
     return values if tensor_scale is None else values * wide(tensor_scale)[..., None, None]

@@ -180,7 +180,7 @@ def test_unaligned_addresses(context, format):
 @pytest.mark.parametrize("seed", range(36))
 def test_random_shapes_formats_and_layouts(context, seed):
     rng = np.random.default_rng(seed)
-    formats = [ALL_FORMATS[seed % 12]] * 2
+    formats = [ALL_FORMATS[seed % len(ALL_FORMATS)]] * 2
     formats[1] = rng.choice(ALL_FORMATS) if seed >= 24 else formats[1]
     count, rows, columns = rng.integers(1, [40, 70, 600])
     columns = fitting(columns, *formats)

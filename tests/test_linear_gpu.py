@@ -90,6 +90,29 @@ def test_many_tiles_for_each_block(gpu, format, count, rows):
     assert (out.reshape(count, repeats, 128) == out[:, None, :128]).all()
 
 
+@pytest.mark.parametrize("format", ["bf16", "int8", "block_fp8", "q6_k"])
+def test_the_last_rows_take_their_own_plan(gpu, format):
+    """Their scales, bias and outputs must all start at the right row."""
+    rng, count, columns = np.random.default_rng(0), 1024, 2048
+    x = tokens(count, columns, own_dtype(format))
+    gate, up = (random_weights(rng, format, (2216, columns)) for _ in range(2))
+    assert "the last rows" in choice(gpu, x, gate, up).reason
+    check_glu(gpu, x, gate, up, out=np.zeros((count, 2216), bfloat16))
+    tall = random_weights(rng, format, (4432, columns))
+    check_linear(gpu, x, tall, bias=tokens(1, 4432)[0], kernel="tiles")
+
+
+@pytest.mark.parametrize("count", [5, 50, 100, 300])
+@pytest.mark.parametrize("dtype", FLOATS[1:])
+def test_16_bit_results_stay_within_out(gpu, count, dtype):
+    """Rows of whole octets leave through shared memory."""
+    for rows, op, matrices in [(200, check_linear, 1), (72, check_glu, 2)]:
+        around = np.full((count + 1, rows + 16), np.nan, dtype)
+        parts = [matrix("q4_k", rows, 256, seed) for seed in range(matrices)]
+        op(gpu, tokens(count, 256), *parts, out=around[:-1, 8:-8], kernel="tiles")
+        assert np.isnan(around).sum() == around.size - count * rows
+
+
 @every_format
 def test_every_dtype_on_the_chosen_kernel(gpu, format):
     gate, up = matrix(format, 40, 768), matrix(format, 40, 768, seed=1)
@@ -139,7 +162,10 @@ def test_a_rows_neighbours_do_not_reach_it(gpu, format):
 @pytest.mark.parametrize("seed", range(24))
 def test_random_shapes_formats_and_layouts(gpu, seed):
     rng = np.random.default_rng(seed)
-    format, (count, rows, columns) = ALL_FORMATS[seed % 12], rng.integers(1, [70, 70, 900])
+    format, (count, rows, columns) = (
+        ALL_FORMATS[seed % len(ALL_FORMATS)],
+        rng.integers(1, [70, 70, 900]),
+    )
     columns = -(-columns // K_MULTIPLE[format]) * K_MULTIPLE[format]
     gate, up = (random_weights(rng, format, (rows, columns)) for _ in range(2))
 

@@ -12,7 +12,8 @@ from . import reference
 
 E4M3, E8M0 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e8m0fnu
 PLAIN = {"fp32": np.float32, "fp16": np.float16, "bf16": ml_dtypes.bfloat16}
-FORMATS = [*PLAIN, "block_fp8", "mxfp8", "mxfp4", "nvfp4"]
+BYTES = {"fp8": E4M3, "int8": np.int8}
+FORMATS = [*PLAIN, *BYTES, "block_fp8", "mxfp8", "mxfp4", "nvfp4"]
 K_MULTIPLE = dict.fromkeys(FORMATS, 1) | {"mxfp8": 32, "mxfp4": 32, "nvfp4": 16}
 
 # The weights and bytes of a block, where its float16 factors lie, and the root mean square of the
@@ -84,10 +85,14 @@ def random_weights(rng, format, shape):
         return Stored(_random_blocks(rng, format, shape), format)
     if format in PLAIN:
         return Stored((rng.standard_normal(shape, np.float32) * size).astype(PLAIN[format]), format)
-    if format.endswith("fp8"):
+    if format == "int8":
+        data, size = rng.integers(-128, 128, shape, np.int8), size / 74
+    elif format.endswith("fp8"):
         data, size = (rng.standard_normal(shape, np.float32) * 32).astype(E4M3), size / 32
     else:
         data, size = rng.integers(256, size=(*stack, rows, columns // 2), dtype=np.uint8), size / 3
+    if format in BYTES:
+        return Stored(data, format, (rng.uniform(0.3, 1.6, (*stack, rows, 1)) * size).astype("f"))
     if format == "block_fp8":
         blocks = (*stack, -(-rows // 128), -(-columns // 128))
         return Stored(data, format, (rng.uniform(0.3, 1.6, blocks) * size).astype(np.float32))
@@ -118,10 +123,14 @@ def every_code(format, gguf_shape=(40, 512), e8m0=(20, 230)):
             data[~np.isfinite(data)] = 0
         return Stored(data, format)
     codes = np.add.outer(np.arange(256), np.arange(256)).astype(np.uint8)
-    if format.endswith("fp8"):
+    if format == "int8":
+        data = codes.view(np.int8)
+    elif format.endswith("fp8"):
         data = np.where(codes & 127 == 127, 0, codes).astype(np.uint8).view(E4M3)
     else:
         data = codes[:, :128].copy()
+    if format in BYTES:
+        return Stored(data, format, np.resize(np.float32([1, 2**-40, -8, 2**50]), (256, 1)))
     if format == "block_fp8":
         return Stored(data, format, np.array([[1, 2**-40], [-8, 2**50]], np.float32))
     if format == "nvfp4":

@@ -22,6 +22,8 @@
     FORMAT_CASE(TW_FORMAT_FP32, __VA_ARGS__)                                                       \
     FORMAT_CASE(TW_FORMAT_FP16, __VA_ARGS__)                                                       \
     FORMAT_CASE(TW_FORMAT_BF16, __VA_ARGS__)                                                       \
+    FORMAT_CASE(TW_FORMAT_FP8, __VA_ARGS__)                                                        \
+    FORMAT_CASE(TW_FORMAT_INT8, __VA_ARGS__)                                                       \
     FORMAT_CASE(TW_FORMAT_BLOCK_FP8, __VA_ARGS__)                                                  \
     FORMAT_CASE(TW_FORMAT_MXFP8, __VA_ARGS__)                                                      \
     FORMAT_CASE(TW_FORMAT_MXFP4, __VA_ARGS__)                                                      \
@@ -115,6 +117,8 @@ TW_INLINE weight_block open_block(tw_format format, const tw_weight_view *view, 
     weight_block block = {row.values + tw_value_bytes(format, column)};
     if (layout.block_bytes)
         block.scales[0] = block.scales[1] = vec_splat_f16(block.values + tw_gguf_d_at(format));
+    if (format == TW_FORMAT_FP8)
+        block.scales[0] = block.scales[1] = vec_splat(TW_E4M3_SHORTFALL);
     if (layout.scales == TW_DTYPE_NONE)
         return block;
     TW_UNROLL
@@ -182,7 +186,7 @@ TW_INLINE vec e4m3_floats(const char *values, int column, int half) {
 #endif
 }
 
-/* A run of weights, less tw_tensor_scale. */
+/* A run of weights, less tw_row_scale. */
 TW_INLINE run block_run(tw_format format, const weight_block *block, const group_factors *groups,
                         int column) {
     const tw_format_layout layout = tw_layout_of(format);
@@ -203,6 +207,8 @@ TW_INLINE run block_run(tw_format format, const weight_block *block, const group
             w.half[i] = words_to_floats(block_words(format, block, groups, column), i) * scale;
         else if (layout.values == TW_FLOAT8_E4M3)
             w.half[i] = e4m3_floats(block->values, column, i) * scale;
+        else if (layout.values == TW_INT8)
+            w.half[i] = __builtin_convertvector(ivec_load_bytes(block->values + own), vec);
         else if (layout.values == TW_FLOAT4_E2M1_X2)
             w.half[i] = vec_load_e2m1(block->values + own / 2) * scale;
         else

@@ -19,6 +19,27 @@ TW_INLINE vec gate(const tw_gating *gating, tw_dtype dtype, vec g, vec u) {
     return g * vec_sigmoid_for(dtype, logit) * u;
 }
 
+/* Those of one matrix's sums. Mostly all have the same. */
+typedef struct row_scales {
+    _Alignas(64) float each[TW_JOB_ROWS];
+    int step; /* 1, or 0 if a vector's worth serves for all. */
+} row_scales;
+
+static void read_row_scales(row_scales *to, const tw_weight_rows *rows, const tw_sums *sums,
+                            int matrix) {
+    const tw_weight_view *view = rows->views[matrix];
+    const int first = rows->first + sums->first_row;
+    to->step = view->row_scales.row_stride != 0;
+    if (!to->step)
+        vec_store(to->each, vec_splat(tw_row_scale(view, rows->expert, 0)));
+    for (int i = 0; i < to->step * tw_round_up(sums->rows, RUN); i++)
+        to->each[i] = i < sums->rows ? tw_row_scale(view, rows->expert, first + i) : 0;
+}
+
+TW_INLINE vec scaled_sums(const float *sums, const row_scales *scales, int column, float x_scale) {
+    return vec_load(&sums[column]) * (vec_load(&scales->each[column * scales->step]) * x_scale);
+}
+
 /* With a `dtype`, the output has it and is in runs. */
 TW_INLINE void finish_as(const tw_product_job *job, const tw_sums sums, tw_dtype dtype) {
     const tw_weight_rows *rows = &job->rows;
@@ -27,12 +48,14 @@ TW_INLINE void finish_as(const tw_product_job *job, const tw_sums sums, tw_dtype
         job->bias.data ? tw_block_columns(job->bias, sums.first_row, sums.rows) : job->bias;
     const bool gated = rows->views[1];
     const tw_gating gating = gated ? *job->gating : (tw_gating){0};
-    const float scale = tw_tensor_scale(rows->views[0], rows->expert);
-    const float up_scale = gated ? tw_tensor_scale(rows->views[1], rows->expert) : 0;
+    row_scales scales[2];
+    for (int matrix = 0; matrix <= gated; matrix++)
+        read_row_scales(&scales[matrix], rows, &sums, matrix);
     const int32_t *picks = job->out.picks;
     const float *shares = job->shares;
     for (int t = 0; t < sums.tokens; t++) {
         const int token = sums.first_token + t, row = picks ? picks[token] : token;
+        const float x_scale = tw_token_scale(&job->x_scales, token);
         for (int column = 0; column < sums.rows; column += RUN) {
             const bool whole = column + RUN <= sums.rows;
             const bool dense = dtype || (whole && tw_block_has_dense_rows(&out));
@@ -43,11 +66,11 @@ TW_INLINE void finish_as(const tw_product_job *job, const tw_sums sums, tw_dtype
                 y = run_load(&bias, bias.dtype, whole && tw_block_has_dense_rows(&bias), 0, column);
             TW_UNROLL
             for (int i = 0; i < 2; i++) {
-                const int at = t * sums.ld + column + i * LANES;
-                vec sum = vec_load(&sums.matrices[0][at]) * scale;
+                const int at = t * sums.ld, own = column + i * LANES;
+                vec sum = scaled_sums(&sums.matrices[0][at], &scales[0], own, x_scale);
                 if (gated)
                     sum = gate(&gating, dtype ? dtype : out.dtype, sum,
-                               vec_load(&sums.matrices[1][at]) * up_scale);
+                               scaled_sums(&sums.matrices[1][at], &scales[1], own, x_scale));
                 y.half[i] = vec_fma(sum, vec_splat(shares ? shares[token] : 1), y.half[i]);
             }
             run_store(&out, dtype ? dtype : out.dtype, dense, row, column, y);

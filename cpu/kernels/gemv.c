@@ -19,7 +19,7 @@ static void pack_floats(char *packed, const tw_token_rows *x, int first) {
 /* Adds the block at `first` of each row to `sums`. */
 TW_INLINE void dot_float_block(tw_format format, shape s, const dots *d, const tw_weight_row rows[],
                                int first, vec sums[TOKENS][STRETCHES]) {
-    const bool scales_last = format == TW_FORMAT_BLOCK_FP8;
+    const bool scales_last = format == TW_FORMAT_BLOCK_FP8 || format == TW_FORMAT_FP8;
     group_factors groups[STRETCHES];
     weight_block blocks[STRETCHES];
     vec scales[STRETCHES], parts[TOKENS][STRETCHES] = {{{0}}};

@@ -42,6 +42,7 @@ typedef struct tw_product_job {
     const char *packed;      /* The tokens. */
     tw_token_rows out;       /* Column 0 is for the first of `rows`. */
     tw_block bias;           /* Optional, likewise. */
+    tw_matrix x_scales;      /* Optional, from the job's first token. */
     const tw_gating *gating; /* With up. */
     const float *shares; /* Optional: each token's result times this is added to a float32 out. */
 } tw_product_job;
@@ -69,7 +70,7 @@ static inline bool tw_are_few(int64_t tokens, const tw_weight_rows *rows, bool o
 }
 
 #ifdef TW_ISA
-/* Some of a job's sums, [tokens][rows] padded to whole runs. They lack tw_tensor_scale. */
+/* Some of a job's sums, [tokens][rows] padded to whole runs. They lack all scales. */
 typedef struct tw_sums {
     const float *matrices[2];
     int ld, first_token, tokens, first_row, rows;

@@ -2,6 +2,7 @@
 #include "common/error.h"
 #include "cpu/onednn.h"
 #include "cpu/ops/products.h"
+#include "cpu/ops/widen.h"
 
 enum { PAGE = 4096, PASS_TOKENS = 4 * TW_JOB_TOKENS };
 
@@ -10,6 +11,7 @@ typedef struct linear_pass {
     tw_weight_rows rows;
     tw_token_group tokens;
     tw_block out;
+    tw_matrix x_scales;
     int job_rows, job_tokens, row_cuts;
     int64_t jobs;
     bool claims_early; /* So that a short job can prefetch the thread's next. */
@@ -39,6 +41,7 @@ static void work(void *shared, tw_seat *seat) {
             .next = next < pass->jobs ? rows_of(pass, next) : (tw_weight_rows){{NULL}},
             .packed = pass->tokens.packed + tw_packed_bytes(multiplier, token, p->weights.columns),
             .out = {out, NULL, out.rows},
+            .x_scales = tw_scales_from(pass->x_scales, token),
             .gating = &p->gating,
         };
         if (p->bias.data)
@@ -74,7 +77,7 @@ tw_status tw_cpu_linear(void *self, const tw_linear_problem *p) {
         return TW_OK;
     const tw_weight_view *up = p->gated ? &p->up : NULL;
     const tw_multipliers choice =
-        tw_choose_multipliers(cpu, &p->weights, up, p->x.dtype, p->kernel, p->precise);
+        tw_choose_multipliers(cpu, &p->weights, up, tw_widened(p->x.dtype), p->kernel, p->precise);
     const tw_multiplier *multiplier = tw_multiplier_for(&choice, p->tokens);
     if (p->choice) {
         tw_explain_multipliers(p->choice, &choice,
@@ -86,14 +89,18 @@ tw_status tw_cpu_linear(void *self, const tw_linear_problem *p) {
                         {{&p->weights, up}, .count = p->weights.rows},
                         .worker_bytes = tw_round_up(multiplier->scratch_bytes, PAGE)};
     const int64_t packed_at = cpu->team.threads * pass.worker_bytes;
+    const int64_t widened_at = packed_at + tw_packed_bytes(multiplier, most, p->weights.columns);
+    const bool widens = tw_widened(p->x.dtype) != p->x.dtype;
     tw_scratch *scratch;
-    TW_TRY(tw_scratch_borrow(&cpu->scratch,
-                             packed_at + tw_packed_bytes(multiplier, most, p->weights.columns),
-                             &scratch));
+    TW_TRY(tw_scratch_borrow(
+        &cpu->scratch, widened_at + widens * most * 2 * (int64_t)p->weights.columns, &scratch));
     pass.workers = scratch->data;
     for (int64_t first = 0; first < p->tokens; first += most) {
-        const tw_block x = tw_block_rows(tw_matrix_block(&p->x, (int)p->tokens, p->weights.columns),
-                                         (int)first, most);
+        tw_block x = tw_block_rows(tw_matrix_block(&p->x, (int)p->tokens, p->weights.columns),
+                                   (int)first, most);
+        if (widens)
+            x = tw_widen_tokens(&cpu->team, &x, scratch->data + widened_at);
+        pass.x_scales = tw_scales_from(p->x_scales, first);
         pass.tokens = (tw_token_group){multiplier, {x, NULL, x.rows}};
         pass.out = tw_block_rows(tw_matrix_block(&p->out, (int)p->tokens, p->weights.rows),
                                  (int)first, most);

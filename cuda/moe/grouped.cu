@@ -124,8 +124,8 @@ static tw_status run_bank(const tw_gpu *gpu, const grouped_pass &p, int b) {
     const bool routed = b == TW_ROUTED;
     TW_TRY(tw_cuda_pack(
         gpu, p.stream,
-        {p.x, p.rows[b], (int)p.tokens, p.hidden, false, routed ? p.places : nullptr, bank.top_k}));
-    tw_matrix activations = packed_rows(p.activations.dtype, bank.gate.rows, false);
+        {p.x, p.rows[b], (int)p.tokens, p.hidden, routed ? p.places : nullptr, bank.top_k}));
+    tw_matrix activations = packed_rows(p.activations.dtype, bank.gate.rows);
     activations.data = p.activations.data;
     for (const bool down : {false, true}) {
         product one = product_of(down ? bank.down : bank.gate, down ? nullptr : &bank.up,
@@ -156,7 +156,7 @@ static tw_status run_pass(const tw_gpu *gpu, const grouped_pass &p) {
 
 tw_status tw_moe_by_groups(const tw_gpu *gpu, const tw_moe_problem &p) {
     const tw_expert_bank &routed = p.banks[TW_ROUTED], &shared = p.banks[TW_SHARED];
-    const tw_matrix rows = packed_rows(tw_moe_grouped_operands(p), p.hidden, false);
+    const tw_matrix rows = packed_rows(tw_moe_grouped_operands(p), p.hidden);
     const int64_t activation_bytes = 2 * tw_max(routed.top_k * tw_round_up(routed.gate.rows, OCTET),
                                                 tw_round_up(shared.gate.rows, OCTET));
     const int64_t token_bytes = activation_bytes + (routed.top_k + shared.top_k) * rows.row_stride;

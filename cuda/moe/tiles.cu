@@ -4,7 +4,7 @@
  * block fills a multiprocessor. The rounds of the tiles that it owns are dealt evenly to its teams.
  */
 #include "cuda/moe/shares.cuh"
-#include "cuda/moe/tile.cuh"
+#include "cuda/warp_tile.cuh"
 
 constexpr int WARPS = 24; /* The most that leave a 4-bit step its 80 registers. */
 static_assert(WARPS * WARP >= PLACES && GROUP_TOKENS == LINES && TILE_ROWS == SLOTS);
@@ -99,8 +99,8 @@ static __global__ void __launch_bounds__(WARPS *WARP, 1)
             const position at = position_of(s.tile);
             const group &tokens = g.groups[at.group];
             const unsigned row = min(at.neuron, neurons - 1);
-            const float gate_scale = tensor_scale(bank.gate, tokens.expert, FORMAT);
-            const float up_scale = tensor_scale(bank.up, tokens.expert, FORMAT);
+            const float gate_scale = row_scale(bank.gate, FORMAT, tokens.expert, row);
+            const float up_scale = row_scale(bank.up, FORMAT, tokens.expert, row);
             const tile_line line = {
                 tw_weight_row_at(&bank.gate, FORMAT, tokens.expert, row),
                 tw_weight_row_at(&bank.up, FORMAT, tokens.expert, row),
@@ -141,19 +141,17 @@ template <typename X>
 static __global__ void __launch_bounds__(WARPS *WARP, 1)
     down_kernel(const __grid_constant__ moe_pass p) {
     __shared__ grouping g;
-    __shared__ float weights[WARPS * WARP]; /* By place, with the tensor scale. */
+    __shared__ float weights[WARPS * WARP]; /* By place. */
     __shared__ unsigned routed_warps;
     extern __shared__ float2 sums[]; /* [T][WARPS][LINES], of the top and bottom rows */
     const unsigned warp = own_warp();
-    const tw_weight_view &routed = p.banks[TW_ROUTED].down;
     const place here = own_place<true>(p, warp);
-    const float scale = here.expert < 0 ? 0 : tensor_scale(routed, here.expert, routed.format);
 #pragma unroll 1
     for (unsigned i = threadIdx.x; i < (unsigned)p.tokens * WARPS * LINES; i += WARPS * WARP)
         sums[i] = {};
     clear_groups(g);
     const assignment a = assign(p, find_groups(p, here.expert, g), warp, WARPS);
-    weights[threadIdx.x] = here.weight * scale;
+    weights[threadIdx.x] = here.weight;
     if (threadIdx.x == 0)
         routed_warps = a.workers;
     __syncthreads();
@@ -178,13 +176,18 @@ static __global__ void __launch_bounds__(WARPS *WARP, 1)
             const stint s = share.take(tile_rounds);
             const group &tokens = g.groups[s.tile];
             const unsigned row = opaque(first_output) + own_line(); /* Hoisted rows would spill. */
+            const unsigned top_row = min(row, last_output),
+                           bottom_row = min(row + LINES, last_output);
+            const float top_scale = row_scale(down, FORMAT, tokens.expert, top_row);
+            const float bottom_scale = row_scale(down, FORMAT, tokens.expert, bottom_row);
             const tile_line line = {
-                tw_weight_row_at(&down, FORMAT, tokens.expert, min(row, last_output)),
-                tw_weight_row_at(&down, FORMAT, tokens.expert, min(row + LINES, last_output)),
+                tw_weight_row_at(&down, FORMAT, tokens.expert, top_row),
+                tw_weight_row_at(&down, FORMAT, tokens.expert, bottom_row),
                 (const uint4 *)activations_at<X>(p, a.bank, tokens.places[own_line()]),
                 own_line() < tokens.size};
             const float4 c =
-                multiply_tile<FORMAT, X, true>(line, down.columns, own, s.first, s.end);
+                scale_rows(multiply_tile<FORMAT, X, true>(line, down.columns, own, s.first, s.end),
+                           top_scale, bottom_scale);
             for_own_tokens(tokens, c, [&](unsigned place, float top, float bottom) {
                 const float weight = a.bank == TW_ROUTED ? weights[place] : 1;
                 float2 &sum = sums[place / SLOTS * WARPS * LINES + threadIdx.x / LINE_LANES];
@@ -197,11 +200,7 @@ static __global__ void __launch_bounds__(WARPS *WARP, 1)
 
     const unsigned token = threadIdx.x / TILE_ROWS, row = threadIdx.x % TILE_ROWS;
     if (token < p.tokens && first_output + row <= last_output) {
-        const tw_weight_view &shared = p.banks[TW_SHARED].down;
-        const float shared_weight =
-            routed_warps == WARPS
-                ? 0
-                : __ldca(&p.shared_weights[token]) * tensor_scale(shared, 0, shared.format);
+        const float shared_weight = routed_warps == WARPS ? 0 : __ldca(&p.shared_weights[token]);
         float total = 0;
 #pragma unroll
         for (unsigned w = 0; w < WARPS; w++)

@@ -20,7 +20,7 @@ static __device__ __forceinline__ void dot_pieces(const tw_weight_view *const vi
 #pragma unroll
     for (int r = 0; r < ROWS; r++) {
         rows[r] = P::skip(tw_weight_row_at(views[r], FORMAT, expert, number), lane);
-        scales[r] = tensor_scale(*views[r], expert, FORMAT);
+        scales[r] = row_scale(*views[r], FORMAT, expert, number);
     }
     x += lane * P::OCTETS;
 #pragma unroll 1
@@ -61,7 +61,7 @@ static __device__ __forceinline__ float dot_elements(const tw_weight_view *view,
 #pragma unroll 1
     for (int k = threadIdx.x % LANES; k < view->columns; k += LANES)
         sum = fmaf(tw_weight_at(view, row, k), load_float(tw_matrix_at(&x, 0, k), x.dtype), sum);
-    return sum * tw_tensor_scale(view, expert);
+    return sum * tw_row_scale(view, expert, number);
 }
 
 template <typename X, int ROWS, int LANES, int OCTETS, typename Ready>

@@ -4,30 +4,46 @@
 
 #include "cuda/launch.cuh"
 
-constexpr int WARPS = 8;
+constexpr int WARPS = 4, THREAD_TOKENS = 4;
 
 /* The grid is [rows, tokens]. Splits are added in order, so the bits do not vary. */
+template <typename Sum>
 static __global__ void __launch_bounds__(WARPS *WARP)
     finish_kernel(const __grid_constant__ product p, const tw_matrix sums) {
     const int rows = p.views[0].rows, row = blockIdx.x * blockDim.x + threadIdx.x,
-              token = blockIdx.y;
+              first_token = blockIdx.y * THREAD_TOKENS;
     take_turn();
     if (row >= rows)
         return;
-    float first = 0, up = 0;
+    const float scale = scale_at(p.views[0], 0, row), up_scale = scale_at(p.views[1], 0, row),
+                bias = bias_at(p, row);
+    float2 totals[THREAD_TOKENS] = {};
+#pragma unroll 4
     for (int split = 0; split < p.splits; split++) {
-        const float *own =
-            (const float *)(tw_matrix_at(&sums, token, row) + split * p.split_stride);
-        first += own[0];
-        up += p.paired ? own[rows] : 0;
+#pragma unroll
+        for (int i = 0; i < THREAD_TOKENS; i++) {
+            const char *at = tw_matrix_at(&sums, min(first_token + i, p.tokens - 1), row);
+            const Sum *own = (const Sum *)(at + split * p.split_stride);
+            totals[i].x += (float)own[0];
+            totals[i].y += p.paired ? (float)own[rows] : 0;
+        }
     }
-    const float result = !p.paired                            ? first + bias_at(p, row)
-                         : p.gating.activation == TW_GLU_GELU ? gated<true>(p.gating, first, up)
-                                                              : gated<false>(p.gating, first, up);
-    store_float(tw_matrix_at(&p.out, token, row), p.out.dtype, result);
+#pragma unroll
+    for (int i = 0; i < THREAD_TOKENS; i++) {
+        const float x_scale = x_scale_at(p, first_token + i);
+        const float first = totals[i].x * x_scale * scale, up = totals[i].y * x_scale * up_scale;
+        const float result = !p.paired ? first + bias
+                             : p.gating.activation == TW_GLU_GELU
+                                 ? gated<true>(p.gating, first, up)
+                                 : gated<false>(p.gating, first, up);
+        if (first_token + i < p.tokens)
+            store_float(tw_matrix_at(&p.out, first_token + i, row), p.out.dtype, result);
+    }
 }
 
 tw_status tw_cuda_finish(const tw_gpu *gpu, const product &p, const tw_matrix &sums) {
-    const dim3 grid(tw_ceil_div(p.views[0].rows, WARPS * WARP), p.tokens);
-    return launch_early(gpu, p.stream, finish_kernel, {grid, WARPS}, p, sums);
+    const dim3 grid(tw_ceil_div(p.views[0].rows, WARPS * WARP),
+                    tw_ceil_div(p.tokens, THREAD_TOKENS));
+    const auto kernel = sums.dtype == TW_INT32 ? finish_kernel<int32_t> : finish_kernel<float>;
+    return launch_early(gpu, p.stream, kernel, {grid, WARPS}, p, sums);
 }

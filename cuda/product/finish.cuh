@@ -1,26 +1,22 @@
 /* From sums to outputs. */
 #pragma once
 
-#include "cuda/product/stream.cuh"
-
-/* Minima and maxima that keep a NaN. */
-static __device__ __forceinline__ float clamp_above(float x, float limit) {
-    return x > limit ? limit : x;
-}
+#include "cuda/pairs.cuh"
+#include "cuda/product/product.cuh"
 
 /* SiLU and the approximate GELU are both g sigmoid(z). */
 template <bool EXACT_GELU>
 static __device__ __forceinline__ float gated(const tw_gating &gating, float gate, float up) {
     constexpr float LOG2_E = 1.44269504f, ROOT_8_BY_PI = 1.59576912f;
-    const float g = clamp_above(gate, gating.limit);
+    const float g = min_or_nan(gate, gating.limit);
     const float factor =
-        -clamp_above(-clamp_above(up, gating.limit), gating.limit) + gating.up_offset;
+        -min_or_nan(-min_or_nan(up, gating.limit), gating.limit) + gating.up_offset;
     if constexpr (EXACT_GELU)
         return g * 0.5f * (1 + erff(g * 0.70710678f)) * factor;
     const bool silu = gating.activation == TW_GLU_SILU;
     const float linear = -LOG2_E * (silu ? gating.alpha : ROOT_8_BY_PI);
     const float cubic = silu ? 0 : -LOG2_E * ROOT_8_BY_PI * 0.044715f;
-    return __fdividef(g, 1 + fast_exp2(g * fmaf(cubic * g, g, linear))) * factor;
+    return g * fast_reciprocal(1 + fast_exp2(g * fmaf(cubic * g, g, linear))) * factor;
 }
 
 static __device__ __forceinline__ float bias_at(const product &p, int row) {
@@ -51,30 +47,65 @@ static __device__ __forceinline__ void store_row(char *to, int64_t stride, int l
     }
 }
 
-/* A warp's sums for BLOCKS times 8 tokens, laid out as by `mma`. */
+static __device__ __forceinline__ float scale_at(const tw_weight_view &view, int expert, int row) {
+    return view.row_scales.data
+               ? load_element<float>(tw_row_scale_at(&view, expert, min(row, view.rows - 1)))
+               : 1;
+}
+
+static __device__ __forceinline__ float x_scale_at(const product &p, int token) {
+    return p.x_scales.data
+               ? load_element<float>(tw_matrix_at(&p.x_scales, 0, min(token, p.tokens - 1)))
+               : 1;
+}
+
 template <int BLOCKS>
-static __device__ __forceinline__ void finish_rows(const product &p, token_tile tokens,
-                                                   lane_rows own, int split, float4 (&c)[BLOCKS]) {
-    const float top_scale = tw_tensor_scale(&p.views[0], tokens.expert),
+static __device__ __forceinline__ void scale_and_bias(const product &p, token_tile tokens,
+                                                      row_pair own, float4 (&c)[BLOCKS]) {
+    if (p.x_scales.data) {
+#pragma unroll
+        for (int i = 0; i < BLOCKS; i++) {
+            const int token = tokens.first + 8 * i + threadIdx.x % 4 * 2;
+            const float first = x_scale_at(p, token), second = x_scale_at(p, token + 1);
+            c[i] = {c[i].x * first, c[i].y * second, c[i].z * first, c[i].w * second};
+        }
+    }
+    if (!p.views[0].row_scales.data && !p.views[1].row_scales.data && !p.bias.data)
+        return;
+    const float top_scale = scale_at(p.views[0], tokens.expert, own.top),
                 top_bias = bias_at(p, own.top);
-    const float bottom_scale = tw_tensor_scale(&p.views[1], tokens.expert),
+    const float bottom_scale = scale_at(p.views[1], tokens.expert, own.bottom),
                 bottom_bias = bias_at(p, own.bottom);
 #pragma unroll
     for (int i = 0; i < BLOCKS; i++)
         c[i] = {fmaf(c[i].x, top_scale, top_bias), fmaf(c[i].y, top_scale, top_bias),
                 fmaf(c[i].z, bottom_scale, bottom_bias), fmaf(c[i].w, bottom_scale, bottom_bias)};
-    if (p.activates && p.gating.activation == TW_GLU_GELU)
-        activate<true>(p.gating, c);
-    else if (p.activates)
-        activate<false>(p.gating, c);
+}
 
+/* A warp's sums for BLOCKS times 8 tokens, laid out as by `mma`. A GLU's results replace gate's. */
+template <int BLOCKS>
+static __device__ __forceinline__ void finish_sums(const product &p, token_tile tokens,
+                                                   row_pair own, float4 (&c)[BLOCKS]) {
+    if (!p.finishes)
+        return;
+    scale_and_bias(p, tokens, own, c);
+    if (p.paired && p.gating.activation == TW_GLU_GELU)
+        activate<true>(p.gating, c);
+    else if (p.paired)
+        activate<false>(p.gating, c);
+}
+
+template <int BLOCKS>
+static __device__ __forceinline__ void store_rows(const product &p, token_tile tokens, row_pair own,
+                                                  int split, const float4 (&c)[BLOCKS]) {
+    const bool activates = p.finishes && p.paired;
     const int rows = p.views[0].rows, token = threadIdx.x % 4 * 2, left = tokens.count - token;
     char *to = tw_matrix_at(&p.out, tokens.first + token, 0) + split * p.split_stride;
     const auto store = [&]<typename T>() {
         const int64_t step = p.out.column_stride;
         if (own.top < rows)
             store_row<T, false>(to + own.top * step, p.out.row_stride, left, c);
-        if (own.bottom < rows && !p.activates)
+        if (own.bottom < rows && !activates)
             store_row<T, true>(to + (own.bottom + p.paired * rows) * step, p.out.row_stride, left,
                                c);
     };

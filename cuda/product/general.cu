@@ -22,7 +22,7 @@ static __global__ void __launch_bounds__(WARPS *WARP)
                 tw_weight_row_at(view, view->format, 0, min(first_row + i, view->rows - 1));
             const char *x = tw_matrix_at(&p.x, min(first_token + i, p.tokens - 1), column);
             weights[i][lane] = column < view->columns ? tw_weight_at(view, row, column) : 0;
-            tokens[i][lane] = column < view->columns ? load_float(x, p.x.dtype) : 0;
+            tokens[i][lane] = column < view->columns ? tw_load_number(x, p.x.dtype, 0) : 0;
         }
         __syncthreads();
 #pragma unroll
@@ -38,7 +38,7 @@ static __global__ void __launch_bounds__(WARPS *WARP)
         const int i = k % 2, j = k / 2, row = first_row + r + i * HALF,
                   token = first_token + t + j * HALF;
         if (row < view->rows && token < p.tokens)
-            *(float *)tw_matrix_at(&p.out, token, row) = sums[i][j] * tw_tensor_scale(view, 0);
+            *(float *)tw_matrix_at(&p.out, token, row) = sums[i][j];
     }
 }
 

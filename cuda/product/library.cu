@@ -52,36 +52,112 @@ static bool is_plain(const tw_matrix &m, int columns) {
            m.row_stride <= INT32_MAX;
 }
 
-const char *tw_cuda_library_obstacle(const tw_weight_view &view, const tw_matrix &x) {
-    if (tw_layout_of(view.format).values != x.dtype)
+static uint32_t alignment_of(const tw_matrix &m) {
+    const uintptr_t bits = (uintptr_t)m.data | m.row_stride | 256;
+    return (uint32_t)(bits & -bits);
+}
+
+static const char *byte_obstacle(const tw_gpu *gpu, const tw_weight_view &view,
+                                 const tw_matrix &x) {
+    if (x.dtype == TW_FLOAT8_E4M3 && gpu->architecture < 89)
+        return "this GPU has no FP8 products";
+    if (x.dtype == TW_INT8 && view.columns > INT32_MAX / (128 * 128))
+        return "K is so large that int32 sums could overflow";
+    if ((view.rows | view.columns | alignment_of(matrix_of(view)) | alignment_of(x)) % 16)
+        return "8-bit operands need N, K and the addresses of their rows to be multiples of 16";
+    return nullptr;
+}
+
+const char *tw_cuda_library_obstacle(const tw_gpu *gpu, const tw_weight_view &view,
+                                     const tw_matrix &x) {
+    if (tw_layout_of(view.format).values != x.dtype || view.scales.data)
         return "the weights are not dense ones of x's dtype";
     if (!is_plain(matrix_of(view), view.columns) || !is_plain(x, view.columns))
         return "rows of x or of the weights are not dense, aligned and apart";
+    if (const char *why = tw_dtype_bytes(x.dtype) == 1 ? byte_obstacle(gpu, view, x) : nullptr)
+        return why;
     return lt().failure[0] ? lt().failure : nullptr;
 }
 
-/* Its bias has out's dtype, and float32 results of 16-bit operands can have none. */
-bool tw_cuda_library_can_finish(const product &p) {
-    const bool plain_bias = p.bias.dtype == p.x.dtype && p.out.dtype == p.x.dtype &&
-                            p.bias.column_stride == tw_dtype_bytes(p.x.dtype) &&
-                            (uintptr_t)p.bias.data % 16 == 0;
-    return !p.paired && is_plain(p.out, p.views[0].rows) &&
-           (p.out.dtype == p.x.dtype || p.out.dtype == TW_FLOAT32) && (!p.bias.data || plain_bias);
+/* Of the weights' rows and of the tokens. */
+struct scales {
+    const char *data[2];
+    int64_t strides[2];
+
+    scales(const product &p)
+        : data{p.views[0].row_scales.data ? tw_row_scale_at(&p.views[0], 0, 0) : nullptr,
+               p.x_scales.data},
+          strides{p.views[0].row_scales.row_stride,
+                  p.x_scales.data ? p.x_scales.column_stride : 0} {}
+
+    bool have_stride(int64_t stride) const {
+        return strides[0] == stride && strides[1] == stride &&
+               ((uintptr_t)data[0] | (uintptr_t)data[1]) % 16 == 0;
+    }
+};
+
+/* It scales only FP8 operands: each by one factor, or on Hopper both by vectors. */
+static bool can_scale(const tw_gpu *gpu, const product &p) {
+    if (p.x.dtype != TW_FLOAT8_E4M3)
+        return p.x.dtype != TW_INT8 && !p.x_scales.data &&
+               (p.out.dtype == p.x.dtype || p.out.dtype == TW_FLOAT32);
+    const bool has_vectors = CUBLAS_VER_MAJOR >= 13 && gpu->wgmma && p.out.dtype == TW_BFLOAT16;
+    return alignment_of(p.out) >= 16 &&
+           (scales(p).have_stride(0) || (has_vectors && scales(p).have_stride(sizeof(float))));
+}
+
+/* Its bias has out's dtype, and float32 results of narrower operands can have none. */
+bool tw_cuda_library_can_finish(const tw_gpu *gpu, const product &p) {
+    const bool plain_bias =
+        p.bias.dtype == p.out.dtype && (p.out.dtype != TW_FLOAT32 || p.x.dtype == TW_FLOAT32) &&
+        p.bias.column_stride == tw_dtype_bytes(p.out.dtype) && (uintptr_t)p.bias.data % 16 == 0;
+    return !p.paired && is_plain(p.out, p.views[0].rows) && can_scale(gpu, p) &&
+           (!p.bias.data || plain_bias);
 }
 
 static tw_status describe(cublasLtMatrixLayoutOpaque_t *layout, const tw_matrix &m, int rows,
                           int columns) {
-    const cudaDataType type = m.dtype == TW_FLOAT32   ? CUDA_R_32F
-                              : m.dtype == TW_FLOAT16 ? CUDA_R_16F
-                                                      : CUDA_R_16BF;
+    const cudaDataType type = m.dtype == TW_FLOAT32       ? CUDA_R_32F
+                              : m.dtype == TW_FLOAT16     ? CUDA_R_16F
+                              : m.dtype == TW_BFLOAT16    ? CUDA_R_16BF
+                              : m.dtype == TW_FLOAT8_E4M3 ? CUDA_R_8F_E4M3
+                              : m.dtype == TW_INT8        ? CUDA_R_8I
+                                                          : CUDA_R_32I;
     TRY_LT(MatrixLayoutInit_internal, layout, sizeof *layout, type, columns, rows,
            m.row_stride / tw_dtype_bytes(m.dtype));
     return TW_OK;
 }
 
-static uint32_t alignment_of(const tw_matrix &m) {
-    const uintptr_t bits = (uintptr_t)m.data | m.row_stride | 256;
-    return (uint32_t)(bits & -bits);
+template <typename T>
+static tw_status set(cublasLtMatmulDescOpaque_t *op, cublasLtMatmulDescAttributes_t name, T value) {
+    TRY_LT(MatmulDescSetAttribute, op, name, &value, sizeof value);
+    return TW_OK;
+}
+
+static tw_status describe(cublasLtMatmulDescOpaque_t *op, const product &p, bool tf32) {
+    const bool integers = p.x.dtype == TW_INT8;
+    TRY_LT(MatmulDescInit_internal, op, sizeof *op,
+           integers                          ? CUBLAS_COMPUTE_32I
+           : tf32 && p.x.dtype == TW_FLOAT32 ? CUBLAS_COMPUTE_32F_FAST_TF32
+                                             : CUBLAS_COMPUTE_32F,
+           integers ? CUDA_R_32I : CUDA_R_32F);
+    TW_TRY(set(op, CUBLASLT_MATMUL_DESC_TRANSA, CUBLAS_OP_T));
+    if (p.finishes && p.bias.data) {
+        TW_TRY(set(op, CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS));
+        TW_TRY(set(op, CUBLASLT_MATMUL_DESC_BIAS_POINTER, p.bias.data));
+    }
+    if (p.finishes && p.x.dtype == TW_FLOAT8_E4M3) {
+        const scales both(p);
+        TW_TRY(set(op, CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, both.data[0]));
+        TW_TRY(set(op, CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, both.data[1]));
+#if CUBLAS_VER_MAJOR >= 13
+        for (const auto name :
+             {CUBLASLT_MATMUL_DESC_A_SCALE_MODE, CUBLASLT_MATMUL_DESC_B_SCALE_MODE})
+            if (both.strides[0])
+                TW_TRY(set(op, name, CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F));
+#endif
+    }
+    return TW_OK;
 }
 
 tw_status tw_cuda_library(const tw_gpu *gpu, const product &p, bool tf32, char *workspace) {
@@ -101,19 +177,7 @@ tw_status tw_cuda_library(const tw_gpu *gpu, const product &p, bool tf32, char *
     TW_TRY(describe(&c, p.out, p.tokens, view.rows));
 
     cublasLtMatmulDescOpaque_t op;
-    const cublasOperation_t transposed = CUBLAS_OP_T;
-    const cublasLtEpilogue_t with_bias = CUBLASLT_EPILOGUE_BIAS;
-    TRY_LT(MatmulDescInit_internal, &op, sizeof op,
-           tf32 && p.x.dtype == TW_FLOAT32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F,
-           CUDA_R_32F);
-    TRY_LT(MatmulDescSetAttribute, &op, CUBLASLT_MATMUL_DESC_TRANSA, &transposed,
-           sizeof transposed);
-    if (p.bias.data) {
-        TRY_LT(MatmulDescSetAttribute, &op, CUBLASLT_MATMUL_DESC_EPILOGUE, &with_bias,
-               sizeof with_bias);
-        TRY_LT(MatmulDescSetAttribute, &op, CUBLASLT_MATMUL_DESC_BIAS_POINTER, &p.bias.data,
-               sizeof p.bias.data);
-    }
+    TW_TRY(describe(&op, p, tf32));
 
     cublasLtMatmulPreferenceOpaque_t preference;
     const uint64_t workspace_bytes = LIBRARY_WORKSPACE;
@@ -139,8 +203,10 @@ tw_status tw_cuda_library(const tw_gpu *gpu, const product &p, bool tf32, char *
     TRY_LT(MatmulAlgoGetHeuristic, handle, &op, &a, &b, &c, &c, &preference, 1, &best, &found);
     if (!found)
         return TW_FAIL(TW_UNSUPPORTED, "kernel: cuBLASLt has no algorithm for this call");
-    const float one = 1, zero = 0;
-    TRY_LT(Matmul, handle, &op, &one, weights.data, &a, p.x.data, &b, &zero, p.out.data, &c,
+    const float float_one = 1;
+    const int32_t integer_one = 1, zero = 0;
+    const void *one = p.x.dtype == TW_INT8 ? (const void *)&integer_one : &float_one;
+    TRY_LT(Matmul, handle, &op, one, weights.data, &a, p.x.data, &b, &zero, p.out.data, &c,
            p.out.data, &c, &best.algo, workspace, workspace_bytes, (cudaStream_t)p.stream);
     return TW_OK;
 }

@@ -1,32 +1,18 @@
-/* Tokens to 16-bit operands. A thread makes an octet.
- *
- * For the GEMV, each 8 tokens are [K / 32][8][4 lanes], and lane q's octet is its pairs of two
- * products: columns 2 q, 2 q + 8, 2 q + 16 and 2 q + 24. */
+/* Tokens to 16-bit operands. A thread makes an octet. */
 #include "cuda/launch.cuh"
 #include "cuda/product/decode.cuh"
 
 constexpr int WARPS = 4;
 
 static __device__ __forceinline__ uint4 read_octet(const packing &p, int token, int octet) {
-    const int first = p.for_gemv ? octet / 4 * 32 + octet % 4 * 2 : octet * OCTET,
-              apart = p.for_gemv ? 8 : 2;
+    const int first = octet * OCTET;
     const char *from = tw_matrix_at(&p.from, token, first);
-    if (!p.for_gemv && p.from.dtype == p.to.dtype && p.from.column_stride == sizeof(half) &&
+    if (p.from.dtype == p.to.dtype && p.from.column_stride == sizeof(half) &&
         (uintptr_t)from % sizeof(uint4) == 0 && first + OCTET <= p.columns)
         return *(const uint4 *)from;
     float x[OCTET];
-#pragma unroll
-    for (int i = 0; i < OCTET; i++) {
-        const int offset = i / 2 * apart + i % 2;
-        x[i] = first + offset < p.columns
-                   ? load_float(from + offset * p.from.column_stride, p.from.dtype)
-                   : 0;
-    }
-    const auto pair = [&](int i) {
-        return p.to.dtype == TW_FLOAT16 ? same_bits<uint32_t>(__floats2half2_rn(x[i], x[i + 1]))
-                                        : pair_from_floats({x[i], x[i + 1]});
-    };
-    return {pair(0), pair(2), pair(4), pair(6)};
+    load_numbers(x, p.from, token, p.columns, [&](int i) { return first + i; });
+    return octet_from_floats(x, p.to.dtype == TW_FLOAT16);
 }
 
 /* The grid is [octets, tokens]. */
@@ -38,10 +24,7 @@ static __global__ void __launch_bounds__(WARPS *WARP)
         return;
     const uint4 x = read_octet(p, token, octet);
     const auto row = [&](int number) { return (uint4 *)tw_matrix_at(&p.to, number, 0); };
-    if (p.for_gemv) {
-        const int within = token % TW_GPU_GEMV_TOKENS;
-        row(token - within)[octet / 4 * WARP + within * 4 + octet % 4] = x;
-    } else if (!p.places) {
+    if (!p.places) {
         row(token)[octet] = x;
     } else {
         for (int copy = 0; copy < p.copies; copy++)
@@ -71,6 +54,7 @@ static bool has_steps(const tw_weight_view &view) {
 
 tw_dtype tw_cuda_operands(const tw_weight_view &view, tw_dtype x) {
     const tw_format_layout layout = tw_layout_of(view.format);
+    x = tw_widened(x);
     if (!has_steps(view))
         return TW_DTYPE_NONE;
     if (layout.bits == 16)

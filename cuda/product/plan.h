@@ -9,9 +9,11 @@
 enum {
     TW_WARP_ROWS = 16, /* Of the weights. In a GLU, 8 of gate and 8 of up. */
     TW_TILE_WARPS = 8,
+    TW_TILE_ROWS = TW_TILE_WARPS * TW_WARP_ROWS,
     TW_GPU_GEMV_TOKENS = 8,
-    TW_MOST_TEAM = 8,
-    TW_SPLIT_STEP = 256, /* K is split at multiples of it. */
+    TW_GEMV_WARPS = 8,
+    TW_GEMV_RESIDENT = 2, /* Blocks on a multiprocessor */
+    TW_SPLIT_STEP = 256,  /* K is split at multiples of it. */
 };
 
 /* Two of the smallest tiles share a multiprocessor, to keep memory busy between them. */
@@ -29,14 +31,18 @@ typedef struct tw_gpu_shape {
 
 typedef struct tw_gpu_plan {
     tw_product_kernel kernel; /* GEMV, tiles or split-K */
-    int team;                 /* GEMV: the warps that share K. */
+    int workers;              /* GEMV: the blocks that share the rows, for each 8 tokens. */
     int tile_tokens, splits, split_columns;
-    double cycles;     /* An estimate, */
+    int tail_rows; /* The last ones, which would leave a wave mostly empty, are for tw_plan_tail. */
+    double cycles; /* An estimate, */
     double efficiency; /* and the share of it that memory or the tensor cores need in any case. */
 } tw_gpu_plan;
 
 /* The quickest by estimate, among all or those of the `wanted` kernel. */
 tw_gpu_plan tw_plan_product(tw_gpu_shape shape, tw_product_kernel wanted);
+
+/* The same among tiles and split-K, for a shape that has only the rows of a tail. */
+tw_gpu_plan tw_plan_tail(tw_gpu_shape shape, tw_product_kernel wanted);
 
 /* For experts that have about so many tokens each. */
 int tw_plan_expert_tile(double tokens, bool wgmma);

@@ -1,11 +1,12 @@
 /* The GPU's products, as C^T = W X^T. Weights are the left operand, which the tensor cores take
  * from registers, so they are decoded on the way and never stored.
  *
- * A warp owns 16 rows. Lane 4 g + q has a top row g and a bottom row: g + 8, or in a GLU row g of
- * up. So both halves of an output meet in one thread. */
+ * A warp owns 16 rows. Lane 4 g + q has a top row and a bottom row, which in a GLU are the same
+ * row of gate and of up. So both halves of an output meet in one thread. */
 #pragma once
 
 #include "cuda/backend.cuh"
+#include "cuda/warp.cuh"
 
 extern "C" {
 #include "cuda/product/plan.h"
@@ -24,9 +25,10 @@ struct token_tiles {
 struct product {
     tw_weight_view views[2]; /* Of the top rows and the bottom rows. */
     bool paired;             /* They are gate and up. */
-    bool activates;          /* Otherwise up's sums follow all of gate's in a row of `out`. */
+    /* Otherwise `out` gets bare sums, and up's follow all of gate's in a row. */
+    bool finishes;
     tw_gating gating;
-    tw_matrix x, out, bias;
+    tw_matrix x, x_scales, out, bias;
     int tokens;
     int splits, split_columns;
     int64_t split_stride;      /* From one split's `out` to the next. */
@@ -39,15 +41,23 @@ static inline product product_of(const tw_weight_view &weights, const tw_weight_
                                  const tw_gating &gating, void *stream) {
     return {.views = {weights, up ? *up : weights},
             .paired = up != nullptr,
-            .activates = up != nullptr,
+            .finishes = true,
             .gating = gating,
             .splits = 1,
             .split_columns = (int)tw_round_up(weights.columns, TW_SPLIT_STEP),
             .stream = stream};
 }
 
-static inline int warps_in(const product &p) {
-    return (int)tw_ceil_div(p.views[0].rows * (1 + p.paired), TW_WARP_ROWS);
+/* Of views[0] and views[1]. They may be past the last. */
+struct row_pair {
+    int top, bottom;
+};
+
+/* The last row stands for those past it. */
+static __device__ __forceinline__ const char *row_values(const tw_weight_view &view, int expert,
+                                                         int row) {
+    return view.values.data + expert * view.values.expert_stride +
+           (view.first_row + min(row, view.rows - 1)) * view.values.row_stride;
 }
 
 /* Whether every element has its natural alignment. */
@@ -56,37 +66,40 @@ static inline bool is_aligned(const tw_matrix &m) {
 }
 
 /* What the tensor cores would round x and these weights to. TW_DTYPE_NONE if that is not allowed,
- * or if the weights are not laid out for weight_stream. */
+ * or if the weights are not laid out in steps. */
 tw_dtype tw_cuda_operands(const tw_weight_view &view, tw_dtype x);
 
-/* Copies tokens to 16-bit operands: in rows, or in the order of the GEMV's lanes. */
+/* Copies tokens to rows of 16-bit operands. */
 struct packing {
     tw_matrix from, to;
     int tokens, columns;
-    bool for_gemv;
     const int *places; /* Optional: [tokens][copies], the rows that a token goes to, or -1. */
     int copies;
 };
 
 /* `to` with no data yet. */
-static inline tw_matrix packed_rows(tw_dtype dtype, int columns, bool for_gemv) {
-    return {nullptr, 2 * tw_round_up(columns, for_gemv ? TW_SPLIT_STEP : 8), 2, dtype};
+static inline tw_matrix packed_rows(tw_dtype dtype, int columns) {
+    return {nullptr, 2 * tw_round_up(columns, 8), 2, dtype};
 }
 
 tw_status tw_cuda_pack(const tw_gpu *gpu, void *stream, const packing &packing);
 
-/* These take packed tokens and an aligned `out`. The GEMV must follow a kernel of ours. */
-tw_status tw_cuda_gemv(const tw_gpu *gpu, const product &p, int team);
+/* These take an aligned `out`. The GEMV packs the tokens itself, and tiles take packed ones. */
+int64_t tw_cuda_gemv_scratch_bytes(int tokens, int columns);
+tw_status tw_cuda_gemv(const tw_gpu *gpu, const product &p, int workers, char *scratch);
 tw_status tw_cuda_tiles(const tw_gpu *gpu, const product &p, int tile_tokens);
 
 /* One matrix in any layout, on the float32 units, to plain float32 sums. */
 tw_status tw_cuda_general(const tw_gpu *gpu, const product &p);
 
-/* Adds up the float32 `sums` of p's splits, and finishes them into an `out` of any layout. */
+/* Adds up the float32 or int32 `sums` of p's splits, and finishes them into an `out` of any layout.
+ */
 tw_status tw_cuda_finish(const tw_gpu *gpu, const product &p, const tw_matrix &sums);
 
-/* cuBLASLt, for one matrix. The obstacle is NULL if it can multiply these operands. */
+/* cuBLASLt, for one matrix. The obstacle is NULL if it can multiply these operands. The sums of
+ * int8 operands are int32. */
 constexpr int64_t LIBRARY_WORKSPACE = 4 << 20;
-const char *tw_cuda_library_obstacle(const tw_weight_view &view, const tw_matrix &x);
-bool tw_cuda_library_can_finish(const product &p);
+const char *tw_cuda_library_obstacle(const tw_gpu *gpu, const tw_weight_view &view,
+                                     const tw_matrix &x);
+bool tw_cuda_library_can_finish(const tw_gpu *gpu, const product &p);
 tw_status tw_cuda_library(const tw_gpu *gpu, const product &p, bool tf32, char *workspace);

@@ -1,36 +1,43 @@
-/* Products with many tokens. A tile is 8 warps' rows by 32 to 256 tokens, over all of K or a split
- * of it. Blocks stay, and take tiles in turn: the next one's weights and tokens are on their way
- * while the last one's outputs are written. */
-#include <dlfcn.h>
-
+/* Products with many tokens. A tile is 128 rows by 32 to 256 tokens, over all of K or a split of
+ * it. Eight warps multiply, one fetches the tokens, and the others the weights. Blocks stay, and
+ * take tiles in turn, so the next one's operands arrive while the last one's outputs are written.
+ */
 #include "cuda/launch.cuh"
-#include "cuda/product/finish.cuh"
+#include "cuda/product/tile_store.cuh"
 #include "cuda/product/token_ring.cuh"
+#include "cuda/product/weight_ring.cuh"
+#include "cuda/tensor_map.cuh"
 
+/* Shared memory holds the weights, the turned results, the tokens and the barriers. */
 template <bool WGMMA, int TOKENS> struct tile_shape {
     /* The largest has so many sums that a whole warpgroup must give up its registers. */
     static constexpr bool TRADES_REGISTERS = TOKENS == 256;
-    static constexpr int WARPS = TW_TILE_WARPS + (TRADES_REGISTERS ? 4 : 1);
     static constexpr int RESIDENT = tw_resident_tiles(TOKENS, WGMMA);
-    static constexpr int RING_BYTES = !WGMMA         ? 2 * stage_bytes(TW_FORMAT_Q6_K)
-                                      : RESIDENT > 1 ? 4 * stage_bytes(TW_FORMAT_BF16)
-                                                     : 5 * stage_bytes(TW_FORMAT_BF16);
-    static constexpr int SHARED_BYTES =
-        TW_TILE_WARPS * RING_BYTES + token_ring<WGMMA, TOKENS>::BYTES;
-    static_assert(TW_TILE_WARPS * RING_BYTES % 1024 == 0,
-                  "the tokens follow, aligned for the swizzle");
+    static constexpr int COPYING_WARPS = RESIDENT > 1 ? 1 : 3;
+    static constexpr int WARPS = TW_TILE_WARPS + 1 + COPYING_WARPS;
+
+    /* Without WGMMA, a block must fit the 99 KiB of the smallest GPUs. */
+    static constexpr int ALLOWED_BYTES = (!WGMMA ? 99 : RESIDENT > 1 ? 113 : 227) << 10;
+    static constexpr int TURNING_BYTES = WGMMA * 2 * TOKENS * TURNED_BYTES;
+    static constexpr int OTHER_BYTES =
+        TURNING_BYTES + token_ring<WGMMA, TOKENS>::BYTES + weight_ring::BARRIERS_BYTES;
+    static constexpr int WEIGHT_BYTES = (ALLOWED_BYTES - OTHER_BYTES) / 1024 * 1024;
+    static constexpr int SHARED_BYTES = WEIGHT_BYTES + OTHER_BYTES;
+    static_assert(WEIGHT_BYTES >= 2 * stage_bytes(step_layout_of(TW_FORMAT_Q6_K)));
 };
 
 struct schedule {
+    weight_source weights;
+    CUtensorMap tokens;
     int row_tiles; /* Counting a cluster's as one. */
-    step_layout layout;
-    int weight_stages;
+    bool turns_results;
     uint32_t ones = ~0u;
 };
 
 struct tile {
     token_tile tokens;
-    int first_warp, split, first_column, end_column;
+    row_pair first;
+    int split, first_step, end_step;
 };
 
 /* Tiles that run together share rows if those are the larger operand, and else an expert's tokens.
@@ -50,144 +57,186 @@ static __device__ __forceinline__ tile tile_at(const product &p, const schedule 
         t.split = number / token_tiles % p.splits;
         row_tile = number / token_tiles / p.splits;
     }
-    t.first_warp =
-        (row_tile * cluster_for(TOKENS) + blockIdx.x % cluster_for(TOKENS)) * TW_TILE_WARPS;
-    t.first_column = t.split * p.split_columns;
-    t.end_column = min(t.first_column + p.split_columns, p.views[0].columns);
+    t.first = first_rows(p, row_tile * cluster_for(TOKENS) + blockIdx.x % cluster_for(TOKENS));
+    const int first_column = t.split * p.split_columns, shift = s.weights.layout.shift;
+    t.first_step = first_column >> shift;
+    t.end_step = ((min(first_column + p.split_columns, p.views[0].columns) - 1) >> shift) + 1;
     return t;
 }
 
-template <bool WGMMA, int TOKENS>
-static __device__ __forceinline__ void multiply_tiles(const product &p, const schedule &s,
-                                                      int tiles, token_ring<WGMMA, TOKENS> &tokens,
-                                                      char *ring) {
-    const int first = blockIdx.x / cluster_for(TOKENS), stride = gridDim.x / cluster_for(TOKENS),
-              warp = own_warp();
-    const auto stream_of = [&](int number, tw_format format, const step_layout &layout,
-                               int stages) {
-        const tile t = tile_at<TOKENS>(p, s, number);
-        return weight_stream(p, format, layout, t.tokens.expert, lane_rows(p, t.first_warp + warp),
-                             ring, stages, t.first_column, t.end_column);
-    };
-    const auto start = [&](int number) {
-        if (number < tiles)
-            stream_of(number, p.views[0].format, s.layout, s.weight_stages).start();
-    };
-    start(first);
-#pragma unroll 1
-    for (int number = first; number < tiles; number += stride) {
-        float4 c[TOKENS / 8] = {};
-        weight_stream any = stream_of(number, p.views[0].format, s.layout, s.weight_stages);
-        with_streamed_format(p.views[0].format, [&]<tw_format FORMAT>() {
-            constexpr step_layout LAYOUT = step_layout_of(FORMAT);
-            weight_stream weights(any, LAYOUT,
-                                  tile_shape<WGMMA, TOKENS>::RING_BYTES / stage_bytes(FORMAT));
-            uint4 held[CHUNK_OPERANDS] = {};
-            int step = weights.first;
-#pragma unroll 1
-            do {
-                weights.take(step);
-                const warp_step<FORMAT> own = weights.open<FORMAT>(step);
-#pragma unroll
-                for (int column = 0; column < LAYOUT.columns; column += CHUNK) {
-                    uint4 a[CHUNK_OPERANDS];
-#pragma unroll
-                    for (int k = 0; k < CHUNK_OPERANDS; k++) /* Opaque, to come before the waits. */
-                        a[k] = opaque(own.operand(column + 16 * k));
-                    tokens.template multiply<operand_of<FORMAT>>(
-                        c, a, held, column > 0 || step > weights.first);
-                }
-            } while (++step < weights.end);
-            tokens.settle(c, true);
-        });
-        start(number + stride);
-        const tile t = tile_at<TOKENS>(p, s, opaque((unsigned)number));
-        finish_rows(p, t.tokens, lane_rows(p, t.first_warp + warp), t.split, c);
-    }
+/* The numbers of the block's tiles. */
+template <int TOKENS> struct own_tiles {
+    int number = blockIdx.x / cluster_for(TOKENS), end;
+
+    __device__ __forceinline__ own_tiles(const product &p, const schedule &s)
+        : end(s.row_tiles *
+              (p.groups ? p.groups->count : (p.tokens + TOKENS - 1) / TOKENS * p.splits)) {}
+
+    __device__ __forceinline__ bool are_left() const { return number < end; }
+    __device__ __forceinline__ void next() { number += gridDim.x / cluster_for(TOKENS); }
+};
+
+static __device__ __forceinline__ row_pair lane_rows(const tile &t, unsigned warp) {
+    const int own = 8 * warp + fresh_lane() / 4;
+    return {t.first.top + own, t.first.bottom + own};
 }
 
 template <bool WGMMA, int TOKENS>
-static __device__ __forceinline__ void fetch_tokens(const product &p, const CUtensorMap *map,
-                                                    const schedule &s, int tiles,
-                                                    token_ring<WGMMA, TOKENS> &tokens) {
-    const int step = s.layout.columns;
+static __device__ __forceinline__ void
+multiply_tile(float4 (&c)[TOKENS / 8], const product &p, const schedule &s, const tile &t,
+              unsigned warp, weight_ring &weights, token_ring<WGMMA, TOKENS> &tokens) {
+    const auto start_of = [&](const tw_weight_view &view, int row) {
+        return (unsigned)(uintptr_t)row_values(view, t.tokens.expert, row);
+    };
+    const row_pair own = lane_rows(t, warp);
+    const uint2 starts = {start_of(p.views[0], own.top), start_of(p.views[1], own.bottom)};
+    with_format(p.views[0].format, [&]<tw_format FORMAT>() {
+        constexpr int COLUMNS = step_layout_of(FORMAT).columns;
+        uint4 held[CHUNK_OPERANDS] = {};
+        int step = t.first_step;
 #pragma unroll 1
-    for (int number = blockIdx.x / cluster_for(TOKENS); number < tiles;
-         number += gridDim.x / cluster_for(TOKENS)) {
-        const tile t = tile_at<TOKENS>(p, s, number);
+        do {
+            const warp_step<FORMAT> taken = weights.take<FORMAT>(step, warp, starts);
+#pragma unroll
+            for (int column = 0; column < COLUMNS; column += CHUNK) {
+                uint4 a[CHUNK_OPERANDS];
+#pragma unroll
+                for (int k = 0; k < CHUNK_OPERANDS; k++) /* Opaque, to come before the waits. */
+                    a[k] = opaque(taken.operand(column + 16 * k));
+                if (column + CHUNK == COLUMNS)
+                    weights.release(s.weights);
+                tokens.template multiply<operand_of<FORMAT>>(c, a, held,
+                                                             column > 0 || step > t.first_step);
+            }
+        } while (++step < t.end_step);
+        tokens.settle(c, true);
+    });
+}
+
+template <bool WGMMA, int BLOCKS>
+static __device__ __forceinline__ void finish_tile(float4 (&c)[BLOCKS], const product &p,
+                                                   const schedule &s, const tile &t, unsigned warp,
+                                                   char *turning) {
+    const row_pair own = lane_rows(t, warp);
+    finish_sums(p, t.tokens, own, c);
+    if constexpr (WGMMA) {
+        if (s.turns_results) {
+            const int group = warp / GROUP_WARPS;
+            turning += group * 8 * BLOCKS * TURNED_BYTES;
+            store_turned<false>(p, t.tokens, t.first.top + group * GROUP_ROWS, turning, warp, c);
+            if (!p.paired)
+                store_turned<true>(p, t.tokens, t.first.bottom + group * GROUP_ROWS, turning, warp,
+                                   c);
+            return;
+        }
+    }
+    store_rows(p, t.tokens, own, t.split, c);
+}
+
+template <bool WGMMA, int TOKENS>
+static __device__ __forceinline__ void fetch(const product &p, const schedule &s, unsigned warp,
+                                             weight_ring &weights,
+                                             token_ring<WGMMA, TOKENS> &tokens) {
+    const int shift = s.weights.layout.shift;
+    const unsigned copier = threadIdx.x - (TW_TILE_WARPS + 1) * WARP;
+    if (warp == TW_TILE_WARPS && (!WGMMA || threadIdx.x % WARP == 0)) {
 #pragma unroll 1
-        for (int column = t.first_column; column < ((t.end_column + step - 1) & -step);
-             column += CHUNK)
-            tokens.fill(p, map, t.tokens.first, column);
+        for (own_tiles<TOKENS> own(p, s); own.are_left(); own.next()) {
+            const tile t = tile_at<TOKENS>(p, s, own.number);
+#pragma unroll 1
+            for (int column = t.first_step << shift; column < t.end_step << shift; column += CHUNK)
+                tokens.fill(p, &s.tokens, t.tokens.first, column);
+        }
+    } else if (copier < s.weights.copiers) {
+#pragma unroll 1
+        for (own_tiles<TOKENS> own(p, s); own.are_left(); own.next()) {
+            const tile t = tile_at<TOKENS>(p, s, own.number);
+#pragma unroll 1
+            for (int step = t.first_step; step < t.end_step; step++)
+                weights.fill<WGMMA>(p, s.weights, t.tokens.expert, t.first, step, copier);
+        }
     }
-    if constexpr (!WGMMA) {
-        end_copy_group();
-        wait_for_copies<0>();
-    }
+    end_copy_group();
+    wait_for_copies<0>();
+    __syncwarp();
 }
 
 template <bool WGMMA, int TOKENS>
 static __global__ void __launch_bounds__(tile_shape<WGMMA, TOKENS>::WARPS *WARP,
                                          tile_shape<WGMMA, TOKENS>::RESIDENT)
-    tiles_kernel(const __grid_constant__ product p, const __grid_constant__ CUtensorMap map,
-                 const __grid_constant__ schedule s) {
+    tiles_kernel(const __grid_constant__ product p, const __grid_constant__ schedule s) {
     if constexpr (IS_HOPPER || !WGMMA) {
         using shape = tile_shape<WGMMA, TOKENS>;
-        char *shared = dynamic_shared();
-        token_ring<WGMMA, TOKENS> tokens = {
-            shared_address(shared) + TW_TILE_WARPS * shape::RING_BYTES, s.ones};
+        char *shared = dynamic_shared(), *turning = shared + shape::WEIGHT_BYTES;
+        token_ring<WGMMA, TOKENS> tokens = {shared_address(turning) + shape::TURNING_BYTES, s.ones};
+        weight_ring weights = {shared, tokens.chunks + tokens.BYTES};
+        weights.open(s.weights);
         tokens.open();
         take_turn();
-        const int tiles = s.row_tiles * (p.groups ? p.groups->count
-                                                  : (p.tokens + TOKENS - 1) / TOKENS * p.splits);
         const unsigned warp = own_warp();
         if (warp >= TW_TILE_WARPS) {
             if constexpr (shape::TRADES_REGISTERS)
-                give_up_registers<40>();
-            if (!WGMMA || threadIdx.x == TW_TILE_WARPS * WARP)
-                fetch_tokens(p, &map, s, tiles, tokens);
-            __syncwarp();
+                give_up_registers<56>();
+            fetch(p, s, warp, weights, tokens);
             tokens.meet_cluster();
         } else {
             if constexpr (shape::TRADES_REGISTERS)
-                take_registers<232>();
-            multiply_tiles(p, s, tiles, tokens, shared + warp * shape::RING_BYTES);
+                take_registers<224>();
+#pragma unroll 1
+            for (own_tiles<TOKENS> own(p, s); own.are_left(); own.next()) {
+                float4 c[TOKENS / 8] = {};
+                multiply_tile(c, p, s, tile_at<TOKENS>(p, s, own.number), warp, weights, tokens);
+                finish_tile<WGMMA>(c, p, s, tile_at<TOKENS>(p, s, opaque((unsigned)own.number)),
+                                   warp, turning);
+            }
             tokens.meet_cluster();
         }
     }
 }
 
-static tw_status map_tokens(CUtensorMap *map, const product &p, unsigned box_tokens) {
-    static const auto encode = (decltype(&cuTensorMapEncodeTiled))dlsym(
-        dlopen("libcuda.so.1", RTLD_LAZY), "cuTensorMapEncodeTiled");
-    const cuuint64_t sizes[] = {(cuuint64_t)p.views[0].columns, (cuuint64_t)p.tokens},
-                     stride = p.x.row_stride;
-    const cuuint32_t box[] = {CHUNK, box_tokens}, steps[] = {1, 1};
-    const CUresult result =
-        encode(map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, p.x.data, sizes, &stride, box, steps,
-               CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-               CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-    return result == CUDA_SUCCESS
-               ? TW_OK
-               : TW_FAIL(TW_DEVICE_ERROR, "device: cuTensorMapEncodeTiled failed: error %d",
-                         (int)result);
+static tw_status map_weights(weight_source *source, const product &p) {
+    tw_mapped_stack stacks[2];
+    for (int r = 0; r < 2; r++) {
+        const tw_weight_view &view = p.views[r];
+        stacks[r] = {view.values.data + view.first_row * view.values.row_stride,
+                     tw_value_bytes(view.format, view.columns),
+                     view.rows,
+                     p.groups ? TW_MOE_MAX_EXPERTS : 1,
+                     view.values.row_stride,
+                     view.values.expert_stride};
+    }
+    source->is_mapped = tw_can_map(stacks[0]) && tw_can_map(stacks[1]);
+    for (int r = 0; r < 2 && source->is_mapped; r++)
+        TW_TRY(tw_map_boxes(&source->maps[r], stacks[r], source->layout.pitch, HALF_ROWS,
+                            source->layout.is_swizzled));
+    return TW_OK;
 }
 
 template <bool WGMMA, int TOKENS> static tw_status launch(const tw_gpu *gpu, const product &p) {
     using shape = tile_shape<WGMMA, TOKENS>;
     constexpr unsigned CLUSTER = cluster_for(TOKENS);
-    const tw_format format = p.views[0].format;
-    const schedule s = {(int)tw_ceil_div(warps_in(p), TW_TILE_WARPS * CLUSTER),
-                        step_layout_of(format), shape::RING_BYTES / stage_bytes(format)};
+    const step_layout layout = step_layout_of(p.views[0].format);
+    schedule s = {
+        .weights = {.layout = layout,
+                    .stages =
+                        (int)tw_min(shape::WEIGHT_BYTES / stage_bytes(layout), MOST_WEIGHT_STAGES)},
+        .row_tiles = (int)tw_ceil_div(p.views[0].rows * (1 + p.paired), TW_TILE_ROWS * CLUSTER),
+        .turns_results = can_store_turned(p),
+    };
+    if (WGMMA) {
+        TW_TRY(map_weights(&s.weights, p));
+        TW_TRY(tw_map_boxes(&s.tokens,
+                            {p.x.data, 2 * p.views[0].columns, p.tokens, 1, p.x.row_stride},
+                            CHUNK_ROW_BYTES, TOKENS / CLUSTER, true));
+    }
+    s.weights.copiers =
+        s.weights.is_mapped && !layout.scale_bytes ? 1 : shape::COPYING_WARPS * WARP;
     const int64_t tiles =
         s.row_tiles * (p.groups ? p.tokens : tw_ceil_div(p.tokens, TOKENS) * p.splits);
     const dim3 grid(CLUSTER * tw_min(tiles, shape::RESIDENT * gpu->multiprocessors / CLUSTER));
     TW_TRY(allow_shared_bytes(tiles_kernel<WGMMA, TOKENS>, shape::SHARED_BYTES));
-    CUtensorMap map = {};
-    if (WGMMA)
-        TW_TRY(map_tokens(&map, p, TOKENS / CLUSTER));
     return launch_early(gpu, p.stream, tiles_kernel<WGMMA, TOKENS>,
-                        {grid, shape::WARPS, shape::SHARED_BYTES, CLUSTER}, p, map, s);
+                        {grid, shape::WARPS, shape::SHARED_BYTES, CLUSTER}, p, s);
 }
 
 tw_status tw_cuda_tiles(const tw_gpu *gpu, const product &p, int tile_tokens) {

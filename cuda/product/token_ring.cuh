@@ -4,7 +4,8 @@
 #pragma once
 
 #include "cuda/hopper.cuh"
-#include "cuda/product/stream.cuh"
+#include "cuda/pairs.cuh"
+#include "cuda/product/product.cuh"
 
 constexpr int CHUNK = 64; /* Columns: a swizzled row of 128 bytes. */
 constexpr int CHUNK_OPERANDS = CHUNK / 16, CHUNK_ROW_BYTES = 2 * CHUNK;
@@ -16,7 +17,6 @@ TW_CONSTANT unsigned cluster_for(int tokens) {
 
 template <bool WGMMA, int TOKENS> struct token_ring {
     static constexpr int STAGE = TOKENS * CHUNK_ROW_BYTES, BLOCKS = TOKENS / 8;
-    /* Without WGMMA, a block must fit the 99 KiB of the smallest GPUs. */
     static constexpr unsigned STAGES = WGMMA || TOKENS <= 64 ? 4 : 2, CLUSTER = cluster_for(TOKENS);
     static constexpr int BYTES = STAGES * (STAGE + 2 * BARRIER_BYTES);
 
@@ -34,14 +34,14 @@ template <bool WGMMA, int TOKENS> struct token_ring {
         return full(number) + STAGES * BARRIER_BYTES;
     }
 
-    /* By all threads. */
+    /* By all threads, after any other barriers are made. */
     __device__ __forceinline__ void open() const {
         if (threadIdx.x < STAGES) {
             barrier_init(full(threadIdx.x), WGMMA ? 1 : WARP);
             barrier_init(empty(threadIdx.x), TW_TILE_WARPS * CLUSTER);
-            if constexpr (WGMMA)
-                publish_barriers();
         }
+        if constexpr (WGMMA)
+            publish_barriers();
         __syncthreads();
         meet_cluster();
     }
@@ -62,8 +62,8 @@ template <bool WGMMA, int TOKENS> struct token_ring {
         if constexpr (WGMMA) {
             const unsigned skipped = blockIdx.x % CLUSTER * (TOKENS / CLUSTER);
             barrier_arrive_expecting(full(count), STAGE);
-            copy_box(to + skipped * CHUNK_ROW_BYTES, map, first_token + skipped, column,
-                     full(count), CLUSTER);
+            copy_box(to + skipped * CHUNK_ROW_BYTES, map,
+                     {2 * column, first_token + (int)skipped, 0}, full(count), CLUSTER);
         } else {
             const int part = threadIdx.x % 8, own = column + part * OCTET;
 #pragma unroll 4

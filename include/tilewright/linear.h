@@ -23,19 +23,20 @@ typedef struct tw_kernel_choice {
     char reason[251];
 } tw_kernel_choice;
 
-/* out = x W^T + bias
+/* out = x_scales (x W^T) + bias
  *
  * Unless `precise`, operands may be rounded to bfloat16 or to scaled 16-bit integers: with GGUF
- * weights always, and with bfloat16, FP8 and FP4 weights if x is bfloat16. On a GPU, also with
- * FP8 and FP4 weights if x is float16. */
+ * weights always, and with bfloat16, 8-bit and FP4 weights if x is bfloat16 or of 8 bits. On a GPU,
+ * also with 8-bit and FP4 weights if x is float16. */
 typedef struct tw_linear_args {
     size_t size; /* sizeof(tw_linear_args) */
     void *stream;
 
     /* Floats are float32, float16 or bfloat16, in any mix. */
-    tw_tensor x;    /* [T, K] */
-    tw_tensor out;  /* [T, N]; written */
-    tw_tensor bias; /* Optional: [N] */
+    tw_tensor x;        /* [T, K]; floats, e4m3 or int8 */
+    tw_tensor x_scales; /* Optional: float32, [T] or [] */
+    tw_tensor out;      /* [T, N]; written */
+    tw_tensor bias;     /* Optional: [N] */
 
     const tw_weights *weights; /* [N, K] */
     tw_product_kernel kernel;
@@ -57,8 +58,9 @@ typedef struct tw_glu_args {
     size_t size; /* sizeof(tw_glu_args) */
     void *stream;
 
-    tw_tensor x;   /* [T, K] */
-    tw_tensor out; /* [T, N]; written */
+    tw_tensor x;        /* [T, K] */
+    tw_tensor x_scales; /* As in tw_linear. They apply to g and u. */
+    tw_tensor out;      /* [T, N]; written */
 
     const tw_weights *gate; /* [N, K] */
     const tw_weights *up;   /* [N, K] in any format, or NULL if `gate` is [2 N, K] with up last. */

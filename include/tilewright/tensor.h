@@ -16,10 +16,11 @@ typedef enum tw_dtype {
     TW_INT32 = 4,
     TW_INT64 = 5,
     TW_UINT8 = 6,
-    TW_BOOL = 7,           /* One byte. */
-    TW_FLOAT8_E4M3 = 8,    /* The kind with NaN and no infinity. */
-    TW_FLOAT8_E8M0 = 9,    /* A power of two. */
-    TW_FLOAT4_E2M1_X2 = 10 /* A byte of two values. */
+    TW_BOOL = 7,            /* One byte. */
+    TW_FLOAT8_E4M3 = 8,     /* The kind with NaN and no infinity. */
+    TW_FLOAT8_E8M0 = 9,     /* A power of two. */
+    TW_FLOAT4_E2M1_X2 = 10, /* A byte of two values. */
+    TW_INT8 = 11
 } tw_dtype;
 
 typedef enum tw_device_type { TW_DEVICE_CPU = 0, TW_DEVICE_CUDA = 1 } tw_device_type;

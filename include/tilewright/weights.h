@@ -12,25 +12,31 @@ typedef enum tw_format {
     TW_FORMAT_FP32 = 1,
     TW_FORMAT_FP16 = 2,
     TW_FORMAT_BF16 = 3,
-    TW_FORMAT_BLOCK_FP8 = 4, /* e4m3; a float32 for each 128 x 128 block, partial at the edges */
-    TW_FORMAT_MXFP8 = 5,     /* e4m3; an e8m0 for each 32 of a row */
-    TW_FORMAT_MXFP4 = 6,     /* e2m1, the first of two in a byte's low half; an e8m0 for each 32 */
-    TW_FORMAT_NVFP4 = 7,     /* e2m1 likewise; an e4m3 for each 16, and a float32 for the matrix */
+    TW_FORMAT_FP8 = 4,       /* e4m3; a float32 for each row, or for the matrix */
+    TW_FORMAT_INT8 = 5,      /* int8; likewise */
+    TW_FORMAT_BLOCK_FP8 = 6, /* e4m3; a float32 for each 128 x 128 block, partial at the edges */
+    TW_FORMAT_MXFP8 = 7,     /* e4m3; an e8m0 for each 32 of a row */
+    TW_FORMAT_MXFP4 = 8,     /* e2m1, the first of two in a byte's low half; an e8m0 for each 32 */
+    TW_FORMAT_NVFP4 = 9,     /* e2m1 likewise; an e4m3 for each 16, and a float32 for the matrix */
     /* GGUF's. A row is TW_UINT8 blocks that hold their own scales. */
-    TW_FORMAT_Q8_0 = 8,   /* 34 bytes for 32 weights */
-    TW_FORMAT_Q4_K = 9,   /* 144 for 256 */
-    TW_FORMAT_Q5_K = 10,  /* 176 for 256 */
-    TW_FORMAT_Q6_K = 11,  /* 210 for 256 */
-    TW_FORMAT_IQ4_XS = 12 /* 136 for 256 */
+    TW_FORMAT_Q8_0 = 10,  /* 34 bytes for 32 weights */
+    TW_FORMAT_Q4_K = 11,  /* 144 for 256 */
+    TW_FORMAT_Q5_K = 12,  /* 176 for 256 */
+    TW_FORMAT_Q6_K = 13,  /* 210 for 256 */
+    TW_FORMAT_IQ4_XS = 14 /* 136 for 256 */
 } tw_format;
 
 typedef struct tw_weights tw_weights;
 
 typedef struct tw_weights_options {
-    size_t size;            /* sizeof(tw_weights_options) */
-    tw_tensor data;         /* [N, K] or [E, N, K]; in bytes where weights are packed */
-    tw_tensor scales;       /* The same axes, counting blocks. Row-major, not swizzled. */
-    tw_tensor tensor_scale; /* Optional, with NVFP4: one float32, or [E]. It multiplies. */
+    size_t size;    /* sizeof(tw_weights_options) */
+    tw_tensor data; /* [N, K] or [E, N, K]; in bytes where weights are packed */
+    /* The same axes, counting blocks. Row-major, not swizzled. With a scale for each row, the last
+     * axis may be left out. */
+    tw_tensor scales;
+    /* One float32, or [E]. It multiplies. Optional with NVFP4; with FP8 and INT8, in place of
+     * `scales`. */
+    tw_tensor tensor_scale;
     tw_format format;
     /* On the CPU: keep a copy with dense rows on huge pages, of at most 1.1 times the size
      * and 256 bytes, instead of borrowing. */

@@ -34,6 +34,7 @@ _DTYPES = {
     "float8_e4m3fn": 8,
     "float8_e8m0fnu": 9,
     "float4_e2m1fn_x2": 10,
+    "int8": 11,
 }
 _CACHE_LINE = 64
 
@@ -166,17 +167,20 @@ def empty_beside(name: str, array: Array, shape: tuple[int, ...], dtype: str) ->
 
 
 def empty_columns(name: str, array: Array, columns: int) -> Array:
-    """A new array with the leading axes and the dtype of `array`."""
+    """A new array with the leading axes of `array`, and its dtype or for 8 bits bfloat16."""
     family = _family[type(array)]
-    if family == "torch":
+    if family == "torch" and array.element_size() > 1:
         return array.new_empty((*array.shape[:-1], columns))
     if family == "numpy" and not array.dtype.hasobject:
-        return aligned_empty((*array.shape[:-1], columns), array.dtype)
+        wide = array.dtype if array.itemsize > 1 else np.dtype(ml_dtypes.bfloat16)
+        return aligned_empty((*array.shape[:-1], columns), wide)
     layout = read((name,), [array])[1][0]
     if layout is None:
         return None
     dtype = str(layout[0])
-    return empty_beside(name, array, (*layout[1][:-1], columns), getattr(ml_dtypes, dtype, dtype))
+    dtype = "bfloat16" if "8" in dtype or family == "torch" else dtype
+    kind = dtype if family == "torch" else getattr(ml_dtypes, dtype, dtype)
+    return empty_beside(name, array, (*layout[1][:-1], columns), kind)
 
 
 def bytes_as(name: str, array: Array, dtype: str) -> Array:

@@ -48,7 +48,8 @@ def _new_out(name: str, given: dict[str, Any]) -> Any:
     if name in ("linear", "glu"):
         x, rows = given["x"], given["gate" if name == "glu" else "weights"].shape[-2]
         fused = name == "glu" and given["up"] is None
-        return x.new_empty((*x.shape[:-1], rows // 2 if fused else rows))
+        dtype = x.dtype if x.element_size() > 1 else torch.bfloat16
+        return x.new_empty((*x.shape[:-1], rows // 2 if fused else rows), dtype=dtype)
     like = given["v"] if "v" in given else given["x"]
     return like.new_empty(like.shape)
 

@@ -67,10 +67,14 @@ def _as_matrix(name: str, layout: Layout) -> Layout:
 
 
 def _merge_leading_axes(layouts: Layouts) -> Layouts:
-    x, out, *others = layouts
-    if x is None or out is None or len(x[1]) == len(out[1]) == 2:
+    x, scales, out, *others = layouts
+    if x is None or out is None:
         return layouts
-    matrices = _as_matrix("x", x), _as_matrix("out", out)
+    if scales is not None:
+        scales = _by_token(scales, x[1][:-1])
+    if len(x[1]) == len(out[1]) == 2:
+        return x, scales, out, *others
+    matrices = _as_matrix("x", x), scales, _as_matrix("out", out)
     if x[1][:-1] != out[1][:-1]:
         raise ValueError(
             f"out: expected the leading axes of x, {list(x[1][:-1])}, got shape {list(out[1])}"
@@ -78,12 +82,26 @@ def _merge_leading_axes(layouts: Layouts) -> Layouts:
     return *matrices, *others
 
 
+def _by_token(scales: Layout, leading: tuple[int, ...]) -> Layout:
+    dtype, shape, strides = scales[:3]
+    if math.prod(shape) == 1:
+        return dtype, (), (), *scales[3:]
+    if tuple(shape) not in (tuple(leading), (*leading, 1)):
+        raise ValueError(
+            f"x_scales: expected one, or the leading axes of x, {list(leading)}, "
+            f"got shape {list(shape)}"
+        )
+    column = dtype, (*leading, 1), (*strides[: len(leading)], 0), *scales[3:]
+    _, (tokens, _), (step, _), *_ = _as_matrix("x_scales", column)
+    return dtype, (tokens,), (step,), *scales[3:]
+
+
 def _not_weights(name: str, value: object) -> TypeError:
     return TypeError(f"{name}: expected Weights, got {type(value).__name__}")
 
 
 _LINEAR_ARGS = ArgumentStruct(
-    ("x", "out", "bias"),
+    ("x", "x_scales", "out", "bias"),
     {"out"},
     "Pi??",
     lambda weights, kernel, precise, tf32: (
@@ -100,6 +118,7 @@ def linear(
     x: Array,
     weights: Weights,
     *,
+    x_scales: Array | None = None,
     bias: Array | None = None,
     precise: bool = False,
     tf32: bool = False,
@@ -107,27 +126,31 @@ def linear(
     out: Array | None = None,
     context: Context | None = None,
 ) -> Bound:
-    """Returns x W^T + bias, summed in float32.
+    """Returns x_scales (x W^T) + bias, summed in float32.
 
     Args:
-        x: [..., K], float32, float16 or bfloat16. Its leading axes must merge without a copy.
+        x: [..., K], float32, float16, bfloat16, e4m3 or int8. Its leading axes must merge without
+            a copy.
         weights: [N, K]
+        x_scales: float32, one for all or one for each token: [...] or [..., 1].
         bias: [N], any of the float dtypes.
         precise: Keep the operands in float32. Otherwise they may be rounded to bfloat16 or to
-            scaled 16-bit integers: with GGUF weights always, and with bfloat16, FP8 and FP4
-            weights if x is bfloat16. On a GPU, also with FP8 and FP4 weights if x is float16.
+            scaled 16-bit integers: with GGUF weights always, and with bfloat16, 8-bit and FP4
+            weights if x is bfloat16 or of 8 bits. On a GPU, also with 8-bit and FP4 weights if x
+            is float16.
         tf32: Lets a GPU round float32 operands to 11 bits.
         kernel: "gemv" streams each row past a few tokens, "tiles" decodes a panel of rows once for
             many, and "library" is oneDNN or cuBLASLt, for dense weights of x's dtype. A GPU also
             has "split_k" and "general". By default the fastest; `explain` tells which.
-        out: [..., N], any of the float dtypes. By default a new array of x's kind and dtype.
+        out: [..., N], any of the float dtypes. By default a new array of x's kind and dtype,
+            or of bfloat16 if x has 8 bits.
         context: By default one that is shared by all calls on the device of `x`.
     """
     if not isinstance(weights, Weights):
         raise _not_weights("weights", weights)
     if out is None:
         out = empty_columns("x", x, weights.shape[-2])
-    arrays = [x, out, bias]
+    arrays = [x, x_scales, out, bias]
     call = _LINEAR_ARGS.pack(arrays, weights._address, kernel, precise, tf32)
     return Bound(library.tw_linear, handle_of(context, call[1]), call, [*arrays, weights], out)
 
@@ -156,7 +179,7 @@ def _glu_scalars(
 
 
 _GLU_ARGS = ArgumentStruct(
-    ("x", "out"), {"out"}, "PPifffi??", _glu_scalars, reshape=_merge_leading_axes
+    ("x", "x_scales", "out"), {"out"}, "PPifffi??", _glu_scalars, reshape=_merge_leading_axes
 )
 
 
@@ -166,6 +189,7 @@ def glu(
     gate: Weights,
     up: Weights | None,
     *,
+    x_scales: Array | None = None,
     activation: Literal["silu", "gelu", "gelu_tanh"] = "silu",
     limit: float | None = None,
     alpha: float | None = None,
@@ -184,7 +208,7 @@ def glu(
         limit: Positive. By default there is none.
         alpha: With "silu", which is g sigmoid(alpha g). By default 1.
         precise: As in `linear`. Operands are rounded only if both matrices allow it.
-        x, tf32, kernel, out, context: As in `linear`.
+        x, x_scales, tf32, kernel, out, context: As in `linear`.
     """
     if not isinstance(gate, Weights):
         raise _not_weights("gate", gate)
@@ -192,7 +216,7 @@ def glu(
         raise _not_weights("up", up)
     if out is None:
         out = empty_columns("x", x, gate.shape[-2] // (1 if up else 2))
-    arrays = [x, out]
+    arrays = [x, x_scales, out]
     handles = gate._address, up._address if up else 0
     call = _GLU_ARGS.pack(
         arrays, *handles, activation, limit, alpha, up_offset, kernel, precise, tf32

@@ -17,7 +17,7 @@ from ._tensor import Array, bytes_as, empty_beside, shape_of
 from .context import handle_of
 
 Format = Literal[
-    "fp32", "fp16", "bf16", "block_fp8", "mxfp8", "mxfp4", "nvfp4",
+    "fp32", "fp16", "bf16", "fp8", "int8", "block_fp8", "mxfp8", "mxfp4", "nvfp4",
     "q8_0", "q4_k", "q5_k", "q6_k", "iq4_xs",
 ]  # fmt: skip
 _FORMATS = (None, *get_args(Format))  # In the order of tw_format.
@@ -97,8 +97,10 @@ class Weights(Traceable):
             `scales`, and for the bytes of "fp32", "fp16" and "bf16".
         format: By default the only one that the dtypes allow.
         scales: The axes of `data`, counting blocks: float32 per 128 x 128 for "block_fp8", e8m0 per
-            32 of a row for "mxfp8" and "mxfp4", and e4m3 per 16 for "nvfp4".
-        tensor_scale: For "nvfp4", a factor: a number, or float32 of shape [] or [E].
+            32 of a row for "mxfp8" and "mxfp4", and e4m3 per 16 for "nvfp4". For "fp8" and "int8",
+            float32 per row, with or without a last axis of 1.
+        tensor_scale: A factor: a number, or float32 of shape [] or [E]. Optional for "nvfp4"; for
+            "fp8" and "int8", in place of `scales`.
         shape: In weights. Data that holds more or fewer is refused. With it, `data` may be flat:
             an array of one axis, bytes, a memoryview or an mmap.
         repack: On the CPU, keep a copy with dense rows on huge pages instead of the

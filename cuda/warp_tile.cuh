@@ -36,9 +36,7 @@ static __device__ __forceinline__ unsigned rounds_in(unsigned columns, team t) {
 
 template <tw_format FORMAT>
 static __device__ __forceinline__ void prefetch_step(tw_weight_row row, unsigned step) {
-    row = piece<FORMAT>::skip(row, step * STEP_PIECES);
-    prefetch_to_l2(row.values);
-    prefetch_to_l2(row.scales);
+    piece<FORMAT>::prefetch(piece<FORMAT>::skip(row, step * STEP_PIECES));
 }
 
 /* c += an octet of the lane's two rows, in W, times one of its token, in X. */
@@ -63,6 +61,12 @@ static __device__ __forceinline__ void add_product(float4 &c, uint4 top, uint4 b
 
 static __device__ __forceinline__ float4 scale_rows(float4 c, float top, float bottom) {
     return {c.x * top, c.y * top, c.z * bottom, c.w * bottom};
+}
+
+static __device__ __forceinline__ float4 add_scaled(float4 c, float4 more, float top,
+                                                    float bottom) {
+    return {fmaf(more.x, top, c.x), fmaf(more.y, top, c.y), fmaf(more.z, bottom, c.z),
+            fmaf(more.w, bottom, c.w)};
 }
 
 /* What a line reads of a tile. */
@@ -106,7 +110,7 @@ template <tw_format FORMAT, typename X, bool ORDERED> struct tile_step {
             const tile_line here = skip(line, i * LINE_LANES);
             if (i * LINE_LANES + (int)threadIdx.x % LINE_LANES < left) {
                 load_one(i, here);
-            } else if (P::HAS_FACTOR) { /* It applies to the sums of the whole line. */
+            } else if constexpr (P::HAS_FACTOR) { /* It applies to the sums of the whole line. */
                 top[i].load_scales(here.top);
                 bottom[i].load_scales(here.bottom);
             }
@@ -134,9 +138,7 @@ template <tw_format FORMAT, typename X, bool ORDERED> struct tile_step {
             static_assert(P::SHARING % STEP_PIECES == 0, "a step has one factor a row");
             float4 part = {};
             add_products<false>(part);
-            const float a = top[0].factor(), b = bottom[0].factor();
-            c = {fmaf(part.x, a, c.x), fmaf(part.y, a, c.y), fmaf(part.z, b, c.z),
-                 fmaf(part.w, b, c.w)};
+            c = add_scaled(c, part, top[0].factor(), bottom[0].factor());
         } else if (FORMAT == TW_FORMAT_MXFP4 && __any_sync(~0u, large)) {
             add_products<true>(c);
         } else {
@@ -145,7 +147,7 @@ template <tw_format FORMAT, typename X, bool ORDERED> struct tile_step {
     }
 };
 
-/* One member's steps in rounds `first` to `end` of a tile, less the tensor scales. The result is
+/* One member's steps in rounds `first` to `end` of a tile, less the row scales. The result is
  * laid out as by `mma`. */
 template <tw_format FORMAT, typename X, bool ORDERED>
 static __device__ __forceinline__ float4 multiply_tile(tile_line line, unsigned columns, team t,

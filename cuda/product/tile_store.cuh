@@ -1,0 +1,51 @@
+/* A tile's 16-bit results, turned round in shared memory. A lane has one row of many tokens, and
+ * `out` wants many rows of one token. Each warpgroup has a buffer of [tokens][its 32 rows]. */
+#pragma once
+
+#include "cuda/hopper.cuh"
+#include "cuda/product/finish.cuh"
+
+constexpr int GROUP_WARPS = 4, GROUP_ROWS = 8 * GROUP_WARPS, TURNED_BYTES = 2 * GROUP_ROWS;
+
+static inline bool can_store_turned(const product &p) {
+    return p.out.dtype != TW_FLOAT32 && p.out.column_stride == sizeof(half) &&
+           ((intptr_t)p.out.data | p.out.row_stride) % 16 == 0 && p.views[0].rows % OCTET == 0;
+}
+
+/* Of the top or the BOTTOM rows, which for the warpgroup start at `first_row`. */
+template <bool BOTTOM, int BLOCKS>
+static __device__ __forceinline__ void store_turned(const product &p, token_tile tokens,
+                                                    int first_row, char *buffer, unsigned warp,
+                                                    const float4 (&c)[BLOCKS]) {
+    const unsigned lane = fresh_lane(), barrier = 1 + warp / GROUP_WARPS;
+    const auto place = [](unsigned token,
+                          unsigned octet) { /* Swizzled, for the banks. */
+                                            return token * TURNED_BYTES +
+                                                   16 * (octet ^ token / 2 % GROUP_WARPS);
+    };
+    const auto write = [&](bool in_halves) {
+#pragma unroll
+        for (int i = 0; i < BLOCKS; i += 4) {
+            float x[OCTET];
+#pragma unroll
+            for (int j = 0; j < OCTET; j++)
+                x[j] = (&c[i + j / 2].x)[2 * BOTTOM + j % 2];
+            store_matrices_turned(shared_address(buffer) + place(lane, warp % GROUP_WARPS) +
+                                      8 * i * TURNED_BYTES,
+                                  octet_from_floats(x, in_halves));
+        }
+    };
+    sync_warps(barrier, GROUP_WARPS);
+    if (p.out.dtype == TW_FLOAT16)
+        write(true);
+    else
+        write(false);
+    sync_warps(barrier, GROUP_WARPS);
+    const int token = warp % GROUP_WARPS * 8 + lane / 4, row = first_row + lane % 4 * OCTET;
+    char *to = tw_matrix_at(&p.out, tokens.first + token, row);
+#pragma unroll
+    for (int later = 0; later < 8 * BLOCKS; later += 32)
+        if (token + later < tokens.count && row < p.views[0].rows)
+            *(uint4 *)(to + later * p.out.row_stride) =
+                *(const uint4 *)(buffer + place(token, lane % 4) + later * TURNED_BYTES);
+}

@@ -1,0 +1,169 @@
+/* A tile's weights, as they are stored, from global memory through a ring of steps in shared
+ * memory. A stage holds the 64 top rows, the 64 bottom rows, and then the scales of each.
+ *
+ * The TMA brings the values if the rows are aligned to 16 bytes. Otherwise some warps copy them,
+ * which slows the products by a tenth. They always copy the scales, which are too few for a box. */
+#pragma once
+
+#include "cuda/hopper.cuh"
+#include "cuda/product/decode.cuh"
+
+constexpr int HALF_ROWS = TW_TILE_ROWS / 2, MOST_WEIGHT_STAGES = 8;
+
+TW_CONSTANT int stage_bytes(const step_layout &layout) {
+    const int bytes = TW_TILE_ROWS * (layout.pitch + layout.scale_bytes);
+    return layout.is_swizzled ? (bytes + 1023) / 1024 * 1024 : bytes;
+}
+
+/* The first top row and the first bottom row of a tile. */
+static __device__ __forceinline__ row_pair first_rows(const product &p, int row_tile) {
+    return p.paired ? row_pair{row_tile * HALF_ROWS, row_tile * HALF_ROWS}
+                    : row_pair{row_tile * TW_TILE_ROWS, row_tile * TW_TILE_ROWS + HALF_ROWS};
+}
+
+/* The left operands of one step. */
+template <tw_format FORMAT> struct warp_step {
+    row_step<FORMAT> top, bottom;
+    unsigned matrix_row; /* For 16-bit weights, which need no decoding. */
+
+    __device__ __forceinline__ uint4 operand(int column) const {
+        if constexpr (tw_layout_of(FORMAT).bits == 16) {
+            return load_matrices(matrix_row ^ 2 * column);
+        } else {
+            const uint2 above = top.pairs(column), below = bottom.pairs(column);
+            return {above.x, below.x, above.y, below.y};
+        }
+    }
+};
+
+struct weight_source {
+    CUtensorMap maps[2]; /* Of the top rows and the bottom rows, */
+    bool is_mapped;      /* if the TMA can take them. */
+    step_layout layout;
+    int stages;
+    int copiers; /* Threads */
+};
+
+struct weight_ring {
+    static constexpr int BARRIERS_BYTES = 2 * MOST_WEIGHT_STAGES * BARRIER_BYTES;
+
+    char *stages;
+    unsigned barriers;
+    unsigned slot = 0, lap = 0; /* `lap` is a parity. */
+
+    __device__ __forceinline__ unsigned full() const { return barriers + slot * BARRIER_BYTES; }
+
+    __device__ __forceinline__ unsigned empty() const {
+        return full() + MOST_WEIGHT_STAGES * BARRIER_BYTES;
+    }
+
+    __device__ __forceinline__ void advance(const weight_source &source) {
+        if (++slot == source.stages)
+            slot = 0, lap ^= 1;
+    }
+
+    __device__ __forceinline__ void open(const weight_source &source) const {
+        if (threadIdx.x < MOST_WEIGHT_STAGES) {
+            barrier_init(full() + threadIdx.x * BARRIER_BYTES, source.copiers);
+            barrier_init(empty() + threadIdx.x * BARRIER_BYTES, TW_TILE_WARPS);
+        }
+    }
+
+    /* Copies start at the multiple of 16 at or before the step. Zeros stand for what is past a row,
+     * and the last row for those past it. */
+    static __device__ __forceinline__ void copy_values(unsigned to, const tw_weight_view &view,
+                                                       const weight_source &source, int expert,
+                                                       int first_row, int step, unsigned copier) {
+        const step_layout &l = source.layout;
+        const unsigned parts = l.copied_bytes / 16, part = copier % parts,
+                       together = source.copiers / parts;
+        const char *first = row_values(view, expert, 0) + (step * l.value_bytes + 16 * part);
+        const int left =
+            ((view.columns - (step << l.shift)) * l.value_bytes >> l.shift) - 16 * part;
+        if (copier >= parts * together)
+            return;
+#pragma unroll 2
+        for (unsigned row = copier / parts; row < HALF_ROWS; row += together) {
+            const char *from =
+                first + min(first_row + (int)row, view.rows - 1) * view.values.row_stride;
+            const int lead = (uintptr_t)from % 16;
+            copy_async_up_to<16>(to + row * l.pitch + 16 * (part ^ (l.is_swizzled ? row % 8 : 0)),
+                                 from - lead, left + lead);
+        }
+    }
+
+    static __device__ __forceinline__ void copy_scales(unsigned to, const tw_weight_view &view,
+                                                       const weight_source &source, int expert,
+                                                       int first_row, int step, unsigned copier) {
+        const step_layout &l = source.layout;
+        const unsigned parts = l.scale_bytes / 4, part = copier & (parts - 1);
+        const char *first = view.scales.data + expert * view.scales.expert_stride +
+                            (step * l.scale_bytes + 4 * part);
+        const int left = ((view.columns - (step << l.shift)) * l.scale_bytes >> l.shift) - 4 * part;
+#pragma unroll 2
+        for (unsigned i = copier; i < HALF_ROWS * parts; i += source.copiers) {
+            const unsigned row =
+                view.first_row + min(first_row + (int)(i >> parts / 2), view.rows - 1);
+            copy_async_up_to<4>(
+                to + 4 * i, first + (l.has_one_scale ? row / 128 : row) * view.scales.row_stride,
+                l.has_one_scale ? 4 : left);
+        }
+    }
+
+    /* By all copiers. */
+    template <bool WGMMA>
+    __device__ __forceinline__ void fill(const product &p, const weight_source &source, int expert,
+                                         row_pair first, int step, unsigned copier) {
+        const step_layout &l = source.layout;
+        const unsigned to = shared_address(stages) + slot * stage_bytes(l);
+        barrier_wait(empty(), lap ^ 1);
+#pragma unroll 1
+        for (int r = 0; r < 2; r++) {
+            const int row = r ? first.bottom : first.top;
+            const unsigned values = to + r * HALF_ROWS * l.pitch;
+            if (!source.is_mapped) {
+                copy_values(values, p.views[r], source, expert, row, step, copier);
+            } else if constexpr (WGMMA) {
+                if (copier == 0) {
+                    barrier_expect(full(), HALF_ROWS * l.pitch);
+                    copy_box(values, &source.maps[r], {step * l.value_bytes & -16, row, expert},
+                             full(), 1);
+                }
+            }
+            if (l.scale_bytes)
+                copy_scales(to + TW_TILE_ROWS * l.pitch + r * HALF_ROWS * l.scale_bytes, p.views[r],
+                            source, expert, row, step, copier);
+        }
+        if (source.copiers == 1)
+            barrier_arrive(full());
+        else
+            barrier_arrive_after_copies(full());
+        advance(source);
+    }
+
+    /* Waits for the step. `starts` has the low bits of the addresses of the lane's rows. */
+    template <tw_format FORMAT>
+    __device__ __forceinline__ warp_step<FORMAT> take(int step, unsigned warp, uint2 starts) const {
+        constexpr step_layout L = step_layout_of(FORMAT);
+        const unsigned lane = threadIdx.x % WARP, line = lane / 4;
+        const char *stage = stages + slot * stage_bytes(L);
+        barrier_wait(full(), lap);
+        const auto own = [&](unsigned row, unsigned start) {
+            const unsigned lead = (start + step * L.value_bytes) & (15 & -L.alignment);
+            return row_step<FORMAT>{stage + row * L.pitch + lead,
+                                    stage + TW_TILE_ROWS * L.pitch + row * L.scale_bytes, lane % 4,
+                                    L.is_swizzled ? 16 * line : 0};
+        };
+        const unsigned matrix_row = lane / 8 % 2 * HALF_ROWS + 8 * warp + lane % 8;
+        return {own(8 * warp + line, starts.x), own(HALF_ROWS + 8 * warp + line, starts.y),
+                shared_address(stage) + matrix_row * L.pitch + 16 * (lane / 16 ^ lane % 8)};
+    }
+
+    /* By a warp that has read all it needs of the step. */
+    __device__ __forceinline__ void release(const weight_source &source) {
+        __syncwarp();
+        if (threadIdx.x % WARP == 0)
+            barrier_arrive(empty());
+        advance(source);
+    }
+};

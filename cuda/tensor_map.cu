@@ -1,0 +1,30 @@
+#include "cuda/tensor_map.cuh"
+
+#include <dlfcn.h>
+
+bool tw_can_map(const tw_mapped_stack &s) {
+    constexpr int64_t LONGEST_STRIDE = 1ll << 40;
+    const int64_t matrix_stride = s.matrices > 1 ? s.matrix_stride : s.rows * s.row_stride;
+    return ((intptr_t)s.data | s.row_stride | matrix_stride) % 16 == 0 &&
+           s.row_stride >= s.row_bytes && matrix_stride >= s.rows * s.row_stride &&
+           matrix_stride < LONGEST_STRIDE;
+}
+
+tw_status tw_map_boxes(CUtensorMap *map, const tw_mapped_stack &s, unsigned box_bytes,
+                       unsigned box_rows, bool swizzled) {
+    static const auto encode = (decltype(&cuTensorMapEncodeTiled))dlsym(
+        dlopen("libcuda.so.1", RTLD_LAZY), "cuTensorMapEncodeTiled");
+    const int64_t sizes[] = {s.row_bytes, s.rows, s.matrices},
+                  strides[] = {s.row_stride,
+                               s.matrices > 1 ? s.matrix_stride : s.rows * s.row_stride};
+    const cuuint32_t box[] = {box_bytes, box_rows, 1}, steps[] = {1, 1, 1};
+    const CUresult result =
+        encode(map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 3, (void *)s.data, (const cuuint64_t *)sizes,
+               (const cuuint64_t *)strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+               swizzled ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
+               CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+    return result == CUDA_SUCCESS
+               ? TW_OK
+               : TW_FAIL(TW_DEVICE_ERROR, "device: cuTensorMapEncodeTiled failed: error %d",
+                         (int)result);
+}
