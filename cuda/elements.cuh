@@ -31,27 +31,6 @@ static __device__ __forceinline__ float load_float(const char *from, tw_dtype dt
                                  : (float)load_element<nv_bfloat16>(from);
 }
 
-/* Some elements of a row of floats, e4m3 or int8. Zeros stand for those past its end. */
-template <int COUNT, typename Column>
-static __device__ __forceinline__ void load_numbers(float (&x)[COUNT], const tw_matrix &m, int row,
-                                                    int columns, Column column_of) {
-    const auto load_all = [&](auto load) {
-#pragma unroll
-        for (int i = 0; i < COUNT; i++)
-            x[i] = column_of(i) < columns ? load(tw_matrix_at(&m, row, column_of(i))) : 0;
-    };
-    const bool aligned =
-        ((intptr_t)m.data | m.row_stride | m.column_stride) % tw_dtype_bytes(m.dtype) == 0;
-    if (aligned && m.dtype == TW_BFLOAT16) /* Without a branch, the loads go out together. */
-        load_all([](const char *from) { return (float)*(const nv_bfloat16 *)from; });
-    else if (aligned && m.dtype == TW_FLOAT16)
-        load_all([](const char *from) { return (float)*(const half *)from; });
-    else if (aligned && m.dtype == TW_FLOAT32)
-        load_all([](const char *from) { return *(const float *)from; });
-    else
-        load_all([&](const char *from) { return tw_load_number(from, m.dtype, 0); });
-}
-
 static __device__ __forceinline__ void store_float(char *to, tw_dtype dtype, float x) {
     if (dtype == TW_FLOAT32)
         store_element(to, x);

@@ -85,11 +85,6 @@ template <tw_format FORMAT> struct gguf_header {
         return d * (float)integer_scale(column);
     }
 
-    /* The factor of dmin, in each byte. */
-    __device__ __forceinline__ uint32_t four_mins(unsigned column) const {
-        return pick_bytes(mins.x, mins.y, column / GROUP * 0x1111);
-    }
-
     __device__ __forceinline__ float min(unsigned column) const {
         if constexpr (HAS_MINS)
             return dmin * (float)(int)__dp4a(column < 128 ? mins.x : mins.y,
@@ -99,8 +94,9 @@ template <tw_format FORMAT> struct gguf_header {
     }
 };
 
-/* Four codes among the 16 from `column`. word_at(byte) gives four of the 16 bytes from there. */
-template <tw_format FORMAT, typename Read>
+/* Four codes among the 16 from `column`. word_at(byte) gives four of the 16 bytes from there.
+ * Codes of 5 or 6 bits can be shifted left for nothing. */
+template <tw_format FORMAT, int SHIFT = 0, typename Read>
 static __device__ __forceinline__ uint32_t gguf_codes(unsigned column, Read word_at) {
     const tw_gguf_field low = tw_gguf_low_bits(FORMAT, column);
     const auto field = [&](tw_gguf_field f, int bits, int to) {
@@ -115,8 +111,8 @@ static __device__ __forceinline__ uint32_t gguf_codes(unsigned column, Read word
     } else if constexpr (FORMAT == TW_FORMAT_Q4_K) {
         return field(low, 4, 0);
     } else {
-        return field(low, 4, 0) |
-               field(tw_gguf_high_bits(FORMAT, column), tw_layout_of(FORMAT).bits - 4, 4);
+        return field(low, 4, SHIFT) |
+               field(tw_gguf_high_bits(FORMAT, column), tw_layout_of(FORMAT).bits - 4, 4 + SHIFT);
     }
 }
 

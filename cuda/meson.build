@@ -6,7 +6,6 @@ cuda_sources = files(
   'moe/warps.cu',
   'product/finish.cu',
   'product/gemv.cu',
-  'product/gemv_tokens.cu',
   'product/general.cu',
   'product/library.cu',
   'product/linear.cu',

@@ -111,32 +111,21 @@ template <typename T> static __device__ __forceinline__ void mma(float4 &c, uint
 #undef MMA
 }
 
-/* A left operand of bytes, for sums laid out as by `mma` and signed right operands. A word is 4
- * neighbours along the inner axis, which is 32 long, or 16 with half of the words. */
-template <typename T> struct byte_operand {
-    uint4 a;
+/* The same for signed bytes. A word is 4 neighbours along the inner axis, which is 32 long. */
+static __device__ __forceinline__ void mma_bytes(int4 &c, uint4 a, uint2 b) {
+    asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
+        "{%8, %9}, {%0, %1, %2, %3};"
+        : "+r"(c.x), "+r"(c.y), "+r"(c.z), "+r"(c.w)
+        : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
+}
 
-#define MMA(shape, operands, ...)                                                                  \
-    if constexpr (std::is_signed_v<T>)                                                             \
-        MMA_OF(shape, "s8", operands, __VA_ARGS__);                                                \
-    else                                                                                           \
-        MMA_OF(shape, "u8", operands, __VA_ARGS__)
-#define MMA_OF(shape, type, operands, ...)                                                         \
-    asm("mma.sync.aligned." shape ".row.col.s32." type ".s8.s32 {%0, %1, %2, %3}, " operands       \
-        ", {%0, %1, %2, %3};"                                                                      \
-        : "+r"(c.x), "+r"(c.y), "+r"(c.z), "+r"(c.w)                                               \
-        : __VA_ARGS__)
-    __device__ __forceinline__ void multiply(int4 &c, uint2 b) const {
-        MMA("m16n8k32", "{%4, %5, %6, %7}, {%8, %9}", "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w),
-            "r"(b.x), "r"(b.y));
-    }
-
-    __device__ __forceinline__ void multiply(int4 &c, uint32_t b) const {
-        MMA("m16n8k16", "{%4, %5}, {%6}", "r"(a.x), "r"(a.y), "r"(b));
-    }
-#undef MMA
-#undef MMA_OF
-};
+/* And 16 long. */
+static __device__ __forceinline__ void mma_bytes(int4 &c, uint2 a, uint32_t b) {
+    asm("mma.sync.aligned.m16n8k16.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5}, {%6}, "
+        "{%0, %1, %2, %3};"
+        : "+r"(c.x), "+r"(c.y), "+r"(c.z), "+r"(c.w)
+        : "r"(a.x), "r"(a.y), "r"(b));
+}
 
 /* __syncthreads for some of a block's warps. `barrier` is from 1 to 15. */
 static __device__ __forceinline__ void sync_warps(unsigned barrier, unsigned warps) {

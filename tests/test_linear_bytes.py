@@ -58,7 +58,7 @@ def test_byte_tokens_beside_other_weights(backend, format):
 
 
 def test_scales_of_float_tokens(backend):
-    x_scales = np.linspace(-2, 2, 40, dtype=np.float32)[::-2]
+    x_scales = np.linspace(-2, 2, 40, dtype=np.float32)[::2]
     check_linear(backend, tokens(20, 64), matrix("bf16", 32, 64), x_scales=x_scales)
 
 

@@ -34,8 +34,8 @@ static __global__ void __launch_bounds__(WARPS *WARP)
         const float first = totals[i].x * x_scale * scale, up = totals[i].y * x_scale * up_scale;
         const float result = !p.paired ? first + bias
                              : p.gating.activation == TW_GLU_GELU
-                                 ? gated<true>(p.gating, first, up)
-                                 : gated<false>(p.gating, first, up);
+                                 ? gated<EXACT_GELU>(p.gating, first, up)
+                                 : gated<SIGMOID>(p.gating, first, up);
         if (first_token + i < p.tokens)
             store_float(tw_matrix_at(&p.out, first_token + i, row), p.out.dtype, result);
     }

@@ -4,14 +4,29 @@
 #include "cuda/pairs.cuh"
 #include "cuda/product/product.cuh"
 
+/* SwiGLU with no options takes half the instructions, and the tensor cores wait for them. */
+enum gating_kind { PLAIN_SILU, SIGMOID, EXACT_GELU };
+
+template <typename Use>
+static __device__ __forceinline__ void with_gating_kind(const tw_gating &g, Use use) {
+    if (g.activation == TW_GLU_SILU && g.limit == INFINITY && g.alpha == 1 && g.up_offset == 0)
+        use.template operator()<PLAIN_SILU>();
+    else if (g.activation == TW_GLU_GELU)
+        use.template operator()<EXACT_GELU>();
+    else
+        use.template operator()<SIGMOID>();
+}
+
 /* SiLU and the approximate GELU are both g sigmoid(z). */
-template <bool EXACT_GELU>
+template <gating_kind KIND>
 static __device__ __forceinline__ float gated(const tw_gating &gating, float gate, float up) {
     constexpr float LOG2_E = 1.44269504f, ROOT_8_BY_PI = 1.59576912f;
+    if constexpr (KIND == PLAIN_SILU)
+        return gate * fast_reciprocal(1 + fast_exp2(gate * -LOG2_E)) * up;
     const float g = min_or_nan(gate, gating.limit);
     const float factor =
         -min_or_nan(-min_or_nan(up, gating.limit), gating.limit) + gating.up_offset;
-    if constexpr (EXACT_GELU)
+    if constexpr (KIND == EXACT_GELU)
         return g * 0.5f * (1 + erff(g * 0.70710678f)) * factor;
     const bool silu = gating.activation == TW_GLU_SILU;
     const float linear = -LOG2_E * (silu ? gating.alpha : ROOT_8_BY_PI);
@@ -23,15 +38,6 @@ static __device__ __forceinline__ float bias_at(const product &p, int row) {
     return p.bias.data && row < p.views[0].rows
                ? load_float(tw_matrix_at(&p.bias, 0, row), p.bias.dtype)
                : 0;
-}
-
-template <bool EXACT_GELU, int BLOCKS>
-static __device__ __forceinline__ void activate(const tw_gating &gating, float4 (&c)[BLOCKS]) {
-#pragma unroll
-    for (int i = 0; i < BLOCKS; i++) {
-        c[i].x = gated<EXACT_GELU>(gating, c[i].x, c[i].z);
-        c[i].y = gated<EXACT_GELU>(gating, c[i].y, c[i].w);
-    }
 }
 
 /* The top or the BOTTOM row's results for the lane's tokens, of which it may have `left` more. */
@@ -89,10 +95,14 @@ static __device__ __forceinline__ void finish_sums(const product &p, token_tile 
     if (!p.finishes)
         return;
     scale_and_bias(p, tokens, own, c);
-    if (p.paired && p.gating.activation == TW_GLU_GELU)
-        activate<true>(p.gating, c);
-    else if (p.paired)
-        activate<false>(p.gating, c);
+    if (p.paired)
+        with_gating_kind(p.gating, [&]<gating_kind KIND>() {
+#pragma unroll
+            for (int i = 0; i < BLOCKS; i++) {
+                c[i].x = gated<KIND>(p.gating, c[i].x, c[i].z);
+                c[i].y = gated<KIND>(p.gating, c[i].y, c[i].w);
+            }
+        });
 }
 
 template <int BLOCKS>

@@ -1,9 +1,9 @@
-/* One warp's step of the GEMV: 16 rows in shared memory times 8 packed tokens. The scales go to the
- * sums wherever a product with them would round, so the weights are exact. */
+/* One warp's step of the GEMV: 16 rows in shared memory times 8 tokens in registers. The scales go
+ * to the sums wherever a product with them would round, so the weights are exact. */
 #pragma once
 
 #include "cuda/product/decode.cuh"
-#include "cuda/product/gemv_tokens.cuh"
+#include "cuda/product/integer_tokens.cuh"
 #include "cuda/warp_tile.cuh"
 
 /* Formats whose pieces are 16 bytes, as in warp decode. */
@@ -12,48 +12,45 @@ template <tw_format FORMAT> struct piece_gemv_step {
 
     tile_step<FORMAT, operand_of<FORMAT>, true> operands;
 
-    __device__ __forceinline__ void load_tokens(const uint4 *runs, const float2 *) {
+    /* From the step's first column in the line's token, which has `left` more. */
+    __device__ __forceinline__ void load_tokens(const char *from, tw_dtype, int left) {
+        const int own = threadIdx.x % LINE_LANES * P::OCTETS;
 #pragma unroll
-        for (int i = 0; i < STEP_LOADS * P::OCTETS; i++)
-            operands.token[i / P::OCTETS][i % P::OCTETS] = __ldca(runs + i * WARP);
+        for (int i = 0; i < STEP_LOADS * P::OCTETS; i++) {
+            const int octet = own + i / P::OCTETS * LINE_LANES * P::OCTETS + i % P::OCTETS;
+            const uint4 x = octet * OCTET < left ? ((const uint4 *)from)[octet] : uint4{};
+            operands.token[i / P::OCTETS][i % P::OCTETS] =
+                P::INTERLEAVED ? interleave_halves(x) : x;
+        }
     }
 
-    __device__ __forceinline__ void multiply(float4 &c, tw_weight_row top, tw_weight_row bottom) {
+    __device__ __forceinline__ float4 multiply(tw_weight_row top, tw_weight_row bottom) {
 #pragma unroll
         for (int i = 0; i < STEP_LOADS; i++) {
             const unsigned own = i * LINE_LANES + threadIdx.x % LINE_LANES;
             operands.top[i].read(P::skip(top, own));
             operands.bottom[i].read(P::skip(bottom, own));
         }
-        float4 part = {};
-        operands.multiply(P::SHORTFALL == 1 ? c : part);
-        if constexpr (P::SHORTFALL != 1)
-            c = add_scaled(c, part, P::SHORTFALL, P::SHORTFALL);
+        float4 c = {};
+        operands.multiply(c);
+        return scale_rows(c, P::SHORTFALL, P::SHORTFALL);
     }
 };
 
-/* GGUF's codes go to the integer tensor cores as they are. */
+/* GGUF's codes go to the integer tensor cores. */
 template <tw_format FORMAT> struct gguf_gemv_step {
     using header = gguf_header<FORMAT>;
     static constexpr int COLUMNS = step_layout_of(FORMAT).columns,
                          BLOCK = tw_layout_of(FORMAT).block_columns;
+    /* Q6_K's codes become signed at the top of their bytes. */
+    static constexpr int RAISED = FORMAT == TW_FORMAT_Q6_K ? 4 : 1;
 
-    uint4 tokens[COLUMNS / 32];
-    float2 token_scales;
+    integer_tokens tokens;
+    run_sums totals; /* For the mins. */
 
-    /* Of the tokens' high and low bytes. Neither passes 2^29 in a block. */
+    /* Of the tokens' high and low bytes. Neither passes 2^30 in a block. */
     struct sums {
         int4 high, low;
-
-        template <typename A> __device__ __forceinline__ void add(A a, uint4 x, int column) {
-            if constexpr (header::GROUP == 32) {
-                a.multiply(high, uint2{x.x, x.y});
-                a.multiply(low, uint2{x.z, x.w});
-            } else {
-                a.multiply(high, column % 32 ? x.y : x.x);
-                a.multiply(low, column % 32 ? x.w : x.z);
-            }
-        }
 
         __device__ __forceinline__ void add_multiple(const sums &more, int top, int bottom) {
 #pragma unroll
@@ -72,68 +69,73 @@ template <tw_format FORMAT> struct gguf_gemv_step {
         }
     };
 
-    __device__ __forceinline__ void load_tokens(const uint4 *runs, const float2 *scales) {
-#pragma unroll
-        for (int i = 0; i < COLUMNS / 32; i++)
-            tokens[i] = __ldca(runs + i * WARP);
-        token_scales = __ldca(scales);
+    __device__ __forceinline__ void load_tokens(const char *from, tw_dtype dtype, int left) {
+        tokens.load<FORMAT == TW_FORMAT_IQ4_XS>(from, dtype, min(left, COLUMNS));
+        if constexpr (header::HAS_MINS)
+            totals.add_up(tokens);
     }
 
-    /* The lane's of a group: columns 4 q to 4 q + 3 of each 16, or IQ4_XS's as they are stored. */
+    /* The lane's of a group, as signed bytes. */
     static __device__ __forceinline__ uint2 codes(const char *block, int column) {
+        constexpr uint32_t SIGNS = header::BIAS ? 0x80808080 : 0;
         const char *own = block + threadIdx.x % 4 * 4;
         const auto word_at = [&](int byte) {
             const uint16_t *halves = (const uint16_t *)(own + byte);
             return gguf_alignment(FORMAT) >= 4 ? *(const uint32_t *)halves
                                                : halves[0] + halves[1] * 0x10000u;
         };
+        uint2 both;
         if constexpr (FORMAT == TW_FORMAT_IQ4_XS)
-            return look_up_iq4(word_at(tw_gguf_low_bits(FORMAT, column).byte));
+            both = look_up_iq4(word_at(tw_gguf_low_bits(FORMAT, column).byte));
         else
-            return {gguf_codes<FORMAT>(column, word_at),
+            both = {gguf_codes<FORMAT, RAISED / 2>(column, word_at),
                     header::GROUP == 32 ? gguf_codes<FORMAT>(column + 16, word_at) : 0};
+        return {both.x ^ SIGNS, both.y ^ SIGNS};
     }
 
-    /* Adds the block's products to c, less the tokens' scales. */
+    __device__ __forceinline__ float4 products_of_mins(uint2 top, uint2 bottom) const {
+        const uint4 a = {top.x, bottom.x, top.y, bottom.y};
+        sums both = {};
+        mma_bytes(both.high, a, totals.top);
+        both.high = {both.high.x << 8, both.high.y << 8, both.high.z << 8, both.high.w << 8};
+        mma_bytes(both.high, a, totals.high);
+        mma_bytes(both.low, a, totals.low);
+        return both.joined();
+    }
+
+    /* Adds the products of the block at `first` to c, less the tokens' scales. */
     __device__ __forceinline__ void add_block(float4 &c, const header &top, const header &bottom,
-                                              const uint4 x[]) const {
-        sums scaled = {}, mins = {};
+                                              int first) const {
+        sums scaled = {};
 #pragma unroll
         for (int column = 0; column < BLOCK; column += header::GROUP) {
             const uint2 above = codes(top.block, column), below = codes(bottom.block, column);
-            const uint4 a = {above.x, below.x, above.y, below.y};
+            const auto multiply = [&](int4 &sum, const uint2(&runs)[RUNS]) {
+                const uint2 b = runs[(first + column) / 32];
+                if constexpr (header::GROUP == 32)
+                    mma_bytes(sum, uint4{above.x, below.x, above.y, below.y}, b);
+                else
+                    mma_bytes(sum, uint2{above.x, below.x}, column % 32 ? b.y : b.x);
+            };
             sums group = {};
-            if constexpr (FORMAT == TW_FORMAT_Q8_0) {
-                constexpr uint32_t SIGNS = 0x80808080;
-                group.add(
-                    byte_operand<int8_t>{{a.x ^ SIGNS, a.y ^ SIGNS, a.z ^ SIGNS, a.w ^ SIGNS}},
-                    x[column / 32], column);
-            } else {
-                group.add(byte_operand<uint8_t>{a}, x[column / 32], column);
-                if constexpr (header::HAS_MINS) {
-                    const uint32_t m = top.four_mins(column), n = bottom.four_mins(column);
-                    mins.add(byte_operand<uint8_t>{{m, n, m, n}}, x[column / 32], column);
-                } else {
-                    constexpr uint32_t B = (256 - header::BIAS) * 0x01010101u;
-                    group.add(byte_operand<int8_t>{{B, B, B, B}}, x[column / 32], column);
-                }
-            }
+            multiply(group.high, tokens.high);
+            multiply(group.low, tokens.low);
             scaled.add_multiple(group, top.integer_scale(column), bottom.integer_scale(column));
         }
-        c = add_scaled(c, scaled.joined(), top.d, bottom.d);
+        c = add_scaled(c, scaled.joined(), top.d / RAISED, bottom.d / RAISED);
         if constexpr (header::HAS_MINS)
-            c = add_scaled(c, mins.joined(), -top.dmin, -bottom.dmin);
+            c = add_scaled(c, products_of_mins(top.mins, bottom.mins), -top.dmin, -bottom.dmin);
     }
 
-    __device__ __forceinline__ void multiply(float4 &c, tw_weight_row top, tw_weight_row bottom) {
-        float4 part = {};
+    __device__ __forceinline__ float4 multiply(tw_weight_row top, tw_weight_row bottom) const {
+        float4 c = {};
 #pragma unroll
         for (int column = 0; column < COLUMNS; column += BLOCK) {
             const int at = (int)tw_value_bytes(FORMAT, column);
-            add_block(part, top.values + at, bottom.values + at, &tokens[column / 32]);
+            add_block(c, top.values + at, bottom.values + at, column);
         }
-        c = {fmaf(part.x, token_scales.x, c.x), fmaf(part.y, token_scales.y, c.y),
-             fmaf(part.z, token_scales.x, c.z), fmaf(part.w, token_scales.y, c.w)};
+        const float2 s = tokens.scales;
+        return {c.x * s.x, c.y * s.y, c.z * s.x, c.w * s.y};
     }
 };
 

@@ -10,7 +10,7 @@ constexpr int64_t PASS_TOKENS = 4096, MOST_BUFFER_BYTES = 128 << 20;
 
 struct route {
     tw_gpu_plan plan, tail; /* The second is for plan.tail_rows. */
-    tw_dtype operands;      /* On the tensor cores. */
+    tw_dtype operands;      /* What the kernel takes the tokens as. */
     bool apart;             /* Gate and up are multiplied one after the other. */
     int tokens;             /* In a pass. */
 };
@@ -56,6 +56,9 @@ static void plan_own_kernel(const tw_gpu *gpu, const tw_linear_problem &p, route
         r->tail = tw_plan_tail(shape, p.kernel);
     r->plan.tail_rows /= together;
     const bool gemv = r->plan.kernel == TW_KERNEL_GEMV;
+    if (gemv && tw_layout_of(p.weights.format).block_bytes &&
+        (!p.gated || tw_layout_of(p.up.format).block_bytes))
+        r->operands = tw_widened(p.x.dtype);
     TW_EXPLAIN(p.choice, r->plan.kernel, true,
                "%s: %d tokens at a time on %s, K in %d, an estimated %.0f%% of the limit%s%s",
                p.kernel == TW_KERNEL_AUTOMATIC ? "the quickest by estimate" : "asked for by name",
@@ -129,18 +132,19 @@ static part part_of(const tw_gpu *gpu, const tw_linear_problem &p, const route &
 }
 
 static bool needs_packing(const tw_linear_problem &p, const route &r) {
-    if (r.plan.kernel != TW_KERNEL_TILES && r.plan.kernel != TW_KERNEL_SPLIT_K)
+    if (r.plan.kernel == TW_KERNEL_LIBRARY || r.plan.kernel == TW_KERNEL_GENERAL)
         return false;
-    return p.x.dtype != r.operands || p.x.column_stride != 2 ||
-           ((intptr_t)p.x.data | p.x.row_stride) % 16 || p.x.row_stride < 2 * p.weights.columns ||
-           p.x.row_stride > INT32_MAX;
+    const int64_t size = tw_dtype_bytes(r.operands);
+    return p.x.dtype != r.operands || p.x.column_stride != size ||
+           ((intptr_t)p.x.data | p.x.row_stride | p.weights.columns * size) % 16 ||
+           p.x.row_stride < size * p.weights.columns || p.x.row_stride > INT32_MAX;
 }
 
 static tw_status multiply(const tw_gpu *gpu, const tw_gpu_plan &plan, const product &p, bool tf32,
                           char *workspace) {
     switch (plan.kernel) {
     case TW_KERNEL_GEMV:
-        return tw_cuda_gemv(gpu, p, plan.workers, workspace);
+        return tw_cuda_gemv(gpu, p, plan.workers);
     case TW_KERNEL_LIBRARY:
         return tw_cuda_library(gpu, p, tf32, workspace);
     case TW_KERNEL_GENERAL:
@@ -212,9 +216,7 @@ tw_status tw_cuda_linear(const tw_gpu *gpu, const tw_linear_problem *given) {
         token_sums = tw_max(token_sums, own.whole.splits * own.sums.row_stride);
     if (token_sums)
         r.tokens = (int)tw_min(r.tokens, tokens_within(p, token_sums));
-    const int64_t workspace_bytes = r.plan.kernel == TW_KERNEL_GEMV
-                                        ? tw_cuda_gemv_scratch_bytes(r.tokens, p.weights.columns)
-                                        : (r.plan.kernel == TW_KERNEL_LIBRARY) * LIBRARY_WORKSPACE;
+    const int64_t workspace_bytes = (r.plan.kernel == TW_KERNEL_LIBRARY) * LIBRARY_WORKSPACE;
     buffers b = {packed_rows(r.operands, p.weights.columns)};
     return tw_with_scratch(gpu, p.stream,
                            {{&b.packed.data, needs_packing(p, r) * r.tokens * b.packed.row_stride},

@@ -1,41 +1,57 @@
-/* Tokens to 16-bit operands. A thread makes an octet. */
+/* Tokens to dense rows of floats. A thread makes 16 bytes. */
 #include "cuda/launch.cuh"
 #include "cuda/product/decode.cuh"
 
 constexpr int WARPS = 4;
 
-static __device__ __forceinline__ uint4 read_octet(const packing &p, int token, int octet) {
-    const int first = octet * OCTET;
-    const char *from = tw_matrix_at(&p.from, token, first);
-    if (p.from.dtype == p.to.dtype && p.from.column_stride == sizeof(half) &&
-        (uintptr_t)from % sizeof(uint4) == 0 && first + OCTET <= p.columns)
+template <typename T>
+static __device__ __forceinline__ uint4 read_word(const packing &p, int token, int word) {
+    constexpr int COUNT = sizeof(uint4) / sizeof(T);
+    const int column = word * COUNT;
+    const char *from = tw_matrix_at(&p.from, token, column);
+    const bool whole = (uintptr_t)from % sizeof(uint4) == 0 && column + COUNT <= p.columns;
+    const auto is_dense = [&](tw_dtype dtype, int size) {
+        return whole && p.from.dtype == dtype && p.from.column_stride == size;
+    };
+    if (is_dense(p.to.dtype, sizeof(T)))
         return *(const uint4 *)from;
-    float x[OCTET];
-    load_numbers(x, p.from, token, p.columns, [&](int i) { return first + i; });
-    return octet_from_floats(x, p.to.dtype == TW_FLOAT16);
+    int i = 0;
+    if (is_dense(TW_FLOAT32, sizeof(float)))
+        return words<T>::map({}, [&](float) { return ((const float *)from)[i++]; });
+    T x[COUNT];
+#pragma unroll 1 /* Code that runs once is fetched from memory, so it had better be short. */
+    for (; i < COUNT; i++, from += p.from.column_stride)
+        x[i] = (T)(column + i < p.columns ? tw_load_number(from, p.from.dtype, 0) : 0);
+    uint4 all;
+    memcpy(&all, x, sizeof all);
+    return all;
 }
 
-/* The grid is [octets, tokens]. */
+/* The grid is [words, tokens]. */
+template <typename T>
 static __global__ void __launch_bounds__(WARPS *WARP)
     pack_kernel(const __grid_constant__ packing p) {
-    const int octet = blockIdx.x * blockDim.x + threadIdx.x, token = blockIdx.y;
+    const int word = blockIdx.x * blockDim.x + threadIdx.x, token = blockIdx.y;
     take_turn();
-    if (octet >= p.to.row_stride / (int)sizeof(uint4))
+    if (word >= p.to.row_stride / (int)sizeof(uint4))
         return;
-    const uint4 x = read_octet(p, token, octet);
+    const uint4 x = read_word<T>(p, token, word);
     const auto row = [&](int number) { return (uint4 *)tw_matrix_at(&p.to, number, 0); };
     if (!p.places) {
-        row(token)[octet] = x;
+        row(token)[word] = x;
     } else {
         for (int copy = 0; copy < p.copies; copy++)
             if (const int place = p.places[token * p.copies + copy]; place >= 0)
-                row(place)[octet] = x;
+                row(place)[word] = x;
     }
 }
 
 tw_status tw_cuda_pack(const tw_gpu *gpu, void *stream, const packing &p) {
     const dim3 grid(tw_ceil_div(p.to.row_stride / sizeof(uint4), WARPS * WARP), p.tokens);
-    return launch_early(gpu, stream, pack_kernel, {grid, WARPS}, p);
+    const auto kernel = p.to.dtype == TW_FLOAT32   ? pack_kernel<float>
+                        : p.to.dtype == TW_FLOAT16 ? pack_kernel<half>
+                                                   : pack_kernel<nv_bfloat16>;
+    return launch_early(gpu, stream, kernel, {grid, WARPS}, p);
 }
 
 static bool has_steps(const tw_weight_view &view) {

@@ -110,12 +110,7 @@ static tw_gpu_plan plan_with_tail(tw_gpu_shape s, int tile_tokens, tw_product_ke
     return plan;
 }
 
-#include <stdio.h>  /*TEMP*/
-#include <stdlib.h> /*TEMP*/
 tw_gpu_plan tw_plan_product(tw_gpu_shape s, tw_product_kernel wanted) {
-    int a_, b_;
-    if (getenv("TW_PLAN") && sscanf(getenv("TW_PLAN"), "%d/%d", &a_, &b_) == 2)
-        return plan_tiles(s, a_, b_); /*TEMP*/
     tw_gpu_plan best = {.cycles = INFINITY};
     consider(&best, plan_gemv(s), wanted);
     if (best.kernel != TW_KERNEL_GEMV || s.tokens > TW_GPU_GEMV_TOKENS) {

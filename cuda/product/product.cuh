@@ -69,7 +69,7 @@ static inline bool is_aligned(const tw_matrix &m) {
  * or if the weights are not laid out in steps. */
 tw_dtype tw_cuda_operands(const tw_weight_view &view, tw_dtype x);
 
-/* Copies tokens to rows of 16-bit operands. */
+/* Copies tokens to dense rows of whole octets, with zeros at their ends. */
 struct packing {
     tw_matrix from, to;
     int tokens, columns;
@@ -79,14 +79,15 @@ struct packing {
 
 /* `to` with no data yet. */
 static inline tw_matrix packed_rows(tw_dtype dtype, int columns) {
-    return {nullptr, 2 * tw_round_up(columns, 8), 2, dtype};
+    const int64_t size = tw_dtype_bytes(dtype);
+    return {nullptr, size * tw_round_up(columns, 8), size, dtype};
 }
 
 tw_status tw_cuda_pack(const tw_gpu *gpu, void *stream, const packing &packing);
 
-/* These take an aligned `out`. The GEMV packs the tokens itself, and tiles take packed ones. */
-int64_t tw_cuda_gemv_scratch_bytes(int tokens, int columns);
-tw_status tw_cuda_gemv(const tw_gpu *gpu, const product &p, int workers, char *scratch);
+/* These take an aligned `out`, and tokens that are packed or as good as that. Beside GGUF weights,
+ * the GEMV takes them in any float dtype. */
+tw_status tw_cuda_gemv(const tw_gpu *gpu, const product &p, int workers);
 tw_status tw_cuda_tiles(const tw_gpu *gpu, const product &p, int tile_tokens);
 
 /* One matrix in any layout, on the float32 units, to plain float32 sums. */

@@ -138,7 +138,7 @@ static __device__ __forceinline__ void fetch(const product &p, const schedule &s
                                              weight_ring &weights,
                                              token_ring<WGMMA, TOKENS> &tokens) {
     const int shift = s.weights.layout.shift;
-    const unsigned copier = threadIdx.x - (TW_TILE_WARPS + 1) * WARP;
+    const unsigned number = threadIdx.x - (TW_TILE_WARPS + 1) * WARP;
     if (warp == TW_TILE_WARPS && (!WGMMA || threadIdx.x % WARP == 0)) {
 #pragma unroll 1
         for (own_tiles<TOKENS> own(p, s); own.are_left(); own.next()) {
@@ -147,13 +147,14 @@ static __device__ __forceinline__ void fetch(const product &p, const schedule &s
             for (int column = t.first_step << shift; column < t.end_step << shift; column += CHUNK)
                 tokens.fill(p, &s.tokens, t.tokens.first, column);
         }
-    } else if (copier < s.weights.copiers) {
+    } else if (number < s.weights.copiers) {
+        const copier thread(s.weights, number);
 #pragma unroll 1
         for (own_tiles<TOKENS> own(p, s); own.are_left(); own.next()) {
             const tile t = tile_at<TOKENS>(p, s, own.number);
 #pragma unroll 1
             for (int step = t.first_step; step < t.end_step; step++)
-                weights.fill<WGMMA>(p, s.weights, t.tokens.expert, t.first, step, copier);
+                weights.fill<WGMMA>(p, s.weights, t.tokens.expert, t.first, step, thread);
         }
     }
     end_copy_group();
@@ -231,6 +232,7 @@ template <bool WGMMA, int TOKENS> static tw_status launch(const tw_gpu *gpu, con
     }
     s.weights.copiers =
         s.weights.is_mapped && !layout.scale_bytes ? 1 : shape::COPYING_WARPS * WARP;
+    s.weights.rows_at_once = s.weights.copiers / (layout.copied_bytes / 16);
     const int64_t tiles =
         s.row_tiles * (p.groups ? p.tokens : tw_ceil_div(p.tokens, TOKENS) * p.splits);
     const dim3 grid(CLUSTER * tw_min(tiles, shape::RESIDENT * gpu->multiprocessors / CLUSTER));

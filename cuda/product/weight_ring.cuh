@@ -41,7 +41,18 @@ struct weight_source {
     bool is_mapped;      /* if the TMA can take them. */
     step_layout layout;
     int stages;
-    int copiers; /* Threads */
+    int copiers, rows_at_once; /* Threads, and the rows that they cover with 16 bytes each. */
+};
+
+struct copier {
+    int number, row, part; /* Those that are left over have no row. */
+
+    __device__ __forceinline__ copier(const weight_source &source, unsigned number)
+        : number(number) {
+        const unsigned parts = source.layout.copied_bytes / 16;
+        row = number / parts < source.rows_at_once ? number / parts : HALF_ROWS;
+        part = number % parts;
+    }
 };
 
 struct weight_ring {
@@ -69,39 +80,41 @@ struct weight_ring {
         }
     }
 
-    /* Copies start at the multiple of 16 at or before the step. Zeros stand for what is past a row,
-     * and the last row for those past it. */
+    /* Copies start at the multiple of 16 at or before the step. Zeros stand for what is past a row.
+     * Rows past the last keep whatever was there. */
     static __device__ __forceinline__ void copy_values(unsigned to, const tw_weight_view &view,
                                                        const weight_source &source, int expert,
-                                                       int first_row, int step, unsigned copier) {
+                                                       int first_row, int step, copier own) {
         const step_layout &l = source.layout;
-        const unsigned parts = l.copied_bytes / 16, part = copier % parts,
-                       together = source.copiers / parts;
-        const char *first = row_values(view, expert, 0) + (step * l.value_bytes + 16 * part);
-        const int left =
-            ((view.columns - (step << l.shift)) * l.value_bytes >> l.shift) - 16 * part;
-        if (copier >= parts * together)
-            return;
-#pragma unroll 2
-        for (unsigned row = copier / parts; row < HALF_ROWS; row += together) {
-            const char *from =
-                first + min(first_row + (int)row, view.rows - 1) * view.values.row_stride;
-            const int lead = (uintptr_t)from % 16;
-            copy_async_up_to<16>(to + row * l.pitch + 16 * (part ^ (l.is_swizzled ? row % 8 : 0)),
-                                 from - lead, left + lead);
-        }
+        const int left = (view.columns - (step << l.shift)) * l.value_bytes >> l.shift,
+                  rows = min(HALF_ROWS, view.rows - first_row), twisted = l.is_swizzled ? 7 : 0;
+        const char *from =
+            row_values(view, expert, first_row + own.row) + (step * l.value_bytes + 16 * own.part);
+        const int64_t stride = source.rows_at_once * view.values.row_stride;
+        const auto copy_all = [&](auto copy) {
+#pragma unroll 4
+            for (int row = own.row; row < rows; row += source.rows_at_once, from += stride)
+                copy(to + row * l.pitch + 16 * (own.part ^ (row & twisted)),
+                     (const char *)((uintptr_t)from & ~15ull));
+        };
+        if (left >= l.copied_bytes)
+            copy_all([](unsigned place, const char *aligned) { copy_async(place, aligned); });
+        else
+            copy_all([&](unsigned place, const char *aligned) {
+                copy_async_up_to<16>(place, aligned, left - 16 * own.part + (int)(from - aligned));
+            });
     }
 
     static __device__ __forceinline__ void copy_scales(unsigned to, const tw_weight_view &view,
                                                        const weight_source &source, int expert,
-                                                       int first_row, int step, unsigned copier) {
+                                                       int first_row, int step, copier own) {
         const step_layout &l = source.layout;
-        const unsigned parts = l.scale_bytes / 4, part = copier & (parts - 1);
+        const unsigned parts = l.scale_bytes / 4, part = own.number & (parts - 1);
         const char *first = view.scales.data + expert * view.scales.expert_stride +
                             (step * l.scale_bytes + 4 * part);
         const int left = ((view.columns - (step << l.shift)) * l.scale_bytes >> l.shift) - 4 * part;
 #pragma unroll 2
-        for (unsigned i = copier; i < HALF_ROWS * parts; i += source.copiers) {
+        for (unsigned i = own.number; i < HALF_ROWS * parts; i += source.copiers) {
             const unsigned row =
                 view.first_row + min(first_row + (int)(i >> parts / 2), view.rows - 1);
             copy_async_up_to<4>(
@@ -113,7 +126,7 @@ struct weight_ring {
     /* By all copiers. */
     template <bool WGMMA>
     __device__ __forceinline__ void fill(const product &p, const weight_source &source, int expert,
-                                         row_pair first, int step, unsigned copier) {
+                                         row_pair first, int step, copier own) {
         const step_layout &l = source.layout;
         const unsigned to = shared_address(stages) + slot * stage_bytes(l);
         barrier_wait(empty(), lap ^ 1);
@@ -122,9 +135,9 @@ struct weight_ring {
             const int row = r ? first.bottom : first.top;
             const unsigned values = to + r * HALF_ROWS * l.pitch;
             if (!source.is_mapped) {
-                copy_values(values, p.views[r], source, expert, row, step, copier);
+                copy_values(values, p.views[r], source, expert, row, step, own);
             } else if constexpr (WGMMA) {
-                if (copier == 0) {
+                if (own.number == 0) {
                     barrier_expect(full(), HALF_ROWS * l.pitch);
                     copy_box(values, &source.maps[r], {step * l.value_bytes & -16, row, expert},
                              full(), 1);
@@ -132,7 +145,7 @@ struct weight_ring {
             }
             if (l.scale_bytes)
                 copy_scales(to + TW_TILE_ROWS * l.pitch + r * HALF_ROWS * l.scale_bytes, p.views[r],
-                            source, expert, row, step, copier);
+                            source, expert, row, step, own);
         }
         if (source.copiers == 1)
             barrier_arrive(full());
