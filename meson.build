@@ -25,8 +25,8 @@ endif
 hwloc = dependency('hwloc', version: '>=2.5', required: get_option('hwloc'))
 dependencies = [openmp, hwloc, dependency('threads'), dependency('dl'), cc.find_library('m')]
 have_cuda = add_languages('cuda', required: get_option('cuda'), native: false)
-if have_cuda and meson.get_compiler('cuda').version().version_compare('<12.0')
-  assert(not get_option('cuda').enabled(), 'the CUDA backend needs nvcc 12.0 or later')
+if have_cuda and meson.get_compiler('cuda').version().version_compare('<12.4')
+  assert(not get_option('cuda').enabled(), 'the CUDA backend needs nvcc 12.4 or later')
   have_cuda = false
 endif
 

@@ -102,7 +102,8 @@ def _variants(layers: Layers, name: str, tokens: int) -> Iterator[list[Layer]]:
 
 
 def _repeats(tokens: int) -> int:
-    return max(1, 256 // max(tokens, 16))
+    """Enough to drown the launch of a graph."""
+    return max(2, min(16, 4096 // tokens))
 
 
 def _contender(name: str, calls: list[Layer], x: Any, expected: Any) -> Contender:

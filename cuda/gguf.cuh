@@ -21,22 +21,27 @@ template <int BASE> static __device__ __forceinline__ float byte_plus(uint32_t w
                                        : pick_bytes(word, 0x47000000, 0x7404 | byte << 4));
 }
 
-/* 128 plus IQ4_XS's entries for 4 nibbles. pick_bytes takes a nibble's top bit as asking for a
- * sign, so each half of the table, held as magnitudes, gives zero for the nibbles of the other. */
-static __device__ __forceinline__ uint32_t look_up_iq4(uint32_t nibbles, uint32_t flipped) {
+/* IQ4_XS's entries for a word's 8 nibbles, in their order, from the half of the table that starts
+ * at FIRST and after `change`. pick_bytes takes a nibble's top bit as asking for a sign, so the
+ * other half's nibbles give 0, or -1 if these entries are negative. */
+template <int FIRST, typename Change>
+static __device__ __forceinline__ uint2 look_up_iq4_half(uint32_t word, Change change) {
     constexpr int8_t table[] = TW_IQ4_XS_TABLE;
-    uint32_t words[4] = {};
+    /* threadIdx.z is 0. A constant would be moved to a register for every use. */
+    uint32_t entries[2] = {threadIdx.z, 0};
 #pragma unroll
-    for (int i = 0; i < 16; i++)
-        words[i / 4] |= (uint32_t)(i < 8 ? -table[i] : table[i]) << i % 4 * 8;
-    return 0x80808080 - pick_bytes(words[0], words[1], nibbles) +
-           pick_bytes(words[2], words[3], flipped);
+    for (int i = 0; i < 8; i++)
+        entries[i / 4] |= (change(table[FIRST + i]) & 0xffu) << i % 4 * 8;
+    word ^= FIRST * 0x11111111u;
+    return {pick_bytes(entries[0], entries[1], word),
+            pick_bytes(entries[0], entries[1], word >> 16)};
 }
 
-/* The codes of a word's 8 nibbles, in their order. */
+/* The entries plus 128. */
 static __device__ __forceinline__ uint2 look_up_iq4(uint32_t word) {
-    const uint32_t flipped = word ^ 0x88888888;
-    return {look_up_iq4(word, flipped), look_up_iq4(word >> 16, flipped >> 16)};
+    const uint2 below = look_up_iq4_half<0>(word, [](int entry) { return -entry; }),
+                above = look_up_iq4_half<8>(word, [](int entry) { return entry; });
+    return {0x80808080 - below.x + above.x, 0x80808080 - below.y + above.y};
 }
 
 /* What a block has besides its codes. Q6_K's scales are too many, and are read when needed. */

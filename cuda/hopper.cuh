@@ -37,6 +37,11 @@ static __device__ __forceinline__ void barrier_expect(unsigned barrier, unsigned
                  : "memory");
 }
 
+static __device__ __forceinline__ void prefetch_map(const CUtensorMap *map) {
+    if constexpr (IS_HOPPER)
+        asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory");
+}
+
 /* A box from tw_map_boxes, to the same place and barrier in each of the cluster's `blocks`. */
 static __device__ __forceinline__ void copy_box(unsigned to, const CUtensorMap *map, int3 at,
                                                 unsigned barrier, unsigned blocks) {
@@ -52,6 +57,23 @@ static __device__ __forceinline__ void copy_box(unsigned to, const CUtensorMap *
 #undef COPY
 #undef BOX
 #undef OPERANDS
+}
+
+/* By each thread that wrote to shared memory, before the barrier that leads to store_box. */
+static __device__ __forceinline__ void publish_to_tma() {
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+static __device__ __forceinline__ void store_box(const CUtensorMap *map, int3 at, unsigned from) {
+    asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];"
+                 "cp.async.bulk.commit_group;" ::"l"(map),
+                 "r"(at.x), "r"(at.y), "r"(at.z), "r"(from)
+                 : "memory");
+}
+
+/* Until the thread's boxes have left shared memory. */
+static __device__ __forceinline__ void wait_for_stored_boxes() {
+    asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
 /* load_matrices backwards, and transposed: lane 8 m + r names the place of matrix m's column r. */

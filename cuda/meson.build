@@ -20,7 +20,7 @@ cuda_sources = files(
 cuda_arguments = ['-Xcompiler=-Wall,-Wextra,-Wno-missing-field-initializers', '-Xfatbin=-compress-all', '--threads=0']
 first_nvcc = {'100': '12.8', '103': '12.9', '120': '12.8'}
 foreach gpu : get_option('gpus')
-  needed = first_nvcc.get(gpu, '12.0')
+  needed = first_nvcc.get(gpu, '12.4')
   if meson.get_compiler('cuda').version().version_compare('>=' + needed)
     cuda_arguments += '-gencode=arch=compute_@0@,code=sm_@0@'.format(gpu)
   else

@@ -132,6 +132,11 @@ static __device__ __forceinline__ void sync_warps(unsigned barrier, unsigned war
     asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(32 * warps) : "memory");
 }
 
+/* The same without waiting. */
+static __device__ __forceinline__ void arrive_with_warps(unsigned barrier, unsigned warps) {
+    asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(32 * warps) : "memory");
+}
+
 /* From sm_90 a kernel can be launched to start while the one before it in the stream is ending.
  * This waits for that one's results, and lets the next one start. */
 static __device__ __forceinline__ void take_turn() {

@@ -21,7 +21,9 @@ tw_status tw_map_boxes(CUtensorMap *map, const tw_mapped_stack &s, unsigned box_
     const CUresult result =
         encode(map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 3, (void *)s.data, (const cuuint64_t *)sizes,
                (const cuuint64_t *)strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-               swizzled ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
+               !swizzled         ? CU_TENSOR_MAP_SWIZZLE_NONE
+               : box_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
+                                 : CU_TENSOR_MAP_SWIZZLE_128B,
                CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
     return result == CUDA_SUCCESS
                ? TW_OK

@@ -14,7 +14,7 @@ struct tw_mapped_stack {
 /* Whether the strides are aligned, positive and in order. */
 bool tw_can_map(const tw_mapped_stack &stack);
 
-/* Boxes are named by {byte, row, matrix}, with zeros for what is outside. Swizzled ones are 128
- * bytes wide. */
+/* Boxes are named by {byte, row, matrix}, with zeros for what is outside. Swizzled ones are 64 or
+ * 128 bytes wide. */
 tw_status tw_map_boxes(CUtensorMap *map, const tw_mapped_stack &stack, unsigned box_bytes,
                        unsigned box_rows, bool swizzled);

@@ -16,7 +16,8 @@ static void check_real_shapes(tw_format format) {
     CHECK(on_hopper(format, 512, 5120, 34816).splits == 1);
     const tw_gpu_plan large = on_hopper(format, 2048, 4096, 28672);
     CHECK(large.kernel == TW_KERNEL_TILES && large.tile_tokens == 256 && large.efficiency > 0.7);
-    CHECK(tw_plan_expert_tile(2, true) <= 64 && tw_plan_expert_tile(2000, true) >= 128);
+    CHECK(tw_plan_expert_tile(format, 2, true) <= 64 &&
+          tw_plan_expert_tile(format, 2000, true) >= 128);
 }
 
 static void check_can_be_launched(tw_gpu_shape s, tw_product_kernel wanted) {

@@ -166,7 +166,8 @@ tw_status tw_moe_by_groups(const tw_gpu *gpu, const tw_moe_problem &p) {
                   picks = most * routed.top_k;
     grouped_pass pass = {p};
     pass.rows[TW_ROUTED] = pass.rows[TW_SHARED] = pass.activations = rows;
-    pass.tile_tokens = tw_plan_expert_tile((double)picks / routed.experts, gpu->wgmma);
+    pass.tile_tokens =
+        tw_plan_expert_tile(routed.gate.format, (double)picks / routed.experts, gpu->wgmma);
     if (p.choice) {
         TW_EXPLAIN(p.choice, TW_KERNEL_TILES, true,
                    "tokens are sorted by expert, and taken %d at a time on %s", pass.tile_tokens,

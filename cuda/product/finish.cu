@@ -5,27 +5,29 @@
 #include "cuda/launch.cuh"
 
 constexpr int WARPS = 4, THREAD_TOKENS = 4;
+constexpr int FEW_REGISTERS = 16; /* Blocks, so that one fits beside a large tile. */
 
 /* The grid is [rows, tokens]. Splits are added in order, so the bits do not vary. */
 template <typename Sum>
-static __global__ void __launch_bounds__(WARPS *WARP)
+static __global__ void __launch_bounds__(WARPS *WARP, FEW_REGISTERS)
     finish_kernel(const __grid_constant__ product p, const tw_matrix sums) {
     const int rows = p.views[0].rows, row = blockIdx.x * blockDim.x + threadIdx.x,
               first_token = blockIdx.y * THREAD_TOKENS;
-    take_turn();
+    if (!p.overlaps)
+        take_turn();
     if (row >= rows)
         return;
     const float scale = scale_at(p.views[0], 0, row), up_scale = scale_at(p.views[1], 0, row),
                 bias = bias_at(p, row);
     float2 totals[THREAD_TOKENS] = {};
-#pragma unroll 4
+#pragma unroll 2
     for (int split = 0; split < p.splits; split++) {
 #pragma unroll
         for (int i = 0; i < THREAD_TOKENS; i++) {
             const char *at = tw_matrix_at(&sums, min(first_token + i, p.tokens - 1), row);
             const Sum *own = (const Sum *)(at + split * p.split_stride);
-            totals[i].x += (float)own[0];
-            totals[i].y += p.paired ? (float)own[rows] : 0;
+            totals[i].x += (float)__ldcg(own);
+            totals[i].y += p.paired ? (float)__ldcg(own + rows) : 0;
         }
     }
 #pragma unroll
@@ -39,6 +41,8 @@ static __global__ void __launch_bounds__(WARPS *WARP)
         if (first_token + i < p.tokens)
             store_float(tw_matrix_at(&p.out, first_token + i, row), p.out.dtype, result);
     }
+    if (row == rows - 1 && blockIdx.y == gridDim.y - 1) /* The others make room. */
+        take_turn();
 }
 
 tw_status tw_cuda_finish(const tw_gpu *gpu, const product &p, const tw_matrix &sums) {

@@ -75,8 +75,11 @@ template <tw_format FORMAT> struct gguf_gemv_step {
             totals.add_up(tokens);
     }
 
+    /* IQ4_XS's entries are sums of two parts, which the tensor cores add more cheaply. */
+    static constexpr int PARTS = FORMAT == TW_FORMAT_IQ4_XS ? 2 : 1;
+
     /* The lane's of a group, as signed bytes. */
-    static __device__ __forceinline__ uint2 codes(const char *block, int column) {
+    static __device__ __forceinline__ uint2 codes(const char *block, int column, int part) {
         constexpr uint32_t SIGNS = header::BIAS ? 0x80808080 : 0;
         const char *own = block + threadIdx.x % 4 * 4;
         const auto word_at = [&](int byte) {
@@ -84,13 +87,14 @@ template <tw_format FORMAT> struct gguf_gemv_step {
             return gguf_alignment(FORMAT) >= 4 ? *(const uint32_t *)halves
                                                : halves[0] + halves[1] * 0x10000u;
         };
-        uint2 both;
-        if constexpr (FORMAT == TW_FORMAT_IQ4_XS)
-            both = look_up_iq4(word_at(tw_gguf_low_bits(FORMAT, column).byte));
-        else
-            both = {gguf_codes<FORMAT, RAISED / 2>(column, word_at),
-                    header::GROUP == 32 ? gguf_codes<FORMAT>(column + 16, word_at) : 0};
-        return {both.x ^ SIGNS, both.y ^ SIGNS};
+        if constexpr (FORMAT == TW_FORMAT_IQ4_XS) {
+            const uint32_t word = word_at(tw_gguf_low_bits(FORMAT, column).byte);
+            return part ? look_up_iq4_half<8>(word, [](int entry) { return entry + 1; })
+                        : look_up_iq4_half<0>(word, [](int entry) { return entry; });
+        } else {
+            return {gguf_codes<FORMAT, RAISED / 2>(column, word_at) ^ SIGNS,
+                    header::GROUP == 32 ? gguf_codes<FORMAT>(column + 16, word_at) ^ SIGNS : 0};
+        }
     }
 
     __device__ __forceinline__ float4 products_of_mins(uint2 top, uint2 bottom) const {
@@ -109,17 +113,21 @@ template <tw_format FORMAT> struct gguf_gemv_step {
         sums scaled = {};
 #pragma unroll
         for (int column = 0; column < BLOCK; column += header::GROUP) {
-            const uint2 above = codes(top.block, column), below = codes(bottom.block, column);
-            const auto multiply = [&](int4 &sum, const uint2(&runs)[RUNS]) {
-                const uint2 b = runs[(first + column) / 32];
-                if constexpr (header::GROUP == 32)
-                    mma_bytes(sum, uint4{above.x, below.x, above.y, below.y}, b);
-                else
-                    mma_bytes(sum, uint2{above.x, below.x}, column % 32 ? b.y : b.x);
-            };
             sums group = {};
-            multiply(group.high, tokens.high);
-            multiply(group.low, tokens.low);
+#pragma unroll
+            for (int part = 0; part < PARTS; part++) {
+                const uint2 above = codes(top.block, column, part),
+                            below = codes(bottom.block, column, part);
+                const auto multiply = [&](int4 &sum, const uint2(&runs)[RUNS]) {
+                    const uint2 b = runs[(first + column) / 32];
+                    if constexpr (header::GROUP == 32)
+                        mma_bytes(sum, uint4{above.x, below.x, above.y, below.y}, b);
+                    else
+                        mma_bytes(sum, uint2{above.x, below.x}, column % 32 ? b.y : b.x);
+                };
+                multiply(group.high, tokens.high);
+                multiply(group.low, tokens.low);
+            }
             scaled.add_multiple(group, top.integer_scale(column), bottom.integer_scale(column));
         }
         c = add_scaled(c, scaled.joined(), top.d / RAISED, bottom.d / RAISED);

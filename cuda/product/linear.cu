@@ -44,13 +44,24 @@ static int tokens_within(const tw_linear_problem &p, int64_t token_bytes) {
     return (int)(p.tokens <= most ? p.tokens : most - most % (most < 256 ? 4 : 256));
 }
 
-static void plan_own_kernel(const tw_gpu *gpu, const tw_linear_problem &p, route *r) {
+static void choose_by_estimate(const tw_gpu *gpu, const tw_linear_problem &p, route *r) {
     r->apart = p.gated && p.weights.format != p.up.format;
     const int together = 1 + (p.gated && !r->apart);
     tw_gpu_shape shape = {p.weights.format,     r->tokens,
                           p.weights.columns,    p.weights.rows * together,
                           gpu->multiprocessors, gpu->wgmma};
+    shape.suits_library = p.gated && tw_layout_of(p.weights.format).values == p.x.dtype;
     r->plan = tw_plan_product(shape, p.kernel);
+    if (r->plan.kernel == TW_KERNEL_LIBRARY && !library_obstacle(gpu, p)) {
+        r->apart = true;
+        TW_EXPLAIN(p.choice, TW_KERNEL_LIBRARY, true,
+                   "cuBLASLt, since our tiles fit this shape badly");
+        return;
+    }
+    if (r->plan.kernel == TW_KERNEL_LIBRARY) { /* It is asked last, because that loads it. */
+        shape.suits_library = false;
+        r->plan = tw_plan_product(shape, p.kernel);
+    }
     shape.rows = r->plan.tail_rows;
     if (shape.rows)
         r->tail = tw_plan_tail(shape, p.kernel);
@@ -92,7 +103,7 @@ static tw_status choose(const tw_gpu *gpu, const tw_linear_problem &p, route *r)
         return TW_FAIL(TW_UNSUPPORTED, "kernel: the tensor cores cannot take this call: %s",
                        obstacle);
     } else {
-        plan_own_kernel(gpu, p, r);
+        choose_by_estimate(gpu, p, r);
     }
     return TW_OK;
 }
@@ -154,10 +165,10 @@ static tw_status multiply(const tw_gpu *gpu, const tw_gpu_plan &plan, const prod
     }
 }
 
-static tw_status run_part(const tw_gpu *gpu, part own, bool apart, bool tf32, char *workspace) {
+static tw_status start_part(const tw_gpu *gpu, const part &own, bool apart, bool tf32,
+                            char *workspace) {
     if (!own.sums.row_stride)
         return multiply(gpu, own.plan, own.whole, tf32, workspace);
-    own.whole.split_stride = own.whole.tokens * own.sums.row_stride;
     product bare = own.whole;
     bare.finishes = false;
     bare.paired = own.whole.paired && !apart;
@@ -168,7 +179,11 @@ static tw_status run_part(const tw_gpu *gpu, part own, bool apart, bool tf32, ch
         TW_TRY(multiply(gpu, own.plan, bare, tf32, workspace));
         bare.out.data += bare.views[0].rows * sizeof(float);
     }
-    return tw_cuda_finish(gpu, own.whole, own.sums);
+    return TW_OK;
+}
+
+static tw_status end_part(const tw_gpu *gpu, const part &own) {
+    return own.sums.row_stride ? tw_cuda_finish(gpu, own.whole, own.sums) : TW_OK;
 }
 
 /* Each has no data if it is not needed. */
@@ -177,8 +192,8 @@ struct buffers {
     char *sums, *workspace;
 };
 
-static tw_status run_pass(const tw_gpu *gpu, const tw_linear_problem &p, const route &r,
-                          const part (&parts)[2], const buffers &b, int64_t first_token) {
+static tw_status run_pass(const tw_gpu *gpu, const tw_linear_problem &p, const route &r, part head,
+                          part tail, const buffers &b, int64_t first_token) {
     const int tokens = (int)tw_min(r.tokens, p.tokens - first_token);
     tw_matrix x = p.x;
     x.data += first_token * x.row_stride;
@@ -186,16 +201,28 @@ static tw_status run_pass(const tw_gpu *gpu, const tw_linear_problem &p, const r
         TW_TRY(tw_cuda_pack(gpu, p.stream, {x, b.packed, tokens, p.weights.columns}));
         x = b.packed;
     }
-    for (part own : parts) {
-        own.whole.tokens = tokens;
-        own.whole.x = x;
-        own.whole.x_scales = tw_scales_from(p.x_scales, first_token);
-        own.whole.out.data += first_token * p.out.row_stride;
-        own.sums.data = b.sums;
-        if (own.whole.views[0].rows)
-            TW_TRY(run_part(gpu, own, r.apart, p.tf32, b.workspace));
+    for (part *own : {&head, &tail}) {
+        own->whole.tokens = tokens;
+        own->whole.x = x;
+        own->whole.x_scales = tw_scales_from(p.x_scales, first_token);
+        own->whole.out.data += first_token * p.out.row_stride;
+        own->whole.split_stride = tokens * own->sums.row_stride;
+        own->sums.data = b.sums;
     }
-    return TW_OK;
+    const auto start = [&](const part &own) {
+        return start_part(gpu, own, r.apart, p.tf32, b.workspace);
+    };
+    if (r.plan.tail_rows) {
+        TW_TRY(start(tail));
+        if (!head.sums.row_stride) { /* Then the tail is finished during the head. */
+            head.whole.overlaps = tail.whole.overlaps = true;
+            TW_TRY(start(head));
+            return end_part(gpu, tail);
+        }
+        TW_TRY(end_part(gpu, tail));
+    }
+    TW_TRY(start(head));
+    return end_part(gpu, head);
 }
 
 tw_status tw_cuda_linear(const tw_gpu *gpu, const tw_linear_problem *given) {
@@ -209,11 +236,10 @@ tw_status tw_cuda_linear(const tw_gpu *gpu, const tw_linear_problem *given) {
     if (p.choice)
         return TW_OK;
     const int head_rows = p.weights.rows - r.plan.tail_rows;
-    const part parts[] = {part_of(gpu, p, r, r.plan, 0, head_rows),
-                          part_of(gpu, p, r, r.tail, head_rows, r.plan.tail_rows)};
-    int64_t token_sums = 0;
-    for (const part &own : parts)
-        token_sums = tw_max(token_sums, own.whole.splits * own.sums.row_stride);
+    const part head = part_of(gpu, p, r, r.plan, 0, head_rows),
+               tail = part_of(gpu, p, r, r.tail, head_rows, r.plan.tail_rows);
+    const int64_t token_sums =
+        tw_max(head.whole.splits * head.sums.row_stride, tail.whole.splits * tail.sums.row_stride);
     if (token_sums)
         r.tokens = (int)tw_min(r.tokens, tokens_within(p, token_sums));
     const int64_t workspace_bytes = (r.plan.kernel == TW_KERNEL_LIBRARY) * LIBRARY_WORKSPACE;
@@ -224,7 +250,7 @@ tw_status tw_cuda_linear(const tw_gpu *gpu, const tw_linear_problem *given) {
                             {&b.workspace, workspace_bytes}},
                            [&] {
                                for (int64_t done = 0; done < p.tokens; done += r.tokens)
-                                   TW_TRY(run_pass(gpu, p, r, parts, b, done));
+                                   TW_TRY(run_pass(gpu, p, r, head, tail, b, done));
                                return TW_OK;
                            });
 }

@@ -21,16 +21,23 @@ TW_CONSTANT int tw_resident_tiles(int tile_tokens, bool wgmma) {
     return wgmma && tile_tokens <= 64 ? 2 : 1;
 }
 
+/* Blocks that fetch their tokens together, since large tiles are short of L2's bandwidth. */
+TW_CONSTANT int tw_tile_cluster(int tile_tokens, bool wgmma) {
+    return wgmma && tile_tokens >= 128 ? 2 : 1;
+}
+
 typedef struct tw_gpu_shape {
     tw_format format;
     int tokens, columns;
     int rows; /* In a fused GLU, of gate and up together. */
     int multiprocessors;
     bool wgmma;
+    bool suits_library; /* It is a GLU that cuBLASLt could take. */
+    bool is_tail;       /* Set by tw_plan_tail. */
 } tw_gpu_shape;
 
 typedef struct tw_gpu_plan {
-    tw_product_kernel kernel; /* GEMV, tiles or split-K */
+    tw_product_kernel kernel; /* Not the general one. */
     int workers;              /* GEMV: the blocks that share the rows, for each 8 tokens. */
     int tile_tokens, splits, split_columns;
     int tail_rows; /* The last ones, which would leave a wave mostly empty, are for tw_plan_tail. */
@@ -45,4 +52,4 @@ tw_gpu_plan tw_plan_product(tw_gpu_shape shape, tw_product_kernel wanted);
 tw_gpu_plan tw_plan_tail(tw_gpu_shape shape, tw_product_kernel wanted);
 
 /* For experts that have about so many tokens each. */
-int tw_plan_expert_tile(double tokens, bool wgmma);
+int tw_plan_expert_tile(tw_format format, double tokens, bool wgmma);

@@ -27,6 +27,9 @@ struct product {
     bool paired;             /* They are gate and up. */
     /* Otherwise `out` gets bare sums, and up's follow all of gate's in a row. */
     bool finishes;
+    /* It needs nothing of the kernel before, which has had its turn, and so works beside it. It
+     * takes its own turn later, so that whoever waits for it has waited for both. */
+    bool overlaps;
     tw_gating gating;
     tw_matrix x, x_scales, out, bias;
     int tokens;

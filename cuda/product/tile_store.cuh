@@ -7,19 +7,14 @@
 
 constexpr int GROUP_WARPS = 4, GROUP_ROWS = 8 * GROUP_WARPS, TURNED_BYTES = 2 * GROUP_ROWS;
 
-static inline bool can_store_turned(const product &p) {
-    return p.out.dtype != TW_FLOAT32 && p.out.column_stride == sizeof(half) &&
-           ((intptr_t)p.out.data | p.out.row_stride) % 16 == 0 && p.views[0].rows % OCTET == 0;
-}
-
 /* Of the top or the BOTTOM rows, which for the warpgroup start at `first_row`. */
 template <bool BOTTOM, int BLOCKS>
-static __device__ __forceinline__ void store_turned(const product &p, token_tile tokens,
-                                                    int first_row, char *buffer, unsigned warp,
-                                                    const float4 (&c)[BLOCKS]) {
+static __device__ __forceinline__ void store_turned(const product &p, const CUtensorMap *map,
+                                                    token_tile tokens, int first_row, char *buffer,
+                                                    unsigned warp, const float4 (&c)[BLOCKS]) {
     const unsigned lane = fresh_lane(), barrier = 1 + warp / GROUP_WARPS;
     const auto place = [](unsigned token,
-                          unsigned octet) { /* Swizzled, for the banks. */
+                          unsigned octet) { /* The TMA's swizzle */
                                             return token * TURNED_BYTES +
                                                    16 * (octet ^ token / 2 % GROUP_WARPS);
     };
@@ -35,12 +30,19 @@ static __device__ __forceinline__ void store_turned(const product &p, token_tile
                                   octet_from_floats(x, in_halves));
         }
     };
+    wait_for_stored_boxes();
     sync_warps(barrier, GROUP_WARPS);
     if (p.out.dtype == TW_FLOAT16)
         write(true);
     else
         write(false);
+    publish_to_tma();
     sync_warps(barrier, GROUP_WARPS);
+    if (!p.groups) { /* Or the box would reach the next expert's tokens. */
+        if (warp % GROUP_WARPS == 0 && lane == 0)
+            store_box(map, {2 * first_row, tokens.first, 0}, shared_address(buffer));
+        return;
+    }
     const int token = warp % GROUP_WARPS * 8 + lane / 4, row = first_row + lane % 4 * OCTET;
     char *to = tw_matrix_at(&p.out, tokens.first + token, row);
 #pragma unroll

@@ -16,8 +16,10 @@ template <bool WGMMA, int TOKENS> struct tile_shape {
     static constexpr int COPYING_WARPS = RESIDENT > 1 ? 1 : 3;
     static constexpr int WARPS = TW_TILE_WARPS + 1 + COPYING_WARPS;
 
-    /* Without WGMMA, a block must fit the 99 KiB of the smallest GPUs. */
-    static constexpr int ALLOWED_BYTES = (!WGMMA ? 99 : RESIDENT > 1 ? 113 : 227) << 10;
+    /* They leave room for a block of the kernel that finishes a tail. Without WGMMA, a block must
+     * fit the 99 KiB of the smallest GPUs. */
+    static constexpr int REGISTERS = RESIDENT > 1 ? 96 : 160;
+    static constexpr int ALLOWED_BYTES = (!WGMMA ? 99 : RESIDENT > 1 ? 112 : 226) << 10;
     static constexpr int TURNING_BYTES = WGMMA * 2 * TOKENS * TURNED_BYTES;
     static constexpr int OTHER_BYTES =
         TURNING_BYTES + token_ring<WGMMA, TOKENS>::BYTES + weight_ring::BARRIERS_BYTES;
@@ -28,7 +30,7 @@ template <bool WGMMA, int TOKENS> struct tile_shape {
 
 struct schedule {
     weight_source weights;
-    CUtensorMap tokens;
+    CUtensorMap tokens, results;
     int row_tiles; /* Counting a cluster's as one. */
     bool turns_results;
     uint32_t ones = ~0u;
@@ -42,9 +44,10 @@ struct tile {
 
 /* Tiles that run together share rows if those are the larger operand, and else an expert's tokens.
  */
-template <int TOKENS>
+template <bool WGMMA, int TOKENS>
 static __device__ __forceinline__ tile tile_at(const product &p, const schedule &s,
                                                unsigned number) {
+    constexpr unsigned CLUSTER = tw_tile_cluster(TOKENS, WGMMA);
     tile t = {};
     unsigned row_tile;
     if (p.groups) {
@@ -57,7 +60,7 @@ static __device__ __forceinline__ tile tile_at(const product &p, const schedule 
         t.split = number / token_tiles % p.splits;
         row_tile = number / token_tiles / p.splits;
     }
-    t.first = first_rows(p, row_tile * cluster_for(TOKENS) + blockIdx.x % cluster_for(TOKENS));
+    t.first = first_rows(p, row_tile * CLUSTER + blockIdx.x % CLUSTER);
     const int first_column = t.split * p.split_columns, shift = s.weights.layout.shift;
     t.first_step = first_column >> shift;
     t.end_step = ((min(first_column + p.split_columns, p.views[0].columns) - 1) >> shift) + 1;
@@ -65,15 +68,20 @@ static __device__ __forceinline__ tile tile_at(const product &p, const schedule 
 }
 
 /* The numbers of the block's tiles. */
-template <int TOKENS> struct own_tiles {
-    int number = blockIdx.x / cluster_for(TOKENS), end;
+template <bool WGMMA, int TOKENS> struct own_tiles {
+    static constexpr unsigned CLUSTER = tw_tile_cluster(TOKENS, WGMMA);
+
+    int number = blockIdx.x / CLUSTER, end;
 
     __device__ __forceinline__ own_tiles(const product &p, const schedule &s)
         : end(s.row_tiles *
               (p.groups ? p.groups->count : (p.tokens + TOKENS - 1) / TOKENS * p.splits)) {}
 
     __device__ __forceinline__ bool are_left() const { return number < end; }
-    __device__ __forceinline__ void next() { number += gridDim.x / cluster_for(TOKENS); }
+    __device__ __forceinline__ void next() {
+        take_turn(); /* For a product that overlaps. */
+        number += gridDim.x / CLUSTER;
+    }
 };
 
 static __device__ __forceinline__ row_pair lane_rows(const tile &t, unsigned warp) {
@@ -92,10 +100,16 @@ multiply_tile(float4 (&c)[TOKENS / 8], const product &p, const schedule &s, cons
     const uint2 starts = {start_of(p.views[0], own.top), start_of(p.views[1], own.bottom)};
     with_format(p.views[0].format, [&]<tw_format FORMAT>() {
         constexpr int COLUMNS = step_layout_of(FORMAT).columns;
+        /* The first warpgroup takes its last chunks alone, as many as the rings hold. Then each
+         * finishes its sums while the other has the tensor cores. Decoding would need both. */
+        constexpr bool STAGGERS = TOKENS == 256 && COLUMNS == CHUNK;
+        constexpr int LEAD = 3, LEAD_BARRIER = 3;
         uint4 held[CHUNK_OPERANDS] = {};
         int step = t.first_step;
 #pragma unroll 1
         do {
+            if (STAGGERS && warp >= GROUP_WARPS && step == max(t.end_step - LEAD, t.first_step))
+                sync_warps(LEAD_BARRIER, TW_TILE_WARPS);
             const warp_step<FORMAT> taken = weights.take<FORMAT>(step, warp, starts);
 #pragma unroll
             for (int column = 0; column < COLUMNS; column += CHUNK) {
@@ -109,6 +123,8 @@ multiply_tile(float4 (&c)[TOKENS / 8], const product &p, const schedule &s, cons
                                                              column > 0 || step > t.first_step);
             }
         } while (++step < t.end_step);
+        if (STAGGERS && warp < GROUP_WARPS)
+            arrive_with_warps(LEAD_BARRIER, TW_TILE_WARPS);
         tokens.settle(c, true);
     });
 }
@@ -123,10 +139,11 @@ static __device__ __forceinline__ void finish_tile(float4 (&c)[BLOCKS], const pr
         if (s.turns_results) {
             const int group = warp / GROUP_WARPS;
             turning += group * 8 * BLOCKS * TURNED_BYTES;
-            store_turned<false>(p, t.tokens, t.first.top + group * GROUP_ROWS, turning, warp, c);
+            store_turned<false>(p, &s.results, t.tokens, t.first.top + group * GROUP_ROWS, turning,
+                                warp, c);
             if (!p.paired)
-                store_turned<true>(p, t.tokens, t.first.bottom + group * GROUP_ROWS, turning, warp,
-                                   c);
+                store_turned<true>(p, &s.results, t.tokens, t.first.bottom + group * GROUP_ROWS,
+                                   turning, warp, c);
             return;
         }
     }
@@ -141,8 +158,8 @@ static __device__ __forceinline__ void fetch(const product &p, const schedule &s
     const unsigned number = threadIdx.x - (TW_TILE_WARPS + 1) * WARP;
     if (warp == TW_TILE_WARPS && (!WGMMA || threadIdx.x % WARP == 0)) {
 #pragma unroll 1
-        for (own_tiles<TOKENS> own(p, s); own.are_left(); own.next()) {
-            const tile t = tile_at<TOKENS>(p, s, own.number);
+        for (own_tiles<WGMMA, TOKENS> own(p, s); own.are_left(); own.next()) {
+            const tile t = tile_at<WGMMA, TOKENS>(p, s, own.number);
 #pragma unroll 1
             for (int column = t.first_step << shift; column < t.end_step << shift; column += CHUNK)
                 tokens.fill(p, &s.tokens, t.tokens.first, column);
@@ -150,8 +167,8 @@ static __device__ __forceinline__ void fetch(const product &p, const schedule &s
     } else if (number < s.weights.copiers) {
         const copier thread(s.weights, number);
 #pragma unroll 1
-        for (own_tiles<TOKENS> own(p, s); own.are_left(); own.next()) {
-            const tile t = tile_at<TOKENS>(p, s, own.number);
+        for (own_tiles<WGMMA, TOKENS> own(p, s); own.are_left(); own.next()) {
+            const tile t = tile_at<WGMMA, TOKENS>(p, s, own.number);
 #pragma unroll 1
             for (int step = t.first_step; step < t.end_step; step++)
                 weights.fill<WGMMA>(p, s.weights, t.tokens.expert, t.first, step, thread);
@@ -163,8 +180,7 @@ static __device__ __forceinline__ void fetch(const product &p, const schedule &s
 }
 
 template <bool WGMMA, int TOKENS>
-static __global__ void __launch_bounds__(tile_shape<WGMMA, TOKENS>::WARPS *WARP,
-                                         tile_shape<WGMMA, TOKENS>::RESIDENT)
+static __global__ void __maxnreg__((tile_shape<WGMMA, TOKENS>::REGISTERS))
     tiles_kernel(const __grid_constant__ product p, const __grid_constant__ schedule s) {
     if constexpr (IS_HOPPER || !WGMMA) {
         using shape = tile_shape<WGMMA, TOKENS>;
@@ -173,23 +189,29 @@ static __global__ void __launch_bounds__(tile_shape<WGMMA, TOKENS>::WARPS *WARP,
         weight_ring weights = {shared, tokens.chunks + tokens.BYTES};
         weights.open(s.weights);
         tokens.open();
-        take_turn();
+        if (WGMMA && threadIdx.x < 1 + 2 * s.weights.is_mapped)
+            prefetch_map(threadIdx.x ? &s.weights.maps[threadIdx.x - 1] : &s.tokens);
+        if (!p.overlaps)
+            take_turn();
         const unsigned warp = own_warp();
         if (warp >= TW_TILE_WARPS) {
             if constexpr (shape::TRADES_REGISTERS)
-                give_up_registers<56>();
+                give_up_registers<48>();
             fetch(p, s, warp, weights, tokens);
+            take_turn();
             tokens.meet_cluster();
         } else {
             if constexpr (shape::TRADES_REGISTERS)
-                take_registers<224>();
+                take_registers<216>();
 #pragma unroll 1
-            for (own_tiles<TOKENS> own(p, s); own.are_left(); own.next()) {
+            for (own_tiles<WGMMA, TOKENS> own(p, s); own.are_left(); own.next()) {
                 float4 c[TOKENS / 8] = {};
-                multiply_tile(c, p, s, tile_at<TOKENS>(p, s, own.number), warp, weights, tokens);
-                finish_tile<WGMMA>(c, p, s, tile_at<TOKENS>(p, s, opaque((unsigned)own.number)),
-                                   warp, turning);
+                const tile t = tile_at<WGMMA, TOKENS>(p, s, own.number);
+                multiply_tile(c, p, s, t, warp, weights, tokens);
+                finish_tile<WGMMA>(c, p, s, t, warp, turning);
             }
+            if constexpr (WGMMA)
+                wait_for_stored_boxes();
             tokens.meet_cluster();
         }
     }
@@ -215,20 +237,26 @@ static tw_status map_weights(weight_source *source, const product &p) {
 
 template <bool WGMMA, int TOKENS> static tw_status launch(const tw_gpu *gpu, const product &p) {
     using shape = tile_shape<WGMMA, TOKENS>;
-    constexpr unsigned CLUSTER = cluster_for(TOKENS);
+    constexpr unsigned CLUSTER = tw_tile_cluster(TOKENS, WGMMA);
     const step_layout layout = step_layout_of(p.views[0].format);
     schedule s = {
         .weights = {.layout = layout,
+                    .stage_bytes = stage_bytes(layout),
                     .stages =
                         (int)tw_min(shape::WEIGHT_BYTES / stage_bytes(layout), MOST_WEIGHT_STAGES)},
         .row_tiles = (int)tw_ceil_div(p.views[0].rows * (1 + p.paired), TW_TILE_ROWS * CLUSTER),
-        .turns_results = can_store_turned(p),
     };
     if (WGMMA) {
         TW_TRY(map_weights(&s.weights, p));
         TW_TRY(tw_map_boxes(&s.tokens,
                             {p.x.data, 2 * p.views[0].columns, p.tokens, 1, p.x.row_stride},
                             CHUNK_ROW_BYTES, TOKENS / CLUSTER, true));
+        const tw_mapped_stack out = {p.out.data, 2 * p.views[0].rows, p.tokens, 1,
+                                     p.out.row_stride};
+        s.turns_results = p.out.dtype != TW_FLOAT32 && p.out.column_stride == sizeof(half) &&
+                          out.row_bytes % 16 == 0 && tw_can_map(out);
+        if (s.turns_results)
+            TW_TRY(tw_map_boxes(&s.results, out, TURNED_BYTES, TOKENS, true));
     }
     s.weights.copiers =
         s.weights.is_mapped && !layout.scale_bytes ? 1 : shape::COPYING_WARPS * WARP;

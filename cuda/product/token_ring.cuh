@@ -10,14 +10,12 @@
 constexpr int CHUNK = 64; /* Columns: a swizzled row of 128 bytes. */
 constexpr int CHUNK_OPERANDS = CHUNK / 16, CHUNK_ROW_BYTES = 2 * CHUNK;
 
-/* Only the largest tiles are short of L2's bandwidth. */
-TW_CONSTANT unsigned cluster_for(int tokens) {
-    return tokens == 256 ? 2 : 1;
-}
-
 template <bool WGMMA, int TOKENS> struct token_ring {
     static constexpr int STAGE = TOKENS * CHUNK_ROW_BYTES, BLOCKS = TOKENS / 8;
-    static constexpr unsigned STAGES = WGMMA || TOKENS <= 64 ? 4 : 2, CLUSTER = cluster_for(TOKENS);
+    static constexpr unsigned STAGES = !WGMMA                          ? (TOKENS > 32 ? 2 : 4)
+                                       : TOKENS == 32 || TOKENS == 128 ? 6
+                                                                       : 4;
+    static constexpr unsigned CLUSTER = tw_tile_cluster(TOKENS, WGMMA);
     static constexpr int BYTES = STAGES * (STAGE + 2 * BARRIER_BYTES);
 
     unsigned chunks;    /* The barriers follow them. */
@@ -93,11 +91,13 @@ template <bool WGMMA, int TOKENS> struct token_ring {
                                              uint4 (&held)[CHUNK_OPERANDS], bool follows) {
         barrier_wait(full(count), count / STAGES % 2);
         if constexpr (WGMMA) {
+            /* Through a shuffle, so that the products' descriptors are uniform. */
+            const uint64_t b = swizzled_operand(__shfl_sync(~0u, chunk(), 0));
             settle(c, follows);
 #pragma unroll
             for (int k = 0; k < CHUNK_OPERANDS; k++)
                 replace_operand(held[k], a[k], ones);
-            start_products<T>(c, held);
+            start_products<T>(c, held, b);
         } else {
             add_products<T>(c, a);
             __syncwarp();
@@ -108,12 +108,12 @@ template <bool WGMMA, int TOKENS> struct token_ring {
     }
 
     template <typename T>
-    __device__ __forceinline__ void start_products(float4 (&c)[BLOCKS],
-                                                   const uint4 (&a)[CHUNK_OPERANDS]) const {
+    __device__ __forceinline__ void
+    start_products(float4 (&c)[BLOCKS], const uint4 (&a)[CHUNK_OPERANDS], uint64_t b) const {
         wgmma_begin();
 #pragma unroll
         for (int k = 0; k < CHUNK_OPERANDS; k++)
-            wgmma<T>(c, a[k], swizzled_operand(chunk()) + k * 32 / 16);
+            wgmma<T>(c, a[k], b + k * 32 / 16);
         wgmma_end();
     }
 

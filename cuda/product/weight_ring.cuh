@@ -40,18 +40,20 @@ struct weight_source {
     CUtensorMap maps[2]; /* Of the top rows and the bottom rows, */
     bool is_mapped;      /* if the TMA can take them. */
     step_layout layout;
-    int stages;
+    int stage_bytes, stages;
     int copiers, rows_at_once; /* Threads, and the rows that they cover with 16 bytes each. */
 };
 
 struct copier {
     int number, row, part; /* Those that are left over have no row. */
+    bool takes_boxes;
 
     __device__ __forceinline__ copier(const weight_source &source, unsigned number)
         : number(number) {
         const unsigned parts = source.layout.copied_bytes / 16;
         row = number / parts < source.rows_at_once ? number / parts : HALF_ROWS;
         part = number % parts;
+        takes_boxes = source.is_mapped && number == 0;
     }
 };
 
@@ -123,34 +125,36 @@ struct weight_ring {
         }
     }
 
-    /* By all copiers. */
+    /* By all copiers. One thread has few cycles for a step, so its part is kept short. */
     template <bool WGMMA>
     __device__ __forceinline__ void fill(const product &p, const weight_source &source, int expert,
                                          row_pair first, int step, copier own) {
         const step_layout &l = source.layout;
-        const unsigned to = shared_address(stages) + slot * stage_bytes(l);
+        const unsigned to = shared_address(stages) + slot * source.stage_bytes,
+                       half = HALF_ROWS * l.pitch;
         barrier_wait(empty(), lap ^ 1);
-#pragma unroll 1
-        for (int r = 0; r < 2; r++) {
-            const int row = r ? first.bottom : first.top;
-            const unsigned values = to + r * HALF_ROWS * l.pitch;
-            if (!source.is_mapped) {
-                copy_values(values, p.views[r], source, expert, row, step, own);
-            } else if constexpr (WGMMA) {
-                if (own.number == 0) {
-                    barrier_expect(full(), HALF_ROWS * l.pitch);
-                    copy_box(values, &source.maps[r], {step * l.value_bytes & -16, row, expert},
-                             full(), 1);
-                }
+        if constexpr (WGMMA) {
+            if (own.takes_boxes) {
+                const int byte = step * l.value_bytes & -16;
+                barrier_expect(full(), 2 * half);
+                copy_box(to, &source.maps[0], {byte, first.top, expert}, full(), 1);
+                copy_box(to + half, &source.maps[1], {byte, first.bottom, expert}, full(), 1);
             }
-            if (l.scale_bytes)
-                copy_scales(to + TW_TILE_ROWS * l.pitch + r * HALF_ROWS * l.scale_bytes, p.views[r],
-                            source, expert, row, step, own);
         }
-        if (source.copiers == 1)
+        if (source.copiers == 1) {
             barrier_arrive(full());
-        else
+        } else {
+#pragma unroll
+            for (int r = 0; r < 2; r++) {
+                const int row = r ? first.bottom : first.top;
+                if (!source.is_mapped)
+                    copy_values(to + r * half, p.views[r], source, expert, row, step, own);
+                if (l.scale_bytes)
+                    copy_scales(to + 2 * half + r * HALF_ROWS * l.scale_bytes, p.views[r], source,
+                                expert, row, step, own);
+            }
             barrier_arrive_after_copies(full());
+        }
         advance(source);
     }
 
