@@ -44,6 +44,15 @@ static __device__ __forceinline__ uint2 look_up_iq4(uint32_t word) {
     return {0x80808080 - below.x + above.x, 0x80808080 - below.y + above.y};
 }
 
+/* tw_iq4_xs_scales of a block's first 8 bytes, in half the instructions. */
+static __device__ __forceinline__ uint2 iq4_scales(uint2 header) {
+    constexpr uint32_t LOW = 0x0f0f0f0f;
+    const uint32_t tops = pick_bytes(header.x, header.x >> 4, 0x7362) & LOW; /* Two to a byte. */
+    const uint32_t even = pick_bits(LOW, header.y, (tops & 0x03030303) << 4),
+                   odd = pick_bits(LOW, header.y >> 4, tops << 2);
+    return {pick_bytes(even, odd, 0x5140), pick_bytes(even, odd, 0x7362)};
+}
+
 /* What a block has besides its codes. Q6_K's scales are too many, and are read when needed. */
 template <tw_format FORMAT> struct gguf_header {
     static constexpr bool HAS_MINS = tw_gguf_has_mins(FORMAT);
@@ -55,21 +64,20 @@ template <tw_format FORMAT> struct gguf_header {
     uint2 scales, mins; /* A byte for each group. */
 
     __device__ __forceinline__ gguf_header(const char *block) : block(block) {
-        /* Opaque, or the words are made again byte by byte. */
-        const auto open = [&](uint32_t halves, uint64_t first, uint64_t second) {
-            const uint4 factors = opaque(same_bits<uint4>(ulonglong2{first, second}));
-            d = widen<half>(halves).x;
-            dmin = widen<half>(halves).y;
-            scales = {factors.x, factors.y};
-            mins = {factors.z, factors.w};
-        };
         if constexpr (HAS_MINS) {
             const uint4 header = *(const uint4 *)block;
             const tw_gguf_block held = {(const char *)&header, 1};
-            open(header.x, tw_k_quant_factors(held, 0), tw_k_quant_factors(held, 1));
+            /* Opaque, or the words are made again byte by byte. */
+            const uint4 factors = opaque(same_bits<uint4>(
+                ulonglong2{tw_k_quant_factors(held, 0), tw_k_quant_factors(held, 1)}));
+            d = widen<half>(header.x).x;
+            dmin = widen<half>(header.x).y;
+            scales = {factors.x, factors.y};
+            mins = {factors.z, factors.w};
         } else if constexpr (FORMAT == TW_FORMAT_IQ4_XS) {
             const uint2 header = *(const uint2 *)block;
-            open(header.x, tw_iq4_xs_scales({(const char *)&header, 1}), 0);
+            d = widen<half>(header.x).x;
+            scales = iq4_scales(header);
         } else {
             d = *(const half *)(block + tw_gguf_d_at(FORMAT));
         }

@@ -47,6 +47,10 @@ static __device__ __forceinline__ void prefetch_to_l2(const void *address) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+static __device__ __forceinline__ void prefetch_to_l1(const void *address) {
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+}
+
 /* For data that is read once: it passes L1 by. L2 fetches its whole line. */
 static __device__ __forceinline__ uint4 load_once(const uint4 *from) {
     uint4 w;

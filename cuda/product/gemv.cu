@@ -117,16 +117,33 @@ static __device__ __forceinline__ void take_jobs(const product &p, const gemv_jo
         if (fetched_group >= jobs.row_groups)
             fetched_group = first_group, fetched_slab++;
     };
+    const auto prefetch_tokens = [&](int first) {
+        const int column = first + warp * STEP.columns + lane % 4 * (STEP.columns / 4);
+        if (line < tokens.count && column < columns)
+            prefetch_to_l1(tw_matrix_at(&p.x, tokens.first + line, column));
+    };
+
+    /* Only L2 is sure to see what the kernel before may still write. */
+    if (const int group = first_group + lane / 16 * jobs.workers, byte = lane % 8 * 128;
+        group < jobs.row_groups && byte < tw_value_bytes(FORMAT, columns))
+        prefetch_to_l2((lane / 8 % 2 ? row_of(group, warp, 1) : row_of(group, warp, 0)).values +
+                       byte);
+    take_turn();
+    prefetch_tokens(0);
 #pragma unroll 1
     for (int stage = 0; stage < STAGES - 1; stage++)
         fetch(stage);
 
-    /* A lane's rows are a multiple of 8 apart, so all start alike within 16 bytes. */
+    /* A lane's rows are a multiple of 8 apart, so all start alike within 16 bytes. The
+     * shuffle keeps the compiler from working that out again in the loop. */
     const char *values[2];
 #pragma unroll
     for (int r = 0; r < 2; r++)
-        values[r] = ring + (line + r * WARPS) * L.pitch + warp * STEP.value_bytes +
-                    ((int)(uintptr_t)row_of(0, line, r).values & (15 & -STEP.alignment));
+        values[r] = ring + __shfl_sync(~0u,
+                                       (line + r * WARPS) * L.pitch + warp * STEP.value_bytes +
+                                           ((int)(uintptr_t)row_of(0, line, r).values &
+                                            (15 & -STEP.alignment)),
+                                       lane);
     const int to_scales = L.copied_bytes + (int)warp * (STEP.scale_bytes - STEP.value_bytes);
     int stage = 0, parity = 0, last_job = -1;
 #pragma unroll 1
@@ -135,6 +152,7 @@ static __device__ __forceinline__ void take_jobs(const product &p, const gemv_jo
         gemv_step<FORMAT> step;
         step.load_tokens(tw_matrix_at(&p.x, tokens.first + line, column), p.x.dtype,
                          line < tokens.count ? columns - column : 0);
+        prefetch_tokens(first + L.columns);
 #pragma unroll 1
         for (int group = first_group, job = 0; group < jobs.row_groups; group += jobs.workers) {
             wait_for_copies<STAGES - 2>();
@@ -164,7 +182,6 @@ static __global__ void __launch_bounds__(WARPS *WARP, TW_GEMV_RESIDENT)
               first_group = blockIdx.x / jobs.passes;
     const token_tile tokens = {0, first, min(p.tokens - first, TW_GPU_GEMV_TOKENS)};
     totals[warp][lane] = {};
-    take_turn();
     with_format(p.views[0].format,
                 [&]<tw_format FORMAT>() { take_jobs<FORMAT>(p, jobs, first_group, tokens, warp); });
     if (const int group = first_group + warp * jobs.workers; group < jobs.row_groups) {
