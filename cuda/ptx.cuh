@@ -141,12 +141,24 @@ static __device__ __forceinline__ void arrive_with_warps(unsigned barrier, unsig
     asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(32 * warps) : "memory");
 }
 
-/* From sm_90 a kernel can be launched to start while the one before it in the stream is ending.
- * This waits for that one's results, and lets the next one start. */
-static __device__ __forceinline__ void take_turn() {
+/* From sm_90 a kernel can be launched to start while the one before it in the stream is running. */
+
+static __device__ __forceinline__ void wait_for_previous() {
 #if __CUDA_ARCH__ >= 900
-    asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+    asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
+}
+
+/* Once every block has said so. */
+static __device__ __forceinline__ void let_next_start() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+static __device__ __forceinline__ void take_turn() {
+    wait_for_previous();
+    let_next_start();
 }
 
 /* Clusters exist from sm_90. Older GPUs are never launched with one. */

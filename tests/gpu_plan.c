@@ -13,11 +13,19 @@ static void check_real_shapes(tw_format format) {
     CHECK(on_hopper(format, 128, 14336, 1024).kernel == TW_KERNEL_SPLIT_K);
     CHECK(on_hopper(format, 32, 5120, 34816).tile_tokens == 32);
     CHECK(on_hopper(format, 512, 8192, 1024).kernel == TW_KERNEL_SPLIT_K);
-    CHECK(on_hopper(format, 512, 5120, 34816).splits == 1);
+    CHECK(on_hopper(format, 512, 5120, 34816).first_split_row == 4 * 132 / 2 * TW_TILE_ROWS);
     const tw_gpu_plan large = on_hopper(format, 2048, 4096, 28672);
     CHECK(large.kernel == TW_KERNEL_TILES && large.tile_tokens == 256 && large.efficiency > 0.7);
     CHECK(tw_plan_expert_tile(format, 2, true) <= 64 &&
           tw_plan_expert_tile(format, 2000, true) >= 128);
+}
+
+static void check_the_library_takes_what_tiles_would_pad(void) {
+    tw_gpu_shape s = {TW_FORMAT_BF16, 300, 4096, 28672, 132, true, .suits_library = true};
+    CHECK(tw_plan_product(s, TW_KERNEL_AUTOMATIC).kernel == TW_KERNEL_LIBRARY);
+    CHECK(tw_plan_product(s, TW_KERNEL_TILES).kernel == TW_KERNEL_TILES);
+    s.tokens = 512;
+    CHECK(tw_plan_product(s, TW_KERNEL_AUTOMATIC).kernel == TW_KERNEL_TILES);
 }
 
 static void check_can_be_launched(tw_gpu_shape s, tw_product_kernel wanted) {
@@ -32,9 +40,12 @@ static void check_can_be_launched(tw_gpu_shape s, tw_product_kernel wanted) {
     }
     const int tile = plan.tile_tokens;
     CHECK(tile == 32 || tile == 128 || (s.wgmma && (tile == 64 || tile == 256)));
-    CHECK(plan.split_columns % TW_SPLIT_STEP == 0 &&
+    CHECK(plan.split_columns % (1 << tw_step_shift(s.format)) == 0 &&
           tw_ceil_div(s.columns, plan.split_columns) == plan.splits);
-    CHECK(plan.kernel == TW_KERNEL_SPLIT_K || plan.splits == 1);
+    CHECK((plan.kernel == TW_KERNEL_SPLIT_K) == (plan.first_split_row == 0));
+    CHECK(plan.first_split_row == s.rows
+              ? plan.splits == 1
+              : plan.first_split_row % (TW_TILE_ROWS * tw_tile_cluster(tile, s.wgmma)) == 0);
 }
 
 int main(void) {
@@ -42,6 +53,7 @@ int main(void) {
     const tw_product_kernel kernels[] = {TW_KERNEL_AUTOMATIC, TW_KERNEL_GEMV, TW_KERNEL_TILES,
                                          TW_KERNEL_SPLIT_K};
     const int n = TW_COUNT(sizes);
+    check_the_library_takes_what_tiles_would_pad();
     for (int format = TW_FORMAT_FP16; format <= TW_LAST_FORMAT; format++) {
         check_real_shapes(format);
         for (int i = 0; i < 2 * n * n * (n - 1); i++)

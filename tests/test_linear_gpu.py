@@ -86,18 +86,17 @@ def test_many_tiles_for_each_block(gpu, format, count, rows):
     out = np.full((count, repeats * 128), np.nan, np.float32)
     on(gpu, tw.glu, x, *(m.weights() for m in tall), out=out, kernel="tiles")
     expected = check_glu(gpu, x, *pair, kernel="tiles")
-    np.testing.assert_allclose(out[:, :128], expected, rtol=1e-4, atol=1e-5)
-    assert (out.reshape(count, repeats, 128) == out[:, None, :128]).all()
+    np.testing.assert_allclose(out, np.tile(expected, repeats), rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.parametrize("format", ["bf16", "int8", "block_fp8", "q6_k"])
-def test_the_last_rows_take_their_own_plan(gpu, format):
+def test_the_last_rows_are_split_along_k(gpu, format):
     """Their scales, bias and outputs must all start at the right row."""
     rng, count, columns = np.random.default_rng(0), 1024, 2048
     x = tokens(count, columns, own_dtype(format))
     gate, up = (random_weights(rng, format, (2216, columns)) for _ in range(2))
-    assert "the last rows" in choice(gpu, x, gate, up).reason
-    check_glu(gpu, x, gate, up, out=np.zeros((count, 2216), bfloat16))
+    assert "the last rows" in choice(gpu, x, gate, up, kernel="tiles").reason
+    check_glu(gpu, x, gate, up, out=np.zeros((count, 2216), bfloat16), kernel="tiles")
     tall = random_weights(rng, format, (4432, columns))
     check_linear(gpu, x, tall, bias=tokens(1, 4432)[0], kernel="tiles")
 

@@ -19,7 +19,7 @@ struct step_layout {
 
 TW_CONSTANT step_layout step_layout_of(tw_format format) {
     const tw_format_layout layout = tw_layout_of(format);
-    step_layout s = {layout.bits == 16 ? 6 : layout.bits == 8 ? 7 : 8};
+    step_layout s = {tw_step_shift(format)};
     s.columns = 1 << s.shift;
     s.has_one_scale = layout.block_columns == s.columns;
     s.value_bytes = (int)tw_value_bytes(format, s.columns);

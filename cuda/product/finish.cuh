@@ -92,8 +92,6 @@ static __device__ __forceinline__ void scale_and_bias(const product &p, token_ti
 template <int BLOCKS>
 static __device__ __forceinline__ void finish_sums(const product &p, token_tile tokens,
                                                    row_pair own, float4 (&c)[BLOCKS]) {
-    if (!p.finishes)
-        return;
     scale_and_bias(p, tokens, own, c);
     if (p.paired)
         with_gating_kind(p.gating, [&]<gating_kind KIND>() {
@@ -105,23 +103,25 @@ static __device__ __forceinline__ void finish_sums(const product &p, token_tile 
         });
 }
 
+/* To `out` if they are `finished`, and else to the split's sums. */
 template <int BLOCKS>
 static __device__ __forceinline__ void store_rows(const product &p, token_tile tokens, row_pair own,
-                                                  int split, const float4 (&c)[BLOCKS]) {
-    const bool activates = p.finishes && p.paired;
+                                                  bool finished, int split,
+                                                  const float4 (&c)[BLOCKS]) {
+    const tw_matrix out = finished ? p.out : p.sums;
     const int rows = p.views[0].rows, token = threadIdx.x % 4 * 2, left = tokens.count - token;
-    char *to = tw_matrix_at(&p.out, tokens.first + token, 0) + split * p.split_stride;
+    char *to = tw_matrix_at(&out, tokens.first + token, finished ? 0 : -p.finished_rows) +
+               split * p.split_stride;
     const auto store = [&]<typename T>() {
-        const int64_t step = p.out.column_stride;
         if (own.top < rows)
-            store_row<T, false>(to + own.top * step, p.out.row_stride, left, c);
-        if (own.bottom < rows && !activates)
-            store_row<T, true>(to + (own.bottom + p.paired * rows) * step, p.out.row_stride, left,
-                               c);
+            store_row<T, false>(to + own.top * out.column_stride, out.row_stride, left, c);
+        if (own.bottom < rows && !(finished && p.paired))
+            store_row<T, true>(to + (own.bottom + p.paired * summed_rows(p)) * out.column_stride,
+                               out.row_stride, left, c);
     };
-    if (p.out.dtype == TW_BFLOAT16)
+    if (out.dtype == TW_BFLOAT16)
         store.template operator()<nv_bfloat16>();
-    else if (p.out.dtype == TW_FLOAT16)
+    else if (out.dtype == TW_FLOAT16)
         store.template operator()<half>();
     else
         store.template operator()<float>();

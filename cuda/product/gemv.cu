@@ -187,8 +187,9 @@ static __global__ void __launch_bounds__(WARPS *WARP, TW_GEMV_RESIDENT)
     if (const int group = first_group + warp * jobs.workers; group < jobs.row_groups) {
         float4 sums[] = {totals[warp][lane]};
         const row_pair own = rows_of(p, group, lane / 4);
-        finish_sums(p, tokens, own, sums);
-        store_rows(p, tokens, own, 0, sums);
+        if (p.finished_rows)
+            finish_sums(p, tokens, own, sums);
+        store_rows(p, tokens, own, p.finished_rows, 0, sums);
     }
 }
 

@@ -38,7 +38,7 @@ static __global__ void __launch_bounds__(WARPS *WARP)
         const int i = k % 2, j = k / 2, row = first_row + r + i * HALF,
                   token = first_token + t + j * HALF;
         if (row < view->rows && token < p.tokens)
-            *(float *)tw_matrix_at(&p.out, token, row) = sums[i][j];
+            *(float *)tw_matrix_at(&p.sums, token, row) = sums[i][j];
     }
 }
 

@@ -142,11 +142,11 @@ static tw_status describe(cublasLtMatmulDescOpaque_t *op, const product &p, bool
                                              : CUBLAS_COMPUTE_32F,
            integers ? CUDA_R_32I : CUDA_R_32F);
     TW_TRY(set(op, CUBLASLT_MATMUL_DESC_TRANSA, CUBLAS_OP_T));
-    if (p.finishes && p.bias.data) {
+    if (p.finished_rows && p.bias.data) {
         TW_TRY(set(op, CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS));
         TW_TRY(set(op, CUBLASLT_MATMUL_DESC_BIAS_POINTER, p.bias.data));
     }
-    if (p.finishes && p.x.dtype == TW_FLOAT8_E4M3) {
+    if (p.finished_rows && p.x.dtype == TW_FLOAT8_E4M3) {
         const scales both(p);
         TW_TRY(set(op, CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, both.data[0]));
         TW_TRY(set(op, CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, both.data[1]));
@@ -170,11 +170,11 @@ tw_status tw_cuda_library(const tw_gpu *gpu, const product &p, bool tf32, char *
         return TW_OK;
     }));
     const tw_weight_view &view = p.views[0];
-    const tw_matrix weights = matrix_of(view);
+    const tw_matrix weights = matrix_of(view), out = p.finished_rows ? p.out : p.sums;
     cublasLtMatrixLayoutOpaque_t a, b, c;
     TW_TRY(describe(&a, weights, view.rows, view.columns));
     TW_TRY(describe(&b, p.x, p.tokens, view.columns));
-    TW_TRY(describe(&c, p.out, p.tokens, view.rows));
+    TW_TRY(describe(&c, out, p.tokens, view.rows));
 
     cublasLtMatmulDescOpaque_t op;
     TW_TRY(describe(&op, p, tf32));
@@ -188,8 +188,8 @@ tw_status tw_cuda_library(const tw_gpu *gpu, const product &p, bool tf32, char *
         {CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE},
         {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, alignment_of(weights)},
         {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, alignment_of(p.x)},
-        {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, alignment_of(p.out)},
-        {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, alignment_of(p.out)},
+        {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, alignment_of(out)},
+        {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, alignment_of(out)},
     };
     TRY_LT(MatmulPreferenceInit_internal, &preference, sizeof preference);
     TRY_LT(MatmulPreferenceSetAttribute, &preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES,
@@ -206,7 +206,7 @@ tw_status tw_cuda_library(const tw_gpu *gpu, const product &p, bool tf32, char *
     const float float_one = 1;
     const int32_t integer_one = 1, zero = 0;
     const void *one = p.x.dtype == TW_INT8 ? (const void *)&integer_one : &float_one;
-    TRY_LT(Matmul, handle, &op, one, weights.data, &a, p.x.data, &b, &zero, p.out.data, &c,
-           p.out.data, &c, &best.algo, workspace, workspace_bytes, (cudaStream_t)p.stream);
+    TRY_LT(Matmul, handle, &op, one, weights.data, &a, p.x.data, &b, &zero, out.data, &c, out.data,
+           &c, &best.algo, workspace, workspace_bytes, (cudaStream_t)p.stream);
     return TW_OK;
 }

@@ -9,10 +9,10 @@
 constexpr int64_t PASS_TOKENS = 4096, MOST_BUFFER_BYTES = 128 << 20;
 
 struct route {
-    tw_gpu_plan plan, tail; /* The second is for plan.tail_rows. */
-    tw_dtype operands;      /* What the kernel takes the tokens as. */
-    bool apart;             /* Gate and up are multiplied one after the other. */
-    int tokens;             /* In a pass. */
+    tw_gpu_plan plan;
+    tw_dtype operands; /* What the kernel takes the tokens as. */
+    bool apart;        /* Gate and up are multiplied one after the other. */
+    int tokens;        /* In a pass. */
 };
 
 /* Hopper adds FP8 products with fewer bits than float32 has. */
@@ -62,20 +62,19 @@ static void choose_by_estimate(const tw_gpu *gpu, const tw_linear_problem &p, ro
         shape.suits_library = false;
         r->plan = tw_plan_product(shape, p.kernel);
     }
-    shape.rows = r->plan.tail_rows;
-    if (shape.rows)
-        r->tail = tw_plan_tail(shape, p.kernel);
-    r->plan.tail_rows /= together;
+    const bool splits_some =
+        r->plan.kernel == TW_KERNEL_TILES && r->plan.first_split_row < shape.rows;
+    r->plan.first_split_row /= together;
     const bool gemv = r->plan.kernel == TW_KERNEL_GEMV;
     if (gemv && tw_layout_of(p.weights.format).block_bytes &&
         (!p.gated || tw_layout_of(p.up.format).block_bytes))
         r->operands = tw_widened(p.x.dtype);
     TW_EXPLAIN(p.choice, r->plan.kernel, true,
-               "%s: %d tokens at a time on %s, K in %d, an estimated %.0f%% of the limit%s%s",
+               "%s: %d tokens at a time on %s, K in %d%s, an estimated %.0f%% of the limit%s",
                p.kernel == TW_KERNEL_AUTOMATIC ? "the quickest by estimate" : "asked for by name",
                gemv ? (int)TW_GPU_GEMV_TOKENS : r->plan.tile_tokens,
-               gpu->wgmma && !gemv ? "wgmma" : "mma.sync", r->plan.splits, 100 * r->plan.efficiency,
-               shape.rows ? "; the last rows take smaller tiles" : "",
+               gpu->wgmma && !gemv ? "wgmma" : "mma.sync", r->plan.splits,
+               splits_some ? " for the last rows" : "", 100 * r->plan.efficiency,
                r->apart ? "; gate and up differ in format, so they are not fused" : "");
 }
 
@@ -108,38 +107,24 @@ static tw_status choose(const tw_gpu *gpu, const tw_linear_problem &p, route *r)
     return TW_OK;
 }
 
-/* Some rows of the product, with a plan of their own. */
-struct part {
-    tw_gpu_plan plan;
-    product whole;
-    tw_matrix sums; /* Its row stride is 0 if the product can finish itself. */
-};
-
-static part part_of(const tw_gpu *gpu, const tw_linear_problem &p, const route &r,
-                    const tw_gpu_plan &plan, int first_row, int rows) {
+static product product_on(const tw_gpu *gpu, const tw_linear_problem &p, const route &r) {
     product whole = product_of(p.weights, p.gated ? &p.up : nullptr, p.gating, p.stream);
-    for (tw_weight_view &view : whole.views)
-        view.first_row += first_row, view.rows = rows;
     whole.x = p.x;
     whole.x_scales = p.x_scales;
     whole.out = p.out;
-    whole.out.data += first_row * p.out.column_stride;
     whole.bias = p.bias;
-    if (p.bias.data)
-        whole.bias.data += first_row * p.bias.column_stride;
-    if (plan.splits > 1) {
-        whole.splits = plan.splits;
-        whole.split_columns = plan.split_columns;
+    const bool library = r.plan.kernel == TW_KERNEL_LIBRARY;
+    if (library)
+        whole.finished_rows *= tw_cuda_library_can_finish(gpu, whole);
+    else
+        whole.finished_rows = r.apart || !is_aligned(p.out) ? 0 : r.plan.first_split_row;
+    if (r.plan.splits > 1 && whole.finished_rows == r.plan.first_split_row) {
+        whole.splits = r.plan.splits;
+        whole.split_columns = r.plan.split_columns;
     }
-    const bool library = plan.kernel == TW_KERNEL_LIBRARY;
-    const bool needs_sums = library
-                                ? !tw_cuda_library_can_finish(gpu, whole)
-                                : r.apart || plan.splits > 1 || plan.kernel == TW_KERNEL_GENERAL ||
-                                      !is_aligned(whole.out);
-    return {plan,
-            whole,
-            {nullptr, needs_sums * (1 + p.gated) * rows * (int64_t)sizeof(float), sizeof(float),
-             library && p.x.dtype == TW_INT8 ? TW_INT32 : TW_FLOAT32}};
+    whole.sums = {nullptr, (1 + p.gated) * summed_rows(whole) * (int64_t)sizeof(float),
+                  sizeof(float), library && p.x.dtype == TW_INT8 ? TW_INT32 : TW_FLOAT32};
+    return whole;
 }
 
 static bool needs_packing(const tw_linear_problem &p, const route &r) {
@@ -165,64 +150,23 @@ static tw_status multiply(const tw_gpu *gpu, const tw_gpu_plan &plan, const prod
     }
 }
 
-static tw_status start_part(const tw_gpu *gpu, const part &own, bool apart, bool tf32,
-                            char *workspace) {
-    if (!own.sums.row_stride)
-        return multiply(gpu, own.plan, own.whole, tf32, workspace);
-    product bare = own.whole;
-    bare.finishes = false;
-    bare.paired = own.whole.paired && !apart;
-    bare.out = own.sums;
-    for (int matrix = 0; matrix <= apart; matrix++) {
-        if (apart)
-            bare.views[0] = bare.views[1] = own.whole.views[matrix];
-        TW_TRY(multiply(gpu, own.plan, bare, tf32, workspace));
-        bare.out.data += bare.views[0].rows * sizeof(float);
+static tw_status run_pass(const tw_gpu *gpu, const route &r, product whole, const tw_matrix &packed,
+                          bool tf32, char *workspace) {
+    if (packed.data) {
+        TW_TRY(tw_cuda_pack(gpu, whole.stream,
+                            {whole.x, packed, whole.tokens, whole.views[0].columns}));
+        whole.x = packed;
     }
-    return TW_OK;
-}
-
-static tw_status end_part(const tw_gpu *gpu, const part &own) {
-    return own.sums.row_stride ? tw_cuda_finish(gpu, own.whole, own.sums) : TW_OK;
-}
-
-/* Each has no data if it is not needed. */
-struct buffers {
-    tw_matrix packed;
-    char *sums, *workspace;
-};
-
-static tw_status run_pass(const tw_gpu *gpu, const tw_linear_problem &p, const route &r, part head,
-                          part tail, const buffers &b, int64_t first_token) {
-    const int tokens = (int)tw_min(r.tokens, p.tokens - first_token);
-    tw_matrix x = p.x;
-    x.data += first_token * x.row_stride;
-    if (b.packed.data) {
-        TW_TRY(tw_cuda_pack(gpu, p.stream, {x, b.packed, tokens, p.weights.columns}));
-        x = b.packed;
+    whole.split_stride = whole.tokens * whole.sums.row_stride;
+    product part = whole;
+    part.paired = whole.paired && !r.apart;
+    for (int matrix = 0; matrix <= r.apart; matrix++) {
+        if (r.apart)
+            part.views[0] = part.views[1] = whole.views[matrix];
+        TW_TRY(multiply(gpu, r.plan, part, tf32, workspace));
+        part.sums.data += summed_rows(whole) * sizeof(float);
     }
-    for (part *own : {&head, &tail}) {
-        own->whole.tokens = tokens;
-        own->whole.x = x;
-        own->whole.x_scales = tw_scales_from(p.x_scales, first_token);
-        own->whole.out.data += first_token * p.out.row_stride;
-        own->whole.split_stride = tokens * own->sums.row_stride;
-        own->sums.data = b.sums;
-    }
-    const auto start = [&](const part &own) {
-        return start_part(gpu, own, r.apart, p.tf32, b.workspace);
-    };
-    if (r.plan.tail_rows) {
-        TW_TRY(start(tail));
-        if (!head.sums.row_stride) { /* Then the tail is finished during the head. */
-            head.whole.overlaps = tail.whole.overlaps = true;
-            TW_TRY(start(head));
-            return end_part(gpu, tail);
-        }
-        TW_TRY(end_part(gpu, tail));
-    }
-    TW_TRY(start(head));
-    return end_part(gpu, head);
+    return summed_rows(whole) ? tw_cuda_finish(gpu, whole) : TW_OK;
 }
 
 tw_status tw_cuda_linear(const tw_gpu *gpu, const tw_linear_problem *given) {
@@ -235,22 +179,24 @@ tw_status tw_cuda_linear(const tw_gpu *gpu, const tw_linear_problem *given) {
     TW_TRY(choose(gpu, p, &r));
     if (p.choice)
         return TW_OK;
-    const int head_rows = p.weights.rows - r.plan.tail_rows;
-    const part head = part_of(gpu, p, r, r.plan, 0, head_rows),
-               tail = part_of(gpu, p, r, r.tail, head_rows, r.plan.tail_rows);
-    const int64_t token_sums =
-        tw_max(head.whole.splits * head.sums.row_stride, tail.whole.splits * tail.sums.row_stride);
+    product whole = product_on(gpu, p, r);
+    const int64_t token_sums = whole.splits * whole.sums.row_stride;
     if (token_sums)
         r.tokens = (int)tw_min(r.tokens, tokens_within(p, token_sums));
-    const int64_t workspace_bytes = (r.plan.kernel == TW_KERNEL_LIBRARY) * LIBRARY_WORKSPACE;
-    buffers b = {packed_rows(r.operands, p.weights.columns)};
+    tw_matrix packed = packed_rows(r.operands, p.weights.columns);
+    char *workspace;
     return tw_with_scratch(gpu, p.stream,
-                           {{&b.packed.data, needs_packing(p, r) * r.tokens * b.packed.row_stride},
-                            {&b.sums, r.tokens * token_sums},
-                            {&b.workspace, workspace_bytes}},
+                           {{&packed.data, needs_packing(p, r) * r.tokens * packed.row_stride},
+                            {&whole.sums.data, r.tokens * token_sums},
+                            {&workspace, (r.plan.kernel == TW_KERNEL_LIBRARY) * LIBRARY_WORKSPACE}},
                            [&] {
-                               for (int64_t done = 0; done < p.tokens; done += r.tokens)
-                                   TW_TRY(run_pass(gpu, p, r, head, tail, b, done));
+                               for (int64_t done = 0; done < p.tokens; done += r.tokens) {
+                                   whole.tokens = (int)tw_min(r.tokens, p.tokens - done);
+                                   whole.x.data = p.x.data + done * p.x.row_stride;
+                                   whole.x_scales = tw_scales_from(p.x_scales, done);
+                                   whole.out.data = p.out.data + done * p.out.row_stride;
+                                   TW_TRY(run_pass(gpu, r, whole, packed, p.tf32, workspace));
+                               }
                                return TW_OK;
                            });
 }

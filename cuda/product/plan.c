@@ -5,8 +5,7 @@ enum {
     MULTIPLY_ADDS = 2048, /* In a cycle */
     MEMORY_BYTES = 18,    /* In a cycle, when all multiprocessors read, */
     L2_BYTES = 46,        /* and from L2. */
-    START = 6000,         /* Of a kernel, */
-    TAIL_START = 12000,   /* and more of one that has another before it. */
+    START = 6000,         /* Of a kernel. */
     TILE_START = 1000,
     FINISH_START = 6000,
     MOST_SPLITS = 16,
@@ -22,7 +21,7 @@ static double overlapped(double a, double b) {
 }
 
 static double weight_bytes(tw_format format) {
-    return (double)tw_value_bytes(format, TW_SPLIT_STEP) / TW_SPLIT_STEP;
+    return (double)tw_value_bytes(format, 256) / 256;
 }
 
 static int next_tile(int tile_tokens, bool wgmma) {
@@ -65,6 +64,7 @@ static double summing(tw_gpu_shape s, int splits) {
 static tw_gpu_plan plan_library(tw_gpu_shape s) {
     return (tw_gpu_plan){
         TW_KERNEL_LIBRARY,
+        .first_split_row = s.rows,
         .splits = 1,
         .cycles =
             START + 1.04 * overlapped(multiplying(s), reading(s)) + FINISH_START + summing(s, 1),
@@ -80,38 +80,60 @@ static tw_gpu_plan plan_gemv(tw_gpu_shape s) {
     return (tw_gpu_plan){
         TW_KERNEL_GEMV,
         .workers = (int)tw_min(groups, tw_round_up(tw_ceil_div(groups, TW_GEMV_WARPS), wave)),
+        .first_split_row = s.rows,
         .splits = 1,
         .cycles = START + overlapped(work, reading(s)),
     };
 }
 
+static int64_t wave_of(tw_gpu_shape s, int tile_tokens) {
+    return (int64_t)tw_resident_tiles(tile_tokens, s.wgmma) * s.multiprocessors;
+}
+
 /* The multiprocessors take tiles in waves, and the last one is no quicker for being mostly empty.
  */
-static tw_gpu_plan plan_tiles(tw_gpu_shape s, int tile_tokens, int parts) {
-    const int split_columns = (int)tw_round_up(tw_ceil_div(s.columns, parts), TW_SPLIT_STEP),
-              splits = (int)tw_ceil_div(s.columns, split_columns);
-    const int64_t cluster = tw_tile_cluster(tile_tokens, s.wgmma),
-                  together = tw_resident_tiles(tile_tokens, s.wgmma),
-                  wave = together * s.multiprocessors;
-    const int64_t tiles = tw_round_up(tw_ceil_div(s.rows, TW_TILE_ROWS), cluster) *
+static double waves(tw_gpu_shape s, int tile_tokens, int splits, int split_columns) {
+    const int64_t wave = wave_of(s, tile_tokens),
+                  tiles = tw_round_up(tw_ceil_div(s.rows, TW_TILE_ROWS),
+                                      tw_tile_cluster(tile_tokens, s.wgmma)) *
                           tw_ceil_div(s.tokens, tile_tokens) * splits;
-    const double weights = (double)TW_TILE_ROWS * tw_min(split_columns, s.columns);
-    double cycles = START;
-    for (int last = 0; last < 2; last++) {
+    double cycles = 0;
+    for (int last = 0; last < 2 && tiles; last++) {
         const int64_t size = last ? tiles % wave : wave, count = last ? size > 0 : tiles / wave;
-        const double work = weights * tile_work(s.format, tile_tokens, s.wgmma,
-                                                (int)tw_ceil_div(size, s.multiprocessors));
+        const double work =
+            (double)TW_TILE_ROWS * split_columns *
+            tile_work(s.format, tile_tokens, s.wgmma, (int)tw_ceil_div(size, s.multiprocessors));
         cycles += (double)count * (TILE_START + 8 * tile_tokens +
                                    overlapped(work, reading(s) * (double)size / (double)tiles));
     }
-    if (parts > 1) /* A tail is finished while the other rows are multiplied. */
-        cycles += s.is_tail ? summing(s, splits) / 4 : FINISH_START + summing(s, splits);
+    return cycles;
+}
+
+static int rows_in_whole_waves(tw_gpu_shape s, int tile_tokens) {
+    const int64_t token_tiles = tw_ceil_div(s.tokens, tile_tokens), wave = wave_of(s, tile_tokens),
+                  cluster = tw_tile_cluster(tile_tokens, s.wgmma),
+                  tiles = s.rows / TW_TILE_ROWS * token_tiles / wave * wave;
+    return (int)(tiles / token_tiles / cluster * cluster * TW_TILE_ROWS);
+}
+
+static tw_gpu_plan plan_tiles(tw_gpu_shape s, int tile_tokens, int first_split_row, int parts) {
+    const int split_columns =
+                  (int)tw_round_up(tw_ceil_div(s.columns, parts), 1 << tw_step_shift(s.format)),
+              splits = (int)tw_ceil_div(s.columns, split_columns);
+    tw_gpu_shape whole = s, split = s;
+    whole.rows = first_split_row;
+    split.rows -= first_split_row;
+    /* If there are other rows, the sums are finished while those are multiplied. */
+    const double finishing =
+        whole.rows ? summing(split, splits) / 2 : FINISH_START + summing(split, splits);
     return (tw_gpu_plan){
-        parts > 1 ? TW_KERNEL_SPLIT_K : TW_KERNEL_TILES,
+        whole.rows ? TW_KERNEL_TILES : TW_KERNEL_SPLIT_K,
         .tile_tokens = tile_tokens,
+        .first_split_row = first_split_row,
         .splits = splits,
         .split_columns = split_columns,
-        .cycles = cycles,
+        .cycles = START + waves(whole, tile_tokens, 1, s.columns) +
+                  waves(split, tile_tokens, splits, split_columns) + finishing,
     };
 }
 
@@ -120,46 +142,21 @@ static void consider(tw_gpu_plan *best, tw_gpu_plan other, tw_product_kernel wan
         *best = other;
 }
 
-static tw_gpu_plan plan_any_tiles(tw_gpu_shape s, tw_product_kernel wanted) {
-    tw_gpu_plan best = {.cycles = INFINITY};
-    for (int tile_tokens = 32; tile_tokens; tile_tokens = next_tile(tile_tokens, s.wgmma))
-        for (int parts = 1; parts <= MOST_SPLITS; parts++)
-            consider(&best, plan_tiles(s, tile_tokens, parts), wanted);
-    return best;
-}
-
-tw_gpu_plan tw_plan_tail(tw_gpu_shape s, tw_product_kernel wanted) {
-    s.is_tail = true;
-    return plan_any_tiles(s, wanted);
-}
-
-/* The rows that make whole waves, and then the others. */
-static tw_gpu_plan plan_with_tail(tw_gpu_shape s, int tile_tokens, tw_product_kernel wanted) {
-    const int64_t token_tiles = tw_ceil_div(s.tokens, tile_tokens),
-                  cluster = tw_tile_cluster(tile_tokens, s.wgmma),
-                  wave = (int64_t)tw_resident_tiles(tile_tokens, s.wgmma) * s.multiprocessors,
-                  waves = tw_ceil_div(s.rows, TW_TILE_ROWS) * token_tiles / wave;
-    tw_gpu_shape head = s, tail = s;
-    head.rows = (int)(waves * wave / token_tiles / cluster * cluster * TW_TILE_ROWS);
-    tail.rows -= head.rows;
-    if (!head.rows || tail.rows <= 0)
-        return (tw_gpu_plan){.cycles = INFINITY};
-    tw_gpu_plan plan = plan_tiles(head, tile_tokens, 1);
-    plan.tail_rows = tail.rows;
-    plan.cycles += tw_plan_tail(tail, wanted).cycles + TAIL_START;
-    return plan;
-}
-
 tw_gpu_plan tw_plan_product(tw_gpu_shape s, tw_product_kernel wanted) {
     tw_gpu_plan best = {.cycles = INFINITY};
     consider(&best, plan_gemv(s), wanted);
-    if (wanted != TW_KERNEL_GEMV &&
-        (best.kernel != TW_KERNEL_GEMV || s.tokens > TW_GPU_GEMV_TOKENS)) {
-        consider(&best, plan_any_tiles(s, wanted), wanted);
-        if (s.suits_library)
-            consider(&best, plan_library(s), wanted);
-        for (int tile_tokens = 32; tile_tokens; tile_tokens = next_tile(tile_tokens, s.wgmma))
-            consider(&best, plan_with_tail(s, tile_tokens, wanted), wanted);
+    const bool settled = best.kernel == TW_KERNEL_GEMV && s.tokens <= TW_GPU_GEMV_TOKENS;
+    if (s.suits_library && !settled)
+        consider(&best, plan_library(s), wanted);
+    for (int tile_tokens = 32; tile_tokens && !settled;
+         tile_tokens = next_tile(tile_tokens, s.wgmma)) {
+        const int whole = rows_in_whole_waves(s, tile_tokens);
+        consider(&best, plan_tiles(s, tile_tokens, s.rows, 1), wanted);
+        for (int parts = 2; parts <= MOST_SPLITS; parts++) {
+            consider(&best, plan_tiles(s, tile_tokens, 0, parts), wanted);
+            if (whole && whole < s.rows)
+                consider(&best, plan_tiles(s, tile_tokens, whole, parts), wanted);
+        }
     }
     best.efficiency = larger(multiplying(s), reading(s)) / best.cycles;
     return best;

@@ -13,8 +13,12 @@ enum {
     TW_GPU_GEMV_TOKENS = 8,
     TW_GEMV_WARPS = 8,
     TW_GEMV_RESIDENT = 2, /* Blocks on a multiprocessor */
-    TW_SPLIT_STEP = 256,  /* K is split at multiples of it. */
 };
+
+/* Tiles take weights in steps of 1 << this many columns, and K is split between steps. */
+TW_CONSTANT int tw_step_shift(tw_format format) {
+    return tw_layout_of(format).bits == 16 ? 6 : tw_layout_of(format).bits == 8 ? 7 : 8;
+}
 
 /* Two of the smallest tiles share a multiprocessor, to keep memory busy between them. */
 TW_CONSTANT int tw_resident_tiles(int tile_tokens, bool wgmma) {
@@ -33,23 +37,21 @@ typedef struct tw_gpu_shape {
     int multiprocessors;
     bool wgmma;
     bool suits_library; /* It is a GLU that cuBLASLt could take. */
-    bool is_tail;       /* Set by tw_plan_tail. */
 } tw_gpu_shape;
 
 typedef struct tw_gpu_plan {
     tw_product_kernel kernel; /* Not the general one. */
     int workers;              /* GEMV: the blocks that share the rows, for each 8 tokens. */
-    int tile_tokens, splits, split_columns;
-    int tail_rows; /* The last ones, which would leave a wave mostly empty, are for tw_plan_tail. */
-    double cycles; /* An estimate, */
+    int tile_tokens;
+    /* Rows from that one on are split along K: all of them for split-K, and for tiles those that
+     * would leave a wave mostly empty. */
+    int first_split_row, splits, split_columns;
+    double cycles;     /* An estimate, */
     double efficiency; /* and the share of it that memory or the tensor cores need in any case. */
 } tw_gpu_plan;
 
 /* The quickest by estimate, among all or those of the `wanted` kernel. */
 tw_gpu_plan tw_plan_product(tw_gpu_shape shape, tw_product_kernel wanted);
-
-/* The same among tiles and split-K, for a shape that has only the rows of a tail. */
-tw_gpu_plan tw_plan_tail(tw_gpu_shape shape, tw_product_kernel wanted);
 
 /* For experts that have about so many tokens each. */
 int tw_plan_expert_tile(tw_format format, double tokens, bool wgmma);

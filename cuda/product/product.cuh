@@ -22,19 +22,17 @@ struct token_tiles {
     token_tile all[1]; /* And more. */
 };
 
+/* The first `finished_rows` go over all of K and straight to `out`. The others leave bare sums for
+ * tw_cuda_finish, one set for each split of K. In a row of sums, up's follow all of gate's. Only
+ * tiles can have rows of both kinds. */
 struct product {
     tw_weight_view views[2]; /* Of the top rows and the bottom rows. */
     bool paired;             /* They are gate and up. */
-    /* Otherwise `out` gets bare sums, and up's follow all of gate's in a row. */
-    bool finishes;
-    /* It needs nothing of the kernel before, which has had its turn, and so works beside it. It
-     * takes its own turn later, so that whoever waits for it has waited for both. */
-    bool overlaps;
     tw_gating gating;
-    tw_matrix x, x_scales, out, bias;
-    int tokens;
+    tw_matrix x, x_scales, out, bias, sums;
+    int tokens, finished_rows;
     int splits, split_columns;
-    int64_t split_stride;      /* From one split's `out` to the next. */
+    int64_t split_stride;
     const token_tiles *groups; /* Optional, on the device. */
     void *stream;
 };
@@ -44,11 +42,20 @@ static inline product product_of(const tw_weight_view &weights, const tw_weight_
                                  const tw_gating &gating, void *stream) {
     return {.views = {weights, up ? *up : weights},
             .paired = up != nullptr,
-            .finishes = true,
             .gating = gating,
+            .finished_rows = weights.rows,
             .splits = 1,
-            .split_columns = (int)tw_round_up(weights.columns, TW_SPLIT_STEP),
+            .split_columns = weights.columns,
             .stream = stream};
+}
+
+TW_CONSTANT int summed_rows(const product &p) {
+    return p.views[0].rows - p.finished_rows;
+}
+
+/* Then the sums come first, and are finished while the other rows are multiplied. */
+TW_CONSTANT bool finishes_meanwhile(const product &p) {
+    return p.finished_rows && summed_rows(p);
 }
 
 /* Of views[0] and views[1]. They may be past the last. */
@@ -93,12 +100,11 @@ tw_status tw_cuda_pack(const tw_gpu *gpu, void *stream, const packing &packing);
 tw_status tw_cuda_gemv(const tw_gpu *gpu, const product &p, int workers);
 tw_status tw_cuda_tiles(const tw_gpu *gpu, const product &p, int tile_tokens);
 
-/* One matrix in any layout, on the float32 units, to plain float32 sums. */
+/* One matrix in any layout, on the float32 units, to float32 sums. */
 tw_status tw_cuda_general(const tw_gpu *gpu, const product &p);
 
-/* Adds up the float32 or int32 `sums` of p's splits, and finishes them into an `out` of any layout.
- */
-tw_status tw_cuda_finish(const tw_gpu *gpu, const product &p, const tw_matrix &sums);
+/* Adds up the float32 or int32 sums, and finishes them into an `out` of any layout. */
+tw_status tw_cuda_finish(const tw_gpu *gpu, const product &p);
 
 /* cuBLASLt, for one matrix. The obstacle is NULL if it can multiply these operands. The sums of
  * int8 operands are int32. */

@@ -16,7 +16,7 @@ template <bool WGMMA, int TOKENS> struct tile_shape {
     static constexpr int COPYING_WARPS = RESIDENT > 1 ? 1 : 3;
     static constexpr int WARPS = TW_TILE_WARPS + 1 + COPYING_WARPS;
 
-    /* They leave room for a block of the kernel that finishes a tail. Without WGMMA, a block must
+    /* They leave room for a block of the kernel that finishes the sums. Without WGMMA, a block must
      * fit the 99 KiB of the smallest GPUs. */
     static constexpr int REGISTERS = RESIDENT > 1 ? 96 : 160;
     static constexpr int ALLOWED_BYTES = (!WGMMA ? 99 : RESIDENT > 1 ? 112 : 226) << 10;
@@ -28,10 +28,13 @@ template <bool WGMMA, int TOKENS> struct tile_shape {
     static_assert(WEIGHT_BYTES >= 2 * stage_bytes(step_layout_of(TW_FORMAT_Q6_K)));
 };
 
+constexpr int LEAD_BARRIER = 3, SUMS_BARRIER = 4; /* After those of store_turned. */
+
 struct schedule {
     weight_source weights;
     CUtensorMap tokens, results;
-    int row_tiles; /* Counting a cluster's as one. */
+    /* Counting a cluster's as one. The tiles that leave sums are numbered first. */
+    int finished_row_tiles, summed_tiles;
     bool turns_results;
     uint32_t ones = ~0u;
 };
@@ -39,6 +42,7 @@ struct schedule {
 struct tile {
     token_tile tokens;
     row_pair first;
+    bool finishes;
     int split, first_step, end_step;
 };
 
@@ -48,22 +52,27 @@ template <bool WGMMA, int TOKENS>
 static __device__ __forceinline__ tile tile_at(const product &p, const schedule &s,
                                                unsigned number) {
     constexpr unsigned CLUSTER = tw_tile_cluster(TOKENS, WGMMA);
-    tile t = {};
+    tile t = {.finishes = number >= s.summed_tiles};
     unsigned row_tile;
     if (p.groups) {
-        t.tokens = p.groups->all[number / s.row_tiles];
-        row_tile = number % s.row_tiles;
+        t.tokens = p.groups->all[number / s.finished_row_tiles];
+        row_tile = number % s.finished_row_tiles;
     } else {
         const unsigned token_tiles = (p.tokens + TOKENS - 1) / TOKENS;
         const int first = number % token_tiles * TOKENS;
         t.tokens = {0, first, min(TOKENS, p.tokens - first)};
-        t.split = number / token_tiles % p.splits;
-        row_tile = number / token_tiles / p.splits;
+        row_tile = (number - t.finishes * s.summed_tiles) / token_tiles;
+    }
+    int first_column = 0, end_column = p.views[0].columns;
+    if (!t.finishes) {
+        t.split = row_tile % p.splits;
+        row_tile = s.finished_row_tiles + row_tile / p.splits;
+        first_column = t.split * p.split_columns;
+        end_column = min(end_column, first_column + p.split_columns);
     }
     t.first = first_rows(p, row_tile * CLUSTER + blockIdx.x % CLUSTER);
-    const int first_column = t.split * p.split_columns, shift = s.weights.layout.shift;
-    t.first_step = first_column >> shift;
-    t.end_step = ((min(first_column + p.split_columns, p.views[0].columns) - 1) >> shift) + 1;
+    t.first_step = first_column >> s.weights.layout.shift;
+    t.end_step = ((end_column - 1) >> s.weights.layout.shift) + 1;
     return t;
 }
 
@@ -74,15 +83,24 @@ template <bool WGMMA, int TOKENS> struct own_tiles {
     int number = blockIdx.x / CLUSTER, end;
 
     __device__ __forceinline__ own_tiles(const product &p, const schedule &s)
-        : end(s.row_tiles *
-              (p.groups ? p.groups->count : (p.tokens + TOKENS - 1) / TOKENS * p.splits)) {}
+        : end(s.summed_tiles +
+              s.finished_row_tiles *
+                  (p.groups ? p.groups->count : (p.tokens + TOKENS - 1) / TOKENS)) {}
 
     __device__ __forceinline__ bool are_left() const { return number < end; }
-    __device__ __forceinline__ void next() {
-        take_turn(); /* For a product that overlaps. */
-        number += gridDim.x / CLUSTER;
-    }
+    __device__ __forceinline__ void next() { number += gridDim.x / CLUSTER; }
 };
+
+/* By the multiplying warps. The kernel that starts then reads the sums without waiting. */
+static __device__ __forceinline__ void hand_over_sums(unsigned warp) {
+    __threadfence();
+    if (warp < GROUP_WARPS) {
+        arrive_with_warps(SUMS_BARRIER, TW_TILE_WARPS);
+    } else {
+        sync_warps(SUMS_BARRIER, TW_TILE_WARPS);
+        let_next_start();
+    }
+}
 
 static __device__ __forceinline__ row_pair lane_rows(const tile &t, unsigned warp) {
     const int own = 8 * warp + fresh_lane() / 4;
@@ -103,7 +121,7 @@ multiply_tile(float4 (&c)[TOKENS / 8], const product &p, const schedule &s, cons
         /* The first warpgroup takes its last chunks alone, as many as the rings hold. Then each
          * finishes its sums while the other has the tensor cores. Decoding would need both. */
         constexpr bool STAGGERS = TOKENS == 256 && COLUMNS == CHUNK;
-        constexpr int LEAD = 3, LEAD_BARRIER = 3;
+        constexpr int LEAD = 3;
         uint4 held[CHUNK_OPERANDS] = {};
         int step = t.first_step;
 #pragma unroll 1
@@ -134,9 +152,10 @@ static __device__ __forceinline__ void finish_tile(float4 (&c)[BLOCKS], const pr
                                                    const schedule &s, const tile &t, unsigned warp,
                                                    char *turning) {
     const row_pair own = lane_rows(t, warp);
-    finish_sums(p, t.tokens, own, c);
+    if (t.finishes)
+        finish_sums(p, t.tokens, own, c);
     if constexpr (WGMMA) {
-        if (s.turns_results) {
+        if (t.finishes && s.turns_results) {
             const int group = warp / GROUP_WARPS;
             turning += group * 8 * BLOCKS * TURNED_BYTES;
             store_turned<false>(p, &s.results, t.tokens, t.first.top + group * GROUP_ROWS, turning,
@@ -147,7 +166,7 @@ static __device__ __forceinline__ void finish_tile(float4 (&c)[BLOCKS], const pr
             return;
         }
     }
-    store_rows(p, t.tokens, own, t.split, c);
+    store_rows(p, t.tokens, own, t.finishes, t.split, c);
 }
 
 template <bool WGMMA, int TOKENS>
@@ -191,14 +210,14 @@ static __global__ void __maxnreg__((tile_shape<WGMMA, TOKENS>::REGISTERS))
         tokens.open();
         if (WGMMA && threadIdx.x < 1 + 2 * s.weights.is_mapped)
             prefetch_map(threadIdx.x ? &s.weights.maps[threadIdx.x - 1] : &s.tokens);
-        if (!p.overlaps)
-            take_turn();
+        wait_for_previous();
+        if (!finishes_meanwhile(p) || own_tiles<WGMMA, TOKENS>(p, s).number >= s.summed_tiles)
+            let_next_start();
         const unsigned warp = own_warp();
         if (warp >= TW_TILE_WARPS) {
             if constexpr (shape::TRADES_REGISTERS)
                 give_up_registers<48>();
             fetch(p, s, warp, weights, tokens);
-            take_turn();
             tokens.meet_cluster();
         } else {
             if constexpr (shape::TRADES_REGISTERS)
@@ -209,6 +228,9 @@ static __global__ void __maxnreg__((tile_shape<WGMMA, TOKENS>::REGISTERS))
                 const tile t = tile_at<WGMMA, TOKENS>(p, s, own.number);
                 multiply_tile(c, p, s, t, warp, weights, tokens);
                 finish_tile<WGMMA>(c, p, s, t, warp, turning);
+                if (finishes_meanwhile(p) && !t.finishes &&
+                    own.number + gridDim.x / own.CLUSTER >= s.summed_tiles)
+                    hand_over_sums(warp);
             }
             if constexpr (WGMMA)
                 wait_for_stored_boxes();
@@ -239,12 +261,17 @@ template <bool WGMMA, int TOKENS> static tw_status launch(const tw_gpu *gpu, con
     using shape = tile_shape<WGMMA, TOKENS>;
     constexpr unsigned CLUSTER = tw_tile_cluster(TOKENS, WGMMA);
     const step_layout layout = step_layout_of(p.views[0].format);
+    const int token_tiles = p.groups ? p.tokens : (int)tw_ceil_div(p.tokens, TOKENS); /* At most */
+    const auto row_tiles = [&](int rows) {
+        return (int)tw_ceil_div(rows * (1 + p.paired), TW_TILE_ROWS * CLUSTER);
+    };
     schedule s = {
         .weights = {.layout = layout,
                     .stage_bytes = stage_bytes(layout),
                     .stages =
                         (int)tw_min(shape::WEIGHT_BYTES / stage_bytes(layout), MOST_WEIGHT_STAGES)},
-        .row_tiles = (int)tw_ceil_div(p.views[0].rows * (1 + p.paired), TW_TILE_ROWS * CLUSTER),
+        .finished_row_tiles = row_tiles(p.finished_rows),
+        .summed_tiles = row_tiles(summed_rows(p)) * token_tiles * p.splits,
     };
     if (WGMMA) {
         TW_TRY(map_weights(&s.weights, p));
@@ -261,8 +288,7 @@ template <bool WGMMA, int TOKENS> static tw_status launch(const tw_gpu *gpu, con
     s.weights.copiers =
         s.weights.is_mapped && !layout.scale_bytes ? 1 : shape::COPYING_WARPS * WARP;
     s.weights.rows_at_once = s.weights.copiers / (layout.copied_bytes / 16);
-    const int64_t tiles =
-        s.row_tiles * (p.groups ? p.tokens : tw_ceil_div(p.tokens, TOKENS) * p.splits);
+    const int64_t tiles = s.summed_tiles + (int64_t)s.finished_row_tiles * token_tiles;
     const dim3 grid(CLUSTER * tw_min(tiles, shape::RESIDENT * gpu->multiprocessors / CLUSTER));
     TW_TRY(allow_shared_bytes(tiles_kernel<WGMMA, TOKENS>, shape::SHARED_BYTES));
     return launch_early(gpu, p.stream, tiles_kernel<WGMMA, TOKENS>,
