@@ -34,7 +34,7 @@ static void check_can_be_launched(tw_gpu_shape s, tw_product_kernel wanted) {
     CHECK(plan.efficiency > 0 && plan.efficiency <= 1);
     if (plan.kernel == TW_KERNEL_GEMV) {
         const int64_t groups = tw_ceil_div(s.rows, TW_WARP_ROWS);
-        CHECK(plan.workers <= groups && (int64_t)plan.workers * TW_GEMV_WARPS >= groups &&
+        CHECK(plan.workers <= groups && (int64_t)plan.workers * TW_GEMV_JOBS >= groups &&
               plan.splits == 1);
         return;
     }

@@ -89,13 +89,14 @@ def test_what_goes_to_the_library(format):
     gpu = gpu_context()
     mirror = Mirror(gpu)
     for expected, rows, options in [
-        ("library", 64, {}),
-        ("tiles", 60, {}),
-        ("tiles" if format == "fp8" else "library", 64, {"precise": True}),
+        (True, 64, {}),
+        (False, 60, {}),
+        (format == "int8", 64, {"precise": True}),
     ]:
         x, weights = byte_tokens(format, 64, 256)[0], matrix(format, rows, 256).placed(mirror)
         call = tw.linear.bind(mirror(x), weights.weights(), context=gpu, **options)
-        assert tw.explain(call).kernel == expected
+        choice = tw.explain(call)
+        assert (choice.kernel == "library") == expected and choice.matrix_units
 
 
 @byte_formats

@@ -77,15 +77,19 @@ def test_edge_sizes(gpu, format, kernel):
 
 
 @pytest.mark.parametrize("format", ["bf16", "fp16", "block_fp8", "nvfp4", "q8_0", "q6_k"])
-@pytest.mark.parametrize(("count", "rows"), [(30, 40000), (60, 40000), (120, 20000), (1000, 9000)])
+@pytest.mark.parametrize(
+    ("count", "rows"),
+    [(3, 30000), (3, 40000), (30, 40000), (60, 40000), (120, 20000), (1000, 9000)],
+)
 def test_many_tiles_for_each_block(gpu, format, count, rows):
-    """Each count takes another size of tile."""
+    """Each count takes another size of tile, and the least the GEMV."""
     x, mirror = tokens(count, 512, own_dtype(format)), Mirror(gpu)
     pair, repeats = [matrix(format, 128, 512, seed=seed) for seed in range(2)], rows // 128
     tall = [m.placed(lambda a: mirror(np.tile(a, (repeats, 1)) if a.ndim else a)) for m in pair]
     out = np.full((count, repeats * 128), np.nan, np.float32)
-    on(gpu, tw.glu, x, *(m.weights() for m in tall), out=out, kernel="tiles")
-    expected = check_glu(gpu, x, *pair, kernel="tiles")
+    kernel = "tiles" if count > 8 else "gemv"
+    on(gpu, tw.glu, x, *(m.weights() for m in tall), out=out, kernel=kernel)
+    expected = check_glu(gpu, x, *pair, kernel=kernel)
     np.testing.assert_allclose(out, np.tile(expected, repeats), rtol=1e-4, atol=1e-5)
 
 
@@ -99,6 +103,20 @@ def test_the_last_rows_are_split_along_k(gpu, format):
     check_glu(gpu, x, gate, up, out=np.zeros((count, 2216), bfloat16), kernel="tiles")
     tall = random_weights(rng, format, (4432, columns))
     check_linear(gpu, x, tall, bias=tokens(1, 4432)[0], kernel="tiles")
+
+
+@pytest.mark.parametrize("format", ["bf16", "fp8", "mxfp4", "q8_0", "q6_k"])
+@pytest.mark.parametrize(
+    ("count", "kernel"), [(8, "gemv"), *((n, "tiles") for n in (32, 128, 1024))]
+)
+def test_the_bits_repeat_on_a_full_gpu(gpu, format, count, kernel):
+    """A race in the rings shows as a few wrong rows in some runs."""
+    torch, mirror = pytest.importorskip("torch"), Mirror(gpu)
+    stored = matrix(format, 128, 1024).placed(lambda a: mirror(np.tile(a, (2 * 272, 1))))
+    x, weights = mirror(tokens(count, 1024)), stored.weights()
+    first = tw.glu(x, weights, None, kernel=kernel, context=gpu)
+    for _ in range(50):
+        assert torch.equal(tw.glu(x, weights, None, kernel=kernel, context=gpu), first)
 
 
 @pytest.mark.parametrize("count", [5, 50, 100, 300])

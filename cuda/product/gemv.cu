@@ -1,9 +1,9 @@
 /* Products with up to 8 tokens at a time, at the speed of memory.
  *
- * A job is 16 rows and 8 tokens, and a block has up to one job for each of its warps. K is cut into
+ * A job is 16 rows and 8 tokens, and a block has several. K is cut into
  * slabs of one step for each warp. A warp holds its columns of the tokens in registers while that
  * slab of each job passes through a ring in shared memory. So the reads are runs of a KiB, and go
- * on while the warps decode. At the end each warp finishes one job. */
+ * on while the warps decode. At the end the warps share the jobs to finish them. */
 #include "cuda/async.cuh"
 #include "cuda/launch.cuh"
 #include "cuda/product/finish.cuh"
@@ -71,7 +71,7 @@ static __device__ __forceinline__ void copy_row(unsigned to, tw_weight_row row, 
 }
 
 /* The warps' sums for a slab of a job, which are added to its total after the next barrier. */
-static __shared__ float4 parts[2][WARPS][WARP], totals[WARPS][WARP];
+static __shared__ float4 parts[2][WARPS][WARP], totals[TW_GEMV_JOBS][WARP];
 
 static __device__ __forceinline__ void add_parts(int parity, int job) {
     if (threadIdx.x < 4 * WARP) {
@@ -181,11 +181,14 @@ static __global__ void __launch_bounds__(WARPS *WARP, TW_GEMV_RESIDENT)
     const int first = blockIdx.x % jobs.passes * TW_GPU_GEMV_TOKENS,
               first_group = blockIdx.x / jobs.passes;
     const token_tile tokens = {0, first, min(p.tokens - first, TW_GPU_GEMV_TOKENS)};
-    totals[warp][lane] = {};
+    for (int job = warp; job < TW_GEMV_JOBS; job += WARPS)
+        totals[job][lane] = {};
     with_format(p.views[0].format,
                 [&]<tw_format FORMAT>() { take_jobs<FORMAT>(p, jobs, first_group, tokens, warp); });
-    if (const int group = first_group + warp * jobs.workers; group < jobs.row_groups) {
-        float4 sums[] = {totals[warp][lane]};
+#pragma unroll 1
+    for (int job = warp, group; (group = first_group + job * jobs.workers) < jobs.row_groups;
+         job += WARPS) {
+        float4 sums[] = {totals[job][lane]};
         const row_pair own = rows_of(p, group, lane / 4);
         if (p.finished_rows)
             finish_sums(p, tokens, own, sums);

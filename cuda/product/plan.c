@@ -79,7 +79,7 @@ static tw_gpu_plan plan_gemv(tw_gpu_shape s) {
                         s.columns * gemv_work(s.format);
     return (tw_gpu_plan){
         TW_KERNEL_GEMV,
-        .workers = (int)tw_min(groups, tw_round_up(tw_ceil_div(groups, TW_GEMV_WARPS), wave)),
+        .workers = (int)tw_min(groups, tw_round_up(tw_ceil_div(groups, TW_GEMV_JOBS), wave)),
         .first_split_row = s.rows,
         .splits = 1,
         .cycles = START + overlapped(work, reading(s)),

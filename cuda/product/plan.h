@@ -12,6 +12,7 @@ enum {
     TW_TILE_ROWS = TW_TILE_WARPS * TW_WARP_ROWS,
     TW_GPU_GEMV_TOKENS = 8,
     TW_GEMV_WARPS = 8,
+    TW_GEMV_JOBS = 16,    /* The most groups of TW_WARP_ROWS that a block takes. */
     TW_GEMV_RESIDENT = 2, /* Blocks on a multiprocessor */
 };
 

@@ -135,11 +135,10 @@ multiply_tile(float4 (&c)[TOKENS / 8], const product &p, const schedule &s, cons
 #pragma unroll
                 for (int k = 0; k < CHUNK_OPERANDS; k++) /* Opaque, to come before the waits. */
                     a[k] = opaque(taken.operand(column + 16 * k));
-                if (column + CHUNK == COLUMNS)
-                    weights.release(s.weights);
                 tokens.template multiply<operand_of<FORMAT>>(c, a, held,
                                                              column > 0 || step > t.first_step);
             }
+            weights.release(s.weights);
         } while (++step < t.end_step);
         if (STAGGERS && warp < GROUP_WARPS)
             arrive_with_warps(LEAD_BARRIER, TW_TILE_WARPS);

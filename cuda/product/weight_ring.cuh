@@ -176,7 +176,8 @@ struct weight_ring {
                 shared_address(stage) + matrix_row * L.pitch + 16 * (lane / 16 ^ lane % 8)};
     }
 
-    /* By a warp that has read all it needs of the step. */
+    /* By a warp that has used all that it loaded of the step. Having started the loads is not
+     * enough: an arrival can overtake them, and the TMA then writes over what they are to read. */
     __device__ __forceinline__ void release(const weight_source &source) {
         __syncwarp();
         if (threadIdx.x % WARP == 0)
