@@ -54,17 +54,22 @@ class Layers:
         return self._in_ggml
 
 
+def _launch(kernel: str, source: Any, out: Any, *sizes: int) -> None:
+    import torch
+
+    function = ctypes.CDLL(str(_library.path.parent / "bench" / "libunfused.so"))[kernel]
+    stream = ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)
+    if error := function(*(ctypes.c_void_p(t.data_ptr()) for t in (source, out)), *sizes, stream):
+        raise RuntimeError(f"{kernel}: CUDA error {error}")
+
+
 def _dequantized(pair: Any, columns: int) -> Any:
     import torch
 
     if pair.format == "bf16":
         return pair.data
     dense = pair.data.new_empty((*pair.data.shape[:-1], columns), dtype=torch.bfloat16)
-    module = ctypes.CDLL(str(_library.path.parent / "bench" / "libdequantize.so"))
-    addresses = pair.data.data_ptr(), dense.data_ptr(), torch.cuda.current_stream().cuda_stream
-    blocks, to, stream = map(ctypes.c_void_p, addresses)
-    if error := module.dequantize(GGUF.index(pair.format), blocks, to, dense.numel(), stream):
-        raise RuntimeError(f"dequantize: CUDA error {error}")
+    _launch("dequantize", pair.data, dense, GGUF.index(pair.format), dense.numel())
     return dense
 
 
@@ -84,7 +89,9 @@ def _apart(pair: Any, x: Any) -> Any:
 
 
 def _together(pair: Any, x: Any) -> Any:
-    return _swiglu()(*_bare(pair, x).chunk(2, 1))
+    out = x.new_empty(len(x), pair.shape[1])
+    _launch("swiglu", _bare(pair, x), out, *out.shape)
+    return out
 
 
 def _by_cublas(way: Callable[[Any, Any], Any], pair: Any, x: Any) -> Any:

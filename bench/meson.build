@@ -25,8 +25,8 @@ endif
 
 if have_cuda
   shared_module(
-    'dequantize',
-    'dequantize.cu',
+    'unfused',
+    'unfused.cu',
     cuda_args: cuda_arguments,
     include_directories: includes,
     override_options: ['cuda_std=c++20', 'warning_level=1'],

@@ -109,7 +109,12 @@ static __device__ __forceinline__ void wgmma_end() {
     asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
-/* Until then the products own their sums and their left operands. */
+/* For all groups of products but the latest. Until then they own their left operands. */
+static __device__ __forceinline__ void wgmma_wait_for_earlier() {
+    asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");
+}
+
+/* For all of them. Until then they own their sums. */
 template <int BLOCKS> static __device__ __forceinline__ void wgmma_wait(float4 (&c)[BLOCKS]) {
     asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
 #pragma unroll

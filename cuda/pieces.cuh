@@ -1,8 +1,8 @@
-/* Weights from memory to registers. A thread loads a piece, which is 16 bytes of a row and their
- * scales, and decodes it to 16-bit floats an octet at a time.
+/* Weights from memory to registers. A thread loads a piece, which but for GGUF is 16 bytes of a row
+ * and their scales, and decodes it to 16-bit floats an octet at a time.
  *
- * Decoding rounds nothing. An e4m3 or e2m1 value times a power of two, and an e2m1 times an e4m3,
- * fit bfloat16's 8 bits. float32 scales do not, and are left for the sums. */
+ * Decoding those rounds nothing. An e4m3 or e2m1 value times a power of two, and an e2m1 times an
+ * e4m3, fit bfloat16's 8 bits. float32 scales do not, and are left for the sums. */
 #pragma once
 
 #include "cuda/backend.cuh"

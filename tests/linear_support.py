@@ -42,19 +42,18 @@ def roundings(isa, kernel, precise, formats, dtype):
     of_x, of_weights = set(), set()
     if precise or not allowed:
         return of_x, of_weights
+    all_gguf = set(formats) <= set(GGUF)
+    scaled = {"bfloat16"} if set(formats) & {*GGUF, "block_fp8"} else set()  # Others are exact.
     if on_gpu:
         if short_sums:
             return {"short sums"}, set()
-        if kernel != "general":
-            of_x, of_weights = {"bfloat16"}, {"bfloat16"}
-        if kernel == "gemv" and set(formats) <= set(GGUF):
-            of_x, of_weights = set(), set()
+        if kernel != "general" and not (kernel == "gemv" and all_gguf):
+            of_x.add("bfloat16")
         if kernel in (None, "gemv") and set(formats) & set(GGUF):
             of_x.add("int16")
-        return of_x, of_weights
+        return of_x, set() if kernel in ("general", "gemv") else scaled
     if kernel != "gemv" and isa.startswith(("amx", "avx512bf16")):
-        of_x, of_weights = {"bfloat16"}, {"bfloat16"}
-    all_gguf = set(formats) <= set(GGUF)
+        of_x, of_weights = {"bfloat16"}, scaled
     if kernel != "gemv" and isa == "avx2" and all_gguf:
         of_x, of_weights = {"int16"}, {"int16"}
     if kernel != "tiles" and all_gguf:

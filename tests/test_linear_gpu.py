@@ -110,13 +110,14 @@ def test_the_last_rows_are_split_along_k(gpu, format):
     ("count", "kernel"), [(8, "gemv"), *((n, "tiles") for n in (32, 128, 1024))]
 )
 def test_the_bits_repeat_on_a_full_gpu(gpu, format, count, kernel):
-    """A race in the rings shows as a few wrong rows in some runs."""
+    """A race in the rings shows as a few wrong rows in some runs. Two inputs show stale sums."""
     torch, mirror = pytest.importorskip("torch"), Mirror(gpu)
-    stored = matrix(format, 128, 1024).placed(lambda a: mirror(np.tile(a, (2 * 272, 1))))
-    x, weights = mirror(tokens(count, 1024)), stored.weights()
-    first = tw.glu(x, weights, None, kernel=kernel, context=gpu)
-    for _ in range(50):
-        assert torch.equal(tw.glu(x, weights, None, kernel=kernel, context=gpu), first)
+    weights = matrix(format, 128, 2048).placed(lambda a: mirror(np.tile(a, (272, 1)))).weights()
+    inputs = mirror(tokens(2 * count, 2048)).chunk(2)
+    outs = [tw.glu(x, weights, None, kernel=kernel, context=gpu) for x in inputs * 25]
+    assert all(map(torch.equal, outs, outs[2:]))
+    repeats = torch.stack(outs[:2]).float().unflatten(-1, (-1, 128))
+    torch.testing.assert_close(repeats[:, :, -1], repeats[:, :, 0], rtol=2**-7, atol=1e-4)
 
 
 @pytest.mark.parametrize("count", [5, 50, 100, 300])
@@ -153,6 +154,19 @@ def test_gate_and_up_in_different_formats(gpu, formats):
     gate, up = (matrix(format, 41, 2048) for format in formats.split())
     for dtype, count in itertools.product(FLOATS, [2, 50]):
         check_glu(gpu, tokens(count, 2048, dtype), gate, up)
+
+
+@pytest.mark.parametrize("kernel", TENSOR_KERNELS)
+def test_formats_whose_steps_differ(gpu, kernel):
+    for formats in itertools.permutations(["bf16", "q8_0", "q4_k"], 2):
+        gate, up = (matrix(format, 41, 2048) for format in formats)
+        check_glu(gpu, tokens(50, 2048), gate, up, kernel=kernel)
+
+
+@pytest.mark.parametrize("columns", [64, 128, 192, 256])
+def test_many_short_tiles(gpu, columns):
+    """They are no longer than the rings, so warpgroups can be whole tiles apart."""
+    check_glu(gpu, tokens(1025, columns), matrix("bf16", 12000, columns), None, kernel="tiles")
 
 
 @pytest.mark.parametrize(

@@ -4,52 +4,67 @@
 
 #include "cuda/launch.cuh"
 
-constexpr int WARPS = 4, THREAD_TOKENS = 4;
-constexpr int FEW_REGISTERS = 16; /* Blocks, so that one fits beside a large tile. */
+constexpr int WARPS = 4, THREAD_ROWS = 4;
+constexpr int RESIDENT =
+    16; /* Then it has so few registers that a block fits beside a large tile. */
+
+template <typename Four>
+static __device__ __forceinline__ void add_sums(float4 &total, const char *from) {
+    const Four more = __ldcg((const Four *)from);
+    total = {total.x + (float)more.x, total.y + (float)more.y, total.z + (float)more.z,
+             total.w + (float)more.w};
+}
+
+static __device__ __forceinline__ float finished(const product &p, int token, int row, float first,
+                                                 float up) {
+    const float x_scale = x_scale_at(p, token);
+    first = first * x_scale * scale_at(p.views[0], 0, row);
+    up = up * x_scale * scale_at(p.views[1], 0, row);
+    return !p.paired                            ? first + bias_at(p, row)
+           : p.gating.activation == TW_GLU_GELU ? gated<EXACT_GELU>(p.gating, first, up)
+                                                : gated<SIGMOID>(p.gating, first, up);
+}
 
 /* The grid is [rows, tokens]. Splits are added in order, so the bits do not vary. */
-template <typename Sum>
-static __global__ void __launch_bounds__(WARPS *WARP, FEW_REGISTERS)
+template <typename Four>
+static __global__ void __launch_bounds__(WARPS *WARP, RESIDENT)
     finish_kernel(const __grid_constant__ product p) {
-    const int rows = p.views[0].rows, row = p.finished_rows + blockIdx.x * blockDim.x + threadIdx.x,
-              first_token = blockIdx.y * THREAD_TOKENS;
+    const int own = (blockIdx.x * blockDim.x + threadIdx.x) * THREAD_ROWS, token = blockIdx.y;
+    const int row = p.finished_rows + own, left = p.views[0].rows - row;
     if (!finishes_meanwhile(p)) /* Or the tiles have let it start because the sums are there. */
         take_turn();
-    if (row >= rows)
+    if (left <= 0)
         return;
-    const float scale = scale_at(p.views[0], 0, row), up_scale = scale_at(p.views[1], 0, row),
-                bias = bias_at(p, row);
-    float2 totals[THREAD_TOKENS] = {};
+    float4 first = {}, up = {};
+    const char *from = tw_matrix_at(&p.sums, token, own);
 #pragma unroll 2
-    for (int split = 0; split < p.splits; split++) {
-#pragma unroll
-        for (int i = 0; i < THREAD_TOKENS; i++) {
-            const char *at =
-                tw_matrix_at(&p.sums, min(first_token + i, p.tokens - 1), row - p.finished_rows);
-            const Sum *own = (const Sum *)(at + split * p.split_stride);
-            totals[i].x += (float)__ldcg(own);
-            totals[i].y += p.paired ? (float)__ldcg(own + summed_rows(p)) : 0;
-        }
+    for (int split = 0; split < p.splits; split++, from += p.split_stride) {
+        add_sums<Four>(first, from);
+        if (p.paired)
+            add_sums<Four>(up, from + summed_width(p) * sizeof(float));
     }
+    float results[OCTET] = {};
 #pragma unroll
-    for (int i = 0; i < THREAD_TOKENS; i++) {
-        const float x_scale = x_scale_at(p, first_token + i);
-        const float first = totals[i].x * x_scale * scale, up = totals[i].y * x_scale * up_scale;
-        const float result = !p.paired ? first + bias
-                             : p.gating.activation == TW_GLU_GELU
-                                 ? gated<EXACT_GELU>(p.gating, first, up)
-                                 : gated<SIGMOID>(p.gating, first, up);
-        if (first_token + i < p.tokens)
-            store_float(tw_matrix_at(&p.out, first_token + i, row), p.out.dtype, result);
+    for (int i = 0; i < THREAD_ROWS; i++)
+        results[i] = finished(p, token, row + i, (&first.x)[i], (&up.x)[i]);
+    char *to = tw_matrix_at(&p.out, token, row);
+    if (p.out.dtype != TW_FLOAT32 && p.out.column_stride == sizeof(half) &&
+        (uintptr_t)to % sizeof(uint2) == 0 && left >= THREAD_ROWS) {
+        const uint4 packed = octet_from_floats(results, p.out.dtype == TW_FLOAT16);
+        *(uint2 *)to = {packed.x, packed.y};
+    } else {
+#pragma unroll
+        for (int i = 0; i < THREAD_ROWS; i++)
+            if (i < left)
+                store_float(to + i * p.out.column_stride, p.out.dtype, results[i]);
     }
     /* Whoever waits for this kernel must have waited for the tiles. The other blocks make room. */
-    if (row == rows - 1 && blockIdx.y == gridDim.y - 1)
+    if (left <= THREAD_ROWS && token == p.tokens - 1)
         take_turn();
 }
 
 tw_status tw_cuda_finish(const tw_gpu *gpu, const product &p) {
-    const dim3 grid(tw_ceil_div(summed_rows(p), WARPS * WARP),
-                    tw_ceil_div(p.tokens, THREAD_TOKENS));
-    const auto kernel = p.sums.dtype == TW_INT32 ? finish_kernel<int32_t> : finish_kernel<float>;
+    const dim3 grid(tw_ceil_div(summed_rows(p), WARPS * WARP * THREAD_ROWS), p.tokens);
+    const auto kernel = p.sums.dtype == TW_INT32 ? finish_kernel<int4> : finish_kernel<float4>;
     return launch_early(gpu, p.stream, kernel, {grid, WARPS}, p);
 }

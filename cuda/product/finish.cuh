@@ -116,7 +116,7 @@ static __device__ __forceinline__ void store_rows(const product &p, token_tile t
         if (own.top < rows)
             store_row<T, false>(to + own.top * out.column_stride, out.row_stride, left, c);
         if (own.bottom < rows && !(finished && p.paired))
-            store_row<T, true>(to + (own.bottom + p.paired * summed_rows(p)) * out.column_stride,
+            store_row<T, true>(to + (own.bottom + p.paired * summed_width(p)) * out.column_stride,
                                out.row_stride, left, c);
     };
     if (out.dtype == TW_BFLOAT16)

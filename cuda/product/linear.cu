@@ -47,9 +47,14 @@ static int tokens_within(const tw_linear_problem &p, int64_t token_bytes) {
 static void choose_by_estimate(const tw_gpu *gpu, const tw_linear_problem &p, route *r) {
     r->apart = p.gated && p.weights.format != p.up.format;
     const int together = 1 + (p.gated && !r->apart);
-    tw_gpu_shape shape = {p.weights.format,     r->tokens,
-                          p.weights.columns,    p.weights.rows * together,
-                          gpu->multiprocessors, gpu->wgmma};
+    /* Splits must fall between the steps of both. */
+    const bool by_up = r->apart && tw_step_shift(p.up.format) > tw_step_shift(p.weights.format);
+    tw_gpu_shape shape = {by_up ? p.up.format : p.weights.format,
+                          r->tokens,
+                          p.weights.columns,
+                          p.weights.rows * together,
+                          gpu->multiprocessors,
+                          gpu->wgmma};
     shape.suits_library = p.gated && tw_layout_of(p.weights.format).values == p.x.dtype;
     r->plan = tw_plan_product(shape, p.kernel);
     if (r->plan.kernel == TW_KERNEL_LIBRARY && !library_obstacle(gpu, p)) {
@@ -62,8 +67,11 @@ static void choose_by_estimate(const tw_gpu *gpu, const tw_linear_problem &p, ro
         shape.suits_library = false;
         r->plan = tw_plan_product(shape, p.kernel);
     }
-    const bool splits_some =
-        r->plan.kernel == TW_KERNEL_TILES && r->plan.first_split_row < shape.rows;
+    if (r->apart || !is_aligned(p.out)) { /* All rows leave sums, so all are split or none. */
+        r->plan.splits = r->plan.first_split_row ? 1 : r->plan.splits;
+        r->plan.first_split_row = 0;
+    }
+    const bool splits_some = r->plan.first_split_row && r->plan.splits > 1;
     r->plan.first_split_row /= together;
     const bool gemv = r->plan.kernel == TW_KERNEL_GEMV;
     if (gemv && tw_layout_of(p.weights.format).block_bytes &&
@@ -114,15 +122,13 @@ static product product_on(const tw_gpu *gpu, const tw_linear_problem &p, const r
     whole.out = p.out;
     whole.bias = p.bias;
     const bool library = r.plan.kernel == TW_KERNEL_LIBRARY;
-    if (library)
-        whole.finished_rows *= tw_cuda_library_can_finish(gpu, whole);
-    else
-        whole.finished_rows = r.apart || !is_aligned(p.out) ? 0 : r.plan.first_split_row;
-    if (r.plan.splits > 1 && whole.finished_rows == r.plan.first_split_row) {
+    whole.finished_rows =
+        library ? p.weights.rows * tw_cuda_library_can_finish(gpu, whole) : r.plan.first_split_row;
+    if (r.plan.splits > 1) {
         whole.splits = r.plan.splits;
         whole.split_columns = r.plan.split_columns;
     }
-    whole.sums = {nullptr, (1 + p.gated) * summed_rows(whole) * (int64_t)sizeof(float),
+    whole.sums = {nullptr, (1 + p.gated) * summed_width(whole) * (int64_t)sizeof(float),
                   sizeof(float), library && p.x.dtype == TW_INT8 ? TW_INT32 : TW_FLOAT32};
     return whole;
 }
@@ -164,7 +170,7 @@ static tw_status run_pass(const tw_gpu *gpu, const route &r, product whole, cons
         if (r.apart)
             part.views[0] = part.views[1] = whole.views[matrix];
         TW_TRY(multiply(gpu, r.plan, part, tf32, workspace));
-        part.sums.data += summed_rows(whole) * sizeof(float);
+        part.sums.data += summed_width(whole) * sizeof(float);
     }
     return summed_rows(whole) ? tw_cuda_finish(gpu, whole) : TW_OK;
 }

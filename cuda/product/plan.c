@@ -75,8 +75,10 @@ static tw_gpu_plan plan_gemv(tw_gpu_shape s) {
     const int64_t passes = tw_ceil_div(s.tokens, TW_GPU_GEMV_TOKENS),
                   groups = tw_ceil_div(s.rows, TW_WARP_ROWS),
                   wave = tw_max(TW_GEMV_RESIDENT * s.multiprocessors / passes, 1);
+    /* The warps wait for each other, so a slab is little quicker for being short. */
+    const int64_t whole_slabs = tw_round_up(s.columns, TW_GEMV_WARPS << tw_step_shift(s.format));
     const double work = (double)tw_ceil_div(groups * passes, s.multiprocessors) * TW_WARP_ROWS *
-                        s.columns * gemv_work(s.format);
+                        (double)(s.columns + whole_slabs) / 2 * gemv_work(s.format);
     return (tw_gpu_plan){
         TW_KERNEL_GEMV,
         .workers = (int)tw_min(groups, tw_round_up(tw_ceil_div(groups, TW_GEMV_JOBS), wave)),
@@ -123,9 +125,9 @@ static tw_gpu_plan plan_tiles(tw_gpu_shape s, int tile_tokens, int first_split_r
     tw_gpu_shape whole = s, split = s;
     whole.rows = first_split_row;
     split.rows -= first_split_row;
-    /* If there are other rows, the sums are finished while those are multiplied. */
+    /* If there are other rows, the sums are finished while those are multiplied, and slow them. */
     const double finishing =
-        whole.rows ? summing(split, splits) / 2 : FINISH_START + summing(split, splits);
+        whole.rows ? 1.5 * summing(split, splits) : FINISH_START + summing(split, splits);
     return (tw_gpu_plan){
         whole.rows ? TW_KERNEL_TILES : TW_KERNEL_SPLIT_K,
         .tile_tokens = tile_tokens,

@@ -53,6 +53,11 @@ TW_CONSTANT int summed_rows(const product &p) {
     return p.views[0].rows - p.finished_rows;
 }
 
+/* Where up's start in a row of sums, which is read four at a time. */
+TW_CONSTANT int summed_width(const product &p) {
+    return (summed_rows(p) + 3) & -4;
+}
+
 /* Then the sums come first, and are finished while the other rows are multiplied. */
 TW_CONSTANT bool finishes_meanwhile(const product &p) {
     return p.finished_rows && summed_rows(p);

@@ -91,7 +91,8 @@ template <bool WGMMA, int TOKENS> struct own_tiles {
     __device__ __forceinline__ void next() { number += gridDim.x / CLUSTER; }
 };
 
-/* By the multiplying warps. The kernel that starts then reads the sums without waiting. */
+/* By the multiplying warps. The kernel that starts then reads the sums from L2 without waiting.
+ * PTX promises nothing to such a kernel, but the fence has put them there before it exists. */
 static __device__ __forceinline__ void hand_over_sums(unsigned warp) {
     __threadfence();
     if (warp < GROUP_WARPS) {
@@ -118,15 +119,16 @@ multiply_tile(float4 (&c)[TOKENS / 8], const product &p, const schedule &s, cons
     const uint2 starts = {start_of(p.views[0], own.top), start_of(p.views[1], own.bottom)};
     with_format(p.views[0].format, [&]<tw_format FORMAT>() {
         constexpr int COLUMNS = step_layout_of(FORMAT).columns;
+        constexpr bool ALTERNATES = TOKENS == 256 && tw_layout_of(FORMAT).bits == 16;
         /* The first warpgroup takes its last chunks alone, as many as the rings hold. Then each
-         * finishes its sums while the other has the tensor cores. Decoding would need both. */
-        constexpr bool STAGGERS = TOKENS == 256 && COLUMNS == CHUNK;
+         * finishes its sums while the other has the tensor cores. Decoding would need both, and in
+         * a shorter tile the first could come to the barrier twice. */
         constexpr int LEAD = 3;
+        const bool staggers = ALTERNATES && t.end_step - t.first_step > LEAD;
         uint4 held[CHUNK_OPERANDS] = {};
         int step = t.first_step;
-#pragma unroll 1
-        do {
-            if (STAGGERS && warp >= GROUP_WARPS && step == max(t.end_step - LEAD, t.first_step))
+        const auto take_step = [&]() __attribute__((always_inline)) {
+            if (staggers && warp >= GROUP_WARPS && step == t.end_step - LEAD)
                 sync_warps(LEAD_BARRIER, TW_TILE_WARPS);
             const warp_step<FORMAT> taken = weights.take<FORMAT>(step, warp, starts);
 #pragma unroll
@@ -134,13 +136,18 @@ multiply_tile(float4 (&c)[TOKENS / 8], const product &p, const schedule &s, cons
                 uint4 a[CHUNK_OPERANDS];
 #pragma unroll
                 for (int k = 0; k < CHUNK_OPERANDS; k++) /* Opaque, to come before the waits. */
-                    a[k] = opaque(taken.operand(column + 16 * k));
-                tokens.template multiply<operand_of<FORMAT>>(c, a, held,
-                                                             column > 0 || step > t.first_step);
+                    a[k] = ALTERNATES ? taken.operand(column + 16 * k)
+                                      : opaque(taken.operand(column + 16 * k));
+                tokens.template multiply<operand_of<FORMAT>, ALTERNATES>(
+                    c, a, held, column > 0 || step > t.first_step);
             }
             weights.release(s.weights);
-        } while (++step < t.end_step);
-        if (STAGGERS && warp < GROUP_WARPS)
+            return ++step < t.end_step;
+        };
+#pragma unroll 1
+        while (take_step() && (!ALTERNATES || take_step())) {
+        }
+        if (staggers && warp < GROUP_WARPS)
             arrive_with_warps(LEAD_BARRIER, TW_TILE_WARPS);
         tokens.settle(c, true);
     });

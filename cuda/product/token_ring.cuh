@@ -75,29 +75,37 @@ template <bool WGMMA, int TOKENS> struct token_ring {
         count++;
     }
 
-    /* Waits for the warp's products, and frees their chunk. */
-    __device__ __forceinline__ void settle(float4 (&c)[BLOCKS], bool has_chunk) const {
-        if constexpr (WGMMA) {
-            wgmma_wait(c);
-            if (has_chunk && threadIdx.x % WARP < CLUSTER)
-                barrier_arrive_in_block(empty(count - 1), threadIdx.x % WARP);
-        }
+    __device__ __forceinline__ void release_previous(bool exists) const {
+        if (exists && threadIdx.x % WARP < CLUSTER)
+            barrier_arrive_in_block(empty(count - 1), threadIdx.x % WARP);
     }
 
-    /* c += a times the next chunk. With WGMMA that goes on, from `held`,
-     * while the caller decodes the next `a`. */
-    template <typename T>
+    /* c += a times the next chunk. With WGMMA that goes on until the next call, which `follows` it,
+     * or `settle`. It waits for the earlier products and moves `a` to `held`, unless the caller's
+     * loop has two calls and so ALTERNATES between two sets of registers. That leaves no gaps, but
+     * the assembler manages it only for operands that need no decoding, with registers to spare. */
+    template <typename T, bool ALTERNATES>
     __device__ __forceinline__ void multiply(float4 (&c)[BLOCKS], const uint4 (&a)[CHUNK_OPERANDS],
                                              uint4 (&held)[CHUNK_OPERANDS], bool follows) {
         barrier_wait(full(count), count / STAGES % 2);
         if constexpr (WGMMA) {
-            /* Through a shuffle, so that the products' descriptors are uniform. */
+            /* Through a shuffle, so that the descriptors are uniform. */
             const uint64_t b = swizzled_operand(__shfl_sync(~0u, chunk(), 0));
-            settle(c, follows);
+            if constexpr (!ALTERNATES) {
+                settle(c, follows);
+#pragma unroll
+                for (int k = 0; k < CHUNK_OPERANDS; k++)
+                    replace_operand(held[k], a[k], ones);
+            }
+            wgmma_begin();
 #pragma unroll
             for (int k = 0; k < CHUNK_OPERANDS; k++)
-                replace_operand(held[k], a[k], ones);
-            start_products<T>(c, held, b);
+                wgmma<T>(c, ALTERNATES ? a[k] : held[k], b + k * 32 / 16);
+            wgmma_end();
+            if constexpr (ALTERNATES) {
+                wgmma_wait_for_earlier();
+                release_previous(follows);
+            }
         } else {
             add_products<T>(c, a);
             __syncwarp();
@@ -107,14 +115,11 @@ template <bool WGMMA, int TOKENS> struct token_ring {
         count++;
     }
 
-    template <typename T>
-    __device__ __forceinline__ void
-    start_products(float4 (&c)[BLOCKS], const uint4 (&a)[CHUNK_OPERANDS], uint64_t b) const {
-        wgmma_begin();
-#pragma unroll
-        for (int k = 0; k < CHUNK_OPERANDS; k++)
-            wgmma<T>(c, a[k], b + k * 32 / 16);
-        wgmma_end();
+    __device__ __forceinline__ void settle(float4 (&c)[BLOCKS], bool has_chunk) const {
+        if constexpr (WGMMA) {
+            wgmma_wait(c);
+            release_previous(has_chunk);
+        }
     }
 
     template <typename T>

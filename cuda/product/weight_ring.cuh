@@ -2,7 +2,8 @@
  * memory. A stage holds the 64 top rows, the 64 bottom rows, and then the scales of each.
  *
  * The TMA brings the values if the rows are aligned to 16 bytes. Otherwise some warps copy them,
- * which slows the products by a tenth. They always copy the scales, which are too few for a box. */
+ * which slows the products by about 5%. They always copy the scales, which are too few for a box.
+ */
 #pragma once
 
 #include "cuda/hopper.cuh"
