@@ -125,10 +125,11 @@ multiply_tile(float4 (&c)[TOKENS / 8], const product &p, const schedule &s, cons
          * a shorter tile the first could come to the barrier twice. */
         constexpr int LEAD = 3;
         const bool staggers = ALTERNATES && t.end_step - t.first_step > LEAD;
+        const int yielding_step = staggers && warp >= GROUP_WARPS ? t.end_step - LEAD : -1;
         uint4 held[CHUNK_OPERANDS] = {};
         int step = t.first_step;
         const auto take_step = [&]() __attribute__((always_inline)) {
-            if (staggers && warp >= GROUP_WARPS && step == t.end_step - LEAD)
+            if (ALTERNATES && step == yielding_step)
                 sync_warps(LEAD_BARRIER, TW_TILE_WARPS);
             const warp_step<FORMAT> taken = weights.take<FORMAT>(step, warp, starts);
 #pragma unroll
@@ -222,12 +223,12 @@ static __global__ void __maxnreg__((tile_shape<WGMMA, TOKENS>::REGISTERS))
         const unsigned warp = own_warp();
         if (warp >= TW_TILE_WARPS) {
             if constexpr (shape::TRADES_REGISTERS)
-                give_up_registers<48>();
+                give_up_registers<32>();
             fetch(p, s, warp, weights, tokens);
             tokens.meet_cluster();
         } else {
             if constexpr (shape::TRADES_REGISTERS)
-                take_registers<216>();
+                take_registers<224>();
 #pragma unroll 1
             for (own_tiles<WGMMA, TOKENS> own(p, s); own.are_left(); own.next()) {
                 float4 c[TOKENS / 8] = {};

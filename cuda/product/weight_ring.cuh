@@ -116,7 +116,7 @@ struct weight_ring {
         const char *first = view.scales.data + expert * view.scales.expert_stride +
                             (step * l.scale_bytes + 4 * part);
         const int left = ((view.columns - (step << l.shift)) * l.scale_bytes >> l.shift) - 4 * part;
-#pragma unroll 2
+#pragma unroll 1
         for (unsigned i = own.number; i < HALF_ROWS * parts; i += source.copiers) {
             const unsigned row =
                 view.first_row + min(first_row + (int)(i >> parts / 2), view.rows - 1);
