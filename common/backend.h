@@ -16,7 +16,9 @@ typedef struct tw_backend {
     void (*destroy)(void *self);
     tw_status (*describe)(const void *self, tw_context_info *info);
 
-    /* NULL for an op that the backend lacks. */
+    /* NULL if ops report bad indices themselves. */
+    tw_status (*take_fault)(void *self, const tw_fault_query *query);
+
     tw_status (*gdn)(void *self, const tw_gdn_problem *problem);
     tw_status (*causal_conv1d)(void *self, const tw_conv_problem *problem);
     tw_status (*gated_rmsnorm)(void *self, const tw_norm_problem *problem);

@@ -2,6 +2,7 @@
 
 #include <inttypes.h>
 
+#include "common/backend.h"
 #include "common/error.h"
 #include "common/integers.h"
 
@@ -21,11 +22,14 @@ tw_sequences tw_describe_batch(const tw_batch *b, int64_t tokens, int64_t pool_s
         {"checkpoints", &b->checkpoints, TW_INDICES, "[T]", 1, {tokens}, .optional = true},
     };
     memcpy(rules, own, sizeof own);
-    return (tw_sequences){b, tokens, N, pool_slots, b->has_pad_slot ? b->pad_slot : -1, token_each};
+    return (tw_sequences){.tokens = tokens,
+                          .count = N,
+                          .pool_slots = pool_slots,
+                          .pad_slot = b->has_pad_slot ? b->pad_slot : -1,
+                          .token_each = token_each};
 }
 
-tw_status tw_check_batch(const tw_sequences *s) {
-    const tw_batch *b = s->batch;
+tw_status tw_check_batch(const tw_batch *b, tw_sequences *s) {
     TW_TRY(tw_check_size(tw_given(&b->cu_seqlens) ? "cu_seqlens" : "batch", "N", s->count, 0,
                          TW_MAX_SEQUENCES));
     if (b->pad_slot != 0 && !b->has_pad_slot)
@@ -34,5 +38,52 @@ tw_status tw_check_batch(const tw_sequences *s) {
         return TW_FAIL(TW_INVALID_ARGUMENT,
                        "state: expected a slot for each of %" PRId64 " sequences, got %" PRId64,
                        s->count, s->pool_slots);
+    s->cu_seqlens = tw_matrix_of(&b->cu_seqlens);
+    s->slots = tw_matrix_of(&b->slots);
+    s->has_state = tw_matrix_of(&b->has_state);
+    s->initial_slots = tw_matrix_of(&b->initial_slots);
+    s->accepted = tw_matrix_of(&b->accepted);
+    s->checkpoints = tw_matrix_of(&b->checkpoints);
+    s->drafts = tw_given(&b->accepted) ? b->initial_slots.shape[1] : 0;
     return TW_OK;
+}
+
+#define REFUSE(...) TW_FAIL(TW_INVALID_ARGUMENT, __VA_ARGS__)
+#define INT "%" PRId64
+
+tw_status tw_report_fault(tw_batch_fault f) {
+    switch (f.kind) {
+    case TW_NO_FAULT:
+        return TW_OK;
+    case TW_BAD_FIRST_BOUND:
+        return REFUSE("cu_seqlens: expected 0 first, got " INT, f.value);
+    case TW_BAD_BOUND:
+        return REFUSE("cu_seqlens: expected " INT " to T = " INT " at index " INT ", got " INT,
+                      f.other, f.limit, f.index, f.value);
+    case TW_BAD_ACCEPTED:
+        return REFUSE("accepted: expected 1 to D = " INT ", got " INT " at index " INT, f.limit,
+                      f.value, f.index);
+    case TW_SLOT_WRITTEN_TWICE:
+        return REFUSE("slots: expected distinct slots and checkpoints, got " INT
+                      " in sequences " INT " and " INT,
+                      f.value, tw_min(f.index, f.other), tw_max(f.index, f.other));
+    case TW_SLOT_READ_AND_WRITTEN:
+        return REFUSE("initial_slots: sequence " INT " reads slot " INT ", which " INT " writes",
+                      f.index, f.value, f.other);
+    default:
+        return REFUSE("%s: expected one of the " INT " slots of state, got " INT " at index " INT
+                      "; the padding slot is " INT,
+                      f.kind == TW_BAD_SLOT         ? "slots"
+                      : f.kind == TW_BAD_CHECKPOINT ? "checkpoints"
+                                                    : "initial_slots",
+                      f.limit, f.value, f.index, f.other);
+    }
+}
+
+tw_status tw_batch_status(tw_context *context, void *stream) {
+    TW_TRY(tw_check_context(context));
+    tw_batch_fault fault = {TW_NO_FAULT};
+    if (context->backend->take_fault)
+        TW_TRY(context->backend->take_fault(context->self, &(tw_fault_query){stream, &fault}));
+    return tw_report_fault(fault);
 }

@@ -17,8 +17,6 @@ tw_status tw_check_conv(const tw_conv *conv, const char *weight, const char *sta
 tw_status tw_causal_conv1d(tw_context *context, const tw_causal_conv1d_args *args) {
     tw_causal_conv1d_args a;
     TW_TRY(tw_check_context(context));
-    if (!context->backend->causal_conv1d)
-        return TW_FAIL(TW_UNSUPPORTED, "context: causal_conv1d runs on the CPU only");
     TW_TRY(tw_read_struct("args", args, TW_SIZE_THROUGH(tw_causal_conv1d_args, activation), &a,
                           sizeof a));
     const int64_t T = a.x.shape[0], C = a.x.shape[1], any = TW_ANY_SIZE;
@@ -37,7 +35,7 @@ tw_status tw_causal_conv1d(tw_context *context, const tw_causal_conv1d_args *arg
     TW_TRY(tw_check_tensors(context->device, rules, TW_COUNT(rules)));
     TW_TRY(tw_check_size("x", "T", T, 0, TW_MAX_TOKENS));
     TW_TRY(tw_check_conv(&problem.conv, "weight", "state"));
-    TW_TRY(tw_check_batch(&problem.sequences));
+    TW_TRY(tw_check_batch(&a.batch, &problem.sequences));
     problem.x = tw_matrix_of(&a.x);
     problem.out = tw_matrix_of(&a.out);
     return context->backend->causal_conv1d(context->self, &problem);

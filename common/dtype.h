@@ -83,7 +83,7 @@ static inline void tw_store_float(void *to, tw_dtype dtype, float x) {
     }
 }
 
-static inline int64_t tw_load_integer(const void *from, tw_dtype dtype) {
+TW_PORTABLE int64_t tw_load_integer(const void *from, tw_dtype dtype) {
     if (dtype == TW_INT64) {
         int64_t x;
         memcpy(&x, from, sizeof x);

@@ -21,7 +21,7 @@ static tw_status check_options(const tw_gdn_problem *p) {
     return TW_OK;
 }
 
-tw_status tw_gdn_check(tw_gdn_problem *p, tw_gdn_sizes s) {
+tw_status tw_gdn_check(tw_gdn_problem *p, const tw_batch *batch, tw_gdn_sizes s) {
     TW_TRY(tw_check_size(s.keys, "Hk", s.key_heads, 1, TW_GDN_MAX_HEADS));
     TW_TRY(tw_check_size(s.keys, "K", s.key_dim, 1, TW_GDN_MAX_HEAD_DIM));
     TW_TRY(tw_check_size(s.values, "Hv", s.value_heads, 1, TW_GDN_MAX_HEADS));
@@ -30,7 +30,7 @@ tw_status tw_gdn_check(tw_gdn_problem *p, tw_gdn_sizes s) {
         return TW_FAIL(TW_INVALID_ARGUMENT,
                        "%s: expected Hv to be a multiple of Hk = %" PRId64 ", got %" PRId64,
                        s.values, s.key_heads, s.value_heads);
-    TW_TRY(tw_check_batch(&p->sequences));
+    TW_TRY(tw_check_batch(batch, &p->sequences));
     TW_TRY(check_options(p));
     p->key_heads = (int)s.key_heads;
     p->key_dim = (int)s.key_dim;
@@ -65,9 +65,6 @@ static tw_heads along_axis_1(const tw_gdn_problem *p, const tw_tensor *tensor) {
 static tw_status run_rule(tw_context *context, const tw_gdn_args *args, tw_gdn_op op) {
     tw_gdn_args a;
     TW_TRY(tw_check_context(context));
-    if (!context->backend->gdn)
-        return TW_FAIL(TW_UNSUPPORTED, "context: gdn_%s runs on the CPU only",
-                       op == TW_GDN_DECODE ? "decode" : "prefill");
     TW_TRY(tw_read_struct("args", args, TW_SIZE_THROUGH(tw_gdn_args, precise), &a, sizeof a));
     if (a.q.rank == 3) /* First, since no memory could hold the other tensors of such a call. */
         TW_TRY(tw_check_size("q", "T", a.q.shape[0], 0, TW_MAX_TOKENS));
@@ -100,7 +97,7 @@ static tw_status run_rule(tw_context *context, const tw_gdn_args *args, tw_gdn_o
         .stream = a.stream,
     };
     TW_TRY(tw_check_tensors(context->device, rules, TW_COUNT(rules)));
-    TW_TRY(tw_gdn_check(&p, (tw_gdn_sizes){"q", "v", Hk, K, Hv, V}));
+    TW_TRY(tw_gdn_check(&p, &a.batch, (tw_gdn_sizes){"q", "v", Hk, K, Hv, V}));
     p.q = tw_key_heads(&a.q, 0, tw_byte_stride(&a.q, 1));
     p.k = tw_key_heads(&a.k, 0, tw_byte_stride(&a.k, 1));
     p.v = along_axis_1(&p, &a.v);

@@ -36,10 +36,19 @@ typedef struct tw_gdn_problem {
 } tw_gdn_problem;
 
 /* The value head that is number `member` among those which read `key_head`. */
-static inline int tw_gdn_value_head(const tw_gdn_problem *problem, int key_head, int member) {
+TW_CONSTANT int tw_gdn_value_head(const tw_gdn_problem *problem, int key_head, int member) {
     return problem->pairing == TW_PAIRING_TILED
                ? member * problem->key_heads + key_head
                : key_head * (problem->value_heads / problem->key_heads) + member;
+}
+
+/* In the layer, sequences this short go token by token, since a chunk would take longer. */
+enum { TW_GDN_MOST_RECURRENT_TOKENS = 6 };
+
+/* Keys of a few dimensions are all nearly parallel, which is the worst case for bfloat16. */
+static inline bool tw_gdn_may_round(const tw_gdn_problem *p) {
+    return p->q.dtype == TW_BFLOAT16 && p->k.dtype == TW_BFLOAT16 && p->v.dtype == TW_BFLOAT16 &&
+           p->out.dtype == TW_BFLOAT16 && p->key_dim >= 16 && !p->precise;
 }
 
 /* For entry points. The problem has its tensors, options and sequences; this checks them against
@@ -49,7 +58,7 @@ typedef struct tw_gdn_sizes {
     int64_t key_heads, key_dim, value_heads, value_dim;
 } tw_gdn_sizes;
 
-tw_status tw_gdn_check(tw_gdn_problem *problem, tw_gdn_sizes sizes);
+tw_status tw_gdn_check(tw_gdn_problem *problem, const tw_batch *batch, tw_gdn_sizes sizes);
 
 /* Heads from `first` bytes into each token of a tensor, `step` bytes from one to the next. */
 tw_heads tw_key_heads(const tw_tensor *tensor, int64_t first, int64_t step);

@@ -60,7 +60,8 @@ static tw_status check_sizes(const tw_gdn_layer_args *a, tw_gdn_problem *p) {
                        2 * K, Hv * V, a->conv_weight.shape[0]);
     if (a->pairing != TW_PAIRING_GROUPED && !(tw_given(&a->z) && tw_given(&a->a)))
         return TW_FAIL(TW_INVALID_ARGUMENT, "pairing: must be grouped without z or a");
-    return tw_gdn_check(p, (tw_gdn_sizes){"conv_weight", "state", keys / (2 * K), K, Hv, V});
+    return tw_gdn_check(p, &a->batch,
+                        (tw_gdn_sizes){"conv_weight", "state", keys / (2 * K), K, Hv, V});
 }
 
 /* Heads from column `first`: a key head's are `group` columns on, and a member's `width`. */
@@ -95,8 +96,6 @@ static void find_heads(const tw_gdn_layer_args *a, tw_gdn_problem *p) {
 tw_status tw_gdn_layer(tw_context *context, const tw_gdn_layer_args *args) {
     tw_gdn_layer_args a;
     TW_TRY(tw_check_context(context));
-    if (!context->backend->gdn)
-        return TW_FAIL(TW_UNSUPPORTED, "context: gdn_layer runs on the CPU only");
     TW_TRY(tw_read_struct("args", args, TW_SIZE_THROUGH(tw_gdn_layer_args, precise), &a, sizeof a));
     tw_gdn_problem p = {
         .op = TW_GDN_LAYER,

@@ -19,8 +19,6 @@ tw_status tw_read_norm(const tw_tensor *weight, float eps, tw_gate_activation ac
 tw_status tw_gated_rmsnorm(tw_context *context, const tw_gated_rmsnorm_args *args) {
     tw_gated_rmsnorm_args a;
     TW_TRY(tw_check_context(context));
-    if (!context->backend->gated_rmsnorm)
-        return TW_FAIL(TW_UNSUPPORTED, "context: gated_rmsnorm runs on the CPU only");
     TW_TRY(tw_read_struct("args", args, TW_SIZE_THROUGH(tw_gated_rmsnorm_args, activation), &a,
                           sizeof a));
     const int rank = (int)tw_min(tw_max(a.x.rank, 1), TW_MAX_RANK);

@@ -54,6 +54,16 @@ static __device__ __forceinline__ uint4 load_matrices(unsigned row) {
     return m;
 }
 
+/* The same, with each matrix transposed. */
+static __device__ __forceinline__ uint4 load_matrices_turned(unsigned row) {
+    uint4 m;
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
+                 : "r"(row)
+                 : "memory");
+    return m;
+}
+
 /* A barrier is 8 bytes. It goes on to its next phase when all arrivals and expected bytes are in.
  */
 constexpr int BARRIER_BYTES = 8;

@@ -46,7 +46,7 @@ static tw_status find_device(int index, cudaDeviceProp *device) {
 static tw_status choose_architecture(tw_gpu *gpu, const cudaDeviceProp &device, const char *name) {
     const int native = 10 * device.major + device.minor;
     bool found = !name;
-    gpu->architecture = native;
+    gpu->architecture = gpu->native_architecture = native;
     for (const int other :
          {native, native >= 90 && native != 120 ? 120 : 0, native > 80 ? 80 : 0}) {
         if (!other)
@@ -125,6 +125,10 @@ TW_API const tw_backend *tw_cuda_backend_v1(const char *version, tw_error_setter
         .create = create,
         .destroy = free,
         .describe = describe,
+        .take_fault = on_device<tw_fault_query, tw_cuda_take_fault>,
+        .gdn = on_device<tw_gdn_problem, tw_cuda_gdn>,
+        .causal_conv1d = on_device<tw_conv_problem, tw_cuda_causal_conv1d>,
+        .gated_rmsnorm = on_device<tw_norm_problem, tw_cuda_gated_rmsnorm>,
         .softmax = on_device<tw_softmax_problem, tw_cuda_softmax>,
         .moe_route = on_device<tw_route_problem, tw_cuda_moe_route>,
         .moe = on_device<tw_moe_problem, tw_cuda_moe>,

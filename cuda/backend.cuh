@@ -15,6 +15,7 @@ struct tw_gpu {
     int index;
     int multiprocessors;
     int architecture; /* 90 for sm_90. It decides launches, whatever the device could do. */
+    int native_architecture;
     bool wgmma;
     char isa[16], reason[384], available[32];
 };
@@ -26,6 +27,10 @@ extern tw_error_setter *tw_module_set_error;
 tw_status tw_check_cuda(cudaError_t error, const char *call);
 #define TW_TRY_CUDA(call) TW_TRY(tw_check_cuda(call, #call))
 
+tw_status tw_cuda_take_fault(const tw_gpu *gpu, const tw_fault_query *query);
+tw_status tw_cuda_gdn(const tw_gpu *gpu, const tw_gdn_problem *problem);
+tw_status tw_cuda_causal_conv1d(const tw_gpu *gpu, const tw_conv_problem *problem);
+tw_status tw_cuda_gated_rmsnorm(const tw_gpu *gpu, const tw_norm_problem *problem);
 tw_status tw_cuda_softmax(const tw_gpu *gpu, const tw_softmax_problem *problem);
 tw_status tw_cuda_moe_route(const tw_gpu *gpu, const tw_route_problem *problem);
 tw_status tw_cuda_moe(const tw_gpu *gpu, const tw_moe_problem *problem);

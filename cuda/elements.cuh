@@ -47,6 +47,16 @@ template <typename T> static __device__ __forceinline__ float2 widen(uint32_t bi
                : float2{__uint_as_float(bits << 16), __uint_as_float(bits & 0xffff0000)};
 }
 
+template <typename T> static __device__ __forceinline__ uint32_t narrow(float low, float high) {
+    if constexpr (std::is_same_v<T, half>) {
+        const half2 pair = __floats2half2_rn(low, high);
+        return *(const uint32_t *)&pair;
+    } else {
+        const nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
+        return *(const uint32_t *)&pair;
+    }
+}
+
 template <typename T, typename Pair> struct paired_words {
     static __device__ __forceinline__ uint4 minus_infinity() {
         const Pair pair = {(T)-INFINITY, (T)-INFINITY};
@@ -63,15 +73,11 @@ template <typename T, typename Pair> struct paired_words {
 
     /* Applies f in float32 to each element in order, and rounds the results. */
     template <typename F> static __device__ __forceinline__ uint4 map(uint4 w, F f) {
-        Pair *pairs = (Pair *)&w;
 #pragma unroll
         for (int i = 0; i < 4; i++) {
             const float2 wide = widen<T>((&w.x)[i]);
             const float low = f(wide.x), high = f(wide.y);
-            if constexpr (std::is_same_v<T, half>)
-                pairs[i] = __floats2half2_rn(low, high);
-            else
-                pairs[i] = __floats2bfloat162_rn(low, high);
+            (&w.x)[i] = narrow<T>(low, high);
         }
         return w;
     }

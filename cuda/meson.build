@@ -1,5 +1,13 @@
 cuda_sources = files(
   'backend.cu',
+  'gdn/begin.cu',
+  'gdn/conv.cu',
+  'gdn/gdn.cu',
+  'gdn/join.cu',
+  'gdn/norm.cu',
+  'gdn/scan.cu',
+  'gdn/step.cu',
+  'gdn/terms.cu',
   'moe/grouped.cu',
   'moe/moe.cu',
   'moe/tiles.cu',

@@ -16,14 +16,13 @@ template <typename To, typename From> static __device__ __forceinline__ To same_
 /* Unless said otherwise, a pair is two bfloat16. */
 
 static __device__ __forceinline__ uint32_t pair_from_floats(float2 x) {
-    return same_bits<uint32_t>(__float22bfloat162_rn(x));
+    return narrow<nv_bfloat16>(x.x, x.y);
 }
 
 /* Of bfloat16, or `in_halves` of float16. */
 static __device__ __forceinline__ uint4 octet_from_floats(const float (&x)[OCTET], bool in_halves) {
     const auto pair = [&](int i) {
-        return in_halves ? same_bits<uint32_t>(__floats2half2_rn(x[i], x[i + 1]))
-                         : pair_from_floats({x[i], x[i + 1]});
+        return in_halves ? narrow<half>(x[i], x[i + 1]) : pair_from_floats({x[i], x[i + 1]});
     };
     return {pair(0), pair(2), pair(4), pair(6)};
 }

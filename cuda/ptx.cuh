@@ -19,6 +19,10 @@ static __device__ __forceinline__ float fast_reciprocal(float x) {
     return y;
 }
 
+static __device__ __forceinline__ float sigmoid(float x) {
+    return __fdividef(1, 1 + __expf(-x));
+}
+
 static __device__ __forceinline__ float min_or_nan(float a, float b) {
     float y;
     asm("min.NaN.f32 %0, %1, %2;" : "=f"(y) : "f"(a), "f"(b));
@@ -70,6 +74,13 @@ static __device__ __forceinline__ uint4 load_if(bool wanted, const uint4 *from) 
                  : "l"(from), "r"((unsigned)wanted)
                  : "memory");
     return w;
+}
+
+/* Without a branch, so that the assembler can move it among the products around it. */
+static __device__ __forceinline__ void store_if(bool wanted, void *to, uint32_t word) {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p st.global.u32 [%0], %1; }" ::"l"(to),
+                 "r"(word), "r"((unsigned)wanted)
+                 : "memory");
 }
 
 #if __CUDA_ARCH__ >= 890

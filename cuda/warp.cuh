@@ -17,9 +17,9 @@ static __device__ __forceinline__ float lanes_sum(float x, int lanes) {
 }
 
 /* The sum of this lane's x and those of the lanes before it. */
-static __device__ __forceinline__ int lanes_running_sum(int x) {
+template <typename T> static __device__ __forceinline__ T lanes_running_sum(T x) {
     for (unsigned step = 1; step < WARP; step *= 2) {
-        const int before = __shfl_up_sync(~0u, x, step);
+        const T before = __shfl_up_sync(~0u, x, step);
         x += threadIdx.x % WARP >= step ? before : 0;
     }
     return x;

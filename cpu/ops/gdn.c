@@ -19,7 +19,7 @@
 enum {
     PAGE = 4096,
     FEWEST_TOKENS_TO_SHARE = 256,
-    MOST_RECURRENT_TOKENS = 6, /* In the layer, where a chunk would take longer. */
+
 };
 
 /* What a job spends on a chunk, in tenths of a strip's time. */
@@ -53,7 +53,7 @@ typedef struct gdn_plan {
 static bool is_recurrent(const gdn_plan *plan, const tw_sequence *sequence) {
     const tw_gdn_op op = plan->problem->op;
     return op == TW_GDN_DECODE ||
-           (op == TW_GDN_LAYER && sequence->tokens <= MOST_RECURRENT_TOKENS) ||
+           (op == TW_GDN_LAYER && sequence->tokens <= TW_GDN_MOST_RECURRENT_TOKENS) ||
            (sequence->tokens > 1 && tw_saves_every_state(sequence));
 }
 
@@ -187,12 +187,6 @@ static void work(void *shared, tw_seat *seat) {
         finish_job(plan, thread);
 }
 
-/* Keys of a few dimensions are all nearly parallel, which is the worst case for bfloat16. */
-static bool may_round(const tw_gdn_problem *p) {
-    return p->q.dtype == TW_BFLOAT16 && p->k.dtype == TW_BFLOAT16 && p->v.dtype == TW_BFLOAT16 &&
-           p->out.dtype == TW_BFLOAT16 && p->key_dim >= 16 && !p->precise;
-}
-
 static void run(gdn_plan *plan, const tw_team *team) {
     const tw_sequence *list = plan->sequences;
     const bool layer = plan->problem->op == TW_GDN_LAYER;
@@ -217,8 +211,8 @@ tw_status tw_cpu_gdn(void *self, const tw_gdn_problem *problem) {
     const tw_isa *isa = cpu->choice.isa;
     gdn_plan plan = {
         .problem = problem,
-        .kernels = may_round(problem) ? isa->kernels : isa->float32_kernels,
-        .inner_dtype = may_round(problem) ? TW_BFLOAT16 : TW_FLOAT32,
+        .kernels = tw_gdn_may_round(problem) ? isa->kernels : isa->float32_kernels,
+        .inner_dtype = tw_gdn_may_round(problem) ? TW_BFLOAT16 : TW_FLOAT32,
         .threads = cpu->team.threads,
         .strips_per_head = (int)tw_ceil_div(problem->value_dim, TW_GDN_STRIP),
     };

@@ -46,10 +46,6 @@ static __device__ __forceinline__ float routing_weight(const tw_moe_problem &p, 
     return load_float(tw_matrix_at(&p.weights, token, slot), p.weights.dtype);
 }
 
-static __device__ __forceinline__ float sigmoid(float x) {
-    return __fdividef(1, 1 + __expf(-x));
-}
-
 static __device__ __forceinline__ float swiglu(float gate, float up) {
     return gate * sigmoid(gate) * up;
 }

@@ -4,11 +4,11 @@
 
 #include <stdbool.h>
 
-#include "tensor.h"
+#include "context.h"
 
 /* Past these a call returns TW_UNSUPPORTED. */
 #define TW_MAX_SEQUENCES 65536
-#define TW_MAX_CHECKPOINTS 65536
+#define TW_MAX_CHECKPOINTS 65536 /* On the CPU. */
 
 /* Every tensor is optional, and holds int32 or int64. A sequence that is empty touches no slot.
  * A slot that one sequence writes may be neither read nor written by another. */
@@ -30,5 +30,10 @@ typedef struct tw_batch {
     int64_t pad_slot;
     bool has_pad_slot;
 } tw_batch;
+
+/* An op on a GPU returns before its indices are read. If they are wrong it writes nothing, and the
+ * GPU keeps the first such error from any context, stream or graph. This waits for `stream`, and
+ * then returns that error and forgets it. On the CPU the op returns it, and this TW_OK. */
+TW_API tw_status tw_batch_status(tw_context *context, void *stream);
 
 #endif

@@ -1,0 +1,77 @@
+/* What the values in a batch's index tensors mean. Also compiled as CUDA. */
+#pragma once
+
+#include "common/batch.h"
+
+/* Where one sequence lies. */
+typedef struct tw_placement {
+    int64_t slot;         /* Negative for padding, which only zeroes the output. */
+    int64_t initial_slot; /* Negative for a zero state. */
+    int32_t first_token, tokens;
+} tw_placement;
+
+TW_CONSTANT bool tw_has(const tw_matrix *indices) {
+    return indices->dtype != TW_DTYPE_NONE;
+}
+
+TW_PORTABLE int64_t tw_index_or(const tw_matrix *indices, int64_t i, int64_t otherwise) {
+    return tw_has(indices) ? tw_load_integer(tw_matrix_at(indices, 0, i), indices->dtype)
+                           : otherwise;
+}
+
+/* -1 if the token has none. */
+TW_PORTABLE int64_t tw_checkpoint_of(const tw_sequences *s, int64_t token) {
+    const int64_t slot = tw_index_or(&s->checkpoints, token, -1);
+    return slot == s->pad_slot ? -1 : slot;
+}
+
+/* The same, unless that only repeats where the sequence ends. */
+TW_PORTABLE int64_t tw_further_write(const tw_sequences *s, const tw_placement *own,
+                                     int64_t token) {
+    const int64_t slot = tw_checkpoint_of(s, token);
+    return slot == own->slot && token + 1 - own->first_token == own->tokens ? -1 : slot;
+}
+
+TW_PORTABLE tw_batch_fault tw_slot_fault(const tw_sequences *s, tw_fault_kind kind, int64_t index,
+                                         int64_t slot) {
+    const bool valid = slot >= 0 && slot < s->pool_slots;
+    return (tw_batch_fault){valid ? TW_NO_FAULT : kind, index, slot, s->pad_slot, s->pool_slots};
+}
+
+TW_PORTABLE tw_batch_fault tw_read_initial_slot(const tw_sequences *s, int64_t i, int64_t *slot) {
+    const tw_matrix *slots = &s->initial_slots;
+    const int64_t accepted = tw_index_or(&s->accepted, i, 0);
+    if (!tw_has(&s->accepted))
+        *slot = tw_index_or(slots, i, *slot);
+    else if (accepted >= 1 && accepted <= s->drafts)
+        *slot = tw_load_integer(tw_matrix_at(slots, i, accepted - 1), slots->dtype);
+    else
+        return (tw_batch_fault){TW_BAD_ACCEPTED, i, accepted, 0, s->drafts};
+    return tw_slot_fault(s, TW_BAD_INITIAL_SLOT, i, *slot);
+}
+
+/* Sequence i by itself. Number `count` is padding: the tokens past the last. Without a fault, all
+ * that `own` names exists, whatever the other sequences hold. */
+TW_PORTABLE tw_batch_fault tw_read_sequence(const tw_sequences *s, int64_t i, tw_placement *own) {
+    const tw_batch_fault none = {TW_NO_FAULT};
+    const int64_t step = s->token_each ? 1 : s->tokens;
+    const bool tail = i == s->count;
+    const int64_t start = tw_index_or(&s->cu_seqlens, i, i * step);
+    const int64_t end = tail ? s->tokens : tw_index_or(&s->cu_seqlens, i + 1, (i + 1) * step);
+    if (i == 0 && start != 0)
+        return (tw_batch_fault){TW_BAD_FIRST_BOUND, 0, start};
+    if (start < 0 || end < start || end > s->tokens)
+        return (tw_batch_fault){TW_BAD_BOUND, i + 1, end, start, s->tokens};
+    *own = (tw_placement){-1, -1, (int32_t)start, (int32_t)(end - start)};
+    if (tail)
+        return none;
+    const int64_t slot = tw_index_or(&s->slots, i, i);
+    if (tw_has(&s->slots) && slot == s->pad_slot)
+        return none;
+    own->slot = slot;
+    const tw_batch_fault fault = tw_slot_fault(s, TW_BAD_SLOT, i, slot);
+    if (fault.kind || end == start || !tw_index_or(&s->has_state, i, 1))
+        return fault;
+    own->initial_slot = slot;
+    return tw_read_initial_slot(s, i, &own->initial_slot);
+}

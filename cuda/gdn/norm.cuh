@@ -1,0 +1,38 @@
+/* The gated norm of one row, by a warp. */
+#pragma once
+
+#include "cuda/backend.cuh"
+#include "cuda/ptx.cuh"
+#include "cuda/quads.cuh"
+#include "cuda/warp.cuh"
+
+/* `out` may be `x`. A row of up to 128 is fetched once, together with its gate. */
+static __device__ __forceinline__ void normalise_row(const tw_norm &norm, const float_row &x,
+                                                     const float_row &gate, const float_row &out) {
+    constexpr int STEP = WARP * QUAD;
+    const int first = threadIdx.x % WARP * QUAD;
+    const float_row weight = row_of(norm.weight, 0, x.length);
+    struct operands {
+        fetched_quad x, gate, weight;
+    };
+    const auto fetch = [&](int column) {
+        return operands{fetch_quad(x, column), fetch_quad(gate, column),
+                        fetch_quad(weight, column)};
+    };
+    operands next = fetch(first);
+    float squares = add_dot(0, widen(next.x), widen(next.x));
+#pragma unroll 1
+    for (int column = first + STEP; column < x.length; column += STEP) {
+        const float4 more = widen(fetch_quad(x, column));
+        squares = add_dot(squares, more, more);
+    }
+    const float scale = rsqrtf(lanes_sum(squares, WARP) / (float)x.length + norm.eps);
+#pragma unroll 1
+    for (int column = first; column < x.length; column += STEP) {
+        if (column > first)
+            next = fetch(column);
+        const float4 z = widen(next.gate);
+        const float4 opening = norm.activation == TW_GATE_SILU ? z * sigmoid(z) : sigmoid(z);
+        store_quad(out, column, widen(next.x) * scale * widen(next.weight) * opening);
+    }
+}

@@ -1,0 +1,222 @@
+/* The delta rule token by token in float32, for any dtypes and strides.
+ *
+ * A block keeps a strip of rows of one head's state in registers for the whole sequence. A row is
+ * spread over 8 lanes, or 16 if K is above 128. Each warp prepares one of the next 8 tokens in
+ * shared memory, and writes that token's output once all have taken them. */
+#include "cuda/gdn/norm.cuh"
+#include "cuda/gdn/rule.cuh"
+#include "cuda/launch.cuh"
+#include "cuda/pairs.cuh"
+
+constexpr int WARPS = CONV_WARPS, THREADS = WARPS * WARP;
+constexpr int ROWS = 2, QUADS = 4; /* Of a thread */
+constexpr int FEWEST_LANES = 8, KEY_QUADS = TW_GDN_MAX_HEAD_DIM / QUAD;
+
+static __host__ __device__ int lanes_per_row(int key_dim) {
+    return key_dim <= FEWEST_LANES * QUADS * QUAD ? FEWEST_LANES : 2 * FEWEST_LANES;
+}
+
+static __host__ __device__ int strip_rows(int key_dim) {
+    return ROWS * THREADS / lanes_per_row(key_dim);
+}
+
+struct prepared_token {
+    float4 k[KEY_QUADS], q[KEY_QUADS];                   /* Normalised, and q scaled. */
+    float4 values[ROWS * THREADS / FEWEST_LANES / QUAD]; /* The strip's v, and then its output. */
+    int64_t checkpoint;
+    float decay, beta;
+};
+
+struct stepper {
+    const gdn_call &c;
+    const tw_placement own;
+    const head_place head;
+    const int first_row;
+    const int lane = threadIdx.x % WARP, lanes = lanes_per_row(c.key_dim);
+    const int end_row = min(first_row + strip_rows(c.key_dim), c.value_dim);
+    float4 state[ROWS][QUADS];
+
+    /* In the strip. A warp's rows are neighbours, which suits transposed states. */
+    __device__ int row(int r) const {
+        return (threadIdx.x / WARP * ROWS + r) * (WARP / lanes) + lane / lanes;
+    }
+    __device__ int quad(int i) const { return i * lanes + lane % lanes; }
+
+    __device__ float_row state_row(int64_t slot, int r) const {
+        const bool exists = slot >= 0 && first_row + row(r) < end_row;
+        return row_of(c.states.at(slot, c.value_head(head)), first_row + row(r),
+                      exists ? c.key_dim : 0);
+    }
+
+    __device__ float row_sum(float x) const {
+        x = lanes_sum(x, FEWEST_LANES);
+        return lanes == FEWEST_LANES ? x : x + __shfl_xor_sync(~0u, x, FEWEST_LANES);
+    }
+
+    __device__ void prepare(prepared_token &to, int token) const {
+        constexpr int EACH = KEY_QUADS / WARP;
+        const head_place key_head = {head.key_head};
+        fetched_quad k[EACH], q[EACH];
+#pragma unroll
+        for (int i = 0; i < EACH; i++) {
+            k[i] = fetch_quad(head_row(c.k, key_head, token, c.key_dim), (i * WARP + lane) * QUAD);
+            q[i] = fetch_quad(head_row(c.q, key_head, token, c.key_dim), (i * WARP + lane) * QUAD);
+        }
+        const fetched_quad v =
+            fetch_quad(head_row(c.v, head, token, end_row), first_row + lane * QUAD);
+        const fetched_gates raw = fetch_gates(c, head, token);
+        const int64_t checkpoint = tw_further_write(&c.batch, &own, token);
+
+        float k_squares = 0, q_squares = 0;
+#pragma unroll
+        for (int i = 0; i < EACH; i++) {
+            k_squares = add_dot(k_squares, widen(k[i]), widen(k[i]));
+            q_squares = add_dot(q_squares, widen(q[i]), widen(q[i]));
+        }
+        const float rk = inverse_norm(c, lanes_sum(k_squares, WARP));
+        const float rq = inverse_norm(c, lanes_sum(q_squares, WARP)) * c.scale;
+#pragma unroll
+        for (int i = 0; i < EACH; i++) {
+            to.k[i * WARP + lane] = widen(k[i]) * rk;
+            to.q[i * WARP + lane] = widen(q[i]) * rq;
+        }
+        if (lane < TW_COUNT(to.values))
+            to.values[lane] = widen(v);
+        const gates gate = activate(c, raw);
+        if (lane == 0) {
+            to.checkpoint = checkpoint;
+            to.decay = expf(gate.g);
+            to.beta = gate.beta;
+        }
+    }
+
+    __device__ void step(prepared_token &token) {
+        float *values = (float *)token.values;
+        float4 k[QUADS];
+#pragma unroll
+        for (int i = 0; i < QUADS; i++)
+            k[i] = token.k[quad(i)];
+        float outputs[ROWS] = {};
+#pragma unroll
+        for (int r = 0; r < ROWS; r++) {
+            float recalled = 0;
+#pragma unroll
+            for (int i = 0; i < QUADS; i++) {
+                state[r][i] = state[r][i] * token.decay;
+                recalled = add_dot(recalled, state[r][i], k[i]);
+            }
+            const float u = token.beta * (values[row(r)] - row_sum(recalled));
+#pragma unroll
+            for (int i = 0; i < QUADS; i++) {
+                state[r][i] = multiply_add(u, k[i], state[r][i]);
+                outputs[r] = add_dot(outputs[r], state[r][i], token.q[quad(i)]);
+            }
+            outputs[r] = row_sum(outputs[r]);
+        }
+        __syncwarp();
+#pragma unroll
+        for (int r = 0; r < ROWS; r++)
+            if (lane % lanes == 0)
+                values[row(r)] = outputs[r];
+    }
+
+    __device__ void store_output(int token, float4 values) const {
+        store_quad(head_row(c.out, head, token, end_row), first_row + lane * QUAD, values);
+    }
+
+    /* Applies f to each quad of the state, with its row and column. */
+    template <typename F> __device__ void for_each_quad(F f) {
+#pragma unroll
+        for (int r = 0; r < ROWS; r++)
+#pragma unroll
+            for (int i = 0; i < QUADS; i++)
+                f(state[r][i], r, quad(i) * QUAD);
+    }
+
+    __device__ void run() {
+        __shared__ prepared_token tokens[WARPS];
+        const int warp = own_warp();
+        /* The state is widened only after the first tokens are prepared, so those loads overlap. */
+        for_each_quad([&](float4 &s, int r, int column) {
+            s = same_bits<float4>(fetch_quad(state_row(own.initial_slot, r), column).bits);
+        });
+#pragma unroll 1
+        for (int left = own.tokens; left > 0; left -= WARPS) {
+            const int first = own.first_token + (own.tokens - left);
+            if (warp < left)
+                prepare(tokens[warp], first + warp);
+            if (left == own.tokens && c.states.first.dtype != TW_FLOAT32)
+                for_each_quad([&](float4 &s, int, int) {
+                    s = widen({same_bits<uint4>(s), c.states.first.dtype});
+                });
+            __syncthreads();
+#pragma unroll 1
+            for (int t = 0; t < min(left, WARPS); t++) {
+                step(tokens[t]);
+#pragma unroll 1
+                for (int64_t slot = tokens[t].checkpoint, last = t + 1 == left ? own.slot : -1;
+                     slot >= 0 || last >= 0; slot = last, last = -1)
+                    if (slot >= 0)
+                        for_each_quad([&](float4 &s, int r, int column) {
+                            store_quad(state_row(slot, r), column, s);
+                        });
+            }
+            __syncthreads();
+            if (warp < left && lane < TW_COUNT(tokens->values))
+                store_output(first + warp, tokens[warp].values[lane]);
+        }
+    }
+
+    __device__ void zero_outputs() const {
+        for (int64_t t = own_warp(); t < own.tokens; t += WARPS)
+            store_output(own.first_token + (int)t, {});
+    }
+};
+
+struct step_work {
+    int strips;      /* Of a head */
+    int head_blocks; /* `strips`, or 1 if a block takes them all and then applies the norm. */
+    bool normalises;
+    convolution conv; /* The blocks after those of the heads save its windows. */
+};
+
+static __global__ void __launch_bounds__(THREADS, 2)
+    step_kernel(const __grid_constant__ gdn_call c, const __grid_constant__ step_work work) {
+    take_turn();
+    const sequence own = sequence_at(c.batch, blockIdx.x);
+    if (const int past_heads = (int)blockIdx.y - c.value_heads * work.head_blocks;
+        past_heads >= 0) {
+        channel_quad(work.conv, own, past_heads).save_windows(c.batch);
+        return;
+    }
+    if (own.chunked || own.tokens == 0)
+        return;
+    const head_place head = c.place(blockIdx.y / work.head_blocks);
+#pragma unroll 1
+    for (int strip = blockIdx.y % work.head_blocks; strip < work.strips;
+         strip += work.head_blocks) {
+        stepper rows = {c, own, head, strip * strip_rows(c.key_dim)};
+        if (own.slot < 0)
+            rows.zero_outputs();
+        else
+            rows.run();
+    }
+    if (!work.normalises || own.slot < 0)
+        return;
+    __syncwarp(); /* These are the warp's own tokens. */
+#pragma unroll 1
+    for (int64_t t = own_warp(); t < own.tokens; t += WARPS) {
+        const float_row out = head_row(c.out, head, own.first_token + t, c.value_dim);
+        normalise_row(c.norm, out, head_row(c.z, head, own.first_token + t, c.value_dim), out);
+    }
+}
+
+tw_status tw_step_batch(const tw_gpu *gpu, const gdn_call &call, const convolution *conv,
+                        bool normalises) {
+    const int strips = (int)tw_ceil_div(call.value_dim, strip_rows(call.key_dim));
+    const step_work work = {strips, normalises ? 1 : strips, normalises,
+                            conv ? *conv : convolution{}};
+    const dim3 grid(sequence_count(call.batch),
+                    call.value_heads * work.head_blocks + channel_blocks(work.conv));
+    return launch_early(gpu, call.stream, step_kernel, {grid, WARPS}, call, work);
+}

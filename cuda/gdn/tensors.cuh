@@ -1,0 +1,36 @@
+/* Addressing heads and pools of states. */
+#pragma once
+
+#include "cuda/backend.cuh"
+#include "cuda/quads.cuh"
+
+/* A value head, or with member 0 a key head. */
+struct head_place {
+    int key_head, member;
+};
+
+static __device__ __forceinline__ float_row head_row(const tw_heads &heads, head_place head,
+                                                     int64_t token, int length) {
+    return {heads.data + token * heads.token_stride + head.key_head * heads.key_head_stride +
+                head.member * heads.member_stride,
+            heads.column_stride, heads.dtype, length};
+}
+
+/* A matrix for each slot, and for each head if the tensor has four axes. */
+struct state_pool {
+    tw_matrix first;
+    int64_t slot_stride, head_stride;
+
+    __device__ tw_matrix at(int64_t slot, int head) const {
+        tw_matrix own = first;
+        own.data += slot * slot_stride + head * head_stride;
+        return own;
+    }
+};
+
+static inline state_pool pool_of(const tw_tensor *t) {
+    return {
+        {(char *)t->data, tw_byte_stride(t, t->rank - 2), tw_byte_stride(t, t->rank - 1), t->dtype},
+        tw_byte_stride(t, 0),
+        t->rank == 4 ? tw_byte_stride(t, 1) : 0};
+}

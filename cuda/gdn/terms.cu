@@ -1,0 +1,147 @@
+/* The terms of each chunk that do not depend on the state, a chunk and head to a warp. Tokens past
+ * the chunk's end have k = q = g = beta = 0, so they change nothing. */
+#include "cuda/gdn/chunk.cuh"
+#include "cuda/launch.cuh"
+
+constexpr int WARPS = 4;
+constexpr int PITCH = CHUNK + 8; /* Four rows of an mma's result then share no bank. */
+static_assert(CHUNK == WARP);
+
+struct workspace {
+    float4 rows[CHUNK];          /* exp(g), -beta rk and rq */
+    float keys[CHUNK][PITCH];    /* K K^T, and then -A */
+    float queries[CHUNK][PITCH]; /* Q K^T */
+    float query_squares[CHUNK];
+};
+
+/* A dot product takes its terms in any order, so the pieces that a lane loads serve as they are for
+ * both operands of two mma steps. Only the blocks on or below the diagonal are computed. */
+static __device__ __forceinline__ void multiply_keys(workspace &work, const chunked_call &c,
+                                                     head_place head, int first, int tokens) {
+    const int group = threadIdx.x % WARP / 4, member = threadIdx.x % 4;
+    float4 kk[2][4] = {}, qk[2][4] = {}, qq[2][2] = {};
+#pragma unroll
+    for (int left = 0; left < DEPTH; left += 4 * PIECE_COLUMNS) {
+        const int column = left + member * PIECE_COLUMNS;
+        const auto load = [&](const tw_heads &heads, int row) {
+            const char *from = head_row(heads, {head.key_head}, (int64_t)first + row, 0).data;
+            return row < tokens && column < c.key_dim
+                       ? *(const uint4 *)(from + column * sizeof(nv_bfloat16))
+                       : uint4{};
+        };
+        uint4 k[4], q[4];
+#pragma unroll
+        for (int n = 0; n < 4; n++) {
+            k[n] = load(c.k, 8 * n + group);
+            q[n] = load(c.q, 8 * n + group);
+        }
+#pragma unroll
+        for (int step = 0; step < 2; step++) {
+            const auto right = [&](uint4 w) { return step ? uint2{w.z, w.w} : uint2{w.x, w.y}; };
+            const auto both = [&](uint4 upper, uint4 lower) {
+                return uint4{right(upper).x, right(lower).x, right(upper).y, right(lower).y};
+            };
+#pragma unroll
+            for (int m = 0; m < 2; m++)
+#pragma unroll
+                for (int n = 0; n < 2 * m + 2; n++) {
+                    mma<nv_bfloat16>(kk[m][n], both(k[2 * m], k[2 * m + 1]), right(k[n]));
+                    mma<nv_bfloat16>(qk[m][n], both(q[2 * m], q[2 * m + 1]), right(k[n]));
+                    if (n >= 2 * m)
+                        mma<nv_bfloat16>(qq[m][n % 2], both(q[2 * m], q[2 * m + 1]), right(q[n]));
+                }
+        }
+    }
+#pragma unroll
+    for (int m = 0; m < 2; m++) {
+        const int row = 16 * m + group;
+        const auto store = [&](float(&to)[CHUNK][PITCH], int n, float4 sums) {
+            *(float2 *)&to[row][8 * n + 2 * member] = {sums.x, sums.y};
+            *(float2 *)&to[row + 8][8 * n + 2 * member] = {sums.z, sums.w};
+        };
+#pragma unroll
+        for (int n = 0; n < 2 * m + 2; n++) {
+            store(work.keys, n, kk[m][n]);
+            store(work.queries, n, qk[m][n]);
+        }
+        if (member == group / 2) {
+            work.query_squares[row] = group % 2 ? qq[m][0].y : qq[m][0].x;
+            work.query_squares[row + 8] = group % 2 ? qq[m][1].w : qq[m][1].z;
+        }
+    }
+    __syncwarp();
+}
+
+/* Lane j has token j's gates, and column j of E, P and T. */
+static __device__ __forceinline__ void compute_chunk(workspace &work, const chunked_call &c,
+                                                     int head_number, const tw_placement &own,
+                                                     int first, int tokens) {
+    const int lane = threadIdx.x % WARP;
+    const head_place head = c.place(head_number);
+    token_terms *terms = c.terms_at(head_number, first);
+    const fetched_gates raw = fetch_gates(c, head, first + min(lane, tokens - 1));
+    multiply_keys(work, c, head, first, tokens);
+
+    const gates gate = lane < tokens ? activate(c, raw) : gates{};
+    const float rk = inverse_norm(c, work.keys[lane][lane]);
+    const float rq = inverse_norm(c, work.query_squares[lane]) * c.scale;
+    const float gamma = expf(lanes_running_sum(gate.g));
+    work.rows[lane] = {expf(gate.g), -gate.beta * rk, rq};
+    __syncwarp();
+
+    /* Row i of E is row i - 1 times exp(g_i), with rk_i joining on the diagonal. */
+    float e = 0;
+#pragma unroll
+    for (int i = 0; i < CHUNK; i++) {
+        const float4 row = work.rows[i];
+        e = lane == i ? rk : e * row.x;
+        const float attention = e * work.queries[i][lane] * row.z;
+        work.keys[i][lane] = e * work.keys[i][lane] * row.y;
+        if (i < tokens)
+            terms[i].attention[lane] = (nv_bfloat16)(lane <= i ? attention : 0);
+    }
+    if (lane < tokens)
+        terms[lane].factors = {gate.beta, -gate.beta * rk * gamma, gamma * rq, e};
+    if (lane == tokens - 1)
+        *(chunk_header *)((char *)terms + HEADER_AT) = {
+            tw_further_write(&c.batch, &own, first + lane), gamma, tokens};
+    __syncwarp();
+
+    /* Forward substitution, which unlike a series stays accurate when keys repeat. */
+    float inverse[CHUNK];
+#pragma unroll
+    for (int i = 0; i < CHUNK; i++) {
+        inverse[i] = lane == i;
+#pragma unroll
+        for (int left = 0; left < i; left += QUAD) {
+            const float4 minus_a = *(const float4 *)&work.keys[i][left];
+#pragma unroll
+            for (int j = left; j < min(left + QUAD, i); j++)
+                inverse[i] = fmaf((&minus_a.x)[j - left], inverse[j], inverse[i]);
+        }
+        if (i < tokens && (i > 0 || lane < CHUNK / 2))
+            terms[i].inverse[lane] = (nv_bfloat16)inverse[i];
+    }
+    __syncwarp();
+}
+
+static __global__ void __launch_bounds__(WARPS *WARP, 4)
+    terms_kernel(const __grid_constant__ chunked_call c, int head_blocks) {
+    __shared__ workspace work[WARPS];
+    take_turn();
+    const int warp = own_warp(), head = blockIdx.x % head_blocks * WARPS + warp;
+    const tile_of_tokens tile = find_tile<CHUNK>(c.batch, blockIdx.x / head_blocks);
+    if (head >= c.value_heads || !tile.own.chunked)
+        return;
+#pragma unroll 1
+    for (int from = tile.from, tokens; from < tile.from + tile.tokens; from += tokens) {
+        tokens = chunk_tokens(c.batch, tile.own, from);
+        compute_chunk(work[warp], c, head, tile.own, tile.own.first_token + from, tokens);
+    }
+}
+
+tw_status tw_compute_terms(const tw_gpu *gpu, const chunked_call &call) {
+    const int head_blocks = (int)tw_ceil_div(call.value_heads, WARPS);
+    const unsigned blocks = tile_numbers(call.batch, CHUNK) * head_blocks;
+    return launch_early(gpu, call.stream, terms_kernel, {blocks, WARPS}, call, head_blocks);
+}

@@ -1,0 +1,116 @@
+/* Four neighbours in a row of floats of any dtype, stride and alignment. */
+#pragma once
+
+#include "cuda/elements.cuh"
+#include "cuda/ptx.cuh"
+
+constexpr int QUAD = 4;
+
+/* Past its length a row reads as zeros and takes no writes. */
+struct float_row {
+    char *data;
+    int64_t stride;
+    tw_dtype dtype;
+    int length;
+};
+
+static __device__ __forceinline__ float_row row_of(const tw_matrix &matrix, int64_t row,
+                                                   int length) {
+    return {tw_matrix_at(&matrix, row, 0), matrix.column_stride, matrix.dtype, length};
+}
+
+/* Loaded but not yet looked at, so that many can be in flight. 16-bit elements 0 and 2 are in x and
+ * y, and elements 1 and 3 either above them or in z and w. */
+struct fetched_quad {
+    uint4 bits;
+    tw_dtype dtype;
+};
+
+template <typename Element, typename Whole>
+static __device__ __forceinline__ uint4 fetch_elements(const char *from, int64_t stride,
+                                                       int count) {
+    constexpr bool NARROW = sizeof(Element) == 2;
+    uint4 w = {};
+    uint32_t *const places[QUAD] = {&w.x, NARROW ? &w.z : &w.y, NARROW ? &w.y : &w.z, &w.w};
+    if (count >= QUAD && stride == sizeof(Element) && (uintptr_t)from % sizeof(Whole) == 0) {
+        const Whole whole = *(const Whole *)from;
+        memcpy(&w, &whole, sizeof whole);
+    } else if ((uintptr_t)from % sizeof(Element) == 0) {
+#pragma unroll
+        for (int i = 0; i < QUAD; i++)
+            if (i < count)
+                *places[i] = *(const Element *)(from + i * stride);
+    } else {
+#pragma unroll 1
+        for (int i = 0; i < QUAD; i++) {
+            Element next = 0;
+            if (i < count)
+                memcpy(&next, from + i * stride, sizeof next);
+            *places[0] = *places[1], *places[1] = *places[2], *places[2] = *places[3];
+            *places[3] = next;
+        }
+    }
+    return w;
+}
+
+static __device__ __forceinline__ fetched_quad fetch_quad(const float_row &row, int column) {
+    const char *from = row.data + column * row.stride;
+    const int count = row.length - column;
+    return {count <= 0                ? uint4{}
+            : row.dtype == TW_FLOAT32 ? fetch_elements<uint32_t, uint4>(from, row.stride, count)
+                                      : fetch_elements<uint16_t, uint2>(from, row.stride, count),
+            row.dtype};
+}
+
+static __device__ __forceinline__ float4 widen(const fetched_quad &quad) {
+    const uint4 w = quad.bits;
+    if (quad.dtype == TW_FLOAT32)
+        return {__uint_as_float(w.x), __uint_as_float(w.y), __uint_as_float(w.z),
+                __uint_as_float(w.w)};
+    const uint32_t first = w.x | w.z << 16, second = w.y | w.w << 16;
+    const bool bfloat = quad.dtype == TW_BFLOAT16;
+    const float2 low = bfloat ? widen<nv_bfloat16>(first) : widen<half>(first);
+    const float2 high = bfloat ? widen<nv_bfloat16>(second) : widen<half>(second);
+    return {low.x, low.y, high.x, high.y};
+}
+
+static __device__ __forceinline__ void store_quad(const float_row &row, int column, float4 x) {
+    char *to = row.data + column * row.stride;
+    const int count = row.length - column;
+    const bool whole = count >= QUAD, wide = row.dtype == TW_FLOAT32;
+    if (whole && wide && row.stride == sizeof(float) && (uintptr_t)to % sizeof x == 0) {
+        *(float4 *)to = x;
+    } else if (whole && !wide && row.stride == sizeof(half) && (uintptr_t)to % sizeof(uint2) == 0) {
+        *(uint2 *)to = row.dtype == TW_BFLOAT16
+                           ? uint2{narrow<nv_bfloat16>(x.x, x.y), narrow<nv_bfloat16>(x.z, x.w)}
+                           : uint2{narrow<half>(x.x, x.y), narrow<half>(x.z, x.w)};
+    } else {
+#pragma unroll 1
+        for (int i = 0; i < min(count, QUAD); i++, x = {x.y, x.z, x.w, 0})
+            store_float(to + i * row.stride, row.dtype, x.x);
+    }
+}
+
+static __device__ __forceinline__ float4 operator*(float4 a, float b) {
+    return {a.x * b, a.y * b, a.z * b, a.w * b};
+}
+
+static __device__ __forceinline__ float4 operator*(float4 a, float4 b) {
+    return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w};
+}
+
+static __device__ __forceinline__ float4 multiply_add(float4 a, float4 b, float4 c) {
+    return {fmaf(a.x, b.x, c.x), fmaf(a.y, b.y, c.y), fmaf(a.z, b.z, c.z), fmaf(a.w, b.w, c.w)};
+}
+
+static __device__ __forceinline__ float4 multiply_add(float a, float4 b, float4 c) {
+    return multiply_add({a, a, a, a}, b, c);
+}
+
+static __device__ __forceinline__ float add_dot(float sum, float4 a, float4 b) {
+    return fmaf(a.w, b.w, fmaf(a.z, b.z, fmaf(a.y, b.y, fmaf(a.x, b.x, sum))));
+}
+
+static __device__ __forceinline__ float4 sigmoid(float4 x) {
+    return {sigmoid(x.x), sigmoid(x.y), sigmoid(x.z), sigmoid(x.w)};
+}
