@@ -6,6 +6,7 @@ from ml_dtypes import bfloat16
 import tilewright as tw
 
 from . import reference
+from .support import on
 
 # Relative errors in the norm: one rounding to the stored dtype at its worst, plus the arithmetic's.
 STORAGE_BOUND = {np.dtype(bfloat16): 4e-3, np.dtype(np.float16): 5e-4, np.dtype(np.float32): 0}
@@ -32,10 +33,18 @@ def inputs(tokens, heads=(2, 4), dims=(32, 32), dtype=bfloat16, pool=1, seed=0):
     }
 
 
+def run_rule(op, args, context=None, **options):
+    """In place, and wherever the context is."""
+    args = {"out": None} | args | options
+    if args["out"] is None:
+        args["out"] = np.full(args["v"].shape, np.nan, args["v"].dtype)
+    return on(context or tw.default_context(), op, **args)
+
+
 def call(args, context=None, **options):
     """The output and the new pool. Leaves `args` as it was."""
     state = args["state"].copy()
-    return tw.gdn_prefill(**args | {"state": state}, context=context, **options), state
+    return run_rule(tw.gdn_prefill, args | {"state": state}, context, **options), state
 
 
 def tokens_of(args, rows):
@@ -43,13 +52,13 @@ def tokens_of(args, rows):
 
 
 def rounds_products(context):
-    return context.info.isa.startswith(("amx", "avx512bf16"))
+    return context.info.isa.startswith(("amx", "avx512bf16", "sm_"))
 
 
 def check(args, context, precise=False, out=None):
     """Runs the call in place and holds each head of its results to the bound of its precision."""
     expected = reference.gdn_prefill(**args)
-    out = tw.gdn_prefill(**args, precise=precise, out=out, context=context)
+    out = run_rule(tw.gdn_prefill, args, context, precise=precise, out=out)
     all_bf16 = all(x.dtype == bfloat16 for x in (args["q"], args["k"], args["v"], out))
     rounded = all_bf16 and args["k"].shape[2] >= 16 and not precise and rounds_products(context)
     for result, right in zip((out, args["state"]), expected, strict=True):

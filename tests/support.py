@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from tilewright import _library
+from tilewright import _batch, _dlpack, _library
 
 ROOT = Path(__file__).resolve().parent.parent
 BUILD = _library.path.parent
@@ -52,9 +52,9 @@ def guarded(array, side):
     """A dense copy whose "start" or "end" touches a page that cannot be read or written."""
     page = mmap.PAGESIZE
     inner = -(-array.nbytes // page) * page
-    memory = np.frombuffer(mmap.mmap(-1, inner + 2 * page), np.uint8)
+    memory = mmap.mmap(-1, inner + 2 * page)
     for offset in (0, page + inner):
-        address = ctypes.c_void_p(memory.ctypes.data + offset)
+        address = ctypes.c_void_p(np.frombuffer(memory, np.uint8).ctypes.data + offset)
         assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(page), 0) == 0
     start = page if side == "start" else page + inner - array.nbytes
     copy = np.ndarray(array.shape, array.dtype, memory, start)
@@ -92,12 +92,40 @@ def gpu_context(isa=None):
     return context
 
 
+def is_gpu(context):
+    return context.info.isa.startswith("sm_")
+
+
+class GpuView:
+    """Exports a layout that torch cannot describe, over the bytes of a torch tensor."""
+
+    capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)
+    name = b"dltensor"
+
+    def __init__(self, memory, offset, dtype, shape, strides):
+        kind = {"bfloat16": 4, "bool": 6}.get(dtype.name) or "iuf".index(dtype.kind)
+        axes, cuda = ctypes.c_int64 * len(shape), 2
+        self.memory = memory
+        self.tensor = _dlpack._Tensor(
+            *(memory.data_ptr(), cuda, 0, len(shape), kind, 8 * dtype.itemsize, 1),
+            *(axes(*shape), axes(*strides), offset),
+        )
+
+    def __dlpack__(self, **options):
+        new = self.capsule(("PyCapsule_New", ctypes.pythonapi))
+        return new(ctypes.addressof(self.tensor), self.name, None)
+
+
+def owner_of(array):
+    return array.base if isinstance(array.base, np.ndarray) else array
+
+
 class Mirror:
     """Puts NumPy arrays where a context needs them. For a GPU, each array's whole buffer goes
     there, so that strides, aliasing and stray writes carry over."""
 
     def __init__(self, context):
-        self.on_gpu = context.info.isa.startswith("sm_")
+        self.on_gpu = is_gpu(context)
         self._buffers = {}
 
     def __call__(self, array):
@@ -107,31 +135,38 @@ class Mirror:
             return array
         import torch
 
-        owner = array if array.base is None else array.base
+        owner = owner_of(array)
         if id(owner) not in self._buffers:
-            host = torch.from_numpy(owner.reshape(-1, order="A").view(np.uint8))
+            host = torch.from_numpy(owner.ravel("K").view(np.uint8))
             self._buffers[id(owner)] = host, host.cuda(), owner
-        device = self._buffers[id(owner)][1]
-        typed = device[: len(device) // array.itemsize * array.itemsize]
-        return typed.view(getattr(torch, array.dtype.name)).as_strided(
-            array.shape,
-            [stride // array.itemsize for stride in array.strides],
-            (array.ctypes.data - owner.ctypes.data) // array.itemsize,
-        )
+        device, size = self._buffers[id(owner)][1], array.itemsize
+        offset, strides = array.ctypes.data - owner.ctypes.data, [s // size for s in array.strides]
+        if offset % size or min(strides, default=0) < 0:
+            return GpuView(device, offset, array.dtype, array.shape, strides)
+        dtype = getattr(torch, array.dtype.name)
+        if array.size == 0:
+            return device.new_empty(array.shape, dtype=dtype)
+        typed = device[: len(device) // size * size].view(dtype)
+        return typed.as_strided(array.shape, strides, offset // size)
 
     def fetch(self, array):
         if self.on_gpu:
-            host, device, _ = self._buffers[id(array if array.base is None else array.base)]
+            host, device, _ = self._buffers[id(owner_of(array))]
             host.copy_(device)
 
 
 def on(context, op, *args, out, **options):
-    """Runs an op on NumPy arrays, wherever the context is."""
+    """Runs an op on NumPy arrays, wherever the context is. Pass states by name."""
     mirror = Mirror(context)
-    options = {name: mirror(value) for name, value in options.items()}
+    written = [*out] if isinstance(out, tuple) else [out]
+    written += [options[name] for name in ("state", "conv_state") if name in options]
+    for name, value in options.items():
+        listed = mirror.on_gpu and name in _batch.TENSORS and isinstance(value, list)
+        options[name] = mirror(np.array(value) if listed else value)
     op(*mirror(args), out=mirror(out), context=context, **options)
-    for array in out if isinstance(out, tuple) else [out]:
+    for array in written:
         mirror.fetch(array)
+    context.check_batches()
     return out
 
 

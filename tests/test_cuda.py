@@ -61,9 +61,6 @@ def test_refusals(torch):
         tw.Context("cuda", threads=2)
     with pytest.raises(tw.UnsupportedError, match=r"^isa: "):
         tw.Context("cuda", isa="avx2")
-    x = torch.zeros(1, 1, 1, device="cuda")
-    with pytest.raises(tw.UnsupportedError, match=r"^context: gdn_prefill"):
-        tw.gdn_prefill(x, x, x, x[0], x[0], x[None])
 
 
 @pytest.mark.parametrize("columns", [100, 200000])

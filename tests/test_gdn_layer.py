@@ -14,7 +14,7 @@ import tilewright as tw
 
 from . import reference
 from .batch_support import FLOATS, POOL, check_batched, random_batch
-from .support import guarded, needs, same_bits, scattered, untouched_around
+from .support import guarded, needs, on, same_bits, scattered, untouched_around
 
 PER_TOKEN = ("qkv", "z", "b", "a")
 
@@ -45,10 +45,15 @@ def advance(args, rows, window, state):
     return reference.gdn_layer(*(args[name][rows] for name in PER_TOKEN), window, state, **rest)
 
 
+def run_layer(args, context, **options):
+    out = np.full((len(args["qkv"]), args["state"][0, ..., 0].size), np.nan, args["qkv"].dtype)
+    return on(context, tw.gdn_layer, **args, **options, out=out)
+
+
 def check(args, batch, context, precise=False):
     rounded = args["qkv"].dtype == bfloat16 and not precise
     return check_batched(
-        lambda: tw.gdn_layer(**args, **batch, precise=precise, context=context),
+        lambda: run_layer(args, context, **batch, precise=precise),
         lambda *call: advance(args, *call),
         len(args["qkv"]),
         [args["conv_state"], args["state"]],
@@ -62,7 +67,7 @@ def copied(args):
 
 
 @pytest.mark.parametrize("seed", range(24))
-def test_the_norm(context, seed):
+def test_the_norm(backend, seed):
     rng = np.random.default_rng(seed)
     shape = *rng.integers(1, 6, rng.integers(4)), rng.choice([1, 31, 128, 200, 5000])
 
@@ -74,22 +79,22 @@ def test_the_norm(context, seed):
     x, gate, weight = random(shape), random(shape, 5), random(shape[-1])
     options = {"eps": rng.choice([1e-6, 0.5]), "activation": rng.choice(["silu", "sigmoid"])}
     right = reference.gated_rmsnorm(x, gate, weight, **options)
-    out = tw.gated_rmsnorm(x, gate, weight, **options, out=x, context=context)
+    out = on(backend, tw.gated_rmsnorm, x, gate, weight, **options, out=x)
     limits = finfo(out.dtype)
     tolerance = {"rtol": float(limits.eps) / 2 + 5e-6, "atol": float(limits.smallest_subnormal)}
     np.testing.assert_allclose(reference.wide(out), right, **tolerance)
     assert seed % 4 != 1 or untouched_around(out)
 
 
-def test_the_norm_of_zeros_and_extreme_gates(context):
+def test_the_norm_of_zeros_and_extreme_gates(backend):
     x, gate = np.ones((2, 4), np.float32), np.float32([[-1e30, -200, 200, 1e30]] * 2)
     x[0] = 0
-    out = tw.gated_rmsnorm(x, gate, x[1], context=context)
+    out = on(backend, tw.gated_rmsnorm, x, gate, x[1], out=np.empty_like(x))
     np.testing.assert_allclose(out, [[0] * 4, [0, 0, 200, 1e30]], rtol=2e-6)
 
 
 @pytest.mark.parametrize("seed", range(24))
-def test_random_mixed_batches(context, seed):
+def test_random_mixed_batches(backend, seed):
     rng = np.random.default_rng(seed)
     tokens, batch = random_batch(rng, 140)
     heads, dims = (2, 2 * rng.choice([1, 2, 5])), (rng.choice([20, 32]), rng.choice([24, 32, 160]))
@@ -104,16 +109,16 @@ def test_random_mixed_batches(context, seed):
             "eps": 0.1,
             "negative_eigenvalues": True,
         }
-    check(args, batch, context, precise=seed % 5 == 0)
+    check(args, batch, backend, precise=seed % 5 == 0)
 
 
 @pytest.mark.parametrize("dims", [(128, 128), (96, 192), (256, 256)])
-def test_real_head_sizes(context, dims):
+def test_real_head_sizes(backend, dims):
     batch = {"cu_seqlens": [0, 1, 141, 143], "slots": [2, 0, 1]}
-    check(layer(143, (1, 2), dims, pool=3, length=4), batch, context)
+    check(layer(143, (1, 2), dims, pool=3, length=4), batch, backend)
 
 
-def test_the_interleaved_projections_of_qwen3_next(context):
+def test_the_interleaved_projections_of_qwen3_next(backend):
     args = layer(40, (2, 6), (16, 24))
     q, k, v = np.split(args["qkv"], [32, 64], 1)
 
@@ -122,9 +127,7 @@ def test_the_interleaved_projections_of_qwen3_next(context):
 
     packed = copied(args) | {"z": None, "a": None}
     packed |= {"qkv": interleave(q, k, v, args["z"]), "b": interleave(args["b"], args["a"])}
-    plain, other = (
-        tw.gdn_layer(**x, cu_seqlens=[0, 1, 40], context=context) for x in (args, packed)
-    )
+    plain, other = (run_layer(x, backend, cu_seqlens=[0, 1, 40]) for x in (args, packed))
     assert same_bits(plain, other)
     assert all(same_bits(args[name], packed[name]) for name in ("conv_state", "state"))
 

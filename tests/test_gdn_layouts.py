@@ -8,7 +8,7 @@ from ml_dtypes import bfloat16
 
 import tilewright as tw
 
-from .gdn_support import call, check, inputs, tokens_of
+from .gdn_support import call, check, inputs, run_rule, tokens_of
 from .support import guarded, needs, same_bits, scattered, untouched_around
 
 FLOATS = [bfloat16, np.float16, np.float32]
@@ -55,74 +55,74 @@ def relocated(args, move):
 
 
 @pytest.mark.parametrize("seed", range(60))
-def test_random_shapes_and_strides(context, seed):
+def test_random_shapes_and_strides(backend, seed):
     rng = np.random.default_rng(seed)
     dense = random_call(rng)
     args = relocated(dense, lambda x: scattered(x, rng))
-    out = check(args, context, out=scattered(np.full_like(dense["v"], np.nan), rng))
-    dense_out, dense_state = call(dense, context)
+    out = check(args, backend, out=scattered(np.full_like(dense["v"], np.nan), rng))
+    dense_out, dense_state = call(dense, backend)
     assert same_bits(out, dense_out) and same_bits(args["state"], dense_state)
     assert untouched_around(out) and untouched_around(args["state"])
 
 
 @pytest.mark.parametrize("side", ["start", "end"])
 @pytest.mark.parametrize("seed", range(100, 108))
-def test_random_calls_against_guard_pages(context, seed, side):
+def test_random_calls_against_guard_pages(backend, seed, side):
     args = relocated(random_call(np.random.default_rng(seed)), lambda x: guarded(x, side))
-    check(args, context, out=guarded(args["v"], side))
+    check(args, backend, out=guarded(args["v"], side))
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("dims", [(1, 1), (17, 33), (96, 192), (256, 255), (255, 256)])
 @pytest.mark.parametrize("tokens", [33, 128])
-def test_edge_sizes_against_guard_pages(context, tokens, dims, dtype):
+def test_edge_sizes_against_guard_pages(backend, tokens, dims, dtype):
     args = relocated(inputs(tokens, (1, 3), dims, dtype), lambda x: guarded(x, "end"))
-    check(args, context, out=guarded(args["v"], "end"))
+    check(args, backend, out=guarded(args["v"], "end"))
 
 
 @pytest.mark.parametrize("pairing", ["grouped", "tiled"])
 @pytest.mark.parametrize("heads", [(2, 4), (1, 9), (3, 3), (50, 50), (2, 100)])
-def test_head_pairings(context, heads, pairing):
-    check(inputs(50, heads, (32, 96)) | {"pairing": pairing}, context)
+def test_head_pairings(backend, heads, pairing):
+    check(inputs(50, heads, (32, 96)) | {"pairing": pairing}, backend)
 
 
 @pytest.mark.parametrize("dims", [(64, 64), (48, 80)])
-def test_a_kv_buffer_is_a_transposed_view(context, dims):
+def test_a_kv_buffer_is_a_transposed_view(backend, dims):
     args = inputs(40, dims=dims)
-    out, state = call(args, context)
+    out, state = call(args, backend)
     kv_buffer = args["state"].swapaxes(2, 3).copy()
-    assert same_bits(check(args | {"state": kv_buffer.swapaxes(2, 3)}, context), out)
+    assert same_bits(check(args | {"state": kv_buffer.swapaxes(2, 3)}, backend), out)
     assert same_bits(kv_buffer.swapaxes(2, 3), state)
 
 
-def test_views_of_packed_projections_and_output_over_v(context):
+def test_views_of_packed_projections_and_output_over_v(backend):
     args = inputs(70) | {"a_log": np.zeros(4, np.float32), "beta_activation": "sigmoid"}
-    out, state = call(args, context)
+    out, state = call(args, backend)
     q, k, v = np.split(np.concatenate([args[name] for name in "qkv"], 1), [2, 4], 1)
     a, b = np.split(np.concatenate([args["g"], args["beta"]], 1), 2, 1)
     views = args | {"q": q, "k": k, "v": v, "g": a, "beta": b}
-    assert tw.gdn_prefill(**views, out=v, context=context) is v
+    run_rule(tw.gdn_prefill, views, backend, out=v)
     assert same_bits(v, out) and same_bits(args["state"], state)
 
 
-def test_inputs_that_are_contiguous_along_time(context):
+def test_inputs_that_are_contiguous_along_time(backend):
     args = inputs(100, dims=(64, 64))
     along_time = {name: np.asfortranarray(args[name]) for name in ("q", "k", "v", "g", "beta")}
-    assert same_bits(call(args | along_time, context)[0], check(args, context))
+    assert same_bits(call(args | along_time, backend)[0], check(args, backend))
 
 
-def test_broadcast_inputs(context):
+def test_broadcast_inputs(backend):
     args = inputs(40)
     args["k"] = np.broadcast_to(args["k"][:, :1], args["k"].shape)
     args["beta"] = np.broadcast_to(np.float32(0.5), args["beta"].shape)
-    check(args, context)
+    check(args, backend)
 
 
 @pytest.mark.parametrize(("slots", "pad_slot"), [([3, 0, -1], -1), ([3, 1, 0], 0), ([9, 2, 9], 9)])
-def test_only_live_slots_change_and_padded_rows_are_zero(context, slots, pad_slot):
+def test_only_live_slots_change_and_padded_rows_are_zero(backend, slots, pad_slot):
     args = inputs(15, pool=5) | {"cu_seqlens": [0, 5, 10, 15], "slots": slots, "pad_slot": pad_slot}
     before = args["state"].copy()
-    out = check(args, context, out=np.full_like(args["v"], np.nan))
+    out = check(args, backend, out=np.full_like(args["v"], np.nan))
     for slot in range(5):
         live = slot in slots and slot != pad_slot
         assert same_bits(args["state"][slot], before[slot]) != live
@@ -130,42 +130,42 @@ def test_only_live_slots_change_and_padded_rows_are_zero(context, slots, pad_slo
 
 
 @pytest.mark.parametrize("slots", [None, [0, 1, 0], [1, 1, 1]])
-def test_empty_sequences_keep_their_state(context, slots):
+def test_empty_sequences_keep_their_state(backend, slots):
     args = inputs(5, pool=3) | {"cu_seqlens": [0, 0, 5, 5], "slots": slots, "has_state": [0, 1, 0]}
     before = args["state"].copy()
-    check(args, context)
+    check(args, backend)
     assert same_bits(args["state"][::2], before[::2])
 
 
 @pytest.mark.parametrize(("tokens", "cu_seqlens"), [(0, None), (0, [0]), (0, [0, 0]), (4, [0])])
-def test_no_tokens_or_no_sequences(context, tokens, cu_seqlens):
+def test_no_tokens_or_no_sequences(backend, tokens, cu_seqlens):
     args = inputs(tokens) | {"cu_seqlens": cu_seqlens}
-    out, state = call(args, context, out=np.ones_like(args["v"]))
+    out, state = call(args, backend, out=np.ones_like(args["v"]))
     assert out.shape == (tokens, 4, 32) and not out.any() and same_bits(state, args["state"])
 
 
-def test_a_fresh_sequence_never_reads_its_slot(context):
+def test_a_fresh_sequence_never_reads_its_slot(backend):
     args = inputs(20) | {"has_state": [False]}
     args["state"][:] = np.nan
-    check(args, context)
+    check(args, backend)
 
 
 @pytest.mark.parametrize("lengths", [(4, 4), (1, 200, 33)])
-def test_packed_sequences_equal_separate_calls(context, lengths):
+def test_packed_sequences_equal_separate_calls(backend, lengths):
     bounds = np.cumsum([0, *lengths])
     args = inputs(bounds[-1], pool=len(lengths))
-    out, state = call(args, context, cu_seqlens=bounds)
+    out, state = call(args, backend, cu_seqlens=bounds)
     for i, rows in enumerate(map(slice, bounds, bounds[1:])):
-        alone = call(tokens_of(args, rows) | {"state": args["state"][i : i + 1]}, context)
+        alone = call(tokens_of(args, rows) | {"state": args["state"][i : i + 1]}, backend)
         assert same_bits(out[rows], alone[0]) and same_bits(state[i], alone[1][0])
 
 
 @pytest.mark.parametrize(("tokens", "stop"), [(130, 128), (600, 384)])
-def test_resuming_at_a_multiple_of_128_changes_no_bit(context, tokens, stop):
+def test_resuming_at_a_multiple_of_128_changes_no_bit(backend, tokens, stop):
     args = inputs(tokens)
-    out, state = call(args, context)
-    first, checkpoint = call(tokens_of(args, slice(stop)), context)
-    rest, final = call(tokens_of(args, slice(stop, None)) | {"state": checkpoint}, context)
+    out, state = call(args, backend)
+    first, checkpoint = call(tokens_of(args, slice(stop)), backend)
+    rest, final = call(tokens_of(args, slice(stop, None)) | {"state": checkpoint}, backend)
     assert same_bits(np.concatenate([first, rest]), out) and same_bits(final, state)
 
 

@@ -81,72 +81,72 @@ def hard_case(name, seed):
 
 @pytest.mark.parametrize("seed", [0, 1])
 @pytest.mark.parametrize("name", BOUNDS)
-def test_hard_cases(context, name, seed):
+def test_hard_cases(backend, name, seed):
     args, right_out, right_state = hard_case(name, seed)
-    out, state = call(args, context)
+    out, state = call(args, backend)
     assert relative_error(out, right_out) <= BOUNDS[name][0]
     assert relative_error(state, right_state) <= BOUNDS[name][1]
 
 
 @pytest.mark.parametrize("name", [*BOUNDS, "identical_keys_beta_near_2"])
-def test_precise_leaves_only_the_rounding_of_the_output(context, name):
+def test_precise_leaves_only_the_rounding_of_the_output(backend, name):
     args, right_out, right_state = hard_case(name, 0)
-    out, state = call(args, context, precise=True)
+    out, state = call(args, backend, precise=True)
     assert relative_error(out, right_out) <= 2e-3
     assert relative_error(state, right_state) <= (1e-3 if name.startswith("identical") else 5e-5)
 
 
 @pytest.mark.parametrize("dtype", [np.float16, np.float32])
 @pytest.mark.parametrize("wide", ["q", "k", "v", "qkv"])
-def test_wider_inputs_are_not_rounded_to_bfloat16(context, wide, dtype):
+def test_wider_inputs_are_not_rounded_to_bfloat16(backend, wide, dtype):
     args, wider = inputs(70), inputs(70, dtype=dtype)
-    check(args | {name: wider[name] for name in wide}, context)
+    check(args | {name: wider[name] for name in wide}, backend)
 
 
-def test_wider_output_gets_float32_products(context):
+def test_wider_output_gets_float32_products(backend):
     args = inputs(70)
-    check(args, context, out=np.empty(args["v"].shape, np.float32))
+    check(args, backend, out=np.empty(args["v"].shape, np.float32))
 
 
 @pytest.mark.parametrize("decay", [1e-12, 1e-40, 0.0])
-def test_vanishing_decay(context, decay):
+def test_vanishing_decay(backend, decay):
     args = inputs(64)
     args["g"][:] = np.log(decay) if decay else -np.inf
-    check(args, context)
+    check(args, backend)
 
 
 @pytest.mark.parametrize("g", [-0.2, -0.4, -0.86, -0.87, -1.7, -1.75])
 @pytest.mark.parametrize("magnitude", [1e-15, 1, 1e15])
-def test_decay_around_the_point_where_it_is_no_longer_deferred(context, g, magnitude):
+def test_decay_around_the_point_where_it_is_no_longer_deferred(backend, g, magnitude):
     args = inputs(200)
     args["g"][:] = g
     args["v"] = (args["v"].astype(np.float32) * magnitude).astype(bfloat16)
     args["state"] *= magnitude
-    check(args, context)
+    check(args, backend)
 
 
-def test_all_inputs_at_the_top_of_the_documented_range(context):
+def test_all_inputs_at_the_top_of_the_documented_range(backend):
     args = inputs(200, dims=(128, 32))
     args["g"][:] = -0.56
     for name in ("q", "k", "v", "state"):
         args[name] = (args[name].astype(np.float32) * 1e11).astype(args[name].dtype)
-    check(args, context)
+    check(args, backend)
 
 
-def test_identical_keys_with_full_overwrite(context):
+def test_identical_keys_with_full_overwrite(backend):
     args = inputs(64, dtype=np.float32)
     args["k"][:], args["beta"][:], args["g"][:] = args["k"][0], 1, 0
-    check(args | {"state": args["state"].copy()}, context)
-    check(args | {name: args[name].astype(bfloat16) for name in "qkv"}, context)
+    check(args | {"state": args["state"].copy()}, backend)
+    check(args | {name: args[name].astype(bfloat16) for name in "qkv"}, backend)
 
 
 @pytest.mark.parametrize(
     ("a_log", "a"), [(100, -200), (100, -100), (100, 50), (-200, 1e4), (0, -np.inf), (-3, 30)]
 )
-def test_extreme_raw_gates(context, a_log, a):
+def test_extreme_raw_gates(backend, a_log, a):
     args = inputs(40, dtype=np.float32)
     args["g"][:] = a
-    check(args | {"a_log": np.full(4, a_log, np.float32)}, context)
+    check(args | {"a_log": np.full(4, a_log, np.float32)}, backend)
 
 
 def gate_probe(count):
@@ -156,26 +156,26 @@ def gate_probe(count):
     return {"q": ones, "k": ones, "v": ones, "g": zeros, "beta": zeros, "state": ones[..., None]}
 
 
-def test_raw_decay_over_its_range(context):
+def test_raw_decay_over_its_range(backend):
     a, a_log = (x.ravel() for x in np.meshgrid(np.linspace(-30, 30, 121), [-4.0, 0.0, 2.5, 20.0]))
     args = gate_probe(a.size) | {"g": a[None].astype(np.float32), "a_log": a_log.astype(np.float32)}
     exponent = -np.exp(a_log) * np.logaddexp(0, a)
-    decay = call(args, context)[1].ravel()
+    decay = call(args, backend)[1].ravel()
     assert np.all(
         np.abs(decay - np.exp(exponent)) <= 4e-7 * (1 - exponent) * np.exp(exponent) + 2e-38
     )
 
 
-def test_raw_beta_is_not_rounded(context):
+def test_raw_beta_is_not_rounded(backend):
     logits = np.array([[0.5, -1.25, 9, -80, 200, -200, np.inf, -np.inf]], bfloat16)
     args = gate_probe(logits.size) | {"beta": logits, "has_state": [0]}
-    beta = call(args, context, beta_activation="sigmoid")[1].ravel()
+    beta = call(args, backend, beta_activation="sigmoid")[1].ravel()
     assert beta[0] == pytest.approx(0.622459, abs=1e-6)
     np.testing.assert_allclose(beta, sigmoid(reference.wide(logits[0])), rtol=4e-7, atol=1e-38)
 
 
 @pytest.mark.parametrize("dtype", [np.float16, bfloat16])
-def test_every_16_bit_value_survives_and_ties_round_to_even(context, dtype):
+def test_every_16_bit_value_survives_and_ties_round_to_even(backend, dtype):
     """With beta = 0 a state passes through unchanged; with beta = k = q = 1 the output is v."""
     codes = np.arange(0x10000, dtype=np.uint16)
     values = codes.view(dtype).astype(np.float32)
@@ -183,7 +183,7 @@ def test_every_16_bit_value_survives_and_ties_round_to_even(context, dtype):
     state = np.resize(codes[usable], (1, 1, 255, 255)).view(dtype)
     zeros = np.zeros((1, 1, 255), np.float32)
     args = gate_probe(1) | {"q": zeros, "k": zeros, "v": zeros, "state": state}
-    np.testing.assert_array_equal(call(args, context)[1].view(np.uint16), state.view(np.uint16))
+    np.testing.assert_array_equal(call(args, backend)[1].view(np.uint16), state.view(np.uint16))
 
     exact = np.sort(values[usable]).astype(np.float64)
     ties = np.append((exact[1:] + exact[:-1]) / 2, [65519, 65520, 2.0**-25]).astype(np.float32)
@@ -191,17 +191,17 @@ def test_every_16_bit_value_survives_and_ties_round_to_even(context, dtype):
     v = np.resize(v, (1, 800, 255))
     args = gate_probe(800) | {"v": v, "beta": np.ones((1, 800), np.float32)}
     args["state"] = np.zeros((1, 800, 255, 1), np.float32)
-    out = call(args, context, out=np.empty(v.shape, dtype))[0]
+    out = call(args, backend, out=np.empty(v.shape, dtype))[0]
     with np.errstate(over="ignore"):
         np.testing.assert_array_equal(out.astype(np.float32), v.astype(dtype).astype(np.float32))
 
 
 @pytest.mark.parametrize("bits", [0x7FC00000, 0x7FFFFFFF, 0xFFFFFFFF])
 @pytest.mark.parametrize("name", ["k", "v", "g", "beta", "state"])
-def test_a_nan_is_never_swallowed_and_stays_in_its_head(context, name, bits):
+def test_a_nan_is_never_swallowed_and_stays_in_its_head(backend, name, bits):
     args = inputs(200, heads=(2, 2))
     target = args[name][0, 0:1]
     target.view(f"u{target.itemsize}")[...] = bits >> (32 - 8 * target.itemsize)
-    out, state = call(args, context)
+    out, state = call(args, backend)
     assert np.isnan(out[:, 0].astype(np.float32)).all() and np.isnan(state[:, 0]).all()
     assert np.isfinite(out[:, 1].astype(np.float32)).all() and np.isfinite(state[:, 1]).all()

@@ -8,8 +8,16 @@ import tilewright as tw
 
 from . import reference
 from .batch_support import FLOATS, POOL, check_batched, random_batch
-from .gdn_support import BF16_PRODUCT_BOUND, FLOAT32_BOUND, call, inputs, rounds_products, tokens_of
-from .support import guarded, same_bits, scattered
+from .gdn_support import (
+    BF16_PRODUCT_BOUND,
+    FLOAT32_BOUND,
+    call,
+    inputs,
+    rounds_products,
+    run_rule,
+    tokens_of,
+)
+from .support import guarded, on, same_bits, scattered
 
 
 def check_rule(op, args, tokens, batch, context, **options):
@@ -21,7 +29,7 @@ def check_rule(op, args, tokens, batch, context, **options):
 
     rounded = op is tw.gdn_prefill and args["v"].dtype == bfloat16 and rounds_products(context)
     return check_batched(
-        lambda: op(**args, **batch, **options, context=context),
+        lambda: run_rule(op, args, context, **batch, **options),
         advance,
         tokens,
         [args["state"]],
@@ -32,7 +40,7 @@ def check_rule(op, args, tokens, batch, context, **options):
 
 @pytest.mark.parametrize("seed", range(18))
 @pytest.mark.parametrize("op", [tw.gdn_prefill, tw.gdn_decode], ids=["prefill", "decode"])
-def test_the_rule_on_random_batches(context, op, seed):
+def test_the_rule_on_random_batches(backend, op, seed):
     rng = np.random.default_rng(seed)
     tokens, batch = random_batch(rng, 150)
     dims = rng.choice([20, 32, 64]), rng.choice([16, 32, 40])
@@ -40,13 +48,13 @@ def test_the_rule_on_random_batches(context, op, seed):
     args["state"] = args["state"].astype(FLOATS[seed // 3 % 3])
     if seed % 2:
         args |= {name: scattered(args[name], rng) for name in ("q", "v", "g", "state")}
-    check_rule(op, args, tokens, batch, context, pairing=rng.choice(["grouped", "tiled"]))
+    check_rule(op, args, tokens, batch, backend, pairing=rng.choice(["grouped", "tiled"]))
 
 
 @pytest.mark.parametrize("layout", ["VK", "KV"])
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("dims", [(128, 128), (96, 192), (1, 1), (256, 33)])
-def test_decode_takes_a_token_for_each_sequence(context, dims, dtype, layout):
+def test_decode_takes_a_token_for_each_sequence(backend, dims, dtype, layout):
     args = inputs(3, dims=dims, pool=4)
     pool = args["state"].astype(dtype)
     args["state"] = (
@@ -54,7 +62,7 @@ def test_decode_takes_a_token_for_each_sequence(context, dims, dtype, layout):
     )
     raw = {"a_log": np.zeros(4, np.float32), "beta_activation": "sigmoid"}
     expected = reference.gdn_prefill(**args, **raw, cu_seqlens=range(4), slots=[3, 0, -1])
-    out = tw.gdn_decode(**args, **raw, slots=[3, 0, -1], out=args["v"], context=context)
+    out = run_rule(tw.gdn_decode, args, backend, **raw, slots=[3, 0, -1], out=args["v"])
     assert reference.relative_error(out, expected[0]) < 4e-3 and not out[2].any()
     assert reference.relative_error(args["state"], expected[1]) < (
         1e-6 if dtype == np.float32 else 4e-3
@@ -62,31 +70,31 @@ def test_decode_takes_a_token_for_each_sequence(context, dims, dtype, layout):
     assert same_bits(args["state"][1:3], pool[1:3])
 
 
-def test_resuming_from_a_checkpoint_gives_the_same_bits(context):
+def test_resuming_from_a_checkpoint_gives_the_same_bits(backend):
     args, marks = inputs(130, pool=3), np.full(130, -1)
     marks[127] = 1
-    whole, pool = call(args, context, checkpoints=marks)
+    whole, pool = call(args, backend, checkpoints=marks)
     rest = tokens_of(args | {"state": pool}, slice(128, None))
-    resumed, pool = call(rest, context, initial_slots=[1], slots=[2])
+    resumed, pool = call(rest, backend, initial_slots=[1], slots=[2])
     assert same_bits(resumed, whole[128:]) and same_bits(pool[2], pool[0])
 
 
-def test_rejected_drafts_leave_no_trace(context):
+def test_rejected_drafts_leave_no_trace(backend):
     """Draft 4 into slots 0 to 3, accept 2, then draft into the same slots again."""
     args, drafts = (
         inputs(8, pool=4),
         {"cu_seqlens": [0, 4], "slots": [3], "checkpoints": [0, 1, 2, 3]},
     )
     plain = tokens_of(args | {"state": args["state"][:1].copy()}, [0, 1, 4, 5, 6, 7])
-    expected = tw.gdn_decode(**plain, cu_seqlens=[0, 6], context=context)
-    tw.gdn_decode(**tokens_of(args, slice(4)), **drafts, initial_slots=[0], context=context)
+    expected = run_rule(tw.gdn_decode, plain, backend, cu_seqlens=[0, 6])
+    run_rule(tw.gdn_decode, tokens_of(args, slice(4)), backend, **drafts, initial_slots=[0])
     resume = {"initial_slots": [[0, 1, 2, 3]], "accepted": [2]}
-    out = tw.gdn_decode(**tokens_of(args, slice(4, 8)), **drafts, **resume, context=context)
+    out = run_rule(tw.gdn_decode, tokens_of(args, slice(4, 8)), backend, **drafts, **resume)
     assert same_bits(out, expected[2:]) and same_bits(args["state"][3], plain["state"][0])
 
 
 @pytest.mark.parametrize("seed", range(24))
-def test_the_convolution_on_random_batches(context, seed):
+def test_the_convolution_on_random_batches(backend, seed):
     rng = np.random.default_rng(seed)
     tokens, batch = random_batch(rng, 70)
     channels, width = (
@@ -114,8 +122,9 @@ def test_the_convolution_on_random_batches(context, seed):
         "bias": random(channels) if seed % 3 else None,
         "activation": "silu" if seed % 5 else None,
     }
+    out = np.full(x.shape, np.nan, x.dtype)
     check_batched(
-        lambda: tw.causal_conv1d(x, weight, pool, **options, **batch, context=context),
+        lambda: on(backend, tw.causal_conv1d, x, weight, state=pool, out=out, **options, **batch),
         lambda rows, window: reference.causal_conv1d(x[rows], weight, window, **options),
         tokens,
         [pool],
@@ -141,13 +150,14 @@ def test_the_convolution_on_random_batches(context, seed):
         ({"slot": [0, 1]}, "slot: is not an argument"),
     ],
 )
-def test_refused_batches_write_nothing(batch, message):
-    args, windows = inputs(4, pool=4, dtype=np.float32), np.ones((4, 4, 3), np.float32)
-    before = args["state"].copy()
+def test_refused_batches_write_nothing(backend, batch, message):
+    args, windows = inputs(4, pool=4), np.ones((4, 4, 3), np.float32)
+    before, out, x = args["state"].copy(), np.ones_like(args["v"]), args["g"]
     for op in (
-        lambda **more: tw.gdn_prefill(**args, **more),
-        lambda **more: tw.causal_conv1d(args["g"], args["g"], windows, **more),
+        lambda **more: run_rule(tw.gdn_prefill, args, backend, out=out, **more),
+        lambda **more: run_rule(tw.gdn_decode, args, backend, out=out, **more),
+        lambda **more: on(backend, tw.causal_conv1d, x, x, state=windows, out=out[..., 0], **more),
     ):
         with pytest.raises((ValueError, TypeError), match=f"^{message}"):
-            op(cu_seqlens=[0, 2, 4], **batch)
-    assert same_bits(args["state"], before) and (windows == 1).all()
+            op(**{"cu_seqlens": [0, 2, 4]} | batch)
+    assert same_bits(args["state"], before) and (windows == 1).all() and (out == 1).all()

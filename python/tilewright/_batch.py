@@ -12,7 +12,7 @@ _ABSENT = [None] * len(TENSORS)
 
 
 class Batch(TypedDict, total=False):
-    """Index arguments may be arrays or lists.
+    """Index arguments may be arrays or lists. On a GPU, see `Context.check_batches`.
 
     cu_seqlens: [N + 1], where each sequence starts and the last ends.
     slots: [N], where each sequence leaves its last state. By default 0 to N - 1.
@@ -38,7 +38,7 @@ def add_arrays(arrays: list[Array], batch: Batch) -> int:
     arrays += _ABSENT
     for name, value in batch.items():
         if name in _PLACES:
-            arrays[start + _PLACES[name]] = indices(name, value)
+            arrays[start + _PLACES[name]] = indices(name, value, arrays[0])
         elif name != "pad_slot":
             raise TypeError(f"{name}: is not an argument of this op")
     return batch.get("pad_slot", -1)

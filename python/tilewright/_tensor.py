@@ -114,14 +114,17 @@ def encode(name: str, layout: Layout | None, written: bool) -> bytes:
     return _AFTER_POINTER.pack(code, len(shape), *device, *shape, *unused, *strides, *unused)
 
 
-def indices(name: str, values: Array) -> Array:
-    """Lets a list or a tuple stand for an index array."""
-    if type(values) is list or type(values) is tuple:
-        try:
-            return np.array(values, dtype=None if values else np.int64)
-        except ValueError as cause:
-            raise ValueError(f"{name}: expected a list of integers, or of equal lists") from cause
-    return values
+def indices(name: str, values: Array, beside: Array) -> Array:
+    """Lets a list or a tuple stand for an index array, on the GPU if `beside` is torch's there."""
+    if type(values) is not list and type(values) is not tuple:
+        return values
+    try:
+        array = np.array(values, dtype=None if values else np.int64)
+    except ValueError as cause:
+        raise ValueError(f"{name}: expected a list of integers, or of equal lists") from cause
+    if _family[type(beside)] == "torch" and beside.is_cuda and array.dtype.kind in "bi":
+        return sys.modules["torch"].from_numpy(array).to(beside.device)
+    return array
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:

@@ -57,12 +57,13 @@ def _new_out(name: str, given: dict[str, Any]) -> Any:
 def call(name: str, given: dict[str, Any]) -> Any:
     out = given.pop("out", None)
     out = _new_out(name, given) if out is None else out
+    outs = list(out) if isinstance(out, tuple) else [out]
     read: dict[str, Any] = {}
     written: dict[str, Any] = {}
     plain = objects = ""
     for key, value in given.items():
         if isinstance(value, list | tuple) and key in _INDICES:
-            value = torch.tensor(value)
+            value = torch.tensor(value, device=outs[0].device)
         elif isinstance(value, np.ndarray) and key in _INDICES:
             value = torch.from_numpy(value)
         elif isinstance(value, _SCALARS):
@@ -75,7 +76,6 @@ def call(name: str, given: dict[str, Any]) -> Any:
             objects += f"'{key}': {id(value)},"
         else:
             plain += f"'{key}': {value!r},"
-    outs = list(out) if isinstance(out, tuple) else [out]
     keys, options = " ".join([*read, *written]), "{" + plain + "}, {" + objects + "}"
     _operator(name, keys, list(read.values()), [*written.values(), *outs], options)
     return out

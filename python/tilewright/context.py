@@ -7,6 +7,7 @@ import sys
 import weakref
 from dataclasses import dataclass
 
+from ._dlpack import current_stream
 from ._library import error, library
 from ._op import Traceable, integer
 
@@ -95,6 +96,7 @@ class Context(Traceable):
             threads=0 if threads is None else integer("threads", threads, bits=32),
             pin_threads=pin_threads,
         )
+        self._gpu = device_index if device_type else None
         self._handle = ctypes.c_void_p()
         if status := library.tw_context_create(ctypes.byref(options), ctypes.byref(self._handle)):
             raise error(status)
@@ -124,6 +126,14 @@ class Context(Traceable):
             built_with=tuple(info.built_with.decode().split()),
             built_without=tuple(info.built_without.decode().split()),
         )
+
+    def check_batches(self) -> None:
+        """An op on a GPU returns before its `cu_seqlens`, `slots` and the like are read, and writes
+        nothing if they are wrong. This waits for torch's current stream, and raises the first such
+        error on this GPU since the last check. On the CPU the op itself raises it."""
+        stream = 0 if self._gpu is None else current_stream(self._gpu)
+        if status := library.tw_batch_status(self._handle, ctypes.c_void_p(stream)):
+            raise error(status)
 
     def __repr__(self) -> str:
         info = self.info

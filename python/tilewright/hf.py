@@ -1,16 +1,20 @@
 """Runs the GDN layers of a transformers model on Tilewright: Qwen3-Next, Qwen3.5, Qwen3.5-MoE and
 OLMo Hybrid. Only the given instance changes, and its weights and caches stay as they are."""
 
+import contextlib
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from types import MethodType
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad
 from torch.nn.modules import module as torch_module
 
+from ._library import UnsupportedError
+from .context import handle_of
 from .gdn import gdn_layer
 
 Module = Any
@@ -50,29 +54,68 @@ def _fused_modules(stock: type) -> dict[str, Any]:
     }
 
 
+def _is_wrapped(module: Module) -> bool:
+    """The hook with which accelerate carries out a `device_map` does not count."""
+    own = module.__dict__
+    if "_hf_hook" not in own:
+        return "forward" in own
+    return not (
+        type(own["_hf_hook"]).__name__ == "AlignDevicesHook"
+        and isinstance(own["forward"], functools.partial)
+        and getattr(own["_old_forward"], "__func__", None) is type(module).forward
+    )
+
+
+@contextlib.contextmanager
+def _weights_in_place(*modules: Module) -> Iterator[None]:
+    """accelerate fetches offloaded weights when their module is called, which these are not."""
+    hooked = [module for module in modules if "_hf_hook" in module.__dict__]
+    for module in hooked:
+        module._hf_hook.pre_forward(module)
+    yield
+    for module in hooked:
+        module._hf_hook.post_forward(module, ())
+
+
+@functools.cache
+def _has_backend(device: Any) -> bool:
+    if device.type != "cuda":
+        return bool(device.type == "cpu")
+    try:
+        handle_of(None, device.index or 0)
+    except UnsupportedError:
+        return False
+    return True
+
+
+_runs_on = torch.compiler.assume_constant_result(lambda device: _has_backend(device))
+
+
 def _altered_module(layer: Module, fused: dict[str, Any]) -> str | None:
     for name, kind in fused.items():
         module = layer._modules[name]
         if type(module) is not kind or module._forward_hooks or module._forward_pre_hooks:
             return name
-        if "forward" in module.__dict__ or "_hf_hook" in module.__dict__:
+        if _is_wrapped(module):
             return name
     return None
 
 
-def _can_update(cache: Any, index: int, batch: int) -> bool:
+def _can_update(cache: Any, index: int, x: Tensor) -> bool:
     if index >= len(cache.layers):
         return False
     own = cache.layers[index]
     for state in own.conv_states[0], own.recurrent_states[0]:
         # Even under no_grad: autograd would not notice that a tensor it saved was overwritten.
-        if state is not None and (state.requires_grad or state.shape[0] != batch):
+        if state is not None and (
+            state.requires_grad or state.shape[0] != x.shape[0] or state.device != x.device
+        ):
             return False
     return not own.record_past
 
 
 def _can_take(layer: Module, x: Tensor, cache: Any, options: dict[str, Any]) -> bool:
-    if not x.is_cpu or x.dtype not in _DTYPES or torch.jit.is_tracing():
+    if not _runs_on(x.device) or x.dtype not in _DTYPES or torch.jit.is_tracing():
         return False
     if forward_ad._current_level >= 0:  # Cheaper than asking every tensor for its tangent.
         return False
@@ -82,7 +125,7 @@ def _can_take(layer: Module, x: Tensor, cache: Any, options: dict[str, Any]) -> 
         return False
     if options.get("cu_seq_lens_q") is not None or options.get("seq_idx") is not None:
         return False
-    return cache is None or _can_update(cache, layer.layer_idx, x.shape[0])
+    return cache is None or _can_update(cache, layer.layer_idx, x)
 
 
 def _states(layer: Module, cache: Any, batch: int, like: Tensor) -> tuple[Tensor, Tensor]:
@@ -106,19 +149,20 @@ def _forward(layer: Module, family: _Family, x: Tensor, cache: Any, mask: Tensor
     projections = [p if p is None else p.flatten(0, 1) for p in family.project(layer, x)]
     qkv, z, b, a = projections
     norm = getattr(layer, family.norm)
-    out = gdn_layer(
-        *(qkv, z, b, a),
-        *_states(layer, cache, batch, qkv),
-        conv_weight=layer.conv1d.weight[:, 0],
-        conv_bias=layer.conv1d.bias,
-        a_log=layer.A_log,
-        dt_bias=layer.dt_bias,
-        norm_weight=norm.weight,
-        eps=norm.variance_epsilon,
-        activation=norm.activation,
-        negative_eigenvalues=getattr(layer, "allow_neg_eigval", False),
-        cu_seqlens=None if batch == 1 else torch.arange(batch + 1) * tokens,
-    )
+    with _weights_in_place(layer.conv1d, norm):
+        out = gdn_layer(
+            *(qkv, z, b, a),
+            *_states(layer, cache, batch, qkv),
+            conv_weight=layer.conv1d.weight[:, 0],
+            conv_bias=layer.conv1d.bias,
+            a_log=layer.A_log,
+            dt_bias=layer.dt_bias,
+            norm_weight=norm.weight,
+            eps=norm.variance_epsilon,
+            activation=norm.activation,
+            negative_eigenvalues=getattr(layer, "allow_neg_eigval", False),
+            cu_seqlens=None if batch == 1 else torch.arange(batch + 1, device=x.device) * tokens,
+        )
     return getattr(layer, family.output)(out.unflatten(0, (batch, tokens)))
 
 
@@ -149,13 +193,22 @@ def _obstacle(layer: Module, kind: type) -> str | None:
         return f"its convolution's activation is {layer.activation}"
     if max(layer.head_k_dim, layer.head_v_dim) > 256 or layer.conv_kernel_size > 16:
         return "its heads or its convolution are too large"
-    if "forward" in vars(layer):
+    if _is_wrapped(layer):
         return "another library has wrapped it"
     if name := _altered_module(layer, _fused_modules(kind)):
         return f"its {name} is hooked or replaced"
     if layer.conv1d.weight.dtype not in _DTYPES:
         return f"its weights are {layer.conv1d.weight.dtype}"
-    return None if layer.A_log.is_cpu else f"it is on {layer.A_log.device}"
+    placed = getattr(getattr(layer, "_hf_hook", None), "execution_device", None)
+    device = layer.A_log.device if placed is None else torch.device(placed)
+    return None if _has_backend(device) else f"there is no backend for {device}"
+
+
+def _set_class(layer: Module, kind: Any) -> None:
+    """accelerate keeps the method that it wrapped."""
+    if getattr(vars(layer).get("_old_forward"), "__func__", None) is type(layer).forward:
+        layer._old_forward = MethodType(kind.forward, layer)
+    layer.__class__ = kind
 
 
 @dataclass
@@ -180,10 +233,10 @@ def patch(model: Module) -> Report:
         if not any(base.__name__.endswith("GatedDeltaNet") for base in stock.__mro__):
             continue
         if obstacle := _obstacle(layer, stock):
-            layer.__class__ = stock
+            _set_class(layer, stock)
             report.left[name] = obstacle
         else:
-            layer.__class__ = _patched_class(stock)
+            _set_class(layer, _patched_class(stock))
             report.replaced.append(name)
     return report
 
@@ -191,4 +244,4 @@ def patch(model: Module) -> Report:
 def unpatch(model: Module) -> None:
     for layer in model.modules():
         if hasattr(layer, "_tilewright_stock"):
-            layer.__class__ = layer._tilewright_stock
+            _set_class(layer, layer._tilewright_stock)

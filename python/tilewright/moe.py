@@ -136,7 +136,7 @@ def moe(
     """
     if out is None:
         out = empty_like("x", x)
-    arrays = [x, indices("ids", ids), weights, out, shared_gate]
+    arrays = [x, indices("ids", ids, x), weights, out, shared_gate]
     handles = _handles("experts", experts) + _handles("shared", shared)
     call = _MOE_ARGS.pack(arrays, kernel, precise, *handles)
     owners = [*arrays, experts, shared]
