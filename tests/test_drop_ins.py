@@ -9,11 +9,25 @@ import pytest
 import tilewright as tw
 
 from . import reference
+from .support import gpu_context
 
 torch = pytest.importorskip("torch")
 fla, hf = map(importlib.import_module, ["tilewright.fla", "tilewright.hf"])
 RULES = [fla.chunk_gated_delta_rule, fla.fused_recurrent_gated_delta_rule]
 JIT_WARNINGS = pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:`torch.jit")
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    """Where the test's new tensors and models go."""
+    if request.param == "cuda":
+        gpu_context()
+    with torch.device(request.param):
+        yield
+
+
+def as_numpy(tensor):
+    return tensor.cpu().numpy()
 
 
 def fla_inputs(batch, tokens, dtype=torch.float16):
@@ -31,7 +45,7 @@ def fla_inputs(batch, tokens, dtype=torch.float16):
 
 @pytest.mark.parametrize("packed", [False, True])
 @pytest.mark.parametrize("rule", RULES)
-def test_fla(rule, packed):
+def test_fla(device, rule, packed):
     inputs, initial = fla_inputs(*(1, 140) if packed else (2, 70)), torch.randn(2, 4, 60, 100)
     bounds, a_log, bias = [0, 30 if packed else 70, 140], torch.randn(4), torch.randn(4)
     options = {"initial_state": initial.clone(), "use_qk_l2norm_in_kernel": True}
@@ -41,14 +55,14 @@ def test_fla(rule, packed):
         options |= {"use_gate_in_kernel": True, "A_log": a_log, "dt_bias": bias}
         options |= {"use_beta_sigmoid_in_kernel": True, "allow_neg_eigval": True}
         options["initial_state"] = initial.mT.clone()
-        ours |= {"a_log": a_log.numpy(), "dt_bias": bias.numpy(), "scale": 0.5}
+        ours |= {"a_log": as_numpy(a_log), "dt_bias": as_numpy(bias), "scale": 0.5}
         ours["beta_activation"] = "double_sigmoid"
-    flat = {name: x.flatten(0, 1).numpy() for name, x in inputs.items()}
-    right, pool = reference.gdn_prefill(**flat, state=initial.mT.numpy(), **ours)
+    flat = {name: as_numpy(x.flatten(0, 1)) for name, x in inputs.items()}
+    right, pool = reference.gdn_prefill(**flat, state=as_numpy(initial.mT), **ours)
     out, final = rule(**inputs, **options, output_final_state=True)
     assert out.shape == inputs["v"].shape and out.dtype == torch.float16 and final.is_contiguous()
-    assert reference.relative_error(out.flatten(0, 1).numpy(), right) < 5e-4
-    assert reference.relative_error((final if packed else final.mT).numpy(), pool) < 1e-5
+    assert reference.relative_error(as_numpy(out.flatten(0, 1)), right) < 5e-4
+    assert reference.relative_error(as_numpy(final if packed else final.mT), pool) < 1e-5
     assert options["initial_state"].equal(initial.mT if packed else initial)
     assert rule(**inputs)[1] is None
 
@@ -84,6 +98,14 @@ def test_fla_output_has_the_dtype_of_q_in_chunks_and_else_of_v(wider):
     chunked, recurrent = (rule(**inputs, use_qk_l2norm_in_kernel=True)[0] for rule in RULES)
     assert (chunked.dtype, recurrent.dtype) == (inputs["q"].dtype, inputs["v"].dtype)
     torch.testing.assert_close(chunked.half(), recurrent.half())
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (1, 3), (3, 1)])
+def test_both_forms_of_fla_take_a_sequence_for_each_row(device, shape):
+    options = {"output_final_state": True, "use_qk_l2norm_in_kernel": True}
+    chunked, recurrent = (rule(**fla_inputs(*shape, torch.float32), **options) for rule in RULES)
+    assert len(chunked[1]) == shape[0] and chunked[1].flatten(1).any(1).all()
+    torch.testing.assert_close(chunked, recurrent)
 
 
 @pytest.mark.parametrize("rule", RULES)
@@ -123,7 +145,7 @@ def tiny_model(family):
 
 
 @pytest.fixture(params=["qwen3_next", "qwen3_5_text", "qwen3_5_moe_text", "olmo_hybrid"])
-def models(request):
+def models(request, device):
     stock = tiny_model(request.param)
     patched = copy.deepcopy(stock)
     report = hf.patch(patched)
@@ -199,6 +221,46 @@ def test_gradients_and_unpatching_leave_the_stock_code_in_charge(models, calls):
     hf.unpatch(patched)
     with torch.no_grad():
         assert patched(ids).logits.equal(stock(ids).logits) and not calls
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("patch_first", [False, True])
+@pytest.mark.parametrize("places", [("cpu", "disk"), (0, "cpu"), (0, "disk")], ids=str)
+def test_a_model_that_accelerate_has_placed(calls, tmp_path, places, patch_first):
+    """Beside a GPU, "cpu" means that the weights wait there."""
+    accelerate = pytest.importorskip("accelerate")
+    if places[0] == 0:
+        gpu_context()
+    model, ids = tiny_model("qwen3_5_text"), torch.randint(1, 99, (2, 20))
+    expected = model(ids).logits
+    names = ["lm_head", *(f"model.{n}" for n, _ in model.model.named_children() if n != "layers")]
+    device_map = dict.fromkeys([*names, "model.layers.0", "model.layers.1"], places[0])
+    device_map["model.layers.2"] = places[1]
+    steps = [hf.patch, lambda m: accelerate.dispatch_model(m, device_map, offload_dir=tmp_path)]
+    for step in steps if patch_first else reversed(steps):
+        step(model)
+    for _ in range(2):
+        torch.testing.assert_close(model(ids).logits.cpu(), expected, atol=1e-3, rtol=1e-3)
+        assert len(calls) == 2 and model.model.layers[2].linear_attn.conv1d.weight.is_meta
+        hf.unpatch(model)
+
+
+@torch.no_grad()
+def test_a_model_whose_layers_run_on_the_cpu_and_on_a_gpu(calls):
+    hooks = pytest.importorskip("accelerate.hooks")
+    gpu_context()
+    model, ids = tiny_model("qwen3_5_text"), torch.randint(1, 99, (2, 20))
+    expected = model(ids).logits
+    to_gpu = hooks.AlignDevicesHook(
+        0, io_same_device=True, place_submodules=True, skip_keys="past_key_values"
+    )
+    hooks.add_hook_to_module(model.model.layers[2], to_gpu)
+    assert len(hf.patch(model).replaced) == 2
+    first = model(ids[:, :-1], use_cache=True)
+    logits = first.logits, model(ids[:, -1:], past_key_values=first.past_key_values).logits
+    torch.testing.assert_close(torch.cat(logits, 1), expected, atol=1e-3, rtol=1e-3)
+    states = [first.past_key_values.layers[i].recurrent_states[0] for i in (0, 2)]
+    assert len(calls) == 4 and states[0].is_cpu and states[1].is_cuda
 
 
 def packed_by_bounds(layer, x, cache):
@@ -304,14 +366,16 @@ def test_the_report_names_what_was_left():
 
 
 def test_the_report_leaves_layers_that_would_never_run_on_tilewright(layer_and_cache):
-    layers = torch.nn.ModuleList(copy.deepcopy(layer_and_cache[0]) for _ in range(4))
+    layers = torch.nn.ModuleList(copy.deepcopy(layer_and_cache[0]) for _ in range(5))
     hf.patch(layers[0])
     layers[:2].double()
     layers[2].__class__ = type("Subclass", (type(layers[2]),), {})
     layers[3].conv1d = torch.nn.Identity()
+    layers[4].to("meta")
     reasons = 2 * ["its weights are torch.float64"]
     reasons += ["Subclass is not a known layer", "its conv1d is hooked or replaced"]
-    assert hf.patch(layers) == hf.Report([], dict(zip("0123", reasons, strict=True)))
+    reasons += ["there is no backend for meta"]
+    assert hf.patch(layers) == hf.Report([], dict(zip("01234", reasons, strict=True)))
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
@@ -357,7 +421,7 @@ def test_compiled_code_takes_changing_scalars_and_numpy_indices():
 
 
 @torch.no_grad()
-def test_a_patched_layer_compiles_with_dynamic_shapes():
+def test_a_patched_layer_compiles_with_dynamic_shapes(device):
     model = tiny_model("qwen3_5_text")
     hf.patch(model)
     layer = model.model.layers[0].linear_attn

@@ -47,7 +47,7 @@ def advance(args, rows, window, state):
 
 def run_layer(args, context, **options):
     out = np.full((len(args["qkv"]), args["state"][0, ..., 0].size), np.nan, args["qkv"].dtype)
-    return on(context, tw.gdn_layer, **args, **options, out=out)
+    return on(context, tw.gdn_layer, **args, **{"out": out} | options)
 
 
 def check(args, batch, context, precise=False):

@@ -63,16 +63,18 @@ def _run(
 
     q, v = inputs["q"], inputs["v"]
     batch, tokens, heads, value_dim = v.shape
-    if cu_seqlens is None:
-        cu_seqlens = torch.arange(batch + 1, device=v.device) * tokens
-    elif batch != 1:
+    if cu_seqlens is not None and batch != 1:
         raise ValueError(f"cu_seqlens: needs a batch of 1, got {batch}")
+    sequences = batch if cu_seqlens is None else len(cu_seqlens) - 1
+    # A GPU needs a launch to check the bounds, so they are left out where they are the default.
+    if cu_seqlens is None and (tokens if rule is gdn_decode else batch) != 1:
+        cu_seqlens = torch.arange(batch + 1, device=v.device) * tokens
 
     def as_given(state: Tensor) -> Tensor:
         return state if state_v_first else state.mT
 
     # Whatever layout the caller sees, the memory is VK, which the kernels take fastest.
-    state = v.new_zeros((len(cu_seqlens) - 1, heads, value_dim, q.shape[3]), dtype=torch.float32)
+    state = v.new_zeros((sequences, heads, value_dim, q.shape[3]), dtype=torch.float32)
     if initial_state is not None:
         if initial_state.shape != as_given(state).shape:
             expected, got = tuple(as_given(state).shape), tuple(initial_state.shape)

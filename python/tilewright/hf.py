@@ -163,7 +163,7 @@ def _forward(layer: Module, family: _Family, x: Tensor, cache: Any, mask: Tensor
             negative_eigenvalues=getattr(layer, "allow_neg_eigval", False),
             cu_seqlens=None if batch == 1 else torch.arange(batch + 1, device=x.device) * tokens,
         )
-    return getattr(layer, family.output)(out.unflatten(0, (batch, tokens)))
+    return getattr(layer, family.output)(out.view(batch, tokens, out.shape[1]))
 
 
 @functools.cache
