@@ -12,25 +12,39 @@ from typing import Any
 
 import tilewright as tw
 
-from . import gdn_layer, gdn_prefill, ggml, glu_gpu, linear, moe, moe_cpu, products, report, softmax
+from . import (
+    gdn_gpu,
+    gdn_layer,
+    gdn_prefill,
+    ggml,
+    glu_gpu,
+    linear,
+    moe,
+    moe_cpu,
+    products,
+    report,
+    softmax,
+)
 from .harness import Result, Settings, progress, reuse_heap
 
 # Each module has PEERS, DEVICES, results(settings) and figures(settings).
 OPS = {
     "gdn_prefill": gdn_prefill,
     "gdn_layer": gdn_layer,
+    "gdn_gpu": gdn_gpu,
     "softmax": softmax,
     "moe": moe,
     "linear": linear,
     "moe_cpu": moe_cpu,
     "glu_gpu": glu_gpu,
 }
-NEED_TORCH = ["gdn_layer", "softmax", "moe", "glu_gpu"]
+NEED_TORCH = ["gdn_layer", "gdn_gpu", "softmax", "moe", "glu_gpu"]
 PEER_PACKAGES = {
     "sglang": ["torch"],
     "onnxruntime": ["onnxruntime", "onnx"],
     "transformers": ["transformers", "torch"],
     "torch": ["torch"],
+    "fla": ["fla", "torch"],
     "grouped_mm": ["torch"],
     "sglang_triton": ["sglang", "triton", "torch"],
     "cublas": ["torch"],
@@ -41,6 +55,7 @@ PEER_PACKAGES = {
     "unfused": ["torch"],
     **{peer: [] for peer in products.OWN_PEERS},
 }
+_DISTRIBUTIONS = {"fla": "fla-core"}
 PEER_FLAGS = {"sglang": "sglang", "ggml": "ggml", "onednn": "onednn", "onednn_packed": "onednn"}
 
 
@@ -150,7 +165,8 @@ def measure(op: ModuleType, settings: Settings, path: Path | None) -> dict[str, 
     packages = {name for peer in settings.peers for name in PEER_PACKAGES[peer]}
     record: dict[str, Any] = {
         "processor": processor(),
-        "versions": {"tilewright": tw.__version__} | {name: version(name) for name in packages},
+        "versions": {"tilewright": tw.__version__}
+        | {name: version(_DISTRIBUTIONS.get(name, name)) for name in packages},
         "figures": {},
         "results": [],
     }

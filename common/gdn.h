@@ -36,7 +36,7 @@ typedef struct tw_gdn_problem {
 } tw_gdn_problem;
 
 /* The value head that is number `member` among those which read `key_head`. */
-TW_CONSTANT int tw_gdn_value_head(const tw_gdn_problem *problem, int key_head, int member) {
+static inline int tw_gdn_value_head(const tw_gdn_problem *problem, int key_head, int member) {
     return problem->pairing == TW_PAIRING_TILED
                ? member * problem->key_heads + key_head
                : key_head * (problem->value_heads / problem->key_heads) + member;

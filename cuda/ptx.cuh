@@ -76,6 +76,15 @@ static __device__ __forceinline__ uint4 load_if(bool wanted, const uint4 *from) 
     return w;
 }
 
+static __device__ __forceinline__ uint4 load_or_zeros(bool wanted, const uint4 *from) {
+    uint4 w = {};
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0;"
+                 "  @p ld.global.v4.u32 {%0, %1, %2, %3}, [%4]; }"
+                 : "+r"(w.x), "+r"(w.y), "+r"(w.z), "+r"(w.w)
+                 : "l"(from), "r"((unsigned)wanted));
+    return w;
+}
+
 /* Without a branch, so that the assembler can move it among the products around it. */
 static __device__ __forceinline__ void store_if(bool wanted, void *to, uint32_t word) {
     asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p st.global.u32 [%0], %1; }" ::"l"(to),

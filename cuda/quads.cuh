@@ -1,10 +1,27 @@
-/* Four neighbours in a row of floats of any dtype, stride and alignment. */
+/* Four neighbours in a row of floats of any dtype, stride and alignment.
+ *
+ * That takes dozens of instructions. So a kernel is compiled again for the usual tensors, with
+ * DENSE naming the dtype of rows that the host has found to be whole, aligned quads. */
 #pragma once
 
 #include "cuda/elements.cuh"
 #include "cuda/ptx.cuh"
 
 constexpr int QUAD = 4;
+constexpr tw_dtype ANY_LAYOUT = TW_DTYPE_NONE;
+
+/* `offsets` is the rows' first address and their strides, joined by OR. */
+static inline bool are_dense(tw_dtype wanted, tw_dtype dtype, int64_t stride, int64_t length,
+                             int64_t offsets) {
+    return dtype == wanted && stride == tw_dtype_bytes(dtype) && length % QUAD == 0 &&
+           offsets % (QUAD * stride) == 0;
+}
+
+static inline bool are_dense(tw_dtype wanted, const tw_matrix &m, int64_t length) {
+    return are_dense(wanted, m.dtype, m.column_stride, length, (intptr_t)m.data | m.row_stride);
+}
+
+template <tw_dtype DENSE> using dense_quad = std::conditional_t<DENSE == TW_FLOAT32, uint4, uint2>;
 
 /* Past its length a row reads as zeros and takes no writes. */
 struct float_row {
@@ -53,7 +70,16 @@ static __device__ __forceinline__ uint4 fetch_elements(const char *from, int64_t
     return w;
 }
 
+template <tw_dtype DENSE = ANY_LAYOUT>
 static __device__ __forceinline__ fetched_quad fetch_quad(const float_row &row, int column) {
+    if constexpr (DENSE != ANY_LAYOUT) {
+        const auto whole = column < row.length
+                               ? ((const dense_quad<DENSE> *)row.data)[(unsigned)column / QUAD]
+                               : dense_quad<DENSE>{};
+        fetched_quad quad = {{}, DENSE};
+        memcpy(&quad.bits, &whole, sizeof whole);
+        return quad;
+    }
     const char *from = row.data + column * row.stride;
     const int count = row.length - column;
     return {count <= 0                ? uint4{}
@@ -74,16 +100,35 @@ static __device__ __forceinline__ float4 widen(const fetched_quad &quad) {
     return {low.x, low.y, high.x, high.y};
 }
 
+/* One element, without a branch, so that other loads need not wait for it. */
+static __device__ __forceinline__ float load_single(const char *from, tw_dtype dtype) {
+    const int last = dtype == TW_FLOAT32 ? 3 : 1;
+    uint32_t bits = 0;
+#pragma unroll
+    for (int i = 0; i < 4; i++)
+        bits |= (uint32_t)(uint8_t)from[i & last] << 8 * i;
+    const float2 narrow = {widen<nv_bfloat16>(bits).x, widen<half>(bits).x};
+    return dtype == TW_FLOAT32 ? __uint_as_float(bits) : dtype == TW_BFLOAT16 ? narrow.x : narrow.y;
+}
+
+static __device__ __forceinline__ void store_whole_quad(void *to, tw_dtype dtype, float4 x) {
+    if (dtype == TW_FLOAT32)
+        *(float4 *)to = x;
+    else if (dtype == TW_BFLOAT16)
+        *(uint2 *)to = {narrow<nv_bfloat16>(x.x, x.y), narrow<nv_bfloat16>(x.z, x.w)};
+    else
+        *(uint2 *)to = {narrow<half>(x.x, x.y), narrow<half>(x.z, x.w)};
+}
+
+template <tw_dtype DENSE = ANY_LAYOUT>
 static __device__ __forceinline__ void store_quad(const float_row &row, int column, float4 x) {
     char *to = row.data + column * row.stride;
-    const int count = row.length - column;
-    const bool whole = count >= QUAD, wide = row.dtype == TW_FLOAT32;
-    if (whole && wide && row.stride == sizeof(float) && (uintptr_t)to % sizeof x == 0) {
-        *(float4 *)to = x;
-    } else if (whole && !wide && row.stride == sizeof(half) && (uintptr_t)to % sizeof(uint2) == 0) {
-        *(uint2 *)to = row.dtype == TW_BFLOAT16
-                           ? uint2{narrow<nv_bfloat16>(x.x, x.y), narrow<nv_bfloat16>(x.z, x.w)}
-                           : uint2{narrow<half>(x.x, x.y), narrow<half>(x.z, x.w)};
+    const int count = row.length - column, size = row.dtype == TW_FLOAT32 ? 4 : 2;
+    if constexpr (DENSE != ANY_LAYOUT) {
+        if (count > 0)
+            store_whole_quad((dense_quad<DENSE> *)row.data + (unsigned)column / QUAD, DENSE, x);
+    } else if (count >= QUAD && row.stride == size && ((uintptr_t)to & (QUAD * size - 1)) == 0) {
+        store_whole_quad(to, row.dtype, x);
     } else {
 #pragma unroll 1
         for (int i = 0; i < min(count, QUAD); i++, x = {x.y, x.z, x.w, 0})

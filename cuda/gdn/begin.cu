@@ -18,6 +18,7 @@ static __device__ void keep_if_first(const tw_batch_fault &fault) {
 }
 
 /* The first column of blocks is the checker's. The others cannot wait for its table. */
+template <tw_dtype DENSE>
 static __global__ void __launch_bounds__(CONV_THREADS, 2)
     begin_kernel(const __grid_constant__ gpu_batch batch,
                  const __grid_constant__ convolution conv) {
@@ -25,7 +26,7 @@ static __global__ void __launch_bounds__(CONV_THREADS, 2)
     if (blockIdx.x > 0) {
         tw_placement own;
         if (!tw_read_sequence(&batch, blockIdx.x - 1, &own).kind && own.slot >= 0)
-            channel_quad(conv, own, blockIdx.y).convolve(0, own.tokens);
+            channel_quad<DENSE>(conv, own, blockIdx.y).convolve(0, own.tokens);
     } else if (blockIdx.y == 0 && batch.table) {
         keep_if_first(check_batch(batch));
     }
@@ -36,7 +37,9 @@ tw_status tw_begin_batch(const tw_gpu *gpu, void *stream, const gpu_batch &batch
     if (!batch.table && !conv)
         return TW_OK;
     const dim3 grid = conv ? dim3(1 + batch.count, channel_blocks(*conv)) : dim3(1);
-    return launch_early(gpu, stream, begin_kernel, {grid, CONV_WARPS}, batch,
+    const auto kernel =
+        conv && !is_dense(*conv) ? begin_kernel<ANY_LAYOUT> : begin_kernel<TW_BFLOAT16>;
+    return launch_early(gpu, stream, kernel, {grid, CONV_WARPS}, batch,
                         conv ? *conv : convolution{});
 }
 

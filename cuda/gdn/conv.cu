@@ -8,6 +8,7 @@
 constexpr int TILE = 16;
 static_assert(TILE >= TW_CONV_MAX_WIDTH - 1);
 
+template <tw_dtype DENSE>
 static __global__ void __launch_bounds__(CONV_THREADS, 2)
     conv_kernel(const __grid_constant__ gpu_batch batch, const __grid_constant__ convolution conv,
                 bool saves_windows) {
@@ -15,7 +16,7 @@ static __global__ void __launch_bounds__(CONV_THREADS, 2)
     const tile_of_tokens tile = find_tile<TILE>(batch, blockIdx.x);
     if (tile.tokens == 0)
         return;
-    const channel_quad channels(conv, tile.own, blockIdx.y);
+    const channel_quad<DENSE> channels(conv, tile.own, blockIdx.y);
     channels.convolve(tile.from, tile.tokens);
     if (saves_windows && tile.from == 0)
         channels.save_windows(batch);
@@ -24,7 +25,9 @@ static __global__ void __launch_bounds__(CONV_THREADS, 2)
 tw_status tw_convolve_batch(const tw_gpu *gpu, void *stream, const gpu_batch &batch,
                             const convolution &conv, bool saves_windows) {
     const dim3 grid(tile_numbers(batch, TILE), channel_blocks(conv));
-    return launch_early(gpu, stream, conv_kernel, {grid, CONV_WARPS}, batch, conv, saves_windows);
+    return launch_early(gpu, stream,
+                        is_dense(conv) ? conv_kernel<TW_BFLOAT16> : conv_kernel<ANY_LAYOUT>,
+                        {grid, CONV_WARPS}, batch, conv, saves_windows);
 }
 
 static tw_heads one_head(const tw_matrix &m) {

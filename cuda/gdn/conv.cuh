@@ -39,8 +39,17 @@ static inline unsigned channel_blocks(const convolution &c) {
     return tw_ceil_div(c.parts[0].quads + c.parts[1].quads + c.parts[2].quads, CONV_THREADS);
 }
 
+/* The usual case: its inputs, outputs and filters are dense bfloat16, and a filter is one quad. */
+static inline bool is_dense(const convolution &c) {
+    bool dense = c.taps == QUAD && are_dense(TW_BFLOAT16, c.weight, QUAD);
+    for (const conv_part &part : c.parts)
+        dense &= !part.quads || (are_dense(TW_BFLOAT16, part.from, part.width) &&
+                                 are_dense(TW_BFLOAT16, part.to, part.padded_width));
+    return dense;
+}
+
 /* A thread's channels of one sequence. Threads past the last channel have rows of no length. */
-struct channel_quad {
+template <tw_dtype DENSE> struct channel_quad {
     const convolution &conv;
     const tw_placement own;
     float_row x, out; /* Of the sequence's first token. */
@@ -76,12 +85,18 @@ struct channel_quad {
                 slot < 0 ? 0 : x.length};
     }
 
+    __device__ int taps() const { return DENSE == ANY_LAYOUT ? conv.taps : QUAD; }
+
+    __device__ float_row own_input(int64_t position) const {
+        return {x.data + position * x_stride, x.stride, x.dtype,
+                position < own.tokens ? x.length : 0};
+    }
+
     /* Before position 0 they are in the initial window. */
     __device__ fetched_quad fetch_input(int64_t position) const {
         return fetch_quad(position < 0
                               ? window_row(own.initial_slot, conv.window_length + (int)position)
-                              : float_row{x.data + position * x_stride, x.stride, x.dtype,
-                                          position < own.tokens ? x.length : 0},
+                              : own_input(position),
                           0);
     }
 
@@ -92,12 +107,16 @@ struct channel_quad {
         fetched_quad filters[QUAD], inputs[INPUTS];
 #pragma unroll
         for (int c = 0; c < QUAD; c++)
-            filters[c] = fetch_quad(
-                row_of(conv.weight, channel + c, c < x.length && conv.weight.data ? conv.taps : 0),
+            filters[c] = fetch_quad<DENSE>(
+                row_of(conv.weight, channel + c, c < x.length && conv.weight.data ? taps() : 0),
                 first);
 #pragma unroll
-        for (int i = 0; i < INPUTS; i++)
-            inputs[i] = fetch_input(at + i + first - (conv.taps - 1));
+        for (int i = INPUTS - 1; i >= 0; i--) {
+            const int64_t position = at + i + first - (taps() - 1);
+            inputs[i] = DENSE != ANY_LAYOUT && (i >= QUAD - 1 || at > 0)
+                            ? fetch_quad<DENSE>(own_input(position), 0)
+                            : fetch_input(position);
+        }
         const float4 a = widen(filters[0]), b = widen(filters[1]), c = widen(filters[2]),
                      d = widen(filters[3]);
         const float4 weights[QUAD] = {conv.weight.data ? float4{a.x, b.x, c.x, d.x}
@@ -110,7 +129,7 @@ struct channel_quad {
             const float4 input = widen(inputs[i]);
 #pragma unroll
             for (int j = 0; j < QUAD; j++)
-                if (i - j >= 0 && i - j < TOKENS && first + j < conv.taps)
+                if (i - j >= 0 && i - j < TOKENS && first + j < taps())
                     sums[i - j] = multiply_add(weights[j], input, sums[i - j]);
         }
     }
@@ -125,12 +144,12 @@ struct channel_quad {
             for (float4 &sum : sums)
                 sum = own.slot < 0 ? float4{} : widen(bias);
 #pragma unroll 1
-            for (int first = 0; own.slot >= 0 && first < conv.taps; first += QUAD)
+            for (int first = 0; own.slot >= 0 && first < taps(); first += QUAD)
                 add_taps(sums, at, first);
 #pragma unroll
             for (int t = 0; t < TOKENS; t++)
                 if (at + t < from + tokens)
-                    store_quad(
+                    store_quad<DENSE>(
                         {out.data + (at + t) * out_stride, out.stride, out.dtype, out.length}, 0,
                         conv.silu ? sums[t] * sigmoid(sums[t]) : sums[t]);
         }

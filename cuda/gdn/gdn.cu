@@ -10,7 +10,7 @@ static bool is_all_short(const tw_sequences &s, int most_tokens) {
 
 static bool is_in_pieces(const tw_heads &h, int width) {
     return h.column_stride == sizeof(nv_bfloat16) && width % PIECE_COLUMNS == 0 &&
-           ((intptr_t)h.data | h.token_stride | h.key_head_stride | h.member_stride) % PIECE == 0;
+           offsets_of(h) % PIECE == 0;
 }
 
 /* The layer's q, k and v go to scratch through the convolution. Those of the rule alone are copied
@@ -23,12 +23,7 @@ struct staging {
         const int K = c.key_dim, V = c.value_dim, keys = c.key_heads * K;
         conv.parts[0] = {c.q, 1, K, 0, K};
         conv.parts[1] = {c.k, 1, K, keys, K};
-        conv.parts[2] = {c.v,
-                         c.members,
-                         V,
-                         2 * keys,
-                         tw_gdn_value_head(&c, 1, 0) * V,
-                         tw_gdn_value_head(&c, 0, 1) * V};
+        conv.parts[2] = {c.v, c.members, V, 2 * keys, c.key_head_step * V, c.member_step * V};
         for (conv_part &part : conv.parts) {
             part.padded_width = (int)tw_round_up(part.width, PIECE_COLUMNS);
             part.quads = c.key_heads * part.members * part.padded_width / QUAD;
@@ -108,7 +103,8 @@ static void plan_chunks(const tw_gpu *gpu, chunked_call *c, int most_stepped_tok
 tw_status tw_cuda_gdn(const tw_gpu *gpu, const tw_gdn_problem *p) {
     chunked_call c = {{*p, batch_without_chunks(p->sequences), pool_of(p->state),
                        tw_matrix_of(p->a_log), tw_matrix_of(p->dt_bias),
-                       p->value_heads / p->key_heads}};
+                       p->value_heads / p->key_heads, tw_gdn_value_head(p, 1, 0),
+                       tw_gdn_value_head(p, 0, 1)}};
     const gpu_batch &b = c.batch;
     if (sequence_count(b) == 0)
         return TW_OK;

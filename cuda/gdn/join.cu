@@ -1,6 +1,5 @@
 /* Chains the maps of a sequence's segments in float32: each N becomes S M + N, where S is the N
- * before it. A block has a row of the state for each warp, and each warp takes a part of the sum.
- */
+ * before it. Each warp has a row of the state, and takes a part of the sum for all the rows. */
 #include "cuda/gdn/chunk.cuh"
 #include "cuda/launch.cuh"
 

@@ -1,6 +1,8 @@
 /* The gated norm, by itself and at the end of the layer. A warp takes a row at a time. */
 #include "cuda/gdn/norm.cuh"
 
+#include <initializer_list>
+
 #include "cuda/gdn/rule.cuh"
 #include "cuda/launch.cuh"
 
@@ -16,6 +18,7 @@ struct norm_rows {
     } axes[TW_MAX_RANK - 1];
 };
 
+template <tw_dtype DENSE>
 static __global__ void __launch_bounds__(WARPS *WARP)
     norm_kernel(const __grid_constant__ tw_norm norm, const __grid_constant__ norm_rows rows) {
     take_turn();
@@ -31,7 +34,7 @@ static __global__ void __launch_bounds__(WARPS *WARP)
                 own[i].data += (rest - outer * rows.axes[axis].size) * rows.axes[axis].strides[i];
             rest = outer;
         }
-        normalise_row(norm, own[0], own[1], own[2]);
+        normalise_row<DENSE>(norm, own[0], own[1], own[2]);
     }
 }
 
@@ -39,6 +42,7 @@ tw_status tw_cuda_gated_rmsnorm(const tw_gpu *gpu, const tw_norm_problem *p) {
     const tw_tensor *tensors[] = {p->x, p->gate, p->out};
     const int last = p->x->rank - 1;
     norm_rows rows = {.count = 1};
+    int64_t offsets = 0;
     for (int i = 0; i < 3; i++)
         rows.first[i] = {(char *)tensors[i]->data, tw_byte_stride(tensors[i], last),
                          tensors[i]->dtype, (int)p->x->shape[last]};
@@ -47,14 +51,20 @@ tw_status tw_cuda_gated_rmsnorm(const tw_gpu *gpu, const tw_norm_problem *p) {
             continue;
         rows.count *= rows.axes[rows.rank].size = p->x->shape[axis];
         for (int i = 0; i < 3; i++)
-            rows.axes[rows.rank].strides[i] = tw_byte_stride(tensors[i], axis);
+            offsets |= rows.axes[rows.rank].strides[i] = tw_byte_stride(tensors[i], axis);
         rows.rank++;
     }
     const unsigned blocks = tw_min(tw_ceil_div(rows.count, WARPS), INT32_MAX);
-    return launch_early(gpu, p->stream, norm_kernel, {blocks, WARPS}, p->norm, rows);
+    bool dense = true;
+    for (const float_row &row : rows.first)
+        dense &=
+            are_dense(TW_BFLOAT16, row.dtype, row.stride, row.length, (intptr_t)row.data | offsets);
+    return launch_early(gpu, p->stream, dense ? norm_kernel<TW_BFLOAT16> : norm_kernel<ANY_LAYOUT>,
+                        {blocks, WARPS}, p->norm, rows);
 }
 
 /* Padding gets zeros whatever its gate holds. */
+template <tw_dtype DENSE>
 static __global__ void __launch_bounds__(WARPS *WARP)
     layer_norm_kernel(const __grid_constant__ gdn_call c, const __grid_constant__ tw_heads to) {
     take_turn();
@@ -63,13 +73,18 @@ static __global__ void __launch_bounds__(WARPS *WARP)
 #pragma unroll 1
     for (int t = own_warp(); t < tile.tokens; t += WARPS) {
         const int token = tile.own.first_token + tile.from + t;
-        normalise_row(c.norm, head_row(c.out, head, token, c.value_dim),
-                      head_row(c.z, head, token, tile.own.slot < 0 ? 0 : c.value_dim),
-                      head_row(to, head, token, c.value_dim));
+        normalise_row<DENSE>(c.norm, head_row(c.out, head, token, c.value_dim),
+                             head_row(c.z, head, token, tile.own.slot < 0 ? 0 : c.value_dim),
+                             head_row(to, head, token, c.value_dim));
     }
 }
 
 tw_status tw_normalise_heads(const tw_gpu *gpu, const gdn_call &call, const tw_heads &to) {
     const unsigned blocks = tile_numbers(call.batch, TILE) * call.value_heads;
-    return launch_early(gpu, call.stream, layer_norm_kernel, {blocks, WARPS}, call, to);
+    bool dense = true;
+    for (const tw_heads &heads : {call.out, call.z, to})
+        dense &= are_dense(TW_BFLOAT16, heads, call.value_dim);
+    return launch_early(gpu, call.stream,
+                        dense ? layer_norm_kernel<TW_BFLOAT16> : layer_norm_kernel<ANY_LAYOUT>,
+                        {blocks, WARPS}, call, to);
 }

@@ -7,6 +7,7 @@
 #include "cuda/warp.cuh"
 
 /* `out` may be `x`. A row of up to 128 is fetched once, together with its gate. */
+template <tw_dtype DENSE>
 static __device__ __forceinline__ void normalise_row(const tw_norm &norm, const float_row &x,
                                                      const float_row &gate, const float_row &out) {
     constexpr int STEP = WARP * QUAD;
@@ -16,14 +17,14 @@ static __device__ __forceinline__ void normalise_row(const tw_norm &norm, const 
         fetched_quad x, gate, weight;
     };
     const auto fetch = [&](int column) {
-        return operands{fetch_quad(x, column), fetch_quad(gate, column),
+        return operands{fetch_quad<DENSE>(x, column), fetch_quad<DENSE>(gate, column),
                         fetch_quad(weight, column)};
     };
     operands next = fetch(first);
     float squares = add_dot(0, widen(next.x), widen(next.x));
 #pragma unroll 1
     for (int column = first + STEP; column < x.length; column += STEP) {
-        const float4 more = widen(fetch_quad(x, column));
+        const float4 more = widen(fetch_quad<DENSE>(x, column));
         squares = add_dot(squares, more, more);
     }
     const float scale = rsqrtf(lanes_sum(squares, WARP) / (float)x.length + norm.eps);
@@ -33,6 +34,6 @@ static __device__ __forceinline__ void normalise_row(const tw_norm &norm, const 
             next = fetch(column);
         const float4 z = widen(next.gate);
         const float4 opening = norm.activation == TW_GATE_SILU ? z * sigmoid(z) : sigmoid(z);
-        store_quad(out, column, widen(next.x) * scale * widen(next.weight) * opening);
+        store_quad<DENSE>(out, column, widen(next.x) * scale * widen(next.weight) * opening);
     }
 }

@@ -123,11 +123,11 @@ struct scanner {
     __device__ int traded_column(int block) const { return 8 * block + lane % 4 / 2 * QUAD; }
 
     /* Adds a one in column `diagonal`. */
-    __device__ void load_state(const float_row &row, int diagonal) {
+    template <tw_dtype STATE> __device__ void load_state(const float_row &row, int diagonal) {
         fetched_quad quads[STATE_BLOCKS];
 #pragma unroll
         for (int n = 0; n < STATE_BLOCKS; n++)
-            quads[n] = fetch_quad(row, traded_column(n));
+            quads[n] = fetch_quad<STATE>(row, traded_column(n));
 #pragma unroll
         for (int n = 0; n < STATE_BLOCKS; n++) {
             const int one = diagonal - traded_column(n);
@@ -137,10 +137,10 @@ struct scanner {
         }
     }
 
-    __device__ void store_state(const float_row &row) const {
+    template <tw_dtype STATE> __device__ void store_state(const float_row &row) const {
 #pragma unroll
         for (int n = 0; n < STATE_BLOCKS; n++)
-            store_quad(row, traded_column(n), traded(state[n]));
+            store_quad<STATE>(row, traded_column(n), traded(state[n]));
     }
 };
 
@@ -169,6 +169,7 @@ static __device__ __forceinline__ int64_t take_chunks(scanner &rows, scan_ring &
     return OUTPUTS ? header.checkpoint : -1;
 }
 
+template <tw_dtype STATE>
 static __device__ __forceinline__ void scan_segment(scan_ring &ring, const chunked_call &c,
                                                     const scan_job &job, bool second) {
     scanner rows;
@@ -184,17 +185,18 @@ static __device__ __forceinline__ void scan_segment(scan_ring &ring, const chunk
         return float_row{(char *)(map + (row + (job.identity ? c.value_dim : 0)) * DEPTH),
                          sizeof(float), TW_FLOAT32, exists ? DEPTH : 0};
     };
-    rows.load_state(second ? in_map(job.from - c.batch.segment_tokens)
-                           : in_pool(job.from == 0 ? job.own.initial_slot : -1),
-                    job.identity ? row : -1);
+    rows.load_state<STATE>(second ? in_map(job.from - c.batch.segment_tokens)
+                                  : in_pool(job.from == 0 ? job.own.initial_slot : -1),
+                           job.identity ? row : -1);
     for (int from = job.from; from < job.to;) {
         const int64_t checkpoint = job.outputs ? take_chunks<true>(rows, ring, c, job, pair, from)
                                                : take_chunks<false>(rows, ring, c, job, pair, from);
         const bool ends_sequence = from == job.own.tokens, ends_map = from == job.to && !second;
 #pragma unroll 1
         for (int i = checkpoint < 0; i < 1 + (ends_sequence || ends_map); i++)
-            rows.store_state(i == 0 || ends_sequence ? in_pool(i == 0 ? checkpoint : job.own.slot)
-                                                     : in_map(job.from));
+            rows.store_state<STATE>(i == 0 || ends_sequence
+                                        ? in_pool(i == 0 ? checkpoint : job.own.slot)
+                                        : in_map(job.from));
     }
 }
 
@@ -206,6 +208,7 @@ struct scan_shape {
 
 /* The first scan finishes each sequence's first segment, whose map is thus just its last state, and
  * finds the maps of the others but the last. */
+template <tw_dtype STATE>
 static __global__ void __launch_bounds__((MOST_SCANNERS + LOADERS) * WARP, 2)
     scan_kernel(const __grid_constant__ chunked_call c, const scan_shape shape) {
     scan_ring ring = {dynamic_shared(), shape.stages};
@@ -228,7 +231,7 @@ static __global__ void __launch_bounds__((MOST_SCANNERS + LOADERS) * WARP, 2)
         if (shape.second ? from == 0 : from == 0 ? identity : job.to == own.tokens)
             continue;
         if (scans)
-            scan_segment(ring, c, job, shape.second);
+            scan_segment<STATE>(ring, c, job, shape.second);
         else
             load_chunks(ring, c, job, rows, threadIdx.x - shape.scanners * WARP);
     }
@@ -248,22 +251,24 @@ int tw_choose_segment_tokens(const tw_gpu *gpu, const gdn_call &call) {
                : (int)tw_round_up(tw_ceil_div(tokens, segments), CHUNK);
 }
 
+/* sm_90 and sm_100 have 227 KiB for a block, and the others as little as 99. */
+static int stages(int architecture) {
+    return architecture == 90 || architecture / 10 == 10 ? MOST_STAGES : MOST_STAGES - 1;
+}
+
 /* Each scanner reads all of a stage, so where multiprocessors are left over, blocks are halved. */
 tw_status tw_scan_chunks(const tw_gpu *gpu, const chunked_call &call, bool second) {
     const int64_t whole_blocks = (int64_t)call.most_segments * call.value_heads *
                                  tw_ceil_div(call.value_dim, MOST_SCANNERS * WARP_ROWS);
     const int scanners = MOST_SCANNERS / (2 * whole_blocks <= gpu->multiprocessors ? 2 : 1);
     const int rows = scanners * WARP_ROWS, value_strips = (int)tw_ceil_div(call.value_dim, rows);
-    const auto stages = [](int architecture) { /* The others have 99 KiB for a block. */
-                                               return architecture == 90 || architecture / 10 == 10
-                                                          ? MOST_STAGES
-                                                          : MOST_STAGES - 1;
-    };
     const scan_shape shape = {scanners, stages(gpu->architecture), value_strips,
                               value_strips + (call.maps && !second ? DEPTH / rows : 0), second};
     const int columns = call.value_heads * shape.strips;
-    TW_TRY(allow_shared_bytes(scan_kernel, scan_ring::bytes(stages(gpu->native_architecture))));
-    return launch_early(gpu, call.stream, scan_kernel,
+    const auto kernel = are_dense(TW_FLOAT32, call.states, call.key_dim) ? scan_kernel<TW_FLOAT32>
+                                                                         : scan_kernel<ANY_LAYOUT>;
+    TW_TRY(allow_shared_bytes(kernel, scan_ring::bytes(stages(gpu->native_architecture))));
+    return launch_early(gpu, call.stream, kernel,
                         {dim3(columns, segment_rows(gpu, call, columns)), scanners + LOADERS,
                          (size_t)scan_ring::bytes(shape.stages)},
                         call, shape);

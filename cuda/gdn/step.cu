@@ -17,7 +17,7 @@ static __host__ __device__ int lanes_per_row(int key_dim) {
 }
 
 static __host__ __device__ int strip_rows(int key_dim) {
-    return ROWS * THREADS / lanes_per_row(key_dim);
+    return ROWS * THREADS / FEWEST_LANES >> (lanes_per_row(key_dim) > FEWEST_LANES);
 }
 
 struct prepared_token {
@@ -27,13 +27,17 @@ struct prepared_token {
     float decay, beta;
 };
 
-struct stepper {
+constexpr int MOST_DENSE_KEY_DIM = FEWEST_LANES * QUADS * QUAD;
+
+template <tw_dtype TOKENS, tw_dtype STATE> struct stepper {
+    static constexpr bool DENSE = STATE != ANY_LAYOUT;
     const gdn_call &c;
     const tw_placement own;
     const head_place head;
     const int first_row;
-    const int lane = threadIdx.x % WARP, lanes = lanes_per_row(c.key_dim);
+    const int lane = threadIdx.x % WARP, lanes = DENSE ? FEWEST_LANES : lanes_per_row(c.key_dim);
     const int end_row = min(first_row + strip_rows(c.key_dim), c.value_dim);
+    const int value_head = c.value_head(head);
     float4 state[ROWS][QUADS];
 
     /* In the strip. A warp's rows are neighbours, which suits transposed states. */
@@ -44,8 +48,7 @@ struct stepper {
 
     __device__ float_row state_row(int64_t slot, int r) const {
         const bool exists = slot >= 0 && first_row + row(r) < end_row;
-        return row_of(c.states.at(slot, c.value_head(head)), first_row + row(r),
-                      exists ? c.key_dim : 0);
+        return row_of(c.states.at(slot, value_head), first_row + row(r), exists ? c.key_dim : 0);
     }
 
     __device__ float row_sum(float x) const {
@@ -54,17 +57,19 @@ struct stepper {
     }
 
     __device__ void prepare(prepared_token &to, int token) const {
-        constexpr int EACH = KEY_QUADS / WARP;
+        constexpr int EACH = (DENSE ? MOST_DENSE_KEY_DIM / QUAD : KEY_QUADS) / WARP;
         const head_place key_head = {head.key_head};
         fetched_quad k[EACH], q[EACH];
 #pragma unroll
         for (int i = 0; i < EACH; i++) {
-            k[i] = fetch_quad(head_row(c.k, key_head, token, c.key_dim), (i * WARP + lane) * QUAD);
-            q[i] = fetch_quad(head_row(c.q, key_head, token, c.key_dim), (i * WARP + lane) * QUAD);
+            k[i] = fetch_quad<TOKENS>(head_row(c.k, key_head, token, c.key_dim),
+                                      (i * WARP + lane) * QUAD);
+            q[i] = fetch_quad<TOKENS>(head_row(c.q, key_head, token, c.key_dim),
+                                      (i * WARP + lane) * QUAD);
         }
         const fetched_quad v =
-            fetch_quad(head_row(c.v, head, token, end_row), first_row + lane * QUAD);
-        const fetched_gates raw = fetch_gates(c, head, token);
+            fetch_quad<TOKENS>(head_row(c.v, head, token, end_row), first_row + lane * QUAD);
+        const gates gate = read_gates(c, head, token);
         const int64_t checkpoint = tw_further_write(&c.batch, &own, token);
 
         float k_squares = 0, q_squares = 0;
@@ -82,7 +87,6 @@ struct stepper {
         }
         if (lane < TW_COUNT(to.values))
             to.values[lane] = widen(v);
-        const gates gate = activate(c, raw);
         if (lane == 0) {
             to.checkpoint = checkpoint;
             to.decay = expf(gate.g);
@@ -121,7 +125,7 @@ struct stepper {
     }
 
     __device__ void store_output(int token, float4 values) const {
-        store_quad(head_row(c.out, head, token, end_row), first_row + lane * QUAD, values);
+        store_quad<TOKENS>(head_row(c.out, head, token, end_row), first_row + lane * QUAD, values);
     }
 
     /* Applies f to each quad of the state, with its row and column. */
@@ -136,19 +140,19 @@ struct stepper {
     __device__ void run() {
         __shared__ prepared_token tokens[WARPS];
         const int warp = own_warp();
+        const tw_dtype stored = STATE == ANY_LAYOUT ? c.states.first.dtype : STATE;
         /* The state is widened only after the first tokens are prepared, so those loads overlap. */
         for_each_quad([&](float4 &s, int r, int column) {
-            s = same_bits<float4>(fetch_quad(state_row(own.initial_slot, r), column).bits);
+            s = same_bits<float4>(fetch_quad<STATE>(state_row(own.initial_slot, r), column).bits);
         });
 #pragma unroll 1
         for (int left = own.tokens; left > 0; left -= WARPS) {
             const int first = own.first_token + (own.tokens - left);
             if (warp < left)
                 prepare(tokens[warp], first + warp);
-            if (left == own.tokens && c.states.first.dtype != TW_FLOAT32)
-                for_each_quad([&](float4 &s, int, int) {
-                    s = widen({same_bits<uint4>(s), c.states.first.dtype});
-                });
+            if (left == own.tokens && stored != TW_FLOAT32)
+                for_each_quad(
+                    [&](float4 &s, int, int) { s = widen({same_bits<uint4>(s), stored}); });
             __syncthreads();
 #pragma unroll 1
             for (int t = 0; t < min(left, WARPS); t++) {
@@ -158,7 +162,7 @@ struct stepper {
                      slot >= 0 || last >= 0; slot = last, last = -1)
                     if (slot >= 0)
                         for_each_quad([&](float4 &s, int r, int column) {
-                            store_quad(state_row(slot, r), column, s);
+                            store_quad<STATE>(state_row(slot, r), column, s);
                         });
             }
             __syncthreads();
@@ -180,13 +184,14 @@ struct step_work {
     convolution conv; /* The blocks after those of the heads save its windows. */
 };
 
-static __global__ void __launch_bounds__(THREADS, 2)
+template <tw_dtype TOKENS, tw_dtype STATE>
+static __global__ void __launch_bounds__(THREADS, STATE == ANY_LAYOUT ? 2 : 3)
     step_kernel(const __grid_constant__ gdn_call c, const __grid_constant__ step_work work) {
     take_turn();
     const sequence own = sequence_at(c.batch, blockIdx.x);
     if (const int past_heads = (int)blockIdx.y - c.value_heads * work.head_blocks;
         past_heads >= 0) {
-        channel_quad(work.conv, own, past_heads).save_windows(c.batch);
+        channel_quad<ANY_LAYOUT>(work.conv, own, past_heads).save_windows(c.batch);
         return;
     }
     if (own.chunked || own.tokens == 0)
@@ -195,7 +200,7 @@ static __global__ void __launch_bounds__(THREADS, 2)
 #pragma unroll 1
     for (int strip = blockIdx.y % work.head_blocks; strip < work.strips;
          strip += work.head_blocks) {
-        stepper rows = {c, own, head, strip * strip_rows(c.key_dim)};
+        stepper<TOKENS, STATE> rows = {c, own, head, strip * strip_rows(c.key_dim)};
         if (own.slot < 0)
             rows.zero_outputs();
         else
@@ -207,7 +212,8 @@ static __global__ void __launch_bounds__(THREADS, 2)
 #pragma unroll 1
     for (int64_t t = own_warp(); t < own.tokens; t += WARPS) {
         const float_row out = head_row(c.out, head, own.first_token + t, c.value_dim);
-        normalise_row(c.norm, out, head_row(c.z, head, own.first_token + t, c.value_dim), out);
+        normalise_row<TOKENS>(c.norm, out, head_row(c.z, head, own.first_token + t, c.value_dim),
+                              out);
     }
 }
 
@@ -218,5 +224,16 @@ tw_status tw_step_batch(const tw_gpu *gpu, const gdn_call &call, const convoluti
                             conv ? *conv : convolution{}};
     const dim3 grid(sequence_count(call.batch),
                     call.value_heads * work.head_blocks + channel_blocks(work.conv));
-    return launch_early(gpu, call.stream, step_kernel, {grid, WARPS}, call, work);
+    const bool dense = call.key_dim <= MOST_DENSE_KEY_DIM &&
+                       are_dense(TW_BFLOAT16, call.q, call.key_dim) &&
+                       are_dense(TW_BFLOAT16, call.k, call.key_dim) &&
+                       are_dense(TW_BFLOAT16, call.v, call.value_dim) &&
+                       are_dense(TW_BFLOAT16, call.out, call.value_dim) &&
+                       (!normalises || are_dense(TW_BFLOAT16, call.z, call.value_dim));
+    const auto kernel = dense && are_dense(TW_FLOAT32, call.states, call.key_dim)
+                            ? step_kernel<TW_BFLOAT16, TW_FLOAT32>
+                        : dense && are_dense(TW_BFLOAT16, call.states, call.key_dim)
+                            ? step_kernel<TW_BFLOAT16, TW_BFLOAT16>
+                            : step_kernel<ANY_LAYOUT, ANY_LAYOUT>;
+    return launch_early(gpu, call.stream, kernel, {grid, WARPS}, call, work);
 }

@@ -16,6 +16,14 @@ static __device__ __forceinline__ float_row head_row(const tw_heads &heads, head
             heads.column_stride, heads.dtype, length};
 }
 
+static inline int64_t offsets_of(const tw_heads &h) {
+    return (intptr_t)h.data | h.token_stride | h.key_head_stride | h.member_stride;
+}
+
+static inline bool are_dense(tw_dtype wanted, const tw_heads &h, int width) {
+    return are_dense(wanted, h.dtype, h.column_stride, width, offsets_of(h));
+}
+
 /* A matrix for each slot, and for each head if the tensor has four axes. */
 struct state_pool {
     tw_matrix first;
@@ -33,4 +41,10 @@ static inline state_pool pool_of(const tw_tensor *t) {
         {(char *)t->data, tw_byte_stride(t, t->rank - 2), tw_byte_stride(t, t->rank - 1), t->dtype},
         tw_byte_stride(t, 0),
         t->rank == 4 ? tw_byte_stride(t, 1) : 0};
+}
+
+static inline bool are_dense(tw_dtype wanted, const state_pool &pool, int width) {
+    tw_matrix all = pool.first;
+    all.row_stride |= pool.slot_stride | pool.head_stride;
+    return are_dense(wanted, all, width);
 }

@@ -1,5 +1,5 @@
 /* The terms of each chunk that do not depend on the state, a chunk and head to a warp. Tokens past
- * the chunk's end have k = q = g = beta = 0, so they change nothing. */
+ * the chunk's end repeat its last with g = beta = 0, so they change nothing. */
 #include "cuda/gdn/chunk.cuh"
 #include "cuda/launch.cuh"
 
@@ -8,9 +8,12 @@ constexpr int PITCH = CHUNK + 8; /* Four rows of an mma's result then share no b
 static_assert(CHUNK == WARP);
 
 struct workspace {
-    float4 rows[CHUNK];          /* exp(g), -beta rk and rq */
-    float keys[CHUNK][PITCH];    /* K K^T, and then -A */
-    float queries[CHUNK][PITCH]; /* Q K^T */
+    float4 rows[CHUNK];       /* exp(g), -beta rk and rq */
+    float keys[CHUNK][PITCH]; /* K K^T, and then -A */
+    union {
+        float queries[CHUNK][PITCH]; /* Q K^T */
+        token_terms terms[CHUNK];
+    };
     float query_squares[CHUNK];
 };
 
@@ -18,22 +21,23 @@ struct workspace {
  * both operands of two mma steps. Only the blocks on or below the diagonal are computed. */
 static __device__ __forceinline__ void multiply_keys(workspace &work, const chunked_call &c,
                                                      head_place head, int first, int tokens) {
-    const int group = threadIdx.x % WARP / 4, member = threadIdx.x % 4;
+    const int lane = fresh_lane(), group = lane / 4, member = lane % 4;
+    const uint4 *key_rows[4], *query_rows[4];
+#pragma unroll
+    for (int n = 0; n < 4; n++) {
+        const int token = first + min(8 * n + group, tokens - 1);
+        key_rows[n] = (const uint4 *)head_row(c.k, {head.key_head}, token, 0).data + member;
+        query_rows[n] = (const uint4 *)head_row(c.q, {head.key_head}, token, 0).data + member;
+    }
     float4 kk[2][4] = {}, qk[2][4] = {}, qq[2][2] = {};
 #pragma unroll
-    for (int left = 0; left < DEPTH; left += 4 * PIECE_COLUMNS) {
-        const int column = left + member * PIECE_COLUMNS;
-        const auto load = [&](const tw_heads &heads, int row) {
-            const char *from = head_row(heads, {head.key_head}, (int64_t)first + row, 0).data;
-            return row < tokens && column < c.key_dim
-                       ? *(const uint4 *)(from + column * sizeof(nv_bfloat16))
-                       : uint4{};
-        };
+    for (int piece = 0; piece < DEPTH / PIECE_COLUMNS; piece += 4) {
+        const bool exists = (piece + member) * PIECE_COLUMNS < c.key_dim;
         uint4 k[4], q[4];
 #pragma unroll
         for (int n = 0; n < 4; n++) {
-            k[n] = load(c.k, 8 * n + group);
-            q[n] = load(c.q, 8 * n + group);
+            k[n] = load_or_zeros(exists, key_rows[n] + piece);
+            q[n] = load_or_zeros(exists, query_rows[n] + piece);
         }
 #pragma unroll
         for (int step = 0; step < 2; step++) {
@@ -76,13 +80,12 @@ static __device__ __forceinline__ void multiply_keys(workspace &work, const chun
 static __device__ __forceinline__ void compute_chunk(workspace &work, const chunked_call &c,
                                                      int head_number, const tw_placement &own,
                                                      int first, int tokens) {
-    const int lane = threadIdx.x % WARP;
+    const int lane = fresh_lane();
     const head_place head = c.place(head_number);
-    token_terms *terms = c.terms_at(head_number, first);
-    const fetched_gates raw = fetch_gates(c, head, first + min(lane, tokens - 1));
+    const gates any = read_gates(c, head, first + min(lane, tokens - 1));
     multiply_keys(work, c, head, first, tokens);
 
-    const gates gate = lane < tokens ? activate(c, raw) : gates{};
+    const gates gate = lane < tokens ? any : gates{};
     const float rk = inverse_norm(c, work.keys[lane][lane]);
     const float rq = inverse_norm(c, work.query_squares[lane]) * c.scale;
     const float gamma = expf(lanes_running_sum(gate.g));
@@ -90,22 +93,19 @@ static __device__ __forceinline__ void compute_chunk(workspace &work, const chun
     __syncwarp();
 
     /* Row i of E is row i - 1 times exp(g_i), with rk_i joining on the diagonal. */
-    float e = 0;
+    float e = 0, attention[CHUNK];
 #pragma unroll
     for (int i = 0; i < CHUNK; i++) {
         const float4 row = work.rows[i];
         e = lane == i ? rk : e * row.x;
-        const float attention = e * work.queries[i][lane] * row.z;
+        attention[i] = lane <= i ? e * work.queries[i][lane] * row.z : 0;
         work.keys[i][lane] = e * work.keys[i][lane] * row.y;
-        if (i < tokens)
-            terms[i].attention[lane] = (nv_bfloat16)(lane <= i ? attention : 0);
     }
-    if (lane < tokens)
-        terms[lane].factors = {gate.beta, -gate.beta * rk * gamma, gamma * rq, e};
-    if (lane == tokens - 1)
-        *(chunk_header *)((char *)terms + HEADER_AT) = {
-            tw_further_write(&c.batch, &own, first + lane), gamma, tokens};
     __syncwarp();
+#pragma unroll
+    for (int i = 0; i < CHUNK; i++)
+        work.terms[i].attention[lane] = (nv_bfloat16)attention[i];
+    work.terms[lane].factors = {gate.beta, -gate.beta * rk * gamma, gamma * rq, e};
 
     /* Forward substitution, which unlike a series stays accurate when keys repeat. */
     float inverse[CHUNK];
@@ -119,13 +119,24 @@ static __device__ __forceinline__ void compute_chunk(workspace &work, const chun
             for (int j = left; j < min(left + QUAD, i); j++)
                 inverse[i] = fmaf((&minus_a.x)[j - left], inverse[j], inverse[i]);
         }
-        if (i < tokens && (i > 0 || lane < CHUNK / 2))
-            terms[i].inverse[lane] = (nv_bfloat16)inverse[i];
+        work.terms[i].inverse[lane] = (nv_bfloat16)inverse[i];
     }
+    __syncwarp();
+    if (lane == tokens - 1)
+        *(chunk_header *)((char *)work.terms + HEADER_AT) = {
+            tw_further_write(&c.batch, &own, first + lane), gamma, tokens};
+    __syncwarp();
+
+    constexpr int ROW_PIECES = sizeof(token_terms) / PIECE;
+    uint4 *to = (uint4 *)c.terms_at(head_number, first);
+#pragma unroll
+    for (int i = 0; i < ROW_PIECES; i++)
+        if (const int piece = i * WARP + lane; piece < tokens * ROW_PIECES)
+            to[piece] = ((const uint4 *)work.terms)[piece];
     __syncwarp();
 }
 
-static __global__ void __launch_bounds__(WARPS *WARP, 4)
+static __global__ void __launch_bounds__(WARPS *WARP, 3)
     terms_kernel(const __grid_constant__ chunked_call c, int head_blocks) {
     __shared__ workspace work[WARPS];
     take_turn();
