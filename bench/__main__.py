@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import json
 import re
+import sys
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
@@ -194,6 +195,8 @@ def main() -> None:
     if arguments.load:
         record = json.loads(arguments.load.read_text())
     else:
+        if "transformers" in arguments.peers:  # It would hand CPU tensors to fla's Triton kernels.
+            sys.modules["fla"] = None  # type: ignore[assignment]
         if "sglang" in arguments.peers:
             import torch
 

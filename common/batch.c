@@ -26,12 +26,20 @@ tw_sequences tw_describe_batch(const tw_batch *b, int64_t tokens, int64_t pool_s
                           .count = N,
                           .pool_slots = pool_slots,
                           .pad_slot = b->has_pad_slot ? b->pad_slot : -1,
-                          .token_each = token_each};
+                          .token_each = token_each,
+                          .phase = b->phase};
+}
+
+tw_status tw_check_phase(tw_phase phase) {
+    return (unsigned)phase <= TW_PHASE_PREFILL
+               ? TW_OK
+               : TW_FAIL(TW_INVALID_ARGUMENT, "phase: expected a tw_phase, got %d", (int)phase);
 }
 
 tw_status tw_check_batch(const tw_batch *b, tw_sequences *s) {
     TW_TRY(tw_check_size(tw_given(&b->cu_seqlens) ? "cu_seqlens" : "batch", "N", s->count, 0,
                          TW_MAX_SEQUENCES));
+    TW_TRY(tw_check_phase(b->phase));
     if (b->pad_slot != 0 && !b->has_pad_slot)
         return TW_FAIL(TW_INVALID_ARGUMENT, "pad_slot: needs has_pad_slot, which was not set");
     if (!tw_given(&b->slots) && s->pool_slots < s->count)

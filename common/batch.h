@@ -11,6 +11,7 @@ typedef struct tw_sequences {
     int64_t pool_slots, pad_slot;
     int64_t drafts;  /* The columns of initial_slots, if it has `accepted`. */
     bool token_each; /* Without cu_seqlens: each token is a sequence, instead of all being one. */
+    tw_phase phase;
 } tw_sequences;
 
 enum { TW_BATCH_RULES = 6 };
@@ -21,6 +22,8 @@ tw_sequences tw_describe_batch(const tw_batch *batch, int64_t tokens, int64_t po
 
 /* Follows the check of those rules, and enters the tensors. */
 tw_status tw_check_batch(const tw_batch *batch, tw_sequences *sequences);
+
+tw_status tw_check_phase(tw_phase phase);
 
 typedef enum tw_fault_kind {
     TW_NO_FAULT,

@@ -23,6 +23,14 @@ tw_status tw_check_cuda(cudaError_t error, const char *call) {
                    cudaGetErrorString(error));
 }
 
+/* A build has no PTX. Code runs on later GPUs of the same major version. */
+static bool has_code_for(const cudaDeviceProp &device) {
+    for (const int built : {__CUDA_ARCH_LIST__})
+        if (built / 100 == device.major && built / 10 % 10 <= device.minor)
+            return true;
+    return false;
+}
+
 static tw_status find_device(int index, cudaDeviceProp *device) {
     int count;
     const cudaError_t error = cudaGetDeviceCount(&count);
@@ -37,6 +45,9 @@ static tw_status find_device(int index, cudaDeviceProp *device) {
     if (device->major < 8)
         return TW_FAIL(TW_UNSUPPORTED, "device: expected sm_80 or later, got sm_%d%d",
                        device->major, device->minor);
+    if (!has_code_for(*device))
+        return TW_FAIL(TW_UNSUPPORTED, "device: this build has no code for sm_%d%d", device->major,
+                       device->minor);
     return TW_OK;
 }
 

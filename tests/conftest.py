@@ -1,8 +1,12 @@
+import sys
+
 import pytest
 
 import tilewright as tw
 
 from .support import gpu_context
+
+sys.modules["fla"] = None  # Or transformers would hand CPU tensors to its Triton kernels.
 
 NATIVE = ["amx", "avx512bf16", "avx512", "avx2", "portable"]
 EMULATED = ["amx-emulated", "avx512bf16-emulated", "avx512-emulated"]

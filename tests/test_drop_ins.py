@@ -90,6 +90,24 @@ def test_fla_refuses_by_name(rule, change):
         rule(**fla_inputs(2, 3) | change)
 
 
+@pytest.mark.parametrize("rule", RULES)
+def test_fla_in_bfloat16(device, rule):
+    inputs = fla_inputs(1, 140, torch.bfloat16)
+    flat = {name: as_numpy(x[0].float()) for name, x in inputs.items()}
+    right, _ = reference.gdn_prefill(**flat, state=np.zeros((1, 4, 100, 60)), l2norm=True)
+    out, _ = rule(**inputs, use_qk_l2norm_in_kernel=True)
+    assert reference.relative_error(as_numpy(out[0].float()), right) < 6e-3
+
+
+def test_fla_gives_zeros_for_bounds_that_a_gpu_refuses():
+    context = gpu_context()
+    with torch.device("cuda"):
+        out, _ = fla.chunk_gated_delta_rule(**fla_inputs(1, 9), cu_seqlens=torch.tensor([0, 10]))
+    with pytest.raises(ValueError, match=r"^cu_seqlens: "):
+        context.check_batches()
+    assert not out.any()
+
+
 @pytest.mark.parametrize("wider", ["q", "v"])
 def test_fla_output_has_the_dtype_of_q_in_chunks_and_else_of_v(wider):
     inputs = fla_inputs(2, 3)

@@ -2,6 +2,7 @@
 
 import ctypes
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -40,12 +41,14 @@ def test_hard_cases_in_segments(gpu, name):
     assert relative_error(state, right_state) <= BOUNDS[name][1]
 
 
-@pytest.mark.parametrize("dims", [(128, 128), (40, 100)])
-def test_segments_drop_no_history(gpu, dims):
+@pytest.mark.parametrize(
+    ("tokens", "dims"), [(4099, (128, 128)), (4099, (40, 100)), (32768, (128, 32))]
+)
+def test_segments_drop_no_history(gpu, tokens, dims):
     """Nothing decays and few tokens write, so the initial state lasts to the end."""
-    args = inputs(4099, (1, 2), dims)
+    args = inputs(tokens, (1, 2), dims)
     args["g"][:] = 0
-    args["beta"][np.arange(4099) % 200 != 0] = 0
+    args["beta"][np.arange(tokens) % (tokens // 20) != 0] = 0
     first = args["state"].copy()
     check(args, gpu)
     assert relative_error(args["state"], first) < 0.8
@@ -145,7 +148,7 @@ def test_a_slot_moves_between_the_backends(gpu, prefill_on_gpu):
 class CapturedLayer:
     """Captured with an empty batch, and without a call beforehand."""
 
-    def __init__(self, torch, gpu, tokens, sequences, repeats=1):
+    def __init__(self, torch, gpu, tokens, sequences, repeats=1, **options):
         self.args, self.mirror = layer(tokens, (1, 2), (32, 40)), Mirror(gpu)
         self.out = np.ones_like(self.args["z"])
         self.indices = {
@@ -155,7 +158,7 @@ class CapturedLayer:
             "accepted": torch.ones(sequences, dtype=torch.int32, device="cuda"),
         }
         placed = {name: self.mirror(x) for name, x in (self.args | {"out": self.out}).items()}
-        self.call = tw.gdn_layer.bind(**placed, **self.indices, context=gpu)
+        self.call = tw.gdn_layer.bind(**placed, **self.indices, **options, context=gpu)
         self.graph = torch.cuda.CUDAGraph(keep_graph=True)
         with torch.cuda.graph(self.graph):
             for _ in range(repeats):
@@ -200,11 +203,51 @@ def test_one_graph_replays_with_other_batches(torch, gpu, tokens):
         assert all(map(same_bits, (captured.out, *pools), before))
 
 
-def test_the_layer_decodes_in_two_launches(torch, gpu):
-    captured, nodes = CapturedLayer(torch, gpu, 8, 8), ctypes.c_size_t()
+@pytest.mark.parametrize(
+    ("tokens", "phase", "launches"),
+    [(8, None, 2), (16, "decode", 2), (16, None, 6), (8, "prefill", 6)],
+)
+def test_the_layer_decodes_in_two_launches(torch, gpu, tokens, phase, launches):
+    captured, nodes = CapturedLayer(torch, gpu, tokens, 8, phase=phase), ctypes.c_size_t()
     handle = ctypes.c_void_p(captured.graph.raw_cuda_graph())
     assert ctypes.CDLL("libcuda.so.1").cuGraphGetNodes(handle, None, ctypes.byref(nodes)) == 0
-    assert nodes.value == 2
+    assert nodes.value == launches
+
+
+@pytest.mark.parametrize("phase", ["decode", "prefill"])
+@pytest.mark.parametrize("seed", range(4))
+def test_any_batch_is_right_in_any_phase(gpu, phase, seed):
+    tokens, batch = random_batch(np.random.default_rng(seed), 2 if seed % 2 else 40)
+    args = layer(tokens, (1, 2), (16, 40), seed=seed)
+    check_batched(
+        lambda: run_layer(args, gpu, **batch, phase=phase),
+        lambda *call: advance(args, *call),
+        *(tokens, [args["conv_state"], args["state"]], batch, 1e-2),
+    )
+
+
+def test_a_capture_cannot_be_waited_for(torch, gpu):
+    x = torch.zeros(1, device="cuda")
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        x += 1
+        with pytest.raises(ValueError, match=r"^stream: cannot be waited for"):
+            gpu.check_batches()
+
+
+def test_streams_share_a_context_and_the_pools(torch, gpu):
+    args = layer(80)
+    together, alone = ({name: Mirror(gpu)(x.copy()) for name, x in args.items()} for _ in range(2))
+
+    def serve(pools, slot):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            steps = [slice(30), *(slice(t, t + 1) for t in range(30, 80))]
+            calls = (pools | {name: pools[name][rows] for name in PER_TOKEN} for rows in steps)
+            return torch.cat([tw.gdn_layer(**x, slots=[slot], context=gpu) for x in calls]).cpu()
+
+    torch.cuda.synchronize()
+    with ThreadPoolExecutor(4) as threads:
+        outs = list(threads.map(lambda slot: serve(together, slot), range(8)))
+    assert all(out.equal(serve(alone, slot)) for slot, out in enumerate(outs))
 
 
 @pytest.mark.parametrize("lengths", [(1, 1), (1, 70), (2100, 3)])

@@ -14,7 +14,7 @@ import tilewright as tw
 
 from . import reference
 from .batch_support import FLOATS, POOL, check_batched, random_batch
-from .support import guarded, needs, on, same_bits, scattered, untouched_around
+from .support import guarded, is_gpu, needs, on, same_bits, scattered, untouched_around
 
 PER_TOKEN = ("qkv", "z", "b", "a")
 
@@ -171,6 +171,7 @@ def test_request_threads_share_a_context_and_the_pools():
         (lambda a: {"norm_weight": a["a_log"]}, "norm_weight: expected shape"),
         (lambda a: {"a_log": None}, "a_log: expected dtype"),
         (lambda a: {"out": a["z"]}, "out: is written, but its memory overlaps z"),
+        (lambda a: {"phase": "draft"}, "phase: expected None or 'decode' or"),
         (lambda a: {"eps": -1.0}, "eps: expected a positive number"),
         (lambda a: {"slots": [POOL]}, "slots: expected one of"),
     ],
@@ -184,20 +185,21 @@ def test_refused_calls_write_nothing(change, message):
 
 
 @pytest.mark.parametrize(("drafts", "threads"), [(4, 1), (9, 1), (260, 3)])
-def test_drafts_give_the_bits_of_decoding_one_by_one(isa, drafts, threads):
+def test_drafts_give_the_bits_of_decoding_one_by_one(backend, drafts, threads):
     """Beside a prompt that is shorter or longer, and before padding that is the longest."""
-    context, prompt = tw.Context(isa=isa, threads=threads), 8
+    context = backend if is_gpu(backend) else tw.Context(isa=backend.info.isa, threads=threads)
+    prompt = 8
     args = layer(2 * (drafts + prompt) + 1, (1, 2), (16, 40), pool=drafts + 1)
     alone = copied(args)
 
     def advance_alone(rows, slot):
         tokens = {name: args[name][rows] for name in PER_TOKEN}
-        return tw.gdn_layer(**alone | tokens, slots=[slot], context=context)
+        return run_layer(alone | tokens, context, slots=[slot])
 
     marks = np.full(len(args["qkv"]), -1)
     marks[:drafts] = range(drafts)
     batch = {"cu_seqlens": [0, drafts, drafts + prompt], "slots": [drafts - 1, drafts]}
-    out = tw.gdn_layer(**args, **batch, checkpoints=marks, context=context)
+    out = run_layer(args, context, **batch, checkpoints=marks)
     for t in range(drafts):
         assert same_bits(out[t : t + 1], advance_alone(slice(t, t + 1), drafts - 1))
         assert all(same_bits(args[n][t], alone[n][drafts - 1]) for n in ("conv_state", "state"))

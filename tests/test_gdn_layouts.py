@@ -9,7 +9,7 @@ from ml_dtypes import bfloat16
 import tilewright as tw
 
 from .gdn_support import call, check, inputs, run_rule, tokens_of
-from .support import guarded, needs, same_bits, scattered, untouched_around
+from .support import gpu_context, guarded, needs, same_bits, scattered, untouched_around
 
 FLOATS = [bfloat16, np.float16, np.float32]
 
@@ -185,11 +185,12 @@ def test_offsets_past_32_bits(context):
     assert same_bits(far_v, out) and same_bits(pool[4096], state[0]) and not pool[0].any()
 
 
-def test_the_most_sequences():
-    count = 65536
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_the_most_sequences(device):
+    count, context = 65536, gpu_context() if device == "cuda" else tw.default_context()
     args = inputs(count, (1, 1), (2, 2), np.float32, pool=count)
     slots = np.random.default_rng(0).permutation(count)
-    check(args | {"cu_seqlens": np.arange(count + 1), "slots": slots}, tw.default_context())
+    check(args | {"cu_seqlens": np.arange(count + 1), "slots": slots}, context)
 
 
 @needs("openmp")

@@ -3,9 +3,12 @@
 #include "cuda/gdn/chunk.cuh"
 #include "cuda/scratch.cuh"
 
-/* Whether the sizes suggest decoding, or drafts. Longer sequences among them are stepped too. */
+/* Whether it looks like decoding, or drafts. Longer sequences among them are stepped too. */
 static bool is_all_short(const tw_sequences &s, int most_tokens) {
-    return s.tokens <= tw_max(most_tokens, s.count * (tw_has(&s.checkpoints) ? most_tokens : 1));
+    if (s.tokens <= most_tokens || s.phase == TW_PHASE_DECODE)
+        return true;
+    return s.phase == TW_PHASE_FROM_SIZES &&
+           s.tokens <= s.count * (tw_has(&s.checkpoints) ? most_tokens : 1);
 }
 
 static bool is_in_pieces(const tw_heads &h, int width) {

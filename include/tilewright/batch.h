@@ -10,6 +10,14 @@
 #define TW_MAX_SEQUENCES 65536
 #define TW_MAX_CHECKPOINTS 65536 /* On the CPU. */
 
+/* The host cannot see the lengths on a GPU, so this says which kernels suit them. Any batch is
+ * right with any of these, and the CPU has no use for them. */
+typedef enum tw_phase {
+    TW_PHASE_FROM_SIZES = 0,
+    TW_PHASE_DECODE = 1, /* Every sequence has a few tokens. */
+    TW_PHASE_PREFILL = 2 /* Some may have many. */
+} tw_phase;
+
 /* Every tensor is optional, and holds int32 or int64. A sequence that is empty touches no slot.
  * A slot that one sequence writes may be neither read nor written by another. */
 typedef struct tw_batch {
@@ -29,6 +37,8 @@ typedef struct tw_batch {
      * That slot is -1 unless has_pad_slot is set. */
     int64_t pad_slot;
     bool has_pad_slot;
+
+    tw_phase phase;
 } tw_batch;
 
 /* An op on a GPU returns before its indices are read. If they are wrong it writes nothing, and the

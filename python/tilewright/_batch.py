@@ -1,12 +1,14 @@
 """The keywords that map packed sequences to slots, and their place in an argument struct."""
 
-from typing import TypedDict
+from typing import Literal, TypedDict
 
-from ._op import integer
+from ._op import choice, integer
 from ._tensor import Array, indices
 
 TENSORS = ("cu_seqlens", "slots", "has_state", "initial_slots", "accepted", "checkpoints")
-SCALARS = "q?7x"  # They follow TENSORS, which are an op's last.
+Phase = Literal["decode", "prefill"] | None
+PHASES = {None: 0, "decode": 1, "prefill": 2}
+SCALARS = "q?i"  # They follow TENSORS, which are an op's last.
 _PLACES = {name: place for place, name in enumerate(TENSORS)}
 _ABSENT = [None] * len(TENSORS)
 
@@ -21,6 +23,7 @@ class Batch(TypedDict, total=False):
     accepted: [N]. `initial_slots` is then [N, D], and sequence i takes entry accepted[i] - 1.
     checkpoints: [T], a slot for the state just after each token, or -1 for none.
     pad_slot: A sequence with this entry in `slots` has no state and gets zero rows. By default -1.
+    phase: Which kernels suit the lengths on a GPU. By default that is guessed from T and N.
     """
 
     cu_seqlens: Array | None
@@ -30,19 +33,20 @@ class Batch(TypedDict, total=False):
     accepted: Array | None
     checkpoints: Array | None
     pad_slot: int
+    phase: Phase
 
 
-def add_arrays(arrays: list[Array], batch: Batch) -> int:
-    """Appends the batch's arrays and returns its pad_slot."""
+def add_arrays(arrays: list[Array], batch: Batch) -> tuple[int, Phase]:
+    """Appends the batch's arrays and returns the arguments of `scalars`."""
     start = len(arrays)
     arrays += _ABSENT
     for name, value in batch.items():
         if name in _PLACES:
             arrays[start + _PLACES[name]] = indices(name, value, arrays[0])
-        elif name != "pad_slot":
+        elif name not in ("pad_slot", "phase"):
             raise TypeError(f"{name}: is not an argument of this op")
-    return batch.get("pad_slot", -1)
+    return batch.get("pad_slot", -1), batch.get("phase")
 
 
-def scalars(pad_slot: int) -> tuple[int, bool]:
-    return integer("pad_slot", pad_slot, bits=64), True
+def scalars(pad_slot: int, phase: Phase) -> tuple[int, bool, int]:
+    return integer("pad_slot", pad_slot, bits=64), True, choice("phase", phase, PHASES)

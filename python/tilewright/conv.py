@@ -15,8 +15,8 @@ _ARGS = ArgumentStruct(
     ("x", "weight", "state", "out", "bias", *_batch.TENSORS),
     {"state", "out"},
     _batch.SCALARS + "i",
-    lambda pad_slot, activation: (
-        *_batch.scalars(pad_slot),
+    lambda pad_slot, phase, activation: (
+        *_batch.scalars(pad_slot, phase),
         choice("activation", activation, {"silu": 0, None: 1}),
     ),
 )
@@ -48,5 +48,5 @@ def causal_conv1d(
     if out is None:
         out = empty_like("x", x)
     arrays = [x, weight, state, out, bias]
-    call = _ARGS.pack(arrays, _batch.add_arrays(arrays, batch), activation)
+    call = _ARGS.pack(arrays, *_batch.add_arrays(arrays, batch), activation)
     return Bound(library.tw_causal_conv1d, handle_of(context, call[1]), call, arrays, out)

@@ -66,6 +66,8 @@ def _run(
     if cu_seqlens is not None and batch != 1:
         raise ValueError(f"cu_seqlens: needs a batch of 1, got {batch}")
     sequences = batch if cu_seqlens is None else len(cu_seqlens) - 1
+    # A GPU writes nothing if it finds the caller's bounds wrong, and cannot raise.
+    new = v.new_zeros if cu_seqlens is not None and v.is_cuda else v.new_empty
     # A GPU needs a launch to check the bounds, so they are left out where they are the default.
     if cu_seqlens is None and (tokens if rule is gdn_decode else batch) != 1:
         cu_seqlens = torch.arange(batch + 1, device=v.device) * tokens
@@ -89,7 +91,7 @@ def _run(
         dt_bias=dt_bias,
         beta_activation=("double_sigmoid" if allow_neg_eigval else "sigmoid") if sigmoid else None,
         cu_seqlens=cu_seqlens,
-        out=v.new_empty((batch * tokens, heads, value_dim), dtype=out_dtype),
+        out=new((batch * tokens, heads, value_dim), dtype=out_dtype),
     )
     return out.view(v.shape), as_given(state).contiguous() if output_final_state else None
 

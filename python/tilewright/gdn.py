@@ -18,6 +18,7 @@ _PAIRINGS = {"grouped": 0, "tiled": 1}
 
 def _rule_scalars(
     pad_slot: int,
+    phase: _batch.Phase,
     scale: float | None,
     pairing: str,
     beta_activation: str | None,
@@ -25,7 +26,7 @@ def _rule_scalars(
     precise: bool,
 ) -> tuple[Any, ...]:
     return (
-        *_batch.scalars(pad_slot),
+        *_batch.scalars(pad_slot, phase),
         nonzero_float("scale", scale),
         choice("pairing", pairing, _PAIRINGS),
         choice("beta_activation", beta_activation, {None: 0, "sigmoid": 1, "double_sigmoid": 2}),
@@ -88,8 +89,8 @@ def _rule(name: str, summary: str) -> Any:
         if out is None and v is not None:
             out = empty_like("v", v)
         arrays = [q, k, v, g, beta, state, out, a_log, dt_bias]
-        pad_slot = _batch.add_arrays(arrays, batch)
-        call = _RULE_ARGS.pack(arrays, pad_slot, scale, pairing, beta_activation, l2norm, precise)
+        options = scale, pairing, beta_activation, l2norm, precise
+        call = _RULE_ARGS.pack(arrays, *_batch.add_arrays(arrays, batch), *options)
         return Bound(function, handle_of(context, call[1]), call, arrays, out)
 
     bind.__name__ = bind.__qualname__ = name
@@ -107,6 +108,7 @@ gdn_decode = _rule(
 
 def _layer_scalars(
     pad_slot: int,
+    phase: _batch.Phase,
     scale: float | None,
     eps: float,
     pairing: str,
@@ -115,7 +117,7 @@ def _layer_scalars(
     precise: bool,
 ) -> tuple[Any, ...]:
     return (
-        *_batch.scalars(pad_slot),
+        *_batch.scalars(pad_slot, phase),
         nonzero_float("scale", scale),
         nonzero_float("eps", eps),
         choice("pairing", pairing, _PAIRINGS),
@@ -183,5 +185,5 @@ def gdn_layer(
     arrays = [qkv, z, b, a, conv_state, state, out]
     arrays += [conv_weight, conv_bias, a_log, dt_bias, norm_weight]
     options = scale, eps, pairing, activation, negative_eigenvalues, precise
-    call = _LAYER_ARGS.pack(arrays, _batch.add_arrays(arrays, batch), *options)
+    call = _LAYER_ARGS.pack(arrays, *_batch.add_arrays(arrays, batch), *options)
     return Bound(library.tw_gdn_layer, handle_of(context, call[1]), call, arrays, out)

@@ -72,9 +72,11 @@ def _weights_in_place(*modules: Module) -> Iterator[None]:
     hooked = [module for module in modules if "_hf_hook" in module.__dict__]
     for module in hooked:
         module._hf_hook.pre_forward(module)
-    yield
-    for module in hooked:
-        module._hf_hook.post_forward(module, ())
+    try:
+        yield
+    finally:
+        for module in hooked:
+            module._hf_hook.post_forward(module, ())
 
 
 @functools.cache
