@@ -88,6 +88,7 @@ configure_file(output: 'config.h', configuration: config)
 
 includes = include_directories('.', 'include')
 sources = files(
+  'common/attention.c',
   'common/batch.c',
   'common/context.c',
   'common/conv.c',
@@ -95,6 +96,7 @@ sources = files(
   'common/error.c',
   'common/gdn.c',
   'common/gdn_layer.c',
+  'common/kv_cache.c',
   'common/linear.c',
   'common/moe.c',
   'common/norm.c',

@@ -4,6 +4,7 @@
 
 #include <tilewright/context.h>
 
+#include "common/attention.h"
 #include "common/gdn.h"
 #include "common/linear.h"
 #include "common/moe.h"
@@ -26,6 +27,10 @@ typedef struct tw_backend {
     tw_status (*moe_route)(void *self, const tw_route_problem *problem);
     tw_status (*moe)(void *self, const tw_moe_problem *problem);
     tw_status (*linear)(void *self, const tw_linear_problem *problem);
+
+    /* NULL on the GPU. */
+    tw_status (*attention)(void *self, const tw_attention_problem *problem);
+    tw_status (*kv_append)(void *self, const tw_append_problem *problem);
 } tw_backend;
 
 struct tw_context {

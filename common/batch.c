@@ -68,6 +68,21 @@ tw_status tw_report_fault(tw_batch_fault f) {
     case TW_BAD_BOUND:
         return REFUSE("cu_seqlens: expected " INT " to T = " INT " at index " INT ", got " INT,
                       f.other, f.limit, f.index, f.value);
+    case TW_BAD_FIRST_KEY_BOUND:
+        return REFUSE("cu_seqlens_k: expected 0 first, got " INT, f.value);
+    case TW_BAD_KEY_BOUND:
+        return REFUSE("cu_seqlens_k: expected " INT " to S = " INT " at index " INT ", got " INT,
+                      f.other, f.limit, f.index, f.value);
+    case TW_BAD_LENGTH:
+        return REFUSE("lengths: expected 0 to the room for " INT " keys at index " INT ", got " INT,
+                      f.limit, f.index, f.value);
+    case TW_SHORT_LENGTH:
+        return REFUSE("lengths: sequence " INT " appends " INT " tokens, but has " INT " keys",
+                      f.index, f.other, f.value);
+    case TW_BAD_PAGE:
+        return REFUSE("page_table: expected one of the " INT " pages, got " INT " at [" INT ", " INT
+                      "]",
+                      f.limit, f.value, f.index, f.other);
     case TW_BAD_ACCEPTED:
         return REFUSE("accepted: expected 1 to D = " INT ", got " INT " at index " INT, f.limit,
                       f.value, f.index);

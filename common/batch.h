@@ -29,6 +29,11 @@ typedef enum tw_fault_kind {
     TW_NO_FAULT,
     TW_BAD_FIRST_BOUND,
     TW_BAD_BOUND, /* `other` is the bound before it. */
+    TW_BAD_FIRST_KEY_BOUND,
+    TW_BAD_KEY_BOUND,
+    TW_BAD_LENGTH,
+    TW_SHORT_LENGTH, /* `other` is the sequence's tokens. */
+    TW_BAD_PAGE,     /* `other` is the column of the table. */
     TW_BAD_ACCEPTED,
     TW_BAD_SLOT, /* In these three, `other` is the padding slot. */
     TW_BAD_INITIAL_SLOT,

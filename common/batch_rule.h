@@ -50,6 +50,17 @@ TW_PORTABLE tw_batch_fault tw_read_initial_slot(const tw_sequences *s, int64_t i
     return tw_slot_fault(s, TW_BAD_INITIAL_SLOT, i, *slot);
 }
 
+/* Bounds i and i + 1 of `total` things. `kind` is the fault of the first bound, and the next kind
+ * that of any other. */
+TW_PORTABLE tw_batch_fault tw_bounds_fault(tw_fault_kind kind, int64_t i, int64_t start,
+                                           int64_t end, int64_t total) {
+    if (i == 0 && start != 0)
+        return (tw_batch_fault){kind, 0, start};
+    if (start < 0 || end < start || end > total)
+        return (tw_batch_fault){(tw_fault_kind)(kind + 1), i + 1, end, start, total};
+    return (tw_batch_fault){TW_NO_FAULT};
+}
+
 /* Sequence i by itself. Number `count` is padding: the tokens past the last. Without a fault, all
  * that `own` names exists, whatever the other sequences hold. */
 TW_PORTABLE tw_batch_fault tw_read_sequence(const tw_sequences *s, int64_t i, tw_placement *own) {
@@ -58,10 +69,9 @@ TW_PORTABLE tw_batch_fault tw_read_sequence(const tw_sequences *s, int64_t i, tw
     const bool tail = i == s->count;
     const int64_t start = tw_index_or(&s->cu_seqlens, i, i * step);
     const int64_t end = tail ? s->tokens : tw_index_or(&s->cu_seqlens, i + 1, (i + 1) * step);
-    if (i == 0 && start != 0)
-        return (tw_batch_fault){TW_BAD_FIRST_BOUND, 0, start};
-    if (start < 0 || end < start || end > s->tokens)
-        return (tw_batch_fault){TW_BAD_BOUND, i + 1, end, start, s->tokens};
+    const tw_batch_fault bounds = tw_bounds_fault(TW_BAD_FIRST_BOUND, i, start, end, s->tokens);
+    if (bounds.kind)
+        return bounds;
     *own = (tw_placement){-1, -1, (int32_t)start, (int32_t)(end - start)};
     if (tail)
         return none;

@@ -53,4 +53,6 @@ const tw_backend tw_cpu_backend = {
     .moe_route = tw_cpu_moe_route,
     .moe = tw_cpu_moe,
     .linear = tw_cpu_linear,
+    .attention = tw_cpu_attention,
+    .kv_append = tw_cpu_kv_append,
 };

@@ -25,3 +25,5 @@ tw_status tw_cpu_softmax(void *self, const tw_softmax_problem *problem);
 tw_status tw_cpu_linear(void *self, const tw_linear_problem *problem);
 tw_status tw_cpu_moe_route(void *self, const tw_route_problem *problem);
 tw_status tw_cpu_moe(void *self, const tw_moe_problem *problem);
+tw_status tw_cpu_attention(void *self, const tw_attention_problem *problem);
+tw_status tw_cpu_kv_append(void *self, const tw_append_problem *problem);

@@ -211,3 +211,46 @@ def batched(
                 pool[slot] = state
             start = stop
     return outputs, new
+
+
+def attention(q, k, v, *, causal=False, scale=None, key_mask=None):
+    """One sequence: q [T, H, D] against k and v [S, Hkv, D]. Returns out and the log-sum-exp."""
+    (tokens, heads, dim), (keys, cached_heads, _) = q.shape, k.shape
+    visible = np.ones((tokens, keys), bool)
+    if causal:
+        visible = np.tril(visible, keys - tokens)
+    if key_mask is not None:
+        visible &= np.asarray(key_mask, bool)
+    out, lse = np.zeros(q.shape), np.zeros((tokens, heads))
+    for head in range(heads):
+        own = head // (heads // cached_heads)
+        scores = wide(q[:, head]) @ wide(k[:, own]).T * (scale or dim**-0.5)
+        scores = np.where(visible, scores, -np.inf)
+        top = scores.max(1, initial=-1e300)[:, None]
+        weights = np.exp(scores - top)
+        total = weights.sum(1, keepdims=True)
+        out[:, head] = weights @ wide(v[:, own]) / np.where(total == 0, 1, total)
+        with np.errstate(divide="ignore"):
+            lse[:, head] = (top + np.log(total))[:, 0]
+    return out, lse
+
+
+def to_e4m3(x):
+    return np.clip(x, -448, 448).astype(ml_dtypes.float8_e4m3fn)
+
+
+def to_nvfp4(x):
+    """Of float32 [..., D]: bytes [..., D / 2] and their scales [..., D / 16]."""
+    blocks = x.reshape(*x.shape[:-1], x.shape[-1] // 16, 16)
+    scales = to_e4m3(np.abs(blocks).max(-1) / np.float32(6))
+    steps = scales.astype(np.float32)[..., None]
+    ratios = np.divide(blocks, steps, out=np.zeros_like(blocks), where=steps > 0)
+    codes = np.clip(ratios, -6, 6).astype(ml_dtypes.float4_e2m1fn).view(np.uint8).reshape(x.shape)
+    return codes[..., ::2] | codes[..., 1::2] << 4, scales
+
+
+def from_nvfp4(packed, scales):
+    codes = np.stack([packed & 15, packed >> 4], -1).reshape(
+        *packed.shape[:-1], 2 * packed.shape[-1]
+    )
+    return wide(codes.view(ml_dtypes.float4_e2m1fn)) * wide(scales).repeat(16, -1)

@@ -24,9 +24,9 @@ TW_INLINE vec vec_exp(vec x) {
                       vec_select(x > 88.f, vec_splat(INFINITY), series * power));
 }
 
-/* 2^x for x <= 0, in half the instructions of vec_exp. The polynomial is the best of degree 5 on
+/* 2^x for x <= 128, in half the instructions of vec_exp. The polynomial is the best of degree 5 on
  * [-1/2, 1/2] that is 1 at 0, and is good to 9e-8. At -127 the power's exponent field is 0. */
-TW_INLINE vec vec_exp2_of_nonpositive(vec x) {
+TW_INLINE vec vec_exp2(vec x) {
     const float rounder = 0x1.8p23f + 127;
     x = vec_max(vec_splat(-127), x);
     const vec shifted = x + rounder, r = x - (shifted - rounder);
@@ -38,26 +38,34 @@ TW_INLINE vec vec_exp2_of_nonpositive(vec x) {
     return series * (vec)((uvec)shifted << 23);
 }
 
+/* 2^x for any x, for a result that will be stored as `dtype`. For bfloat16 it is only good to 8e-5,
+ * in half the time again. The cubic is the best for 2^x on [0, 1]. */
+TW_INLINE vec vec_exp2_for(tw_dtype dtype, vec x) {
+    if (dtype != TW_BFLOAT16)
+        return vec_exp2(-vec_max(vec_splat(-128), -x));
+    const vec r = vec_fraction(x);
+    vec series = vec_fma(vec_splat(0.0780245f), r, vec_splat(0.2260672f));
+    series = vec_fma(vec_fma(series, r, vec_splat(0.6958335f)), r, vec_splat(0.9999252f));
+    return vec_times_power(series, x);
+}
+
 TW_INLINE vec vec_sigmoid(vec x) {
     return 1.f / (1.f + vec_exp(-x));
 }
 
 /* In half the time, and within 1e-7 |x| more of the true value's size. */
 TW_INLINE vec vec_quick_sigmoid(vec x) {
-    const vec e = vec_exp2_of_nonpositive((vec)((uvec)(x * 1.44269504f) | 0x80000000));
+    const vec e = vec_exp2((vec)((uvec)(x * 1.44269504f) | 0x80000000));
     const vec larger = vec_reciprocal(1.f + e);
     return vec_select(x < 0.f, e * larger, larger);
 }
 
 /* For a result that will be stored as `dtype`. For bfloat16 it is only good to 1.4e-4, a thirtieth
- * of that rounding, in half the time again. The cubic is the best for 2^x on [0, 1]. */
+ * of that rounding, in half the time again. */
 TW_INLINE vec vec_sigmoid_for(tw_dtype dtype, vec x) {
     if (dtype != TW_BFLOAT16)
         return vec_quick_sigmoid(x);
-    const vec power = x * -1.44269504f, r = vec_fraction(power);
-    vec series = vec_fma(vec_splat(0.0780245f), r, vec_splat(0.2260672f));
-    series = vec_fma(vec_fma(series, r, vec_splat(0.6958335f)), r, vec_splat(0.9999252f));
-    return vec_rough_reciprocal(1.f + vec_times_power(series, power));
+    return vec_rough_reciprocal(1.f + vec_exp2_for(dtype, x * -1.44269504f));
 }
 
 /* exp(a) softplus(x), without the infinity times zero of a large a and a very negative x.

@@ -61,7 +61,8 @@ static inline void prepare_keys(key_terms *keys, chunk_workspace *work,
     lookahead_fetch(ahead);
     copy_block(&k_rows, k);
     lookahead_fetch(ahead);
-    const operand *kt = transpose_operand(keys->kt, work->kt_right, keys->kq[0], KEY_LD, depth);
+    const operand *kt =
+        transpose_operand(keys->kt, BLOCK, work->kt_right, keys->kq[0], KEY_LD, depth);
     lookahead_fetch(ahead);
     copy_block(&q_rows, q);
     lookahead_fetch(ahead);

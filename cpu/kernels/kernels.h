@@ -4,6 +4,7 @@
 #include "common/gdn.h"
 #include "common/integers.h"
 #include "common/softmax.h"
+#include "cpu/kernels/attention.h"
 #include "cpu/kernels/block.h"
 #include "cpu/kernels/multiplier.h"
 #include "cpu/kernels/sequence.h"
@@ -119,6 +120,12 @@ typedef struct tw_kernels {
     void (*softmax_plain_rows)(const tw_softmax_piece *first, int rows, float *y);
     void (*finish_streaming)(void); /* A thread calls it after its last streamed piece. */
 
+    /* `scratch` has tw_attention_scratch_bytes. Only kernels in float32 have attend_few, which is
+     * quicker than this attend_many up to attention_few_rows. */
+    void (*attend_many)(const tw_attention_job *job, char *scratch);
+    void (*attend_few)(const tw_attention_job *job, char *scratch);
+    int attention_few_rows;
+
     const tw_multiplier *gemv, *word_gemv, *tiles, *word_tiles; /* The last may be NULL. */
 } tw_kernels;
 
@@ -133,4 +140,6 @@ tw_moments TW_PER_ISA(tw_softmax_gather)(const tw_softmax_piece *piece, float *y
 void TW_PER_ISA(tw_softmax_emit)(const tw_softmax_piece *piece, float *y, tw_moments own,
                                  tw_moments all);
 void TW_PER_ISA(tw_softmax_plain_rows)(const tw_softmax_piece *piece, int rows, float *y);
+void TW_PER_ISA(tw_attend_many)(const tw_attention_job *job, char *scratch);
+void TW_PER_ISA(tw_attend_few)(const tw_attention_job *job, char *scratch);
 #endif

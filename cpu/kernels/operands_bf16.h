@@ -18,7 +18,7 @@ TW_INLINE void pack_rows(operand *b, int n, int row, int column, vec upper, vec 
 
 /* Pairs along a row of A are the pairs of VNNI2, so the right operand is a transpose of 32-bit
  * elements. Taking its pairs apart gives the left one. */
-TW_INLINE const operand *transpose_operand(operand *left, operand *buffer, const operand *a,
+TW_INLINE const operand *transpose_operand(operand *left, int ld, operand *buffer, const operand *a,
                                            int lda, int depth) {
     for (int p = 0; p < depth; p += 2 * LANES) {
         TW_UNROLL
@@ -34,8 +34,8 @@ TW_INLINE const operand *transpose_operand(operand *left, operand *buffer, const
                 vec_store(&buffer[at + 2 * row], square[i]);
                 if (row > 0) {
                     const vec first = vec_load(&buffer[at]);
-                    vec_store(&left[at], pairs_take(0, first, square[i]));
-                    vec_store(&left[at + BLOCK], pairs_take(1, first, square[i]));
+                    vec_store(&left[(p + 2 * i) * ld], pairs_take(0, first, square[i]));
+                    vec_store(&left[(p + 2 * i + 1) * ld], pairs_take(1, first, square[i]));
                 }
             }
         }

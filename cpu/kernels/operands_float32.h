@@ -16,7 +16,7 @@ TW_INLINE void pack_rows(operand *b, int n, int row, int column, vec upper, vec 
     vec_store(&b[(row + 1) * n + column], lower);
 }
 
-TW_INLINE const operand *transpose_operand(operand *left, operand *buffer, const operand *a,
+TW_INLINE const operand *transpose_operand(operand *left, int ld, operand *buffer, const operand *a,
                                            int lda, int depth) {
     (void)buffer;
     for (int p = 0; p < depth; p += LANES)
@@ -28,7 +28,7 @@ TW_INLINE const operand *transpose_operand(operand *left, operand *buffer, const
             vec_transpose(square);
             TW_UNROLL
             for (int i = 0; i < LANES; i++)
-                vec_store(&left[(p + i) * BLOCK + row], square[i]);
+                vec_store(&left[(p + i) * ld + row], square[i]);
         }
     return left;
 }

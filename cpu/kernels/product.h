@@ -11,8 +11,9 @@
  *     pack_rows(b, n, row, column, upper, lower)   rounds a vector each of rows `row` (even) and
  *                                                  `row` + 1 into B
  *     as_right(buffer, c, m, n)                    returns C as a B
- *     transpose_operand(left, buffer, a, lda, depth)   writes the transpose of A [BLOCK][depth]
- *                                                  to `left` as an A, and returns it as a B
+ *     transpose_operand(left, ld, buffer, a, lda, depth)   writes the transpose of A [BLOCK][depth]
+ *                                                  to `left` as an A with rows `ld` apart, and if
+ *                                                  that is BLOCK returns it as a B
  * The last two use `buffer` only if the layouts differ.
  *
  * product_*.h, by execution unit:

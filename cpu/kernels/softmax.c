@@ -75,7 +75,7 @@ TW_INLINE float exponentiate(float *y, int count, float max, bool log, uintptr_t
         vec sum = {0};
         for (int i = start; i < tw_min(start + FOLD, count); i += LANES) {
             __builtin_prefetch((const char *)next + (int64_t)i * bytes, 0, 2);
-            const vec e = vec_exp2_of_nonpositive((vec_load(&y[i]) - max) * 1.44269504f);
+            const vec e = vec_exp2((vec_load(&y[i]) - max) * 1.44269504f);
             sum += e;
             if (!log)
                 vec_store(&y[i], e);

@@ -12,6 +12,7 @@
 #ifndef TILEWRIGHT_TILEWRIGHT_H
 #define TILEWRIGHT_TILEWRIGHT_H
 
+#include "attention.h"
 #include "batch.h"
 #include "context.h"
 #include "conv.h"

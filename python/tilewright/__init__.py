@@ -3,6 +3,7 @@
 from ._batch import Batch
 from ._library import UnsupportedError, version
 from ._op import Bound
+from .attention import KVCache, attention, kv_append
 from .context import Context, ContextInfo, default_context
 from .conv import causal_conv1d
 from .gdn import gdn_decode, gdn_layer, gdn_prefill
@@ -19,9 +20,11 @@ __all__ = [
     "Context",
     "ContextInfo",
     "Experts",
+    "KVCache",
     "KernelChoice",
     "UnsupportedError",
     "Weights",
+    "attention",
     "causal_conv1d",
     "default_context",
     "explain",
@@ -30,6 +33,7 @@ __all__ = [
     "gdn_layer",
     "gdn_prefill",
     "glu",
+    "kv_append",
     "linear",
     "moe",
     "moe_route",

@@ -11,9 +11,10 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from ._batch import TENSORS
 from ._op import Traceable
+from .attention import INDICES, WRITTEN
 
-_WRITTEN = ("state", "conv_state")
-_INDICES = (*TENSORS, "ids")
+_WRITTEN = ("state", "conv_state", "lse")
+_INDICES = (*TENSORS, *INDICES, "ids")
 _SCALARS = (int, float, torch.SymInt, torch.SymFloat)
 
 
@@ -22,8 +23,9 @@ def _run(name: str, keys: str, read: list[Any], written: list[Any], options: str
     names = keys.split()
     arguments = plain | dict(zip(names, read + written, strict=False))
     arguments |= {key: Traceable.by_id[number] for key, number in objects.items()}
-    outs = (read + written)[len(names) :]
-    getattr(sys.modules["tilewright"], name)(**arguments, out=tuple(outs) if outs[1:] else outs[0])
+    if outs := (read + written)[len(names) :]:
+        arguments["out"] = tuple(outs) if outs[1:] else outs[0]
+    getattr(sys.modules["tilewright"], name)(**arguments)
 
 
 _operator = torch.library.custom_op(
@@ -36,6 +38,11 @@ _operator.register_fake(lambda *arguments: None)
 
 
 def _new_out(name: str, given: dict[str, Any]) -> Any:
+    if name == "kv_append":
+        return None
+    if name == "attention":
+        q = given["q"]
+        return q.new_empty(q.shape, dtype=q.dtype if q.element_size() > 1 else torch.bfloat16)
     if name == "moe_route":
         logits = given["logits"]
         shape = logits.shape[0], given["top_k"]
@@ -57,21 +64,20 @@ def _new_out(name: str, given: dict[str, Any]) -> Any:
 def call(name: str, given: dict[str, Any]) -> Any:
     out = given.pop("out", None)
     out = _new_out(name, given) if out is None else out
-    outs = list(out) if isinstance(out, tuple) else [out]
+    outs = list(out) if isinstance(out, tuple) else [] if out is None else [out]
+    writes = WRITTEN if name == "kv_append" else _WRITTEN
     read: dict[str, Any] = {}
     written: dict[str, Any] = {}
     plain = objects = ""
     for key, value in given.items():
         if isinstance(value, list | tuple) and key in _INDICES:
-            value = torch.tensor(value, device=outs[0].device)
+            value = torch.tensor(value, device=(outs[0] if outs else given["k"]).device)
         elif isinstance(value, np.ndarray) and key in _INDICES:
             value = torch.from_numpy(value)
         elif isinstance(value, _SCALARS):
             value = guard_scalar(value)  # A symbol has no text, so the graph is for this value.
         if isinstance(value, torch.Tensor):
-            (written if key in _WRITTEN else read)[key] = (
-                value if key in _WRITTEN else value.detach()
-            )
+            (written if key in writes else read)[key] = value if key in writes else value.detach()
         elif isinstance(value, Traceable):
             objects += f"'{key}': {id(value)},"
         else:

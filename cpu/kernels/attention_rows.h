@@ -1,0 +1,92 @@
+/* What both attention kernels do to single rows: find, fetch and decode queries, keys and values,
+ * and write results. */
+#pragma once
+
+#include <float.h>
+
+#include "common/formats.h"
+#include "cpu/kernels/attention.h"
+#include "cpu/kernels/product.h"
+
+/* A row's weights are 2^(score - reference), with scores in base 2. The reference starts at
+ * NO_REFERENCE, and rises to the largest score only when that passes it by REFERENCE_SLACK, because
+ * each rise rescales the row's sums. */
+#define NO_REFERENCE (-FLT_MAX)
+#define REFERENCE_SLACK 8.f
+
+enum { HIDDEN_KEY = INT32_MAX };
+
+/* Rows in scratch are padded with zeros to this. */
+static inline int padded_dim(const tw_attention_job *job) {
+    return (int)tw_round_up(job->problem->cache.dim, 32);
+}
+
+/* From q k^T as stored to scores in base 2. */
+static inline float score_factor(const tw_attention_job *job, int head) {
+    const tw_attention_problem *p = job->problem;
+    return p->scale * 1.44269504f * tw_head_scale(&p->q, head) * tw_head_scale(&p->cache.k, head);
+}
+
+/* Takes `bytes` from the front of a thread's scratch. */
+static inline void *carve(char **scratch, int64_t bytes) {
+    void *taken = *scratch;
+    *scratch += tw_round_up(bytes, CACHE_LINE);
+    return taken;
+}
+
+enum { MOST_KEYS = 256 };
+
+/* Consecutive keys of a job. A row sees those whose number is below tw_keys_in_sight. */
+typedef struct key_list {
+    int count, hidden; /* Of those, by the key mask. */
+    tw_key_place places[MOST_KEYS];
+    int32_t numbers[MOST_KEYS]; /* HIDDEN_KEY for those, and past `count` up to the length asked. */
+} key_list;
+
+#define list_keys TW_PER_ISA(tw_list_keys)
+void list_keys(key_list *list, const tw_attention_job *job, int first, int length);
+
+/* Writes `length` rows, `ld` apart. Those past the `count` places are zeros. */
+#define decode_keys TW_PER_ISA(tw_decode_keys)
+void decode_keys(operand *to, int ld, int length, const tw_head_rows *from, int dim, int head,
+                 const tw_key_place *places, int count);
+
+/* The same for rows of the job from its number `first`. */
+#define decode_queries TW_PER_ISA(tw_decode_queries)
+void decode_queries(operand *to, int ld, int length, const tw_attention_job *job, int head,
+                    int first);
+
+/* Row `row` of the job, from its weighted sum of values, which this overwrites. */
+#define write_result TW_PER_ISA(tw_write_result)
+void write_result(const tw_attention_job *job, int head, int row, float *sums, float reference,
+                  float total);
+
+/* Prefetches into L2 one head of keys or values that are needed later, a few rows at a time. A long
+ * burst would fill the core's miss buffers and stall it. */
+typedef struct key_fetcher {
+    const tw_head_rows *from;
+    const tw_key_place *next, *end;
+    int head, bytes, burst;
+} key_fetcher;
+
+/* Shares up to `most` of a list's keys, from its number `first`, among `fetches` calls. */
+TW_INLINE key_fetcher plan_fetches(const tw_head_rows *from, int dim, int head,
+                                   const key_list *list, int first, int most, int fetches) {
+    const int count = (int)tw_max(tw_min(most, list->count - first), 0);
+    const tw_key_place *next = &list->places[first];
+    const int bytes = (int)tw_value_bytes(from->format, dim);
+    return (key_fetcher){from, next, next + count, head, bytes, (count + fetches - 1) / fetches};
+}
+
+TW_INLINE void fetch_keys(key_fetcher *f) {
+    for (int i = 0; i < f->burst && f->next < f->end; i++, f->next++) {
+        const uintptr_t row =
+            (uintptr_t)tw_head_at(&f->from->values, f->next->page, f->next->row, f->head);
+        for (uintptr_t line = row & -(uintptr_t)CACHE_LINE; line < row + (unsigned)f->bytes;
+             line += CACHE_LINE)
+            __builtin_prefetch((const char *)line, 0, 2);
+        if (f->from->block_scales.data)
+            __builtin_prefetch(
+                tw_head_at(&f->from->block_scales, f->next->page, f->next->row, f->head), 0, 2);
+    }
+}

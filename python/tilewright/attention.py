@@ -1,0 +1,120 @@
+"""Softmax attention, and the cache of keys and values that it reads."""
+
+from typing import TYPE_CHECKING, Any, TypedDict
+
+from ._library import library
+from ._op import FLAG, ArgumentStruct, Bound, Op, choice, nonzero_float
+from ._tensor import Array, empty_columns, indices, shape_of
+from .context import Context, handle_of
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+class KVCache(TypedDict, total=False):
+    """The keywords that go with a cache's `k` and `v`. Indices may be lists.
+
+    k_block_scales, v_block_scales: [..., Hkv, D / 16] in FP8. With them the cache is NVFP4.
+    k_scale, v_scale: For FP8 and NVFP4, float32 arrays of one number or [Hkv].
+    cu_seqlens_k: [N + 1], the bounds of packed keys. By default cu_seqlens, if S = T.
+    page_table: [N, M]. By default sequence i has page i.
+    lengths: [N], the keys of each sequence. By default all that it has room for.
+    """
+
+    k_block_scales: Array | None
+    v_block_scales: Array | None
+    k_scale: Array | None
+    v_scale: Array | None
+    cu_seqlens_k: Array | None
+    page_table: Array | None
+    lengths: Array | None
+
+
+_CACHE = ("k", "v", *KVCache.__annotations__)
+INDICES = ("cu_seqlens_k", "page_table", "lengths")
+WRITTEN = ("k", "v", "k_block_scales", "v_block_scales")
+
+
+def _cache_arrays(k: Array, v: Array, cache: KVCache) -> list[Array]:
+    for name in cache.keys() - _CACHE:
+        raise TypeError(f"{name}: is not an argument of this op")
+    others = ((name, cache.get(name)) for name in _CACHE[2:])
+    return [k, v, *(indices(name, x, k) if name in INDICES else x for name, x in others)]
+
+
+def _scalars(scale: float | None, causal: bool) -> tuple[Any, ...]:
+    return nonzero_float("scale", scale), choice("causal", causal, FLAG)
+
+
+_ATTENTION_ARGS = ArgumentStruct(
+    ("q", "out", "lse", "q_scale", "cu_seqlens", "key_mask", *_CACHE),
+    {"out", "lse"},
+    "f?",
+    _scalars,
+)
+_APPEND_ARGS = ArgumentStruct(("new_k", "new_v", "cu_seqlens", *_CACHE), set(WRITTEN), "", tuple)
+
+
+@Op
+def attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    cu_seqlens: Array | None = None,
+    key_mask: Array | None = None,
+    q_scale: Array | None = None,
+    lse: Array | None = None,
+    out: Array | None = None,
+    context: Context | None = None,
+    **cache: "Unpack[KVCache]",
+) -> Bound:
+    """Returns softmax(scale * q k^T) v for each sequence and head. A row that sees no key is zero.
+
+    Args:
+        q: [T, H, D], or [N, T, H, D]; float32, float16, bfloat16 or FP8. H is a multiple of Hkv.
+        k, v: Packed as [S, Hkv, D], or in pages as [pages, P, Hkv, D]. Floats, FP8 or NVFP4.
+        causal: Of a sequence's n tokens and m keys, token i sees the keys j <= i + m - n.
+        scale: By default 1 / sqrt(D).
+        cu_seqlens: [N + 1], the bounds of packed tokens. By default sequences share them equally.
+        key_mask: [S], or for pages [N, M * P]. False hides a key, whose value must be finite.
+        q_scale: For q in FP8, a float32 array of one number or [Hkv].
+        lse: Where to write the log-sum-exp of each row's scores, as float32 [..., H].
+        out: Where to write. By default a new array like q, or for FP8 of bfloat16.
+        context: By default one that is shared by all calls on q's device.
+        cache: See `KVCache`.
+    """
+    if out is None and (shape := shape_of("q", q)):
+        out = empty_columns("q", q, shape[-1])
+    arrays = [q, out, lse, q_scale, indices("cu_seqlens", cu_seqlens, q), key_mask]
+    arrays += _cache_arrays(k, v, cache)
+    call = _ATTENTION_ARGS.pack(arrays, scale, causal)
+    return Bound(library.tw_attention, handle_of(context, call[1]), call, arrays, out)
+
+
+@Op
+def kv_append(
+    new_k: Array,
+    new_v: Array,
+    k: Array,
+    v: Array,
+    *,
+    cu_seqlens: Array | None = None,
+    context: Context | None = None,
+    **cache: "Unpack[KVCache]",
+) -> Bound:
+    """Makes each sequence's tokens its last keys and values, quantised if the cache is.
+
+    `lengths` already counts them, so the same keywords serve the `attention` that follows.
+    A sequence of length 0 is padding, and writes nothing.
+
+    Args:
+        new_k, new_v: [T, Hkv, D] or [N, T, Hkv, D]; float32, float16 or bfloat16.
+        k, v: The cache, as in `attention`. They and their block scales are written.
+        cu_seqlens, context, cache: As in `attention`.
+    """
+    arrays = [new_k, new_v, indices("cu_seqlens", cu_seqlens, k), *_cache_arrays(k, v, cache)]
+    call = _APPEND_ARGS.pack(arrays)
+    return Bound(library.tw_kv_append, handle_of(context, call[1]), call, arrays, None)

@@ -1,0 +1,114 @@
+"""Batches of attention in every layout and format, and their check against the reference."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from ml_dtypes import bfloat16
+
+import tilewright as tw
+
+from . import reference
+
+FLOATS = {"fp32": np.float32, "fp16": np.float16, "bf16": bfloat16}
+FORMATS = [*FLOATS, "fp8", "nvfp4"]
+LAYOUTS = ["packed", "padded", "paged"]
+
+
+def encode(x, format, scale=1):
+    """float32 [S, Hkv, D] as a cache stores it, and what that stands for."""
+    if format in FLOATS:
+        return [x.astype(FLOATS[format])], reference.wide(x.astype(FLOATS[format]))
+    scale = np.asarray(scale, np.float32).reshape(-1, 1)
+    if format == "fp8":
+        stored = reference.to_e4m3(x / scale)
+        return [stored], reference.wide(stored) * scale
+    stored = reference.to_nvfp4(x / scale)
+    return list(stored), reference.from_nvfp4(*stored) * scale
+
+
+def poison(shape, dtype):
+    """Every byte is 0xff, which is NaN."""
+    return np.full((*shape[:-1], shape[-1] * np.dtype(dtype).itemsize), 0xFF, np.uint8).view(dtype)
+
+
+@dataclass
+class Cache:
+    args: dict  # For tw.attention or tw.kv_append.
+    places: list  # Per sequence, the index of its keys in the arrays.
+    given: list  # Per sequence, k and v before they were rounded.
+    exact: list  # And after.
+
+
+def make_cache(lengths, heads, dim, format="bf16", layout="packed", rng=None, page=16):
+    """All that is no sequence's key is NaN, and so are the pages that the table does not need."""
+    rng, count, most = rng or np.random.default_rng(0), len(lengths), max(lengths, default=0)
+    args = {"lengths": np.array(lengths, np.int32)}
+    if layout == "packed":
+        args["cu_seqlens_k"] = np.cumsum([0, *(n + 2 for n in lengths)])
+        shape = (args["cu_seqlens_k"][-1] + 1,)
+        places = [(args["cu_seqlens_k"][i] + np.arange(n),) for i, n in enumerate(lengths)]
+    elif layout == "padded":
+        shape, places = (count, most + 3), [(i, np.arange(n)) for i, n in enumerate(lengths)]
+    else:
+        columns = most // page + 1
+        shape, table = (count * columns, page), rng.permutation(count * columns).reshape(count, -1)
+        places = [
+            (table[i, np.arange(n) // page], np.arange(n) % page) for i, n in enumerate(lengths)
+        ]
+        args["page_table"] = np.where(
+            np.arange(columns) * page < args["lengths"][:, None], table, -1
+        )
+    given = [rng.standard_normal((2, n, heads, dim), np.float32) for n in lengths]
+    exact = [[] for _ in lengths]
+    for which, name in enumerate("kv"):
+        scale = 1
+        if format not in FLOATS:
+            scale = args[f"{name}_scale"] = rng.uniform(0.02, 0.2, heads).astype(np.float32)
+        empty, _ = encode(np.zeros((0, heads, dim), np.float32), format, scale)
+        arrays = [poison((*shape, *like.shape[1:]), like.dtype) for like in empty]
+        args |= dict(zip([name, f"{name}_block_scales"], arrays, strict=False))
+        for i, place in enumerate(places):
+            stored, meant = encode(given[i][which], format, scale)
+            exact[i].append(meant)
+            for array, part in zip(arrays, stored, strict=True):
+                array[place] = part
+    return Cache(args, places, given, exact)
+
+
+def bound(context, q, k):
+    """Weights are rounded to bfloat16 only if q and the cache are exact in it."""
+    rounds = context.info.isa.startswith(("amx", "avx512bf16"))
+    return 2.5e-3 if rounds and not {q.dtype.name, k.dtype.name} & {"float32", "float16"} else 4e-6
+
+
+def assert_close(out, lse, right, right_lse, limit):
+    """Row by row, so that no row hides behind the others."""
+    errors = np.linalg.norm(reference.wide(out) - right, axis=-1)
+    sizes = np.maximum(np.linalg.norm(right, axis=-1), np.sqrt(out.shape[-1] / 32))
+    assert (errors <= 2 * limit * sizes).all()
+    assert reference.relative_error(out, right) <= limit
+    np.testing.assert_allclose(lse, right_lse, atol=min(limit, 2e-4), rtol=1e-6)
+
+
+def check(context, q, tokens, cache, key_mask=None, **options):
+    """`tokens` is each sequence's number. The output is float32, which hides no error."""
+    bounds = np.cumsum([0, *tokens])
+    out, lse = poison(q.shape, np.float32), poison(q.shape[:-1], np.float32)
+    tw.attention(
+        q,
+        **cache.args,
+        **options,
+        cu_seqlens=bounds,
+        key_mask=key_mask,
+        out=out,
+        lse=lse,
+        context=context,
+    )
+    right, right_lse = np.zeros(q.shape), np.full(q.shape[:-1], -np.inf)
+    for i, (k, v) in enumerate(cache.exact):
+        rows, mask = slice(*bounds[i : i + 2]), None
+        if key_mask is not None:
+            mask = key_mask[cache.places[i]] if key_mask.ndim == 1 else key_mask[i, : len(k)]
+        right[rows], right_lse[rows] = reference.attention(q[rows], k, v, key_mask=mask, **options)
+    assert_close(out, lse, right, right_lse, bound(context, q, cache.args["k"]))
+    return out
