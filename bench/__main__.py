@@ -14,6 +14,7 @@ from typing import Any
 import tilewright as tw
 
 from . import (
+    attention,
     gdn_gpu,
     gdn_layer,
     gdn_prefill,
@@ -38,8 +39,9 @@ OPS = {
     "linear": linear,
     "moe_cpu": moe_cpu,
     "glu_gpu": glu_gpu,
+    "attention": attention,
 }
-NEED_TORCH = ["gdn_layer", "gdn_gpu", "softmax", "moe", "glu_gpu"]
+NEED_TORCH = ["gdn_layer", "gdn_gpu", "softmax", "moe", "glu_gpu", "attention"]
 PEER_PACKAGES = {
     "sglang": ["torch"],
     "onnxruntime": ["onnxruntime", "onnx"],

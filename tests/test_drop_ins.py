@@ -167,7 +167,7 @@ def models(request, device):
     stock = tiny_model(request.param)
     patched = copy.deepcopy(stock)
     report = hf.patch(patched)
-    assert len(report.replaced) == 2 and not report.left
+    assert len(report.replaced) == 3 and not report.left
     return stock, patched
 
 
@@ -273,7 +273,7 @@ def test_a_model_whose_layers_run_on_the_cpu_and_on_a_gpu(calls):
         0, io_same_device=True, place_submodules=True, skip_keys="past_key_values"
     )
     hooks.add_hook_to_module(model.model.layers[2], to_gpu)
-    assert len(hf.patch(model).replaced) == 2
+    assert len(hf.patch(model).replaced) == 3
     first = model(ids[:, :-1], use_cache=True)
     logits = first.logits, model(ids[:, -1:], past_key_values=first.past_key_values).logits
     torch.testing.assert_close(torch.cat(logits, 1), expected, atol=1e-3, rtol=1e-3)
@@ -379,7 +379,7 @@ def test_the_report_names_what_was_left():
     model = tiny_model("qwen3_5_text")
     model.model.layers[2].linear_attn.activation = "gelu"
     report = hf.patch(model)
-    assert report.replaced == ["model.layers.0.linear_attn"]
+    assert report.replaced == ["model.layers.0.linear_attn", "model.layers.1.self_attn"]
     assert "left model.layers.2.linear_attn: its convolution's activation is gelu" in str(report)
 
 

@@ -1,5 +1,5 @@
-"""Runs the GDN layers of a transformers model on Tilewright: Qwen3-Next, Qwen3.5, Qwen3.5-MoE and
-OLMo Hybrid. Only the given instance changes, and its weights and caches stay as they are."""
+"""Runs a transformers model's attention on Tilewright, and the GDN layers of Qwen3-Next, Qwen3.5,
+Qwen3.5-MoE and OLMo Hybrid. Only the given instance changes; its weights and caches do not."""
 
 import contextlib
 import functools
@@ -10,16 +10,12 @@ from types import MethodType
 from typing import Any
 
 import torch
-from torch.autograd import forward_ad
 from torch.nn.modules import module as torch_module
 
+from ._hf_calls import DTYPES, Module, Tensor, is_plain_inference
 from ._library import UnsupportedError
 from .context import handle_of
 from .gdn import gdn_layer
-
-Module = Any
-Tensor = Any
-_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
 @dataclass(frozen=True)
@@ -117,13 +113,9 @@ def _can_update(cache: Any, index: int, x: Tensor) -> bool:
 
 
 def _can_take(layer: Module, x: Tensor, cache: Any, options: dict[str, Any]) -> bool:
-    if not _runs_on(x.device) or x.dtype not in _DTYPES or torch.jit.is_tracing():
-        return False
-    if forward_ad._current_level >= 0:  # Cheaper than asking every tensor for its tangent.
+    if not _runs_on(x.device) or not is_plain_inference(x, layer.parameters()):
         return False
     if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
-        return False
-    if torch.is_grad_enabled() and any(t.requires_grad for t in (x, *layer.parameters())):
         return False
     if options.get("cu_seq_lens_q") is not None or options.get("seq_idx") is not None:
         return False
@@ -199,7 +191,7 @@ def _obstacle(layer: Module, kind: type) -> str | None:
         return "another library has wrapped it"
     if name := _altered_module(layer, _fused_modules(kind)):
         return f"its {name} is hooked or replaced"
-    if layer.conv1d.weight.dtype not in _DTYPES:
+    if layer.conv1d.weight.dtype not in DTYPES:
         return f"its weights are {layer.conv1d.weight.dtype}"
     placed = getattr(getattr(layer, "_hf_hook", None), "execution_device", None)
     device = layer.A_log.device if placed is None else torch.device(placed)
@@ -215,19 +207,23 @@ def _set_class(layer: Module, kind: Any) -> None:
 
 @dataclass
 class Report:
-    """The names of the GDN layers that now run on Tilewright, and of the others with the reason."""
+    """The names of the layers that now run on Tilewright, and of the others with the reason."""
 
     replaced: list[str] = field(default_factory=list)
     left: dict[str, str] = field(default_factory=dict)
 
     def __str__(self) -> str:
-        lines = [f"replaced {len(self.replaced)} GDN layers; other kinds of layer are unchanged"]
+        lines = [
+            f"replaced {len(self.replaced)} GDN and attention layers; other kinds are unchanged"
+        ]
         return "\n".join([*lines, *(f"left {name}: {why}" for name, why in self.left.items())])
 
 
 def patch(model: Module) -> Report:
     """A replaced layer still runs its own code in calls that Tilewright cannot stand in for, such
     as those that need gradients. docs/integration.md lists them."""
+    from . import _hf_attention  # It imports transformers, which takes seconds.
+
     report = Report()
     for name, layer in model.named_modules():
         # A layer that is already patched is judged again, since it may have changed.
@@ -240,10 +236,18 @@ def patch(model: Module) -> Report:
         else:
             _set_class(layer, _patched_class(stock))
             report.replaced.append(name)
+    for name, obstacle in _hf_attention.route(model).items():
+        if obstacle:
+            report.left[name] = obstacle
+        else:
+            report.replaced.append(name)
     return report
 
 
 def unpatch(model: Module) -> None:
+    from . import _hf_attention
+
+    _hf_attention.restore(model)
     for layer in model.modules():
         if hasattr(layer, "_tilewright_stock"):
             _set_class(layer, layer._tilewright_stock)

@@ -1,0 +1,127 @@
+"""tilewright.hf.patch on attention layers, against the stock model."""
+
+import copy
+
+import pytest
+
+import tilewright as tw
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+
+from tilewright import _hf_attention, hf  # noqa: E402
+
+SIZES = {"vocab_size": 99, "hidden_size": 48, "intermediate_size": 32, "num_hidden_layers": 2}
+SIZES |= {"num_attention_heads": 6, "num_key_value_heads": 2, "initializer_range": 0.2}
+SIZES |= {"pad_token_id": 0, "eos_token_id": None}
+
+
+def pair(family="llama", **sizes):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **SIZES | sizes)
+    stock = transformers.AutoModelForCausalLM.from_config(config).eval()
+    patched = copy.deepcopy(stock)
+    assert "model.layers.1.self_attn" in hf.patch(patched).replaced
+    return stock, patched
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    made = []
+    monkeypatch.setattr(
+        _hf_attention, "attention", lambda *a, **k: made.append(1) or tw.attention(*a, **k)
+    )
+    return made
+
+
+def assert_alike(models, run):
+    stock, patched = map(run, models)
+    torch.testing.assert_close(patched, stock, atol=1e-4, rtol=1e-4)
+
+
+def tokens(padding):
+    ids = torch.randint(1, 99, (2, 30))
+    ids[0, {"left": slice(11), "right": slice(19, None), "none": slice(0)}[padding]] = 0
+    return ids
+
+
+@pytest.mark.parametrize("padding", ["left", "none"])
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_text"])
+def test_generate(calls, family, cache, padding):
+    hybrid = {"layer_types": ["linear_attention", "full_attention"], "head_dim": 16}
+    models, ids = pair(family, **hybrid if family != "llama" else {}), tokens(padding)
+    options = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
+    options |= {"attention_mask": (ids > 0).long(), "cache_implementation": cache}
+    assert_alike(models, lambda model: model.generate(ids, **options).logits)
+    assert len(calls) == 4 * (2 if family == "llama" else 1)
+
+
+@pytest.mark.parametrize("padding", ["left", "right", "none"])
+@pytest.mark.parametrize("static", [False, True])
+@pytest.mark.parametrize("gradients", [False, True])
+def test_a_prompt_in_pieces(calls, padding, static, gradients):
+    models, ids = pair(), tokens(padding)
+
+    def run(model):
+        cache = transformers.StaticCache(model.config, 40) if static else None
+        logits = []
+        for start, end in (0, 14), (14, 15), (15, 30):
+            mask = None if padding == "none" else ids[:, :end] > 0
+            result = model(ids[:, start:end], mask, past_key_values=cache, use_cache=True)
+            cache = result.past_key_values
+            logits.append(result.logits)
+        return torch.cat(logits, 1)
+
+    with torch.set_grad_enabled(gradients):
+        assert_alike(models, run)
+    assert len(calls) == (0 if gradients else 6)
+
+
+@torch.no_grad()
+def test_other_masks_are_left_to_sdpa(calls):
+    models, ids = pair(), tokens("none")
+    own = (torch.rand(2, 1, 30, 30) < 0.5) | torch.eye(30, dtype=torch.bool)
+    assert_alike(models, lambda model: model(ids, own).logits)
+    packed = torch.arange(30).expand(2, 30) % 11
+    assert_alike(models, lambda model: model(ids, position_ids=packed, use_cache=False).logits)
+    assert_alike(pair("mistral", sliding_window=8), lambda model: model(ids).logits)
+    assert_alike(pair(head_dim=258), lambda model: model(ids).logits)
+    assert not calls
+
+
+@torch.no_grad()
+def test_attention_that_is_not_causal(calls):
+    models, ids = pair(is_causal=False), tokens("none")
+    assert_alike(models, lambda model: model(ids).logits)
+    assert len(calls) == 2
+
+
+@torch.no_grad()
+def test_a_compiled_model():
+    (stock, patched), ids = pair(), tokens("left")
+    compiled = torch.compile(patched, fullgraph=True, backend="aot_eager")
+    assert_alike((stock, compiled), lambda model: model(ids, ids > 0, use_cache=False).logits)
+
+
+@torch.no_grad()
+def test_only_the_patched_instance_changes(calls, tmp_path):
+    config, ids = transformers.LlamaConfig(**SIZES), tokens("none")
+    other, model = (transformers.LlamaForCausalLM(config) for _ in range(2))
+    hf.patch(model)
+    model.save_pretrained(tmp_path)
+    assert "tilewright" not in (tmp_path / "config.json").read_text()
+    other(ids)
+    hf.unpatch(model)
+    model(ids)
+    assert not calls and model.config._attn_implementation == "sdpa"
+
+
+def test_another_implementation_is_left():
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES))
+    model.set_attn_implementation("eager")
+    report = hf.patch(model)
+    assert not report.replaced and model.config._attn_implementation == "eager"
+    assert (
+        report.left["model.layers.0.self_attn"] == "its attention implementation is eager, not sdpa"
+    )
