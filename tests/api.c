@@ -363,6 +363,36 @@ static void test_scratch_of(sequence_op *op, tw_context *used, int tokens) {
     }
 }
 
+/* Two equal keys, so the output is the mean of the values. */
+static void test_attention(tw_context *context) {
+    float keys[2] = {1, 0}, values[2] = {4, 0};
+    const int64_t one[] = {1, 1, 1}, two[] = {2, 1, 1};
+    const tw_kv_append_args append = {.size = sizeof append,
+                                      .new_k = tw_dense_tensor(&(float){1}, TW_FLOAT32, 3, one),
+                                      .new_v = tw_dense_tensor(&(float){2}, TW_FLOAT32, 3, one),
+                                      .cache = {tw_dense_tensor(keys, TW_FLOAT32, 3, two),
+                                                tw_dense_tensor(values, TW_FLOAT32, 3, two)}};
+    const tw_attention_args attention = {.size = sizeof attention,
+                                         .q = append.new_v,
+                                         .out = tw_dense_tensor(&out, TW_FLOAT32, 3, one),
+                                         .cache = append.cache};
+    for (int round = 0; round < 2; round++) {
+        const int before = allocations;
+        CHECK(tw_kv_append(context, &append) == TW_OK);
+        CHECK(tw_attention(context, &attention) == TW_OK && out == 3);
+        CHECK(round == 0 || allocations == before);
+    }
+
+    out = -1;
+    state = 2;
+    CHECK_REFUSED(tw_attention, attention, args.size = 8, "args.size:");
+    CHECK_REFUSED(tw_attention, attention, args.q.rank = 99, "q:");
+    CHECK_REFUSED(tw_attention, attention, args.cache.k.dtype = (tw_dtype)(state + 99), "k:");
+    CHECK_REFUSED(tw_attention, attention, args.cache.v.data = NULL, "v:");
+    CHECK_REFUSED(tw_attention, attention, args.scale = INFINITY, "scale:");
+    CHECK_REFUSED(tw_kv_append, append, args.new_k.shape[0] = -1, "new_k:");
+}
+
 static void test_scratch_of_sequence_ops(tw_context *context) {
     sequence_op *const ops[] = {decode, convolve, normalise, layer};
     for (size_t i = 0; i < sizeof ops / sizeof *ops; i++) {
@@ -424,6 +454,7 @@ int main(void) {
     test_no_allocation_after_warm_up(context);
     test_weights(context);
     test_products(context);
+    test_attention(context);
     fill_noise();
     test_scratch_of_sequence_ops(context);
     test_long_layer_under(execute_at_once, context, 8);

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from bench import linear, matrices, moe_cpu, moe_cpu_workload, products
+from bench import attention, linear, matrices, moe_cpu, moe_cpu_workload, products
 from bench.__main__ import measure
 from bench.harness import OURS, Contender, Result, Settings, race
 
@@ -76,6 +76,16 @@ def test_the_cpu_products_pass_their_checks(format, monkeypatch):
     results = [*linear.results(chosen), *moe_cpu.results(chosen)]
     assert [result.op for result in results] == ["linear", "glu", "moe"]
     assert all(list(result.seconds) == [OURS, *peers] for result in results)
+
+
+@pytest.mark.toolchain
+def test_attention_passes_its_checks(monkeypatch):
+    built("bench/libceilings.so")
+    monkeypatch.setattr(pytest.importorskip("torch"), "set_num_threads", lambda threads: None)
+    for name, value in {"COLD_BYTES": 1, "PROMPTS": [40], "CACHES": [(2, 99)]}.items():
+        monkeypatch.setattr(attention, name, value)
+    results = list(attention.results(settings("(bf16|nvfp4) 16/2/256", peers=["torch"])))
+    assert [sorted(r.seconds) for r in results] == [[OURS, "torch"], [OURS, "torch"], [OURS]]
 
 
 @pytest.mark.toolchain
