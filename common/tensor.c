@@ -110,43 +110,46 @@ static bool overlaps_itself(const tw_tensor *tensor) {
     return false;
 }
 
-/* The bytes that a tensor may touch: runs of `width` from `first`, every `period`, up to `end`. */
+/* The bytes that a tensor may touch lie within `width` of `first`, but for multiples of a period.
+ */
 typedef struct footprint {
-    uint64_t first, end, width, period;
+    uint64_t first, width;
 } footprint;
 
-static footprint footprint_of(const tw_tensor *tensor) {
-    if (tw_is_empty(tensor))
-        return (footprint){0};
-    uint64_t first = (uintptr_t)tensor->data, span = (uint64_t)tw_dtype_bytes(tensor->dtype);
-    uint64_t period = 0, coarsest_reach = 0;
+/* `period` may be 0 for none. */
+static footprint footprint_of(const tw_tensor *tensor, uint64_t period) {
+    footprint own = {(uintptr_t)tensor->data, (uint64_t)tw_dtype_bytes(tensor->dtype)};
     for (int axis = 0; axis < tensor->rank; axis++) {
         const int64_t stride = tw_byte_stride(tensor, axis);
         const uint64_t step = (uint64_t)llabs(stride);
         const uint64_t reach = step * (uint64_t)(tensor->shape[axis] - 1);
-        first -= stride < 0 ? reach : 0;
-        span += reach;
-        if (step > period) {
-            period = step;
-            coarsest_reach = reach;
-        }
+        own.first -= stride < 0 ? reach : 0;
+        own.width += period && step % period == 0 ? 0 : reach;
     }
-    return (footprint){first, first + span, span - coarsest_reach, period};
+    return own;
 }
 
-/* Exact for separate buffers and for columns of one packed buffer; otherwise errs towards true. */
-static bool footprints_overlap(footprint a, footprint b) {
-    if (a.end <= b.first || b.end <= a.first)
-        return false;
-    if (a.period != b.period || a.period == 0)
-        return true;
+static bool are_apart(footprint a, footprint b, uint64_t period) {
     const footprint low = a.first < b.first ? a : b, high = a.first < b.first ? b : a;
-    const uint64_t gap = (high.first - low.first) % a.period;
-    return gap < low.width || gap + high.width > a.period;
+    const uint64_t gap = period ? (high.first - low.first) % period : high.first - low.first;
+    return gap >= low.width && (!period || gap + high.width <= period);
+}
+
+/* Exact for separate buffers and for slices of one axis of a packed buffer; otherwise errs towards
+ * true. `whole` is a's footprint with no period. */
+static bool may_overlap(const tw_tensor *a, footprint whole, const tw_tensor *b) {
+    if (tw_is_empty(b) || are_apart(whole, footprint_of(b, 0), 0))
+        return false;
+    for (int axis = 0; axis < a->rank; axis++) {
+        const uint64_t period = (uint64_t)llabs(tw_byte_stride(a, axis));
+        if (are_apart(footprint_of(a, period), footprint_of(b, period), period))
+            return false;
+    }
+    return true;
 }
 
 bool tw_may_overlap(const tw_tensor *a, const tw_tensor *b) {
-    return footprints_overlap(footprint_of(a), footprint_of(b));
+    return !tw_is_empty(a) && may_overlap(a, footprint_of(a, 0), b);
 }
 
 static bool same_view(const tw_tensor *a, const tw_tensor *b) {
@@ -162,12 +165,11 @@ static tw_status check_output(const tw_tensor_rule *output, const tw_tensor_rule
     if (overlaps_itself(tensor))
         return TW_FAIL(TW_INVALID_ARGUMENT, "%s: is written, but strides [%s] overlap its elements",
                        output->name, format_shape(tensor->strides, tensor->rank, false).text);
-    const footprint written = footprint_of(tensor);
+    const footprint written = footprint_of(tensor, 0);
     for (const tw_tensor_rule *other = rules; other < rules + count; other++) {
         const bool in_place =
             other->tensor == output->in_place_of && same_view(tensor, other->tensor);
-        if (other != output && !in_place &&
-            footprints_overlap(written, footprint_of(other->tensor)))
+        if (other != output && !in_place && may_overlap(tensor, written, other->tensor))
             return TW_FAIL(TW_INVALID_ARGUMENT, "%s: is written, but its memory overlaps %s",
                            output->name, other->name);
     }

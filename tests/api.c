@@ -366,15 +366,15 @@ static void test_scratch_of(sequence_op *op, tw_context *used, int tokens) {
 /* Two equal keys, so the output is the mean of the values. */
 static void test_attention(tw_context *context) {
     float keys[2] = {1, 0}, values[2] = {4, 0};
-    const int64_t one[] = {1, 1, 1}, two[] = {2, 1, 1};
+    const int64_t row[] = {1, 1, 1}, rows[] = {2, 1, 1};
     const tw_kv_append_args append = {.size = sizeof append,
-                                      .new_k = tw_dense_tensor(&(float){1}, TW_FLOAT32, 3, one),
-                                      .new_v = tw_dense_tensor(&(float){2}, TW_FLOAT32, 3, one),
-                                      .cache = {tw_dense_tensor(keys, TW_FLOAT32, 3, two),
-                                                tw_dense_tensor(values, TW_FLOAT32, 3, two)}};
+                                      .new_k = tw_dense_tensor(&(float){1}, TW_FLOAT32, 3, row),
+                                      .new_v = tw_dense_tensor(&(float){2}, TW_FLOAT32, 3, row),
+                                      .cache = {tw_dense_tensor(keys, TW_FLOAT32, 3, rows),
+                                                tw_dense_tensor(values, TW_FLOAT32, 3, rows)}};
     const tw_attention_args attention = {.size = sizeof attention,
                                          .q = append.new_v,
-                                         .out = tw_dense_tensor(&out, TW_FLOAT32, 3, one),
+                                         .out = tw_dense_tensor(&out, TW_FLOAT32, 3, row),
                                          .cache = append.cache};
     for (int round = 0; round < 2; round++) {
         const int before = allocations;

@@ -194,6 +194,16 @@ def test_the_thread_count_does_not_change_the_bits(isa):
     assert same_bits(outs[0], outs[1]) and same_bits(outs[0], outs[2])
 
 
+@needs("openmp")
+def test_nor_does_a_hidden_key_that_only_some_jobs_reach(isa):
+    q, (k, v) = normal(128, 16, 32, dtype=np.float32), normal(2, 439, 1, 32, dtype=np.float32)
+    options = {"causal": True, "key_mask": np.arange(439) != 327}
+    outs = [
+        tw.attention(q, k, v, **options, context=tw.Context(isa=isa, threads=n)) for n in (1, 8)
+    ]
+    assert same_bits(*outs)
+
+
 def test_the_most_heads_and_the_largest_jobs(context):
     """These fill a thread's scratch."""
     alone = tw.Context(isa=context.info.isa, threads=1)

@@ -86,8 +86,33 @@ def test_other_masks_are_left_to_sdpa(calls):
     packed = torch.arange(30).expand(2, 30) % 11
     assert_alike(models, lambda model: model(ids, position_ids=packed, use_cache=False).logits)
     assert_alike(pair("mistral", sliding_window=8), lambda model: model(ids).logits)
-    assert_alike(pair(head_dim=258), lambda model: model(ids).logits)
+    square = {"full_attention": torch.ones(2, 2, dtype=torch.bool).tril()}
+    assert_alike(pair("qwen3"), lambda model: model(ids[:, :2], square).logits)
+    assert_alike(models, lambda model: torch.vmap(lambda x: model(x[None]).logits)(ids))
     assert not calls
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(
+    ("sizes", "reason"),
+    [({"head_dim": 258}, "its heads are too large"), ({"dtype": "float64"}, "its weights are")],
+)
+def test_the_report_names_what_cannot_run(calls, sizes, reason):
+    stock = transformers.AutoModelForCausalLM.from_config(transformers.LlamaConfig(**SIZES | sizes))
+    patched, ids = copy.deepcopy(stock), tokens("left")
+    assert hf.patch(patched).left["model.layers.0.self_attn"].startswith(reason)
+    assert_alike((stock, patched), lambda model: model(ids, ids > 0).logits)
+    assert not calls
+
+
+def test_a_call_that_falls_back_gets_no_mask_that_it_would_not_have_had(monkeypatch):
+    (_, patched), ids, masks = pair(), tokens("none"), []
+    sdpa = _hf_attention.sdpa_attention_forward
+    monkeypatch.setattr(
+        _hf_attention, "sdpa_attention_forward", lambda *a, **k: masks.append(a[4]) or sdpa(*a, **k)
+    )
+    patched(ids, ids > 0)
+    assert masks == [None, None]
 
 
 @torch.no_grad()
@@ -98,8 +123,9 @@ def test_attention_that_is_not_causal(calls):
 
 
 @torch.no_grad()
-def test_a_compiled_model():
+def test_a_compiled_model(monkeypatch):
     (stock, patched), ids = pair(), tokens("left")
+    monkeypatch.setattr(_hf_attention, "sdpa_attention_forward", None)
     compiled = torch.compile(patched, fullgraph=True, backend="aot_eager")
     assert_alike((stock, compiled), lambda model: model(ids, ids > 0, use_cache=False).logits)
 

@@ -1,5 +1,6 @@
 """tw.kv_append, and what both it and tw.attention refuse."""
 
+import contextlib
 import re
 
 import numpy as np
@@ -43,6 +44,32 @@ def test_a_padded_batch_is_appended(context):
     right = np.zeros_like(cache)
     right[:, 0, :5], right[:, 1, 4:] = new[:, 0].astype(np.float32), new[:, 1].astype(np.float32)
     assert same_bits(cache, right)
+
+
+@pytest.mark.parametrize("axis", range(4))
+def test_keys_and_values_may_be_interleaved(axis):
+    new = np.random.default_rng(0).standard_normal((2, 3, 4, 2, 8), np.float32)
+    cache = np.moveaxis(np.zeros(np.moveaxis(new, 0, axis + 1).shape, np.float32), axis + 1, 0)
+    tw.kv_append(*new, *cache)
+    assert (cache == new).all()
+
+
+def test_no_overlap_of_keys_and_values_goes_unnoticed():
+    rng, memory, new, accepted = np.random.default_rng(0), zeros(999), zeros(3, 2, 2), 0
+    for _ in range(1000):
+        k, v = (
+            np.lib.stride_tricks.as_strided(
+                memory[500 + rng.integers(12) :],
+                new.shape,
+                4 * rng.choice([24, -24, 48, 8, 4, -1, 2], 3),
+            )
+            for _ in "kv"
+        )
+        with contextlib.suppress(ValueError):
+            tw.kv_append(new, new, k, v)
+            accepted += np.may_share_memory(k, v)
+            assert not np.shares_memory(k, v)
+    assert accepted
 
 
 def every_16_bit_number():
@@ -139,6 +166,7 @@ REFUSED_BY_ATTENTION = [
 REFUSED_BY_APPEND = [
     ({"x": zeros(5, 4, 32)}, "new_k: expected shape [..., Hkv, D] = [5, 2, 32]"),
     ({"new_v": zeros(4, 2, 32)}, "new_v: expected shape of new_k"),
+    (NVFP4 | {"v_scale": zeros(1)}, "v_scale: expected finite, nonzero numbers, got 0"),
     ({"lengths": [5, 2]}, "lengths: sequence 1 appends 3 tokens, but has 2 keys"),
     (dict.fromkeys("kv", zeros(6, 4, 2, 32)), "k: is written, but its memory overlaps v"),
     ({"k": repeated(6, 4, 2, 32)}, "k: is written, but the array is read-only"),

@@ -6,9 +6,10 @@
 #include "common/kv_rule.h"
 
 enum {
-    TW_ATTENTION_PANEL = 32,     /* Jobs start at multiples of this many rows, and keys. */
-    TW_ATTENTION_JOB_ROWS = 512, /* The most, times the job's heads. Their sums stay in L2. */
-    TW_ATTENTION_FEW_ROWS = 16   /* The most that attend_few takes. */
+    TW_ATTENTION_PANEL = 32,        /* Jobs start at multiples of this many rows, and keys. */
+    TW_ATTENTION_JOB_ROWS = 512,    /* The most, times the job's heads. Their sums stay in L2. */
+    TW_ATTENTION_STAGED_ROWS = 320, /* Of float32, for all that is decoded at once. */
+    TW_ATTENTION_FEW_ROWS = 16      /* The most that attend_few takes. */
 };
 
 /* Some rows of some cached heads, against some keys of one sequence. Row r of cached head c is
@@ -31,7 +32,8 @@ static inline int tw_keys_in_sight(const tw_attention_job *job, int row) {
 
 /* Of a thread's scratch, for either kernel on any ISA. */
 static inline int64_t tw_attention_scratch_bytes(int dim) {
-    enum { STAGED_ROWS = 400, FIXED_BYTES = 128 << 10 };
-    return (2 * TW_ATTENTION_JOB_ROWS + STAGED_ROWS) * (tw_round_up(dim, 32) * 4 + 64) +
+    enum { FIXED_BYTES = 128 << 10 };
+    return (2 * TW_ATTENTION_JOB_ROWS + TW_ATTENTION_STAGED_ROWS) *
+               (tw_round_up(dim, 32) * 4 + 64) +
            FIXED_BYTES;
 }

@@ -125,7 +125,7 @@ void TW_PER_ISA(tw_attend_few)(const tw_attention_job *job, char *scratch) {
     for (int turn = 0; lists[turn % 2].count; turn++) {
         key_list *list = &lists[turn % 2], *next = &lists[(turn + 1) % 2];
         list_keys(next, job, job->first_key + (turn + 1) * STRETCH, STRETCH);
-        for (int i = 0; i < job->heads && list->hidden < list->count; i++)
+        for (int i = 0; i < job->heads && list->shown; i++)
             for (int first = 0; first < list->count; first += STEP)
                 take_step(&s, &groups[i], &job->problem->cache, job->first_head + i, list, next,
                           first);

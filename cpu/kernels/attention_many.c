@@ -20,6 +20,11 @@ enum {
     SLAB_LD = SLAB + PADDING
 };
 
+_Static_assert((int)SLAB <= MOST_KEYS &&
+                   (SLAB + SLAB_LD) * sizeof(operand) / sizeof(float) + TW_ATTENTION_PANEL <=
+                       TW_ATTENTION_STAGED_ROWS,
+               "A slab's keys and values and the spare rows fit a thread's scratch.");
+
 #define LARGEST_SLAB_SUM 0x1p20f /* More than a slab at REFERENCE_SLACK gives. */
 
 typedef struct panel {
@@ -77,7 +82,7 @@ static int keys_taken(const slab *s, const panel *p) {
 }
 
 static bool sees_them_all(const slab *s, const panel *p, int keys) {
-    return !s->list->hidden && keys <= s->list->count && s->first_key + keys <= p->sight[0];
+    return keys <= s->list->first_hidden && s->first_key + keys <= p->sight[0];
 }
 
 /* Scales and masks the scores in place, and raises the references that they leave too low. */
@@ -229,7 +234,7 @@ void TW_PER_ISA(tw_attend_many)(const tw_attention_job *job, char *scratch) {
         list_keys(next, job, s.first_key + SLAB, SLAB);
         while (first < count && !keys_taken(&s, &panels[first]))
             first++;
-        if (first == count || s.list->hidden == s.list->count)
+        if (first == count || !s.list->shown)
             continue;
         decode_slab(&s, job, spare);
         const int left = count - first;

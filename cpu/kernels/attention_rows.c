@@ -14,14 +14,14 @@ void list_keys(key_list *list, const tw_attention_job *job, int first, int lengt
     }
     for (int i = 0; i < length; i++)
         list->numbers[i] = i < count ? first + i : HIDDEN_KEY;
-    list->count = count;
-    list->hidden = 0;
+    list->count = list->shown = list->first_hidden = count;
     for (int i = 0; tw_has(&p->key_mask) && i < count; i++) {
         const char *flag =
             tw_matrix_at(&p->key_mask, job->span.number, job->span.first_key + first + i);
         if (!tw_load_integer(flag, p->key_mask.dtype)) {
             list->numbers[i] = HIDDEN_KEY;
-            list->hidden++;
+            list->shown--;
+            list->first_hidden = (int)tw_min(list->first_hidden, i);
         }
     }
 }

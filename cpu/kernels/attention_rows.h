@@ -38,7 +38,8 @@ enum { MOST_KEYS = 256 };
 
 /* Consecutive keys of a job. A row sees those whose number is below tw_keys_in_sight. */
 typedef struct key_list {
-    int count, hidden; /* Of those, by the key mask. */
+    int count;
+    int shown, first_hidden; /* By the key mask. If it hides none, both are `count`. */
     tw_key_place places[MOST_KEYS];
     int32_t numbers[MOST_KEYS]; /* HIDDEN_KEY for those, and past `count` up to the length asked. */
 } key_list;

@@ -25,7 +25,7 @@ typedef struct attention_plan {
     int few_rows;
     int job_rows, job_heads; /* For many rows, and for few. */
     int64_t all_keys;
-    struct sequence_plan *sequences; /* One more than there are; the last has only the totals. */
+    struct sequence_plan *sequences; /* Then the tokens past the last, and then the totals. */
     char *buffers;                   /* [threads][tw_attention_scratch_bytes] */
     float *partials;
 } attention_plan;
@@ -45,24 +45,15 @@ static int64_t head_jobs(const attention_plan *plan, int rows) {
     return tw_ceil_div(plan->problem->cache.heads, rows <= plan->few_rows ? plan->job_heads : 1);
 }
 
-/* Plans sequence `i`, and starts the one after it. */
-static sequence_plan plan_sequence(const attention_plan *plan, sequence_plan *own, int64_t i) {
-    const tw_cache *cache = &plan->problem->cache;
-    own->span = tw_kv_span_of(&cache->sequences, i);
-    const int rows = rows_of(plan, &own->span), keys = own->span.keys;
-    /* A split has enough keys to pay for writing and merging its result. */
-    const int64_t wanted =
-        tw_min(tw_min(keys / (128 + 4 * (int64_t)rows), SPLIT_ROWS / tw_max(rows, 1)),
-               (int64_t)MOST_SPLITS * keys / tw_max(plan->all_keys, 1));
-    own->split_keys =
-        (int)tw_round_up(tw_ceil_div(tw_max(keys, 1), tw_max(wanted, 1)), TW_ATTENTION_PANEL);
-    own->splits = (int)tw_ceil_div(tw_max(keys, 1), own->split_keys);
-    const int64_t merged = own->splits > 1 ? (int64_t)rows * cache->heads : 0;
-    return (sequence_plan){.first_job = own->first_job + tw_ceil_div(rows, plan->job_rows) *
-                                                             own->splits * head_jobs(plan, rows),
-                           .first_merge = own->first_merge + tw_ceil_div(merged, MERGED_ROWS),
-                           .first_partial =
-                               own->first_partial + merged * own->splits * (cache->dim + 1)};
+/* A split has enough keys to pay for writing and merging its result. */
+static sequence_plan split_sequence(const attention_plan *plan, int64_t i) {
+    sequence_plan own = {tw_kv_span_of(&plan->problem->cache.sequences, i)};
+    const int64_t rows = rows_of(plan, &own.span), keys = tw_max(own.span.keys, 1);
+    const int64_t wanted = tw_min(tw_min(keys / (128 + 4 * rows), SPLIT_ROWS / tw_max(rows, 1)),
+                                  MOST_SPLITS * keys / tw_max(plan->all_keys, 1));
+    own.split_keys = (int)tw_round_up(tw_ceil_div(keys, tw_max(wanted, 1)), TW_ATTENTION_PANEL);
+    own.splits = rows ? (int)tw_ceil_div(keys, own.split_keys) : 0;
+    return own;
 }
 
 static tw_head_plane from_first_token(tw_head_plane plane, const tw_kv_span *span) {
@@ -192,20 +183,17 @@ static attention_plan plan_call(const tw_cpu *cpu, const tw_attention_problem *p
     const bool exact = is_exact_in_bfloat16(p->q.format) && is_exact_in_bfloat16(p->cache.k.format);
     attention_plan plan = {p, exact ? isa->kernels : isa->float32_kernels, isa->float32_kernels};
     plan.few_rows = plan.many->attention_few_rows;
-    int64_t rows = 0, splits = 0;
     for (int64_t i = 0; i < s->count; i++) {
         const tw_kv_span span = tw_kv_span_of(s, i);
-        rows += (int64_t)rows_of(&plan, &span) * p->cache.heads;
         plan.all_keys += span.tokens ? span.keys : 0;
     }
-    plan.job_rows = TW_ATTENTION_JOB_ROWS;
-    plan.job_heads = 1;
+    int64_t rows = 0, splits = 0;
     for (int64_t i = 0; i < s->count; i++) {
-        sequence_plan own = {0};
-        plan_sequence(&plan, &own, i);
-        splits += own.span.tokens ? own.splits : 0;
-        rows += (int64_t)rows_of(&plan, &own.span) * p->cache.heads * (own.splits - 1);
+        const sequence_plan own = split_sequence(&plan, i);
+        splits += own.splits;
+        rows += (int64_t)rows_of(&plan, &own.span) * p->cache.heads * own.splits;
     }
+    plan.job_rows = TW_ATTENTION_JOB_ROWS;
     const int threads = cpu->team.threads;
     while (plan.job_rows > 2 * TW_ATTENTION_PANEL && rows < (int64_t)4 * threads * plan.job_rows)
         plan.job_rows /= 2;
@@ -213,17 +201,24 @@ static attention_plan plan_call(const tw_cpu *cpu, const tw_attention_problem *p
     return plan;
 }
 
-/* Fills `list` if it is given, and returns its last entry. */
+/* Fills `list` if it is given, and returns the totals. */
 static sequence_plan plan_sequences(const attention_plan *plan, sequence_plan *list) {
-    const int64_t count = plan->problem->cache.sequences.count + 1;
-    sequence_plan own = {0};
-    for (int64_t i = 0; i <= count; i++) {
-        const sequence_plan next = i < count ? plan_sequence(plan, &own, i) : own;
+    const tw_cache *cache = &plan->problem->cache;
+    sequence_plan totals = {0};
+    for (int64_t i = 0; i <= cache->sequences.count; i++) {
+        const sequence_plan own = split_sequence(plan, i);
         if (list)
-            list[i] = own;
-        own = next;
+            list[i] = (sequence_plan){own.span,         own.splits,         own.split_keys,
+                                      totals.first_job, totals.first_merge, totals.first_partial};
+        const int rows = rows_of(plan, &own.span);
+        const int64_t merged = own.splits > 1 ? (int64_t)rows * cache->heads : 0;
+        totals.first_job += tw_ceil_div(rows, plan->job_rows) * own.splits * head_jobs(plan, rows);
+        totals.first_merge += tw_ceil_div(merged, MERGED_ROWS);
+        totals.first_partial += merged * own.splits * (cache->dim + 1);
     }
-    return own;
+    if (list)
+        list[cache->sequences.count + 1] = totals;
+    return totals;
 }
 
 tw_status tw_cpu_attention(void *self, const tw_attention_problem *problem) {

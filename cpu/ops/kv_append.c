@@ -10,7 +10,7 @@ enum { JOB_ELEMENTS = 8192 };
 typedef struct append_plan {
     const tw_append_problem *problem;
     const tw_kernels *kernels;
-    int64_t job_tokens;
+    int64_t tokens, job_tokens;
 } append_plan;
 
 static tw_block heads_of(const tw_head_plane *plane, tw_key_place at, const tw_cache *cache) {
@@ -68,23 +68,30 @@ static void work(void *shared, tw_seat *seat) {
     const append_plan *plan = shared;
     const tw_append_problem *p = plan->problem;
     const tw_kv_sequences *s = &p->cache.sequences;
-    int64_t first = tw_claim_job(seat) * plan->job_tokens, passed = 0;
-    for (int64_t i = 0; i < s->count; i++) {
-        const tw_kv_span span = tw_kv_span_of(s, i);
-        for (; first < passed + span.tokens; first = tw_claim_job(seat) * plan->job_tokens) {
-            const int64_t end = first + plan->job_tokens - passed;
-            for (int t = (int)tw_max(first - passed, 0); span.keys && t < tw_min(end, span.tokens);
-                 t++) {
-                const tw_key_place at = tw_place_key(s, &span, span.keys - span.tokens + t);
-                const tw_key_place token = {span.number, span.first_token + t};
-                append_token(plan, &p->cache.k, at, &p->new_k, token);
-                append_token(plan, &p->cache.v, at, &p->new_v, token);
+    tw_kv_span span = {0};
+    int64_t next = 0, passed = 0; /* The sequence after `span`, and the tokens before it. */
+    for (int64_t first; (first = tw_claim_job(seat) * plan->job_tokens) < plan->tokens;)
+        for (int64_t t = first; t < tw_min(first + plan->job_tokens, plan->tokens); t++) {
+            while (t >= passed + span.tokens) {
+                passed += span.tokens;
+                span = tw_kv_span_of(s, next++);
             }
-            if (end > span.tokens) /* The job goes on in the next sequence. */
-                break;
+            if (!span.keys)
+                continue;
+            const int own = (int)(t - passed);
+            const tw_key_place at = tw_place_key(s, &span, span.keys - span.tokens + own);
+            const tw_key_place token = {span.number, span.first_token + own};
+            append_token(plan, &p->cache.k, at, &p->new_k, token);
+            append_token(plan, &p->cache.v, at, &p->new_v, token);
         }
-        passed += span.tokens;
-    }
+}
+
+static tw_status check_scales(const char *name, const tw_head_rows *rows, int heads) {
+    for (int head = 0; head < heads; head++)
+        if (!isnormal(tw_head_scale(rows, head)))
+            return TW_FAIL(TW_INVALID_ARGUMENT, "%s: expected finite, nonzero numbers, got %g",
+                           name, tw_head_scale(rows, head));
+    return TW_OK;
 }
 
 tw_status tw_cpu_kv_append(void *self, const tw_append_problem *problem) {
@@ -92,9 +99,11 @@ tw_status tw_cpu_kv_append(void *self, const tw_append_problem *problem) {
     const tw_cache *cache = &problem->cache;
     const tw_kv_sequences *s = &cache->sequences;
     TW_TRY(tw_check_kv_spans(s, true));
+    TW_TRY(check_scales("k_scale", &cache->k, cache->heads));
+    TW_TRY(check_scales("v_scale", &cache->v, cache->heads));
     append_plan plan = {problem, cpu->choice.isa->kernels,
+                        s->tokens * (s->paged_tokens ? s->count : 1),
                         tw_ceil_div(JOB_ELEMENTS, (int64_t)cache->heads * cache->dim)};
-    const int64_t tokens = s->tokens * (s->paged_tokens ? s->count : 1);
-    tw_team_run(&cpu->team, tw_ceil_div(tokens, plan.job_tokens), work, &plan);
+    tw_team_run(&cpu->team, tw_ceil_div(plan.tokens, plan.job_tokens), work, &plan);
     return TW_OK;
 }

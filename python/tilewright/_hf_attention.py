@@ -1,5 +1,6 @@
 """Attention for transformers, registered as an implementation beside "sdpa", on which it falls
-back. A causal mask travels as [B, keys], so that no [B, 1, T, keys] is made."""
+back. A causal mask travels as uint8 [B, keys], so that no [B, 1, T, keys] is made. "sdpa" takes
+no integers, so no mask of a caller's looks like that."""
 
 import copy
 from typing import Any
@@ -8,38 +9,52 @@ import torch
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import causal_mask_function, prepare_padding_mask, sdpa_mask
+from transformers.utils.import_utils import is_tracing
 
-from ._hf_calls import Module, Tensor, is_plain_inference
+from ._hf_calls import DTYPES, Module, Tensor, is_plain_inference
 from .attention import attention
 
 NAME = "tilewright"
+LARGEST_HEAD = 256
+
+
+def _is_plain_causal(given: dict[str, Any]) -> bool:
+    if given.get("mask_function", causal_mask_function) is not causal_mask_function:
+        return False
+    # A static cache keeps its length in a tensor.
+    if torch.is_tensor(given.get("q_offset")) and torch.compiler.is_compiling():
+        return False
+    # A caller that forbids None goes on to edit the mask.
+    return bool(given.get("allow_is_causal_skip", True) and given.get("kv_offset", 0) == 0)
 
 
 def _mask(**given: Any) -> Tensor:
-    """That of "sdpa", except that [B, keys] is padding under a causal mask which ends there."""
+    """That of "sdpa", except that ours is padding under a causal mask which ends with it."""
     tokens, offset, padding = (
         given["q_length"],
         given.get("q_offset", 0),
         given.get("attention_mask"),
     )
-    plain = given.get("mask_function", causal_mask_function) is causal_mask_function
-    if not plain or tokens == 1 or given.get("kv_offset", 0) != 0 or torch.jit.is_tracing():
-        return sdpa_mask(**given)
-    # A static cache keeps its length in a tensor, and a caller that forbids None edits the mask.
-    if (torch.is_tensor(offset) and torch.compiler.is_compiling()) or not given.get(
-        "allow_is_causal_skip", True
-    ):
+    on_cpu = torch.device(given.get("device", "cpu")).type == "cpu"
+    if not on_cpu or torch.jit.is_tracing() or tokens == 1 or not _is_plain_causal(given):
         return sdpa_mask(**given)
     keys = (int(offset) if torch.is_tensor(offset) else offset) + tokens
-    if padding is not None:
-        return prepare_padding_mask(padding, keys, 0)[:, :keys]
-    if keys == tokens:
-        return None
-    return torch.ones(given["batch_size"], keys, dtype=torch.bool, device=given["device"])
+    if keys > given["kv_length"]:
+        return sdpa_mask(**given)
+    if padding is None:
+        return (
+            None
+            if keys == tokens
+            else torch.ones(given["batch_size"], keys, dtype=torch.uint8, device="cpu")
+        )
+    padding = prepare_padding_mask(padding, keys, 0)[:, :keys]
+    if keys == tokens and not is_tracing(padding) and padding.all():
+        return None  # Which keeps "sdpa" on its quickest kernel, if the call falls back.
+    return padding.to(torch.uint8)
 
 
-def _is_key_mask(mask: Tensor) -> bool:
-    return bool(mask.dtype == torch.bool and (mask.ndim == 2 or mask.shape[1:3] == (1, 1)))
+def _is_ours(mask: Tensor) -> bool:
+    return bool(mask is not None and mask.dtype == torch.uint8 and mask.ndim == 2)
 
 
 def _can_take(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, options: dict[str, Any]) -> bool:
@@ -47,16 +62,20 @@ def _can_take(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, options: dict[str, 
         return False
     if not (q.is_cpu and q.dtype == k.dtype == v.dtype and is_plain_inference(q, (k, v))):
         return False
-    if k.shape != v.shape or len(k) != len(q) or q.shape[3] > 256:
+    if k.shape != v.shape or len(k) != len(q) or options.get("scaling") == 0:
         return False
-    return mask is None or _is_key_mask(mask)
+    if len(q) > 65536 or q.shape[1] > 4096 or q.shape[3] > LARGEST_HEAD:
+        return False
+    if mask is None or _is_ours(mask):
+        return True
+    return bool(mask.dtype == torch.bool and mask.shape[1:] == (1, 1, k.shape[2]))
 
 
 def _as_sdpa_mask(mask: Tensor, tokens: int) -> Tensor:
     """It stays as short as the keys that are in use."""
     keys = mask.shape[1]
     causal = torch.ones(tokens, keys, dtype=torch.bool, device=mask.device).tril(keys - tokens)
-    return causal & mask[:, None, None]
+    return causal & mask[:, None, None].bool()
 
 
 def _forward(
@@ -68,7 +87,7 @@ def _forward(
     **options: Any,
 ) -> Any:
     mask, tokens = attention_mask, query.shape[2]
-    own_mask = mask is not None and mask.ndim == 2
+    own_mask = _is_ours(mask)
     if own_mask:
         key, value = key[:, :, : mask.shape[1]], value[:, :, : mask.shape[1]]
     if not _can_take(query, key, value, mask, options):
@@ -101,6 +120,19 @@ def _obstacle(owner: Module) -> str | None:
     return None
 
 
+def _layer_obstacle(layer: Module) -> str | None:
+    """For the report. Each call is judged by its own tensors."""
+    weights = [x for x in layer.parameters() if x.is_floating_point() and x.element_size() > 1]
+    if any(x.is_cuda for x in weights):
+        return "attention runs only on the CPU"
+    if weights and weights[0].dtype not in DTYPES:
+        return f"its weights are {weights[0].dtype}"
+    size = getattr(layer, "qk_head_dim", getattr(layer, "head_dim", 0))
+    if size > LARGEST_HEAD or (size and getattr(layer, "v_head_dim", size) != size):
+        return "its heads are too large, or its keys and values differ in size"
+    return None
+
+
 def route(model: Module) -> dict[str, str | None]:
     """Each attention layer's name, and why it was left if it was."""
     owners = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
@@ -109,6 +141,7 @@ def route(model: Module) -> dict[str, str | None]:
         obstacles[id(owner.config)] = obstacles.get(id(owner.config)) or _obstacle(owner)
     layers = {
         name: obstacles.get(id(layer.config), "it has no config of a model")
+        or _layer_obstacle(layer)
         for name, layer in model.named_modules()
         if hasattr(layer, "is_causal") and hasattr(layer, "config")
     }
