@@ -56,8 +56,8 @@ enum { TW_CACHE_RULES = 10 };
 
 /* Gives the sizes, and writes the rules for cu_seqlens and the cache's tensors, which the op checks
  * with its own. The tokens have three or four axes afterwards. */
-tw_status tw_describe_cache(tw_device device, const tw_kv_cache *given, tw_kv_tokens tokens,
+tw_status tw_describe_cache(tw_device device, const tw_kv_cache *c, tw_kv_tokens tokens,
                             bool written, tw_cache *cache, tw_tensor_rule rules[TW_CACHE_RULES]);
 
 /* Follows the check of those rules, and enters the tensors. */
-tw_status tw_check_cache(const tw_kv_cache *given, tw_kv_tokens tokens, tw_cache *cache);
+tw_status tw_check_cache(const tw_kv_cache *c, tw_kv_tokens tokens, tw_cache *cache);

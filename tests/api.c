@@ -63,7 +63,7 @@ static bool refused(tw_status status, tw_status expected, const char *name) {
     } while (0)
 
 static void test_bad_fields(tw_context *context) {
-    CHECK_INVALID(args.batch.phase = (tw_phase)3, "phase");
+    CHECK_INVALID(args.batch.phase = (tw_phase)(state + 1), "phase");
     CHECK(tw_batch_status(context, NULL) == TW_OK);
     CHECK(tw_batch_status(NULL, NULL) == TW_INVALID_ARGUMENT);
     CHECK_INVALID(args.size = 0, "args.size:");

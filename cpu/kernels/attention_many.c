@@ -20,7 +20,7 @@ enum {
     SLAB_LD = SLAB + PADDING
 };
 
-_Static_assert((int)SLAB <= MOST_KEYS &&
+_Static_assert(MOST_KEYS % SLAB == 0 &&
                    (SLAB + SLAB_LD) * sizeof(operand) / sizeof(float) + TW_ATTENTION_PANEL <=
                        TW_ATTENTION_STAGED_ROWS,
                "A slab's keys and values and the spare rows fit a thread's scratch.");

@@ -28,7 +28,8 @@ void list_keys(key_list *list, const tw_attention_job *job, int first, int lengt
 
 TW_INLINE void decode_rows_as(tw_format format, operand *to, int ld, const tw_head_rows *from,
                               int dim, int head, const tw_key_place *places, int count) {
-    const tw_head_plane values = from->values, scales = from->block_scales;
+    const tw_head_plane values = from->values,
+                        scales = format == TW_FORMAT_NVFP4 ? from->block_scales : values;
     const tw_weight_view view = {.values.column_stride = values.column_stride,
                                  .scales.column_stride = scales.column_stride,
                                  .format = format,
@@ -37,9 +38,8 @@ TW_INLINE void decode_rows_as(tw_format format, operand *to, int ld, const tw_he
     const int whole = vector_columns(&view), padded = (int)tw_round_up(dim, 32);
     for (int i = 0; i < count; i++, to += ld) {
         const tw_key_place at = places[i];
-        const tw_weight_row row = {
-            tw_head_at(&values, at.page, at.row, head),
-            format == TW_FORMAT_NVFP4 ? tw_head_at(&scales, at.page, at.row, head) : NULL};
+        const tw_weight_row row = {tw_head_at(&values, at.page, at.row, head),
+                                   tw_head_at(&scales, at.page, at.row, head)};
         for (int first = 0; first < whole; first += block_columns(format)) {
             const weight_block block = open_block(format, &view, row, first);
             UNROLL_RUNS

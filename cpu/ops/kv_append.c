@@ -30,7 +30,7 @@ static void store_bytes(const tw_head_plane *plane, tw_key_place at, int head, c
 }
 
 static void quantise_head(const tw_head_rows *to, tw_key_place at, int head, float *x, int dim) {
-    uint8_t codes[TW_ATTENTION_MAX_DIM], scales[TW_ATTENTION_MAX_DIM / 16];
+    uint8_t codes[TW_ATTENTION_MAX_DIM] = {0}, scales[TW_ATTENTION_MAX_DIM / 16];
     const float scale = tw_head_scale(to, head);
     for (int i = 0; i < dim; i++)
         x[i] /= scale;
