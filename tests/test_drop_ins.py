@@ -167,7 +167,7 @@ def models(request, device):
     stock = tiny_model(request.param)
     patched = copy.deepcopy(stock)
     report = hf.patch(patched)
-    assert len(report.replaced) == 2 + (device == "cpu") == 3 - len(report.left)
+    assert len(report.replaced) == 2 + (stock.device.type == "cpu") == 3 - len(report.left)
     return stock, patched
 
 
