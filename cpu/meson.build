@@ -59,10 +59,12 @@ if host_machine.cpu_family() == 'x86_64'
   endforeach
 endif
 if get_option('emulation')
+  # -O3 takes five times as long over generic vectors.
+  emulated = ['-Wno-psabi'] + (get_option('optimization') == '3' ? ['-O2'] : [])
   isas += {
-    'avx512_emulated': [16, 0, 0, 0, ['-Wno-psabi']],
-    'avx512bf16_emulated': [16, 1, 0, 0, ['-Wno-psabi']],
-    'amx_emulated': [16, 1, 1, 0, ['-Wno-psabi']],
+    'avx512_emulated': [16, 0, 0, 0, emulated],
+    'avx512bf16_emulated': [16, 1, 0, 0, emulated],
+    'amx_emulated': [16, 1, 1, 0, emulated],
   }
 endif
 
