@@ -95,3 +95,30 @@ static __device__ __forceinline__ void barrier_wait(unsigned barrier, unsigned p
                  : "memory");
 #undef WAIT
 }
+
+/* A thread's place in a ring of stages, each of which has a full and an empty barrier. */
+template <int STAGES> struct stage_ring {
+    static constexpr int BYTES = 2 * STAGES * BARRIER_BYTES;
+
+    unsigned barriers;
+    unsigned place = 0, lap = 0; /* `lap` is a parity. */
+
+    __device__ unsigned full() const { return barriers + place * BARRIER_BYTES; }
+    __device__ unsigned empty() const { return full() + STAGES * BARRIER_BYTES; }
+
+    /* By all threads, with the arrivals that fill a stage and that empty it. */
+    __device__ void open(unsigned fillers, unsigned takers) const {
+        if (threadIdx.x < STAGES) {
+            barrier_init(full() + threadIdx.x * BARRIER_BYTES, fillers);
+            barrier_init(empty() + threadIdx.x * BARRIER_BYTES, takers);
+        }
+    }
+
+    __device__ void wait_until_full() const { barrier_wait(full(), lap); }
+    __device__ void wait_until_empty() const { barrier_wait(empty(), lap ^ 1); }
+
+    __device__ void advance() {
+        if (++place == STAGES)
+            place = 0, lap ^= 1;
+    }
+};

@@ -12,6 +12,7 @@ cuda_sources = files(
   'moe/moe.cu',
   'moe/tiles.cu',
   'moe/warps.cu',
+  'product/dense.cu',
   'product/finish.cu',
   'product/gemv.cu',
   'product/general.cu',

@@ -1,26 +1,34 @@
 #include "cuda/tensor_map.cuh"
 
 #include <dlfcn.h>
+#include <initializer_list>
+
+/* An axis of one element may come with any stride. */
+static int64_t stride_of(int64_t size, int64_t stride) {
+    return size > 1 ? stride : 16;
+}
 
 bool tw_can_map(const tw_mapped_stack &s) {
     constexpr int64_t LONGEST_STRIDE = 1ll << 40;
-    const int64_t matrix_stride = s.matrices > 1 ? s.matrix_stride : s.rows * s.row_stride;
-    return ((intptr_t)s.data | s.row_stride | matrix_stride) % 16 == 0 &&
-           s.row_stride >= s.row_bytes && matrix_stride >= s.rows * s.row_stride &&
-           matrix_stride < LONGEST_STRIDE;
+    for (const int64_t stride : {s.row_stride, stride_of(s.matrices, s.matrix_stride),
+                                 stride_of(s.stacks, s.stack_stride)})
+        if (stride % 16 || stride < 16 || stride >= LONGEST_STRIDE)
+            return false;
+    return (intptr_t)s.data % 16 == 0 && s.row_stride >= s.row_bytes && s.rows > 0;
 }
 
 tw_status tw_map_boxes(CUtensorMap *map, const tw_mapped_stack &s, unsigned box_bytes,
                        unsigned box_rows, bool swizzled) {
     static const auto encode = (decltype(&cuTensorMapEncodeTiled))dlsym(
         dlopen("libcuda.so.1", RTLD_LAZY), "cuTensorMapEncodeTiled");
-    const int64_t sizes[] = {s.row_bytes, s.rows, s.matrices},
-                  strides[] = {s.row_stride,
-                               s.matrices > 1 ? s.matrix_stride : s.rows * s.row_stride};
-    const cuuint32_t box[] = {box_bytes, box_rows, 1}, steps[] = {1, 1, 1};
+    const int64_t sizes[] = {s.row_bytes, s.rows, s.matrices, s.stacks},
+                  strides[] = {s.row_stride, stride_of(s.matrices, s.matrix_stride),
+                               stride_of(s.stacks, s.stack_stride)};
+    const cuuint32_t box[] = {box_bytes, box_rows, 1, 1}, steps[] = {1, 1, 1, 1};
     const CUresult result =
-        encode(map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 3, (void *)s.data, (const cuuint64_t *)sizes,
-               (const cuuint64_t *)strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+        encode(map, CU_TENSOR_MAP_DATA_TYPE_UINT8, s.stacks ? 4 : 3, (void *)s.data,
+               (const cuuint64_t *)sizes, (const cuuint64_t *)strides, box, steps,
+               CU_TENSOR_MAP_INTERLEAVE_NONE,
                !swizzled         ? CU_TENSOR_MAP_SWIZZLE_NONE
                : box_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
                                  : CU_TENSOR_MAP_SWIZZLE_128B,

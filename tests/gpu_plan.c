@@ -28,6 +28,18 @@ static void check_the_library_takes_what_tiles_would_pad(void) {
     CHECK(tw_plan_product(s, TW_KERNEL_AUTOMATIC).kernel == TW_KERNEL_TILES);
 }
 
+static void check_dense_tiles_fill_the_last_wave(void) {
+    tw_gpu_shape s = {TW_FORMAT_BF16, 512, 5120, 34816, 132, true, true, .suits_dense = true};
+    tw_gpu_plan plan = tw_plan_product(s, TW_KERNEL_AUTOMATIC);
+    CHECK(plan.dense && plan.tile_tokens == 128 && plan.splits == 1);
+    s.tokens = 2048;
+    plan = tw_plan_product(s, TW_KERNEL_AUTOMATIC);
+    CHECK(plan.dense && plan.tile_tokens == 256);
+    CHECK(!tw_plan_product(s, TW_KERNEL_SPLIT_K).dense);
+    s.tokens = 64;
+    CHECK(!tw_plan_product(s, TW_KERNEL_AUTOMATIC).dense);
+}
+
 static void check_can_be_launched(tw_gpu_shape s, tw_product_kernel wanted) {
     const tw_gpu_plan plan = tw_plan_product(s, wanted);
     CHECK(wanted == TW_KERNEL_AUTOMATIC || plan.kernel == wanted);
@@ -54,6 +66,7 @@ int main(void) {
                                          TW_KERNEL_SPLIT_K};
     const int n = TW_COUNT(sizes);
     check_the_library_takes_what_tiles_would_pad();
+    check_dense_tiles_fill_the_last_wave();
     for (int format = TW_FORMAT_FP16; format <= TW_LAST_FORMAT; format++) {
         check_real_shapes(format);
         for (int i = 0; i < 2 * n * n * (n - 1); i++)

@@ -107,7 +107,7 @@ def test_the_last_rows_are_split_along_k(gpu, format):
 
 @pytest.mark.parametrize("format", ["bf16", "fp8", "mxfp4", "q8_0", "q6_k"])
 @pytest.mark.parametrize(
-    ("count", "kernel"), [(8, "gemv"), *((n, "tiles") for n in (32, 128, 1024))]
+    ("count", "kernel"), [(8, "gemv"), *((n, "tiles") for n in (32, 128, 512, 1024))]
 )
 def test_the_bits_repeat_on_a_full_gpu(gpu, format, count, kernel):
     """A race in the rings shows as a few wrong rows in some runs. Two inputs show stale sums."""
@@ -167,6 +167,26 @@ def test_formats_whose_steps_differ(gpu, kernel):
 def test_many_short_tiles(gpu, columns):
     """They are no longer than the rings, so warpgroups can be whole tiles apart."""
     check_glu(gpu, tokens(1025, columns), matrix("bf16", 12000, columns), None, kernel="tiles")
+
+
+@pytest.mark.parametrize("format", ["bf16", "fp16"])
+@pytest.mark.parametrize(
+    ("count", "columns", "rows", "tile"),
+    [(250, 64, 11600, 128), (250, 520, 5800, 128), (1000, 136, 11592, 256), (4090, 200, 2904, 256)],
+)
+def test_dense_tiles(format, count, columns, rows, tile):
+    """Every edge is ragged, and some tiles are shorter than the ring."""
+    gpu = gpu_context()
+    if gpu.info.isa != "sm_90":
+        pytest.skip("needs Hopper")
+    x = tokens(count, columns, own_dtype(format))
+    gate, up = (matrix(format, rows, columns, seed) for seed in range(2))
+    reason = choice(gpu, x, gate, up, kernel="tiles").reason
+    assert f"{tile} tokens at a time on wgmma, in dense tiles" in reason
+    around = np.full((count + 1, rows + 16), np.nan, FLOATS[1 + (columns > 150)])
+    gating = GATINGS[columns // 64 % len(GATINGS)]
+    check_glu(gpu, x, gate, up, out=around[:-1, 8:-8], gating=gating, kernel="tiles")
+    assert np.isnan(around).sum() == around.size - count * rows
 
 
 @pytest.mark.parametrize(

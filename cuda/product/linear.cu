@@ -56,6 +56,7 @@ static void choose_by_estimate(const tw_gpu *gpu, const tw_linear_problem &p, ro
                           gpu->multiprocessors,
                           gpu->wgmma};
     shape.suits_library = p.gated && tw_layout_of(p.weights.format).values == p.x.dtype;
+    shape.suits_dense = tw_cuda_suits_dense_tiles(gpu, p);
     r->plan = tw_plan_product(shape, p.kernel);
     if (r->plan.kernel == TW_KERNEL_LIBRARY && !library_obstacle(gpu, p)) {
         r->apart = true;
@@ -81,8 +82,10 @@ static void choose_by_estimate(const tw_gpu *gpu, const tw_linear_problem &p, ro
                "%s: %d tokens at a time on %s, K in %d%s, an estimated %.0f%% of the limit%s",
                p.kernel == TW_KERNEL_AUTOMATIC ? "the quickest by estimate" : "asked for by name",
                gemv ? (int)TW_GPU_GEMV_TOKENS : r->plan.tile_tokens,
-               gpu->wgmma && !gemv ? "wgmma" : "mma.sync", r->plan.splits,
-               splits_some ? " for the last rows" : "", 100 * r->plan.efficiency,
+               r->plan.dense         ? "wgmma, in dense tiles"
+               : gpu->wgmma && !gemv ? "wgmma"
+                                     : "mma.sync",
+               r->plan.splits, splits_some ? " for the last rows" : "", 100 * r->plan.efficiency,
                r->apart ? "; gate and up differ in format, so they are not fused" : "");
 }
 
@@ -152,7 +155,7 @@ static tw_status multiply(const tw_gpu *gpu, const tw_gpu_plan &plan, const prod
     case TW_KERNEL_GENERAL:
         return tw_cuda_general(gpu, p);
     default:
-        return tw_cuda_tiles(gpu, p, plan.tile_tokens);
+        return (plan.dense ? tw_cuda_dense_tiles : tw_cuda_tiles)(gpu, p, plan.tile_tokens);
     }
 }
 

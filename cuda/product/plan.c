@@ -139,6 +139,20 @@ static tw_gpu_plan plan_tiles(tw_gpu_shape s, int tile_tokens, int first_split_r
     };
 }
 
+/* The larger tile has too few stages to hide memory's latency from the first reader of its rows. */
+static tw_gpu_plan plan_dense_tiles(tw_gpu_shape s, int tile_tokens) {
+    const int64_t pairs = tw_ceil_div(s.tokens, 2 * tile_tokens),
+                  tiles = 2 * pairs * tw_ceil_div(s.rows, TW_DENSE_ROWS);
+    const double slowing = tile_tokens == 128 ? 1.05 : 1.02 + 0.05 / (double)pairs;
+    const double work = (double)tw_ceil_div(tiles, s.multiprocessors) * slowing * tile_tokens *
+                        TW_DENSE_ROWS * s.columns / MULTIPLY_ADDS;
+    return (tw_gpu_plan){
+        TW_KERNEL_TILES, .tile_tokens = tile_tokens,
+        .dense = true,   .first_split_row = s.rows,
+        .splits = 1,     .cycles = START + overlapped(work, reading(s)),
+    };
+}
+
 static void consider(tw_gpu_plan *best, tw_gpu_plan other, tw_product_kernel wanted) {
     if ((wanted == TW_KERNEL_AUTOMATIC || wanted == other.kernel) && other.cycles < best->cycles)
         *best = other;
@@ -150,6 +164,8 @@ tw_gpu_plan tw_plan_product(tw_gpu_shape s, tw_product_kernel wanted) {
     const bool settled = best.kernel == TW_KERNEL_GEMV && s.tokens <= TW_GPU_GEMV_TOKENS;
     if (s.suits_library && !settled)
         consider(&best, plan_library(s), wanted);
+    for (int tile_tokens = 128; tile_tokens <= 256 && s.suits_dense && !settled; tile_tokens *= 2)
+        consider(&best, plan_dense_tiles(s, tile_tokens), wanted);
     for (int tile_tokens = 32; tile_tokens && !settled;
          tile_tokens = next_tile(tile_tokens, s.wgmma)) {
         const int whole = rows_in_whole_waves(s, tile_tokens);

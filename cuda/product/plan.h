@@ -10,6 +10,7 @@ enum {
     TW_WARP_ROWS = 16, /* Of the weights. In a GLU, 8 of gate and 8 of up. */
     TW_TILE_WARPS = 8,
     TW_TILE_ROWS = TW_TILE_WARPS * TW_WARP_ROWS,
+    TW_DENSE_ROWS = 176, /* Of a dense tile */
     TW_GPU_GEMV_TOKENS = 8,
     TW_GEMV_WARPS = 8,
     TW_GEMV_JOBS = 16,    /* The most groups of TW_WARP_ROWS that a block takes. */
@@ -37,13 +38,15 @@ typedef struct tw_gpu_shape {
     int rows; /* In a fused GLU, of gate and up together. */
     int multiprocessors;
     bool wgmma;
-    bool suits_library; /* It is a GLU that cuBLASLt could take. */
+    bool suits_library; /* It is a GLU that cuBLASLt could take, */
+    bool suits_dense;   /* or the dense tiles. */
 } tw_gpu_shape;
 
 typedef struct tw_gpu_plan {
     tw_product_kernel kernel; /* Not the general one. */
     int workers;              /* GEMV: the blocks that share the rows, for each 8 tokens. */
     int tile_tokens;
+    bool dense; /* The tiles are those of dense.cu. */
     /* Rows from that one on are split along K: all of them for split-K, and for tiles those that
      * would leave a wave mostly empty. */
     int first_split_row, splits, split_columns;

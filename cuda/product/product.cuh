@@ -104,6 +104,8 @@ tw_status tw_cuda_pack(const tw_gpu *gpu, void *stream, const packing &packing);
  * the GEMV takes them in any float dtype. */
 tw_status tw_cuda_gemv(const tw_gpu *gpu, const product &p, int workers);
 tw_status tw_cuda_tiles(const tw_gpu *gpu, const product &p, int tile_tokens);
+tw_status tw_cuda_dense_tiles(const tw_gpu *gpu, const product &p, int tile_tokens);
+bool tw_cuda_suits_dense_tiles(const tw_gpu *gpu, const tw_linear_problem &p);
 
 /* One matrix in any layout, on the float32 units, to float32 sums. */
 tw_status tw_cuda_general(const tw_gpu *gpu, const product &p);

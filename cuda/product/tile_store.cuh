@@ -4,8 +4,9 @@
 
 #include "cuda/hopper.cuh"
 #include "cuda/product/finish.cuh"
+#include "cuda/wgmma.cuh"
 
-constexpr int GROUP_WARPS = 4, GROUP_ROWS = 8 * GROUP_WARPS, TURNED_BYTES = 2 * GROUP_ROWS;
+constexpr int GROUP_ROWS = 8 * GROUP_WARPS, TURNED_BYTES = 2 * GROUP_ROWS;
 
 /* Of the top or the BOTTOM rows, which for the warpgroup start at `first_row`. */
 template <bool BOTTOM, int BLOCKS>

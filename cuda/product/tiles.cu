@@ -3,10 +3,10 @@
  * take tiles in turn, so the next one's operands arrive while the last one's outputs are written.
  */
 #include "cuda/launch.cuh"
+#include "cuda/product/stacks.cuh"
 #include "cuda/product/tile_store.cuh"
 #include "cuda/product/token_ring.cuh"
 #include "cuda/product/weight_ring.cuh"
-#include "cuda/tensor_map.cuh"
 
 /* Shared memory holds the weights, the turned results, the tokens and the barriers. */
 template <bool WGMMA, int TOKENS> struct tile_shape {
@@ -247,16 +247,9 @@ static __global__ void __maxnreg__((tile_shape<WGMMA, TOKENS>::REGISTERS))
 }
 
 static tw_status map_weights(weight_source *source, const product &p) {
-    tw_mapped_stack stacks[2];
-    for (int r = 0; r < 2; r++) {
-        const tw_weight_view &view = p.views[r];
-        stacks[r] = {view.values.data + view.first_row * view.values.row_stride,
-                     tw_value_bytes(view.format, view.columns),
-                     view.rows,
-                     p.groups ? TW_MOE_MAX_EXPERTS : 1,
-                     view.values.row_stride,
-                     view.values.expert_stride};
-    }
+    const int experts = p.groups ? TW_MOE_MAX_EXPERTS : 1;
+    const tw_mapped_stack stacks[] = {weight_stack(p.views[0], experts),
+                                      weight_stack(p.views[1], experts)};
     source->is_mapped = tw_can_map(stacks[0]) && tw_can_map(stacks[1]);
     for (int r = 0; r < 2 && source->is_mapped; r++)
         TW_TRY(tw_map_boxes(&source->maps[r], stacks[r], source->layout.pitch, HALF_ROWS,
@@ -282,15 +275,12 @@ template <bool WGMMA, int TOKENS> static tw_status launch(const tw_gpu *gpu, con
     };
     if (WGMMA) {
         TW_TRY(map_weights(&s.weights, p));
-        TW_TRY(tw_map_boxes(&s.tokens,
-                            {p.x.data, 2 * p.views[0].columns, p.tokens, 1, p.x.row_stride},
+        TW_TRY(tw_map_boxes(&s.tokens, token_stack(p.x, p.tokens, p.views[0].columns),
                             CHUNK_ROW_BYTES, TOKENS / CLUSTER, true));
-        const tw_mapped_stack out = {p.out.data, 2 * p.views[0].rows, p.tokens, 1,
-                                     p.out.row_stride};
-        s.turns_results = p.out.dtype != TW_FLOAT32 && p.out.column_stride == sizeof(half) &&
-                          out.row_bytes % 16 == 0 && tw_can_map(out);
+        s.turns_results = can_store_boxes(p.out, p.tokens, p.views[0].rows);
         if (s.turns_results)
-            TW_TRY(tw_map_boxes(&s.results, out, TURNED_BYTES, TOKENS, true));
+            TW_TRY(tw_map_boxes(&s.results, token_stack(p.out, p.tokens, p.views[0].rows),
+                                TURNED_BYTES, TOKENS, true));
     }
     s.weights.copiers =
         s.weights.is_mapped && !layout.scale_bytes ? 1 : shape::COPYING_WARPS * WARP;

@@ -6,6 +6,7 @@
 #include "cuda/hopper.cuh"
 #include "cuda/pairs.cuh"
 #include "cuda/product/product.cuh"
+#include "cuda/wgmma.cuh"
 
 constexpr int CHUNK = 64; /* Columns: a swizzled row of 128 bytes. */
 constexpr int CHUNK_OPERANDS = CHUNK / 16, CHUNK_ROW_BYTES = 2 * CHUNK;
@@ -100,7 +101,7 @@ template <bool WGMMA, int TOKENS> struct token_ring {
             wgmma_begin();
 #pragma unroll
             for (int k = 0; k < CHUNK_OPERANDS; k++)
-                wgmma<T>(c, ALTERNATES ? a[k] : held[k], b + k * 32 / 16);
+                wgmma<T>(c, ALTERNATES ? a[k] : held[k], operand_after(b, k * WGMMA_BYTES));
             wgmma_end();
             if constexpr (ALTERNATES) {
                 wgmma_wait_for_earlier();
