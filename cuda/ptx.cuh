@@ -47,6 +47,8 @@ static __device__ __forceinline__ unsigned fresh_lane() {
     return lane;
 }
 
+constexpr int CACHE_LINE = 128;
+
 static __device__ __forceinline__ void prefetch_to_l2(const void *address) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }

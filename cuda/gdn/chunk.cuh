@@ -23,20 +23,18 @@ struct alignas(16) token_factors {
     float write;  /* w */
 };
 
-/* A token's row of its chunk's terms. The size is an odd number of pieces, for ldmatrix. */
-struct token_terms {
-    nv_bfloat16 inverse[CHUNK], attention[CHUNK]; /* T and P */
-    token_factors factors;
-};
-
-/* It lies in the first row of T, whose second half is never read. */
 struct alignas(16) chunk_header {
     int64_t checkpoint; /* After its last token, or -1. */
     float decay;        /* gamma_last */
     int tokens;
 };
 
-constexpr int HEADER_AT = CHUNK / 2 * sizeof(nv_bfloat16);
+/* A token's row of its chunk's terms. */
+struct token_terms {
+    nv_bfloat16 inverse[CHUNK], attention[CHUNK]; /* T and P */
+    token_factors factors;
+    chunk_header header; /* Only in the first row */
+};
 
 struct chunked_call : gdn_call {
     token_terms *terms; /* [Hv][T] */

@@ -8,7 +8,7 @@
 #include "cuda/launch.cuh"
 #include "cuda/pairs.cuh"
 
-constexpr int WARPS = CONV_WARPS, THREADS = WARPS * WARP;
+constexpr int WARPS = CONV_WARPS, THREADS = WARPS * WARP, RESIDENT = 3;
 constexpr int ROWS = 2, QUADS = 4; /* Of a thread */
 constexpr int FEWEST_LANES = 8, KEY_QUADS = TW_GDN_MAX_HEAD_DIM / QUAD;
 
@@ -178,15 +178,35 @@ template <tw_dtype TOKENS, tw_dtype STATE> struct stepper {
 };
 
 struct step_work {
-    int strips;      /* Of a head */
-    int head_blocks; /* `strips`, or 1 if a block takes them all and then applies the norm. */
+    int strips;            /* Of a head */
+    int head_blocks;       /* `strips`, or 1 if a block takes them all and then applies the norm. */
+    unsigned early_blocks; /* Of a sequence, that are likely to be among the first to run. */
     bool normalises;
     convolution conv; /* The blocks after those of the heads save its windows. */
 };
 
+/* While the kernel before is still running. The table may not be there yet, but the indices are. */
+static __device__ __forceinline__ void prefetch_state(const gdn_call &c, const step_work &work) {
+    constexpr int ROW_LINES = MOST_DENSE_KEY_DIM * sizeof(float) / CACHE_LINE;
+    tw_placement own;
+    if (blockIdx.y >= work.early_blocks || tw_read_sequence(&c.batch, blockIdx.x, &own).kind ||
+        own.initial_slot < 0 || own.tokens > c.batch.most_stepped_tokens)
+        return;
+    const head_place head = c.place(blockIdx.y / work.head_blocks);
+    const tw_matrix state = c.states.at(own.initial_slot, c.value_head(head));
+    const int rows = strip_rows(MOST_DENSE_KEY_DIM), byte = threadIdx.x % ROW_LINES * CACHE_LINE;
+#pragma unroll 1
+    for (int row = blockIdx.y % work.head_blocks * rows + threadIdx.x / ROW_LINES;
+         row < c.value_dim && byte < c.key_dim * state.column_stride;
+         row += work.head_blocks * rows)
+        prefetch_to_l2(tw_matrix_at(&state, row, 0) + byte);
+}
+
 template <tw_dtype TOKENS, tw_dtype STATE>
-static __global__ void __launch_bounds__(THREADS, STATE == ANY_LAYOUT ? 2 : 3)
+static __global__ void __launch_bounds__(THREADS, STATE == ANY_LAYOUT ? 2 : RESIDENT)
     step_kernel(const __grid_constant__ gdn_call c, const __grid_constant__ step_work work) {
+    if constexpr (STATE != ANY_LAYOUT)
+        prefetch_state(c, work);
     take_turn();
     const sequence own = sequence_at(c.batch, blockIdx.x);
     if (const int past_heads = (int)blockIdx.y - c.value_heads * work.head_blocks;
@@ -220,7 +240,11 @@ static __global__ void __launch_bounds__(THREADS, STATE == ANY_LAYOUT ? 2 : 3)
 tw_status tw_step_batch(const tw_gpu *gpu, const gdn_call &call, const convolution *conv,
                         bool normalises) {
     const int strips = (int)tw_ceil_div(call.value_dim, strip_rows(call.key_dim));
-    const step_work work = {strips, normalises ? 1 : strips, normalises,
+    const int head_blocks = normalises ? 1 : strips;
+    const unsigned early_blocks =
+        tw_min(call.value_heads * head_blocks,
+               RESIDENT * gpu->multiprocessors / sequence_count(call.batch));
+    const step_work work = {strips, head_blocks, early_blocks, normalises,
                             conv ? *conv : convolution{}};
     const dim3 grid(sequence_count(call.batch),
                     call.value_heads * work.head_blocks + channel_blocks(work.conv));

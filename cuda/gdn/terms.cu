@@ -82,7 +82,12 @@ static __device__ __forceinline__ void compute_chunk(workspace &work, const chun
                                                      int first, int tokens) {
     const int lane = fresh_lane();
     const head_place head = c.place(head_number);
-    const gates any = read_gates(c, head, first + min(lane, tokens - 1));
+    const int token = first + min(lane, tokens - 1);
+    for (int byte = 0; byte < c.key_dim * (int)sizeof(nv_bfloat16); byte += CACHE_LINE) {
+        prefetch_to_l2(head_row(c.k, {head.key_head}, token, 0).data + byte);
+        prefetch_to_l2(head_row(c.q, {head.key_head}, token, 0).data + byte);
+    }
+    const gates any = read_gates(c, head, token);
     multiply_keys(work, c, head, first, tokens);
 
     const gates gate = lane < tokens ? any : gates{};
@@ -121,10 +126,8 @@ static __device__ __forceinline__ void compute_chunk(workspace &work, const chun
         }
         work.terms[i].inverse[lane] = (nv_bfloat16)inverse[i];
     }
-    __syncwarp();
     if (lane == tokens - 1)
-        *(chunk_header *)((char *)work.terms + HEADER_AT) = {
-            tw_further_write(&c.batch, &own, first + lane), gamma, tokens};
+        work.terms->header = {tw_further_write(&c.batch, &own, first + lane), gamma, tokens};
     __syncwarp();
 
     constexpr int ROW_PIECES = sizeof(token_terms) / PIECE;
