@@ -32,6 +32,7 @@ demo: library
 	@$(call python,build) -m bench.demo
 
 bench: library
+	$(if $(and $(findstring exp2,$(ARGS)),$(wildcard build/libtilewright_cuda.so)),meson compile -C build exp2)
 	@$(call preload,$(abspath $(PRELOAD)) $(ONEDNN_RUNTIME)) $(call python,build) -m bench $(ARGS)
 
 test: test-library .venv/has-test

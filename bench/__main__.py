@@ -15,6 +15,8 @@ import tilewright as tw
 
 from . import (
     attention,
+    attention_gpu,
+    exp2,
     gdn_gpu,
     gdn_layer,
     gdn_prefill,
@@ -40,8 +42,10 @@ OPS = {
     "moe_cpu": moe_cpu,
     "glu_gpu": glu_gpu,
     "attention": attention,
+    "attention_gpu": attention_gpu,
+    "exp2": exp2,
 }
-NEED_TORCH = ["gdn_layer", "gdn_gpu", "softmax", "moe", "glu_gpu", "attention"]
+NEED_TORCH = OPS.keys() - {"gdn_prefill", "linear", "moe_cpu"}
 PEER_PACKAGES = {
     "sglang": ["torch"],
     "onnxruntime": ["onnxruntime", "onnx"],
@@ -52,6 +56,8 @@ PEER_PACKAGES = {
     "sglang_triton": ["sglang", "triton", "torch"],
     "cublas": ["torch"],
     "bare": ["torch"],
+    "cudnn": ["torch"],
+    "flash": ["torch"],
     "ggml": [],
     "onednn": [],
     "onednn_packed": [],

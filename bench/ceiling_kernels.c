@@ -1,8 +1,10 @@
 /* The ceiling loops of one ISA. */
 #include "bench/ceilings.h"
+#include "cpu/kernels/elementary.h"
 #include "cpu/kernels/product.h"
 
-TW_API ceiling_loop TW_PER_ISA(ceiling_compute), TW_PER_ISA(ceiling_read);
+TW_API ceiling_loop TW_PER_ISA(ceiling_compute), TW_PER_ISA(ceiling_read),
+    TW_PER_ISA(ceiling_exp2_float32), TW_PER_ISA(ceiling_exp2_bfloat16);
 
 enum { STEPS = 4096 };
 
@@ -58,4 +60,26 @@ double TW_PER_ISA(ceiling_read)(char *data, int64_t bytes) {
     }
     keep((vec)bits);
     return (double)bytes;
+}
+
+/* Of numbers in L1, as attention takes them for weights of that dtype. */
+TW_INLINE double exp2_for(tw_dtype dtype, char *data) {
+    enum { VECTORS = 128, PASSES = 64 };
+    vec x[VECTORS];
+    memcpy(x, data, sizeof x);
+    for (int pass = 0; pass < PASSES; pass++)
+        for (int i = 0; i < VECTORS; i++)
+            x[i] = vec_exp2_for(dtype, -x[i]);
+    memcpy(data, x, sizeof x);
+    return (double)PASSES * VECTORS * LANES;
+}
+
+double TW_PER_ISA(ceiling_exp2_float32)(char *data, int64_t bytes) {
+    (void)bytes;
+    return exp2_for(TW_FLOAT32, data);
+}
+
+double TW_PER_ISA(ceiling_exp2_bfloat16)(char *data, int64_t bytes) {
+    (void)bytes;
+    return exp2_for(TW_BFLOAT16, data);
 }

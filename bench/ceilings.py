@@ -23,8 +23,7 @@ class Ceilings:
         return max(flops / self.flops, moved_bytes / self.bytes_per_second)
 
 
-@functools.cache
-def measure(isa: str, threads: int) -> Ceilings:
+def best_rate(loop: str, isa: str, threads: int, seconds: float, runs: int) -> float:
     """The best of many short runs, which gives the scheduler time to spread the threads."""
     if isa.endswith("-emulated"):
         raise ValueError(f"isa: {isa} is for tests, and its speed means nothing")
@@ -32,16 +31,19 @@ def measure(isa: str, threads: int) -> Ceilings:
     module.ceiling_rate.restype = ctypes.c_double
     context = tw.Context(threads=threads, isa=isa)
     noise = np.random.default_rng(0).standard_normal(1 << 19).astype(ml_dtypes.bfloat16)
-    data = np.tile(noise, max(2 * COLD_BYTES // noise.nbytes, 2 * threads))
+    data = np.tile(noise, max(2 * COLD_BYTES // noise.nbytes * (loop == "read"), 2 * threads))
+    arguments = (
+        context._handle,
+        module[f"ceiling_{loop}_{isa}"],
+        ctypes.c_void_p(data.ctypes.data),
+        ctypes.c_int64(data.nbytes),
+        ctypes.c_double(seconds),
+    )
+    return max(float(module.ceiling_rate(*arguments)) for _ in range(runs))
 
-    def best(loop: str, seconds: float, runs: int) -> float:
-        arguments = (
-            context._handle,
-            module[f"ceiling_{loop}_{isa}"],
-            ctypes.c_void_p(data.ctypes.data),
-            ctypes.c_int64(data.nbytes),
-            ctypes.c_double(seconds),
-        )
-        return max(float(module.ceiling_rate(*arguments)) for _ in range(runs))
 
-    return Ceilings(best("compute", 0.02, 50), best("read", 0.15, 3))
+@functools.cache
+def measure(isa: str, threads: int) -> Ceilings:
+    return Ceilings(
+        best_rate("compute", isa, threads, 0.02, 50), best_rate("read", isa, threads, 0.15, 3)
+    )

@@ -31,4 +31,15 @@ if have_cuda
     include_directories: includes,
     override_options: ['cuda_std=c++20', 'warning_level=1'],
   )
+  # It compiles attention thirty times, so only on request.
+  shared_module(
+    'exp2',
+    'exp2.cu',
+    '../cuda/tensor_map.cu',
+    cuda_args: cuda_arguments,
+    link_args: '-ldl',
+    include_directories: includes,
+    override_options: ['cuda_std=c++20', 'warning_level=1'],
+    build_by_default: false,
+  )
 endif

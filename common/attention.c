@@ -48,8 +48,6 @@ tw_status tw_attention(tw_context *context, const tw_attention_args *args) {
     tw_attention_args a;
     TW_TRY(tw_check_context(context));
     TW_TRY(tw_read_struct("args", args, TW_SIZE_THROUGH(tw_attention_args, causal), &a, sizeof a));
-    if (!context->backend->attention)
-        return TW_FAIL(TW_UNSUPPORTED, "context: attention runs only on the CPU");
     tw_cache cache;
     TW_TRY(check_attention(context->device, &a, &cache));
     const tw_attention_problem problem = {
@@ -70,8 +68,6 @@ tw_status tw_kv_append(tw_context *context, const tw_kv_append_args *args) {
     tw_kv_append_args a;
     TW_TRY(tw_check_context(context));
     TW_TRY(tw_read_struct("args", args, TW_SIZE_THROUGH(tw_kv_append_args, cache), &a, sizeof a));
-    if (!context->backend->kv_append)
-        return TW_FAIL(TW_UNSUPPORTED, "context: kv_append runs only on the CPU");
     const tw_kv_tokens tokens = {"new_k", &a.new_k, &a.cu_seqlens};
     tw_append_problem problem = {.stream = a.stream};
     tw_tensor_rule rules[TW_CACHE_RULES + 2], *own = &rules[TW_CACHE_RULES];

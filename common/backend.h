@@ -27,8 +27,6 @@ typedef struct tw_backend {
     tw_status (*moe_route)(void *self, const tw_route_problem *problem);
     tw_status (*moe)(void *self, const tw_moe_problem *problem);
     tw_status (*linear)(void *self, const tw_linear_problem *problem);
-
-    /* NULL on the GPU. */
     tw_status (*attention)(void *self, const tw_attention_problem *problem);
     tw_status (*kv_append)(void *self, const tw_append_problem *problem);
 } tw_backend;

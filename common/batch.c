@@ -3,6 +3,7 @@
 #include <inttypes.h>
 
 #include "common/backend.h"
+#include "common/dtype.h"
 #include "common/error.h"
 #include "common/integers.h"
 
@@ -83,6 +84,10 @@ tw_status tw_report_fault(tw_batch_fault f) {
         return REFUSE("page_table: expected one of the " INT " pages, got " INT " at [" INT ", " INT
                       "]",
                       f.limit, f.value, f.index, f.other);
+    case TW_BAD_SCALE:
+        return REFUSE("%s: expected finite, nonzero numbers, got %g",
+                      f.other ? "v_scale" : "k_scale",
+                      (tw_float_bits){.bits = (uint32_t)f.value}.value);
     case TW_BAD_ACCEPTED:
         return REFUSE("accepted: expected 1 to D = " INT ", got " INT " at index " INT, f.limit,
                       f.value, f.index);

@@ -34,6 +34,7 @@ typedef enum tw_fault_kind {
     TW_BAD_LENGTH,
     TW_SHORT_LENGTH, /* `other` is the sequence's tokens. */
     TW_BAD_PAGE,     /* `other` is the column of the table. */
+    TW_BAD_SCALE,    /* `value` is its bits, and `other` is 1 for that of the values. */
     TW_BAD_ACCEPTED,
     TW_BAD_SLOT, /* In these three, `other` is the padding slot. */
     TW_BAD_INITIAL_SLOT,

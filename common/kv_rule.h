@@ -64,6 +64,17 @@ TW_PORTABLE tw_batch_fault tw_append_fault(const tw_kv_span *own) {
                             own->tokens};
 }
 
+/* Appending divides by the scales. */
+TW_PORTABLE tw_batch_fault tw_scale_fault(const tw_cache *cache, int head) {
+    for (int is_value = 0; is_value < 2; is_value++) {
+        const tw_float_bits scale = {tw_head_scale(is_value ? &cache->v : &cache->k, head)};
+        const uint32_t exponent = scale.bits >> 23 & 255;
+        if (exponent == 0 || exponent == 255)
+            return (tw_batch_fault){TW_BAD_SCALE, head, scale.bits, is_value};
+    }
+    return (tw_batch_fault){TW_NO_FAULT};
+}
+
 TW_PORTABLE int64_t tw_page_of(const tw_kv_sequences *s, int64_t i, int64_t column) {
     return tw_load_integer(tw_matrix_at(&s->page_table, i, column), s->page_table.dtype);
 }

@@ -43,6 +43,16 @@ template <int PENDING> static __device__ __forceinline__ void wait_for_copies() 
     asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
 
+static __device__ __forceinline__ void wait_for_all_copies() {
+    asm volatile("cp.async.wait_all;" ::: "memory");
+}
+
+static __device__ __forceinline__ void store_shared(unsigned to, uint4 w) {
+    asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(w.x), "r"(w.y), "r"(w.z),
+                 "r"(w.w)
+                 : "memory");
+}
+
 /* Four 8 x 8 matrices of 16-bit values, as `mma` takes them. Lane 8 m + r names row r of matrix m.
  */
 static __device__ __forceinline__ uint4 load_matrices(unsigned row) {
@@ -80,6 +90,11 @@ static __device__ __forceinline__ void barrier_arrive(unsigned barrier) {
 /* When the thread's copies so far have landed. */
 static __device__ __forceinline__ void barrier_arrive_after_copies(unsigned barrier) {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
+/* Holds the phase back until then, without counting as an arrival. */
+static __device__ __forceinline__ void barrier_wait_also_for_copies(unsigned barrier) {
+    asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(barrier) : "memory");
 }
 
 /* Until the phase of that parity is over. A new barrier counts as having ended an odd one. */

@@ -144,6 +144,8 @@ TW_API const tw_backend *tw_cuda_backend_v1(const char *version, tw_error_setter
         .moe_route = on_device<tw_route_problem, tw_cuda_moe_route>,
         .moe = on_device<tw_moe_problem, tw_cuda_moe>,
         .linear = on_device<tw_linear_problem, tw_cuda_linear>,
+        .attention = on_device<tw_attention_problem, tw_cuda_attention>,
+        .kv_append = on_device<tw_append_problem, tw_cuda_kv_append>,
     };
     tw_module_set_error = set_error;
     return strcmp(version, TW_VERSION) == 0 ? &backend : nullptr;

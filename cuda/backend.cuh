@@ -32,6 +32,8 @@ tw_status tw_cuda_gdn(const tw_gpu *gpu, const tw_gdn_problem *problem);
 tw_status tw_cuda_causal_conv1d(const tw_gpu *gpu, const tw_conv_problem *problem);
 tw_status tw_cuda_gated_rmsnorm(const tw_gpu *gpu, const tw_norm_problem *problem);
 tw_status tw_cuda_softmax(const tw_gpu *gpu, const tw_softmax_problem *problem);
+tw_status tw_cuda_attention(const tw_gpu *gpu, const tw_attention_problem *problem);
+tw_status tw_cuda_kv_append(const tw_gpu *gpu, const tw_append_problem *problem);
 tw_status tw_cuda_moe_route(const tw_gpu *gpu, const tw_route_problem *problem);
 tw_status tw_cuda_moe(const tw_gpu *gpu, const tw_moe_problem *problem);
 tw_status tw_cuda_linear(const tw_gpu *gpu, const tw_linear_problem *problem);

@@ -83,10 +83,16 @@ static __device__ __forceinline__ void wait_for_stored_boxes() {
     asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
-/* load_matrices backwards, for two matrices. */
+/* load_matrices backwards, for two matrices or four. */
 static __device__ __forceinline__ void store_matrices(unsigned row, uint2 m) {
     asm volatile("stmatrix.sync.aligned.m8n8.x2.shared.b16 [%0], {%1, %2};" ::"r"(row), "r"(m.x),
                  "r"(m.y)
+                 : "memory");
+}
+
+static __device__ __forceinline__ void store_matrices(unsigned row, uint4 m) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
+                 "r"(m.x), "r"(m.y), "r"(m.z), "r"(m.w)
                  : "memory");
 }
 

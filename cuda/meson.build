@@ -1,5 +1,12 @@
 cuda_sources = files(
+  'attention/append.cu',
+  'attention/attention.cu',
+  'attention/few.cu',
+  'attention/list.cu',
+  'attention/merge.cu',
+  'attention/tiles.cu',
   'backend.cu',
+  'fault.cu',
   'gdn/begin.cu',
   'gdn/conv.cu',
   'gdn/gdn.cu',

@@ -1,6 +1,8 @@
 /* Pairs and octets of 16-bit floats in registers, and how small floats become them. */
 #pragma once
 
+#include <cuda_fp8.h>
+
 #include "cuda/elements.cuh"
 #include "cuda/ptx.cuh"
 
@@ -65,6 +67,11 @@ static __device__ __forceinline__ float2 floats_from_e4m3(uint32_t four, bool hi
 #endif
 }
 
+/* It saturates. */
+static __device__ __forceinline__ uint32_t e4m3_from_floats(float4 x) {
+    return __nv_fp8x4_e4m3(x).__x;
+}
+
 /* The 8 e2m1 of a word, times 2^-126, in the order 0 4 1 5 2 6 3 7. A sign belongs at the top of
  * its half and the other three bits at the foot of the exponent, 6 places further from it than they
  * were. `low` and `high` each have two values of a half in that form, 4 places apart. */
@@ -81,7 +88,13 @@ static __device__ __forceinline__ uint4 interleave_halves(uint4 x) {
             pick_bytes(x.y, x.w, 0x5410), pick_bytes(x.y, x.w, 0x7632)};
 }
 
-/* Where that puts element `i` of a row. */
+/* And back. */
+static __device__ __forceinline__ uint4 separate_halves(uint4 x) {
+    return {pick_bytes(x.x, x.y, 0x5410), pick_bytes(x.z, x.w, 0x5410),
+            pick_bytes(x.x, x.y, 0x7632), pick_bytes(x.z, x.w, 0x7632)};
+}
+
+/* Where interleaving puts element `i` of a row. */
 static __device__ __forceinline__ unsigned interleaved_index(unsigned i) {
     return (i & ~7u) | (i & 3) << 1 | (i >> 2 & 1);
 }

@@ -29,6 +29,12 @@ static __device__ __forceinline__ float min_or_nan(float a, float b) {
     return y;
 }
 
+static __device__ __forceinline__ float max_or_nan(float a, float b) {
+    float y;
+    asm("max.NaN.f32 %0, %1, %2;" : "=f"(y) : "f"(a), "f"(b));
+    return y;
+}
+
 /* The same bits, but the compiler no longer knows it, and so keeps nothing derived from them. */
 static __device__ __forceinline__ uint4 opaque(uint4 w) {
     asm volatile("" : "+r"(w.x), "+r"(w.y), "+r"(w.z), "+r"(w.w));

@@ -25,6 +25,27 @@ template <typename T> static __device__ __forceinline__ T lanes_running_sum(T x)
     return x;
 }
 
+/* The last i below `count` with value_of(i) <= number, where the values ascend from one that is.
+ * It narrows the candidates 32-fold at a time. */
+template <typename Value>
+static __device__ __forceinline__ int last_at_most(int count, int number, Value value_of) {
+    int found = 0;
+    for (int left = count; left > 1;) {
+        left = (left + WARP - 1) / WARP;
+        const int i = found + (int)(threadIdx.x % WARP) * left;
+        found += (__popc(__ballot_sync(~0u, i < count && value_of(i) <= number)) - 1) * left;
+    }
+    return found;
+}
+
+/* Neighbouring lanes trade a half: the even one gets both xy, and the odd one both zw. */
+static __device__ __forceinline__ float4 traded_halves(float4 x) {
+    const bool odd = threadIdx.x % 2;
+    const float a = __shfl_xor_sync(~0u, odd ? x.x : x.z, 1),
+                b = __shfl_xor_sync(~0u, odd ? x.y : x.w, 1);
+    return odd ? float4{a, b, x.z, x.w} : float4{x.x, x.y, a, b};
+}
+
 /* Through a shuffle, so that the compiler knows that all lanes have the same. */
 static __device__ __forceinline__ unsigned own_warp() {
     return __shfl_sync(~0u, threadIdx.x / WARP, 0);

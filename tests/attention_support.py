@@ -8,10 +8,12 @@ from ml_dtypes import bfloat16
 import tilewright as tw
 
 from . import reference
+from .support import Mirror, is_gpu
 
 FLOATS = {"fp32": np.float32, "fp16": np.float16, "bf16": bfloat16}
 FORMATS = [*FLOATS, "fp8", "nvfp4"]
 LAYOUTS = ["packed", "padded", "paged"]
+STORED = ("k", "v", "k_block_scales", "v_block_scales")
 
 
 def encode(x, format, scale=1):
@@ -75,10 +77,33 @@ def make_cache(lengths, heads, dim, format="bf16", layout="packed", rng=None, pa
     return Cache(args, places, given, exact)
 
 
+def _run(context, op, names, arrays, options, written):
+    mirror, given = Mirror(context), dict(zip(names, arrays, strict=False)) | options
+    placed = {n: mirror(np.array(x) if isinstance(x, list) else x) for n, x in given.items()}
+    op(**placed, context=context)
+    for name in written & given.keys():
+        mirror.fetch(given[name])
+    context.check_batches()
+
+
+def attend(context, q, *arrays, **options):
+    """tw.attention on NumPy arrays, wherever the context is."""
+    options.setdefault("out", poison(q.shape, q.dtype if q.itemsize > 1 else bfloat16))
+    _run(context, tw.attention, "qkv", (q, *arrays), options, {"out", "lse"})
+    return options["out"]
+
+
+def append(context, *arrays, **options):
+    _run(context, tw.kv_append, ("new_k", "new_v", "k", "v"), arrays, options, set(STORED))
+
+
 def bound(context, q, k):
-    """Weights are rounded to bfloat16 only if q and the cache are exact in it."""
+    """Weights are rounded to 16 bits only if q and the cache are exact in those."""
+    kinds = {q.dtype.name, k.dtype.name}
+    if is_gpu(context) and "float32" not in kinds and kinds != {"float16", "bfloat16"}:
+        return 4e-6 if k.shape[-1] * k.itemsize % 16 else 3e-4 if k.dtype == np.float16 else 2.5e-3
     rounds = context.info.isa.startswith(("amx", "avx512bf16"))
-    return 2.5e-3 if rounds and not {q.dtype.name, k.dtype.name} & {"float32", "float16"} else 4e-6
+    return 2.5e-3 if rounds and not kinds & {"float32", "float16"} else 4e-6
 
 
 def assert_close(out, lse, right, right_lse, limit):
@@ -94,15 +119,8 @@ def check(context, q, tokens, cache, key_mask=None, **options):
     """`tokens` is each sequence's number. The output is float32, which hides no error."""
     bounds = np.cumsum([0, *tokens])
     out, lse = poison(q.shape, np.float32), poison(q.shape[:-1], np.float32)
-    tw.attention(
-        q,
-        **cache.args,
-        **options,
-        cu_seqlens=bounds,
-        key_mask=key_mask,
-        out=out,
-        lse=lse,
-        context=context,
+    attend(
+        context, q, **cache.args, **options, cu_seqlens=bounds, key_mask=key_mask, out=out, lse=lse
     )
     right, right_lse = np.zeros(q.shape), np.full(q.shape[:-1], -np.inf)
     for i, (k, v) in enumerate(cache.exact):

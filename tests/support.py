@@ -103,7 +103,9 @@ class GpuView:
     name = b"dltensor"
 
     def __init__(self, memory, offset, dtype, shape, strides):
-        kind = {"bfloat16": 4, "bool": 6}.get(dtype.name) or "iuf".index(dtype.kind)
+        kind = {"bfloat16": 4, "bool": 6, "float8_e4m3fn": 10}.get(dtype.name) or "iuf".index(
+            dtype.kind
+        )
         axes, cuda = ctypes.c_int64 * len(shape), 2
         self.memory = memory
         self.tensor = _dlpack._Tensor(

@@ -7,8 +7,17 @@ from ml_dtypes import bfloat16, float8_e4m3fn
 import tilewright as tw
 
 from . import reference
-from .attention_support import FLOATS, FORMATS, LAYOUTS, assert_close, bound, check, make_cache
-from .support import guarded, needs, same_bits, scattered, untouched_around
+from .attention_support import (
+    FLOATS,
+    FORMATS,
+    LAYOUTS,
+    assert_close,
+    attend,
+    bound,
+    check,
+    make_cache,
+)
+from .support import guarded, is_gpu, needs, same_bits, scattered, untouched_around
 
 # With a group of 4, these are few rows and many.
 TOKENS = [1, 40]
@@ -20,7 +29,7 @@ def normal(*shape, dtype=bfloat16, seed=1):
 
 def check_plain(context, q, k, v, slack=1, **options):
     out, lse = np.empty(q.shape, np.float32), np.empty(q.shape[:-1], np.float32)
-    tw.attention(q, k, v, **options, out=out, lse=lse, context=context)
+    attend(context, q, k, v, **options, out=out, lse=lse)
     assert_close(out, lse, *reference.attention(q, k, v, **options), slack * bound(context, q, k))
 
 
@@ -37,23 +46,23 @@ def test_the_reference_agrees_with_torch():
 
 @pytest.mark.parametrize(("heads", "dim"), [((8, 1), 256), ((4, 2), 128), ((2, 2), 64)])
 @pytest.mark.parametrize("causal", [False, True])
-def test_a_prompt(context, heads, dim, causal):
+def test_a_prompt(backend, heads, dim, causal):
     tokens = 600 // heads[0]
     k, v = normal(2, tokens + 220, heads[1], dim, seed=2)
-    check_plain(context, normal(tokens, heads[0], dim), k, v, causal=causal)
+    check_plain(backend, normal(tokens, heads[0], dim), k, v, causal=causal)
 
 
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_every_cache_under_a_mixed_batch(context, format, layout):
+def test_every_cache_under_a_mixed_batch(backend, format, layout):
     """Decoding, drafts, a prompt, a chunk of one, no tokens, no keys, and rows of padding."""
     tokens, lengths = [1, 2, 33, 9, 0, 1, 20], [300, 17, 33, 280, 5, 0, 7]
     q = normal(sum(tokens) + 3, 6, 64, dtype=FLOATS.get(format, bfloat16))
-    check(context, q, tokens, make_cache(lengths, 2, 64, format, layout), causal=True)
+    check(backend, q, tokens, make_cache(lengths, 2, 64, format, layout), causal=True)
 
 
 @pytest.mark.parametrize("seed", range(24))
-def test_random_calls(context, seed):
+def test_random_calls(backend, seed):
     rng = np.random.default_rng(seed)
     format, layout = FORMATS[seed % 5], LAYOUTS[seed % 3]
     dim = 16 * rng.integers(1, 17) if format == "nvfp4" else rng.choice([1, 7, 33, 80, 96, 200])
@@ -65,9 +74,12 @@ def test_random_calls(context, seed):
     room *= cache.args["page_table"].shape[1] if layout == "paged" else 1
     mask = rng.random(room if layout == "packed" else (count, room)) < 0.7
     dtype = bfloat16 if rng.random() < 0.7 else rng.choice([np.float16, np.float32])
+    q = normal(sum(tokens) + seed % 2, heads * group, dim, dtype=dtype)
+    if is_gpu(backend) and dtype == np.float16 and format not in FLOATS:
+        q = q.astype(bfloat16).astype(dtype)  # As it would be rounded.
     check(
-        context,
-        *(normal(sum(tokens) + seed % 2, heads * group, dim, dtype=dtype), tokens, cache),
+        backend,
+        *(q, tokens, cache),
         key_mask=mask.astype(rng.choice([bool, np.int64])) if rng.random() < 0.5 else None,
         causal=bool(rng.integers(2)),
         scale=rng.choice([1, -1, 0.1]) * dim**-0.5,
@@ -76,20 +88,20 @@ def test_random_calls(context, seed):
 
 @pytest.mark.parametrize("tokens", [1, 5])
 @pytest.mark.parametrize("hidden", [0, 2500])
-def test_long_keys_are_split_and_merged(context, tokens, hidden):
+def test_long_keys_are_split_and_merged(backend, tokens, hidden):
     cache = make_cache([4001], 2, 32, layout="padded")
     mask = np.arange(4004)[None] >= hidden
-    check(context, normal(tokens, 8, 32), [tokens], cache, key_mask=mask, causal=True)
+    check(backend, normal(tokens, 8, 32), [tokens], cache, key_mask=mask, causal=True)
 
 
-def test_split_keys_that_are_all_hidden_give_zeros(context):
+def test_split_keys_that_are_all_hidden_give_zeros(backend):
     cache = make_cache([2000], 1, 32, layout="padded")
-    assert not check(context, normal(1, 4, 32), [1], cache, np.zeros((1, 2003), bool)).any()
+    assert not check(backend, normal(1, 4, 32), [1], cache, np.zeros((1, 2003), bool)).any()
 
 
 @pytest.mark.parametrize("tokens", TOKENS)
 @pytest.mark.parametrize("shape", ["rising", "slowly", "falling", "spike", "low"])
-def test_maxima_that_move(context, tokens, shape):
+def test_maxima_that_move(backend, tokens, shape):
     """The first column of each key adds its own amount to every score, or in odd heads takes it."""
     j = np.arange(1024.0)
     offsets = {"rising": j / 4, "slowly": j / 64, "falling": -j / 4, "low": j * 0 - 200}
@@ -97,35 +109,35 @@ def test_maxima_that_move(context, tokens, shape):
     q, (k, v) = normal(tokens, 4, 32), normal(2, 1024, 1, 32, seed=2)
     q[:, :, 0], k[:, 0, 0] = [4, -4, 4, -4], offsets[shape]
     # Scores in the hundreds have float32's roundings of that size.
-    slack = 1 if bound(context, q, k) > 1e-3 else 16
-    check_plain(context, q, k, v, slack, scale=0.25, causal=True)
+    slack = 1 if bound(backend, q, k) > 1e-3 else 16
+    check_plain(backend, q, k, v, slack, scale=0.25, causal=True)
 
 
 @pytest.mark.parametrize("tokens", TOKENS)
-def test_huge_scores_pick_one_value(context, tokens):
+def test_huge_scores_pick_one_value(backend, tokens):
     q, (k, v) = normal(tokens, 4, 32), normal(2, 600, 1, 32, seed=2)
-    out = tw.attention(q, k, v, scale=1e25, context=context)
+    out = attend(backend, q, k, v, scale=1e25)
     assert same_bits(out, v[(reference.wide(q) @ reference.wide(k[:, 0]).T).argmax(-1), 0])
 
 
 @pytest.mark.parametrize("tokens", TOKENS)
-def test_a_nan_stays_in_its_row_and_a_hidden_key_may_be_one(context, tokens):
+def test_a_nan_stays_in_its_row_and_a_hidden_key_may_be_one(backend, tokens):
     q, (k, v) = normal(tokens, 4, 32), normal(2, 600, 1, 32, seed=2)
     k[300] *= 64  # Some rows overflow there, beside the one that is NaN.
     mask = np.arange(600) != 7
     right, _ = reference.attention(q, k, v, key_mask=mask)
     q[0, 1, 5] = k[7] = np.nan
-    out = tw.attention(q, k, v, key_mask=mask, context=context).astype(np.float32)
+    out = attend(backend, q, k, v, key_mask=mask).astype(np.float32)
     assert np.isnan(out[0, 1]).all()
     out[0, 1] = right[0, 1]
     assert reference.relative_error(out, right) < 4e-3
 
 
-def test_results_merge_by_their_log_sum_exp(context):
+def test_results_merge_by_their_log_sum_exp(backend):
     q, (k, v) = normal(9, 4, 32, dtype=np.float32), normal(2, 90, 2, 32, dtype=np.float32, seed=2)
     lse = np.empty((2, 9, 4), np.float32)
-    first = tw.attention(q, k[:50], v[:50], lse=lse[0], context=context)
-    second = tw.attention(q, k[50:], v[50:], causal=True, lse=lse[1], context=context)
+    first = attend(backend, q, k[:50], v[:50], lse=lse[0])
+    second = attend(backend, q, k[50:], v[50:], causal=True, lse=lse[1])
     shares = np.exp(lse - np.logaddexp(*lse))[..., None]
     right, _ = reference.attention(q, k, v, causal=True)
     assert reference.relative_error(shares[0] * first + shares[1] * second, right) < 2e-6
@@ -133,19 +145,19 @@ def test_results_merge_by_their_log_sum_exp(context):
 
 @pytest.mark.parametrize("tokens", TOKENS)
 @pytest.mark.parametrize("scale", [0.25, [0.25], [0.5, 0.125]])
-def test_queries_in_fp8(context, tokens, scale):
+def test_queries_in_fp8(backend, tokens, scale):
     q, scale = (4 * normal(tokens, 8, 64)).astype(float8_e4m3fn), np.array(scale, np.float32)
     cache = make_cache([70], 2, 64, "fp8")
-    out = tw.attention(q, **cache.args, q_scale=scale, context=context)
+    out = attend(backend, q, **cache.args, q_scale=scale)
+    assert tw.attention(q, **cache.args).dtype == bfloat16
     meant = reference.wide(q) * np.broadcast_to(scale, 2).repeat(4)[:, None]
-    assert out.dtype == bfloat16
     assert reference.relative_error(out, reference.attention(meant, *cache.exact[0])[0]) < 3e-3
 
 
 @pytest.mark.parametrize("tokens", TOKENS)
-def test_the_ways_to_describe_a_batch_agree(tokens):
+def test_the_ways_to_describe_a_batch_agree(backend, tokens):
     q, (k, v) = normal(3, tokens, 4, 32), normal(2, 3, tokens, 1, 32, seed=2)
-    right = np.stack([tw.attention(*own, causal=True) for own in zip(q, k, v, strict=True)])
+    right = np.stack([attend(backend, *own, causal=True) for own in zip(q, k, v, strict=True)])
     flat_q, flat_k, flat_v = (x.reshape(3 * tokens, -1, 32) for x in (q, k, v))
     bounds = [i * tokens for i in range(4)]
     for args, batch in [
@@ -157,22 +169,26 @@ def test_the_ways_to_describe_a_batch_agree(tokens):
         ((flat_q, flat_k, flat_v), {"cu_seqlens_k": bounds}),
         ((q, flat_k, flat_v), {"cu_seqlens_k": bounds}),
     ]:
-        assert same_bits(tw.attention(*args, **batch, causal=True).reshape(q.shape), right)
-    assert tw.attention(q[:0], k, v).shape == (0, tokens, 4, 32)
+        assert same_bits(attend(backend, *args, **batch, causal=True).reshape(q.shape), right)
+    assert attend(backend, q[:0], k, v).shape == (0, tokens, 4, 32)
 
 
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("seed", range(2))
-def test_strides_and_alignment_do_not_change_the_bits(context, format, seed):
+def test_strides_and_alignment_do_not_change_the_bits(backend, format, seed):
     rng, q = np.random.default_rng(seed), normal(13, 8, 80)
     args = make_cache([30, 70], 2, 80, format, "paged").args
     args |= {"q": q, "cu_seqlens": np.array([0, 1, 13]), "key_mask": rng.random((2, 80)) < 0.9}
     args |= {"out": np.empty_like(q), "lse": np.empty((13, 8), np.float32)}
     others = {name: scattered(x, rng) for name, x in args.items()}
     for given in args, others:
-        tw.attention(**given, context=context)
+        attend(backend, **given)
     for name in "out", "lse":
-        assert same_bits(others[name], args[name]) and untouched_around(others[name])
+        if is_gpu(backend):  # There they choose the kernel.
+            assert reference.relative_error(others[name], reference.wide(args[name])) < 4e-3
+        else:
+            assert same_bits(others[name], args[name])
+        assert untouched_around(others[name])
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -204,9 +220,9 @@ def test_nor_does_a_hidden_key_that_only_some_jobs_reach(isa):
     assert same_bits(*outs)
 
 
-def test_the_most_heads_and_the_largest_jobs(context):
+def test_the_most_heads_and_the_largest_jobs(backend):
     """These fill a thread's scratch."""
-    alone = tw.Context(isa=context.info.isa, threads=1)
+    alone = backend if is_gpu(backend) else tw.Context(isa=backend.info.isa, threads=1)
     check_plain(alone, normal(1, 4096, 256), *normal(2, 3, 1, 256, seed=2))
     check(alone, normal(2, 512, 256), [1, 1], make_cache([3, 3], 32, 256, "nvfp4"))
 

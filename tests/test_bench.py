@@ -82,7 +82,8 @@ def test_the_cpu_products_pass_their_checks(format, monkeypatch):
 def test_attention_passes_its_checks(monkeypatch):
     built("bench/libceilings.so")
     monkeypatch.setattr(pytest.importorskip("torch"), "set_num_threads", lambda threads: None)
-    for name, value in {"COLD_BYTES": 1, "PROMPTS": [40], "CACHES": [(2, 99)]}.items():
+    monkeypatch.setattr("bench.attention_workload.COLD_BYTES", 1)
+    for name, value in {"PROMPTS": [40], "CACHES": [(2, 99)]}.items():
         monkeypatch.setattr(attention, name, value)
     results = list(attention.results(settings("(bf16|nvfp4) 16/2/256", peers=["torch"])))
     assert [sorted(r.seconds) for r in results] == [[OURS, "torch"], [OURS, "torch"], [OURS]]

@@ -6,6 +6,8 @@ import pytest
 
 import tilewright as tw
 
+from .support import gpu_context
+
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
@@ -76,6 +78,28 @@ def test_a_prompt_in_pieces(calls, padding, static, gradients):
     with torch.set_grad_enabled(gradients):
         assert_alike(models, run)
     assert len(calls) == (0 if gradients else 6)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("padding", ["left", "right", "none"])
+@pytest.mark.parametrize("static", [False, True])
+def test_on_a_gpu(calls, padding, static):
+    """It is no further from float32 than the stock model in the same dtype is."""
+    gpu_context()
+    (stock, patched), ids = pair(), tokens(padding).cuda()
+
+    def run(model):
+        cache, logits = transformers.StaticCache(model.config, 40) if static else None, []
+        for start, end in (0, 14), (14, 15), (15, 30):
+            result = model(ids[:, start:end], ids[:, :end] > 0, past_key_values=cache)
+            cache = result.past_key_values
+            logits.append(result.logits.float())
+        return torch.cat(logits, 1)[ids > 0]
+
+    right = run(patched.cuda())
+    assert not calls and "16-bit" in hf.patch(patched).left["model.layers.0.self_attn"]
+    theirs, ours = ((run(model.cuda().half()) - right).norm() for model in (stock, patched))
+    assert len(calls) == 6 and ours < 1.3 * theirs
 
 
 @torch.no_grad()

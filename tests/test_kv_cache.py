@@ -10,17 +10,19 @@ from ml_dtypes import bfloat16, float8_e4m3fn
 import tilewright as tw
 
 from . import reference
-from .attention_support import FORMATS, LAYOUTS, make_cache, poison
+from .attention_support import FORMATS, LAYOUTS, STORED, append, make_cache, poison
 from .support import gpu_context, same_bits, scattered, untouched_around
 
-STORED = ("k", "v", "k_block_scales", "v_block_scales")
+
+@pytest.fixture(params=[1, 3, "cuda"])
+def place(request):
+    return gpu_context() if request.param == "cuda" else tw.Context(threads=request.param)
 
 
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("threads", [1, 3])
-def test_two_appends_fill_a_cache_and_nothing_else(format, layout, threads):
-    rng, context = np.random.default_rng(threads), tw.Context(threads=threads)
+def test_two_appends_fill_a_cache_and_nothing_else(place, format, layout):
+    rng = np.random.default_rng(place.info.threads)
     lengths, firsts = [300, 1, 0, 40, 17], [123, 0, 0, 40, 16]
     cache = make_cache(lengths, 3, 48, format, layout)
     stored = [name for name in STORED if name in cache.args]
@@ -32,25 +34,25 @@ def test_two_appends_fill_a_cache_and_nothing_else(format, layout, threads):
         parts[2] = np.ones((2, 2, 3, 48), np.float32)  # Padding, as are the rows after the last.
         bounds = np.cumsum([0, *(part.shape[1] for part in parts)])
         new = scattered(np.concatenate([*parts, parts[2]], 1), rng)
-        tw.kv_append(*new, **args | {"lengths": ends}, cu_seqlens=bounds, context=context)
+        append(place, *new, **args | {"lengths": ends}, cu_seqlens=bounds)
     for name in stored:
         assert same_bits(args[name], cache.args[name]) and untouched_around(args[name])
 
 
-def test_a_padded_batch_is_appended(context):
+def test_a_padded_batch_is_appended(backend):
     new = np.random.default_rng(0).standard_normal((2, 3, 5, 2, 40)).astype(np.float16)
     cache = np.zeros((2, 3, 9, 2, 40), bfloat16)
-    assert tw.kv_append(*new, *cache, lengths=[5, 9, 0], context=context) is None
+    append(backend, *new, *cache, lengths=[5, 9, 0])
     right = np.zeros_like(cache)
     right[:, 0, :5], right[:, 1, 4:] = new[:, 0].astype(np.float32), new[:, 1].astype(np.float32)
     assert same_bits(cache, right)
 
 
 @pytest.mark.parametrize("axis", range(4))
-def test_keys_and_values_may_be_interleaved(axis):
+def test_keys_and_values_may_be_interleaved(place, axis):
     new = np.random.default_rng(0).standard_normal((2, 3, 4, 2, 8), np.float32)
     cache = np.moveaxis(np.zeros(np.moveaxis(new, 0, axis + 1).shape, np.float32), axis + 1, 0)
-    tw.kv_append(*new, *cache)
+    append(place, *new, *cache)
     assert (cache == new).all()
 
 
@@ -78,30 +80,30 @@ def every_16_bit_number():
     return np.where(np.isnan(x), 0, x).reshape(-1, 1, 32)
 
 
-def test_fp8_rounds_to_even_and_saturates():
+def test_fp8_rounds_to_even_and_saturates(place):
     x = every_16_bit_number()
     x = np.concatenate([x, np.nextafter(x, -np.inf), np.nextafter(x, np.inf), x[:1] + np.nan])
     k, v = np.zeros((2, *x.shape), float8_e4m3fn)
-    tw.kv_append(x, x, k, v)
+    append(place, x, x, k, v)
     assert same_bits(k, reference.to_e4m3(x))
 
 
-def test_nvfp4_rounds_to_even_and_saturates():
+def test_nvfp4_rounds_to_even_and_saturates(place):
     x = every_16_bit_number()
     beside_six = np.clip(x, -6, 6)
     beside_six[..., ::16] = 6
     x = np.concatenate([x, beside_six])
     (k, v), scales = np.zeros((2, len(x), 1, 16), np.uint8), np.zeros((2, len(x), 1, 2), np.uint8)
-    tw.kv_append(x, x, k, v, k_block_scales=scales[0], v_block_scales=scales[1])
+    append(place, x, x, k, v, k_block_scales=scales[0], v_block_scales=scales[1])
     right, right_scales = reference.to_nvfp4(x)
     assert same_bits(k, right) and same_bits(scales[0], right_scales.view(np.uint8))
 
 
-def test_a_nan_survives_nvfp4():
+def test_a_nan_survives_nvfp4(place):
     x = np.ones((1, 1, 32), np.float32)
     x[..., 20] = np.nan
     (k, v), scales = np.zeros((2, 1, 1, 16), np.uint8), np.zeros((2, 1, 1, 2), float8_e4m3fn)
-    tw.kv_append(x, x, k, v, k_block_scales=scales[0], v_block_scales=scales[1])
+    append(place, x, x, k, v, k_block_scales=scales[0], v_block_scales=scales[1])
     assert np.isnan(reference.from_nvfp4(k, scales[0]))[0, 0].tolist() == [False] * 16 + [True] * 16
 
 
@@ -201,11 +203,3 @@ def test_append_errors_name_the_cause_and_write_nothing(change, message):
 def test_an_unknown_keyword_is_refused():
     with pytest.raises(TypeError, match=r"^window: is not an argument"):
         tw.attention(*zeros(3, 1, 1, 8), window=4)
-
-
-def test_a_gpu_refuses_both():
-    context, (x, k, v) = gpu_context(), zeros(3, 1, 1, 8)
-    with pytest.raises(tw.UnsupportedError, match=r"^context: attention runs only on the CPU"):
-        tw.attention(x, k, v, context=context)
-    with pytest.raises(tw.UnsupportedError, match=r"^context: kv_append runs only on the CPU"):
-        tw.kv_append(x, x, k, v, context=context)

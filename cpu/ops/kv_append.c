@@ -86,21 +86,13 @@ static void work(void *shared, tw_seat *seat) {
         }
 }
 
-static tw_status check_scales(const char *name, const tw_head_rows *rows, int heads) {
-    for (int head = 0; head < heads; head++)
-        if (!isnormal(tw_head_scale(rows, head)))
-            return TW_FAIL(TW_INVALID_ARGUMENT, "%s: expected finite, nonzero numbers, got %g",
-                           name, tw_head_scale(rows, head));
-    return TW_OK;
-}
-
 tw_status tw_cpu_kv_append(void *self, const tw_append_problem *problem) {
     const tw_cpu *cpu = self;
     const tw_cache *cache = &problem->cache;
     const tw_kv_sequences *s = &cache->sequences;
     TW_TRY(tw_check_kv_spans(s, true));
-    TW_TRY(check_scales("k_scale", &cache->k, cache->heads));
-    TW_TRY(check_scales("v_scale", &cache->v, cache->heads));
+    for (int head = 0; head < cache->heads; head++)
+        TW_TRY(tw_report_fault(tw_scale_fault(cache, head)));
     append_plan plan = {problem, cpu->choice.isa->kernels,
                         s->tokens * (s->paged_tokens ? s->count : 1),
                         tw_ceil_div(JOB_ELEMENTS, (int64_t)cache->heads * cache->dim)};

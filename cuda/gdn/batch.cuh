@@ -70,17 +70,11 @@ struct tile_of_tokens {
     int from, tokens; /* `from` counts within the sequence. No tokens if the number is unused. */
 };
 
-/* By a whole warp, which narrows the candidates 32-fold at a time. */
+/* By a whole warp. */
 template <int TILE>
 static __device__ __forceinline__ tile_of_tokens find_tile(const gpu_batch &b, int number) {
     const auto first_number = [&](int i) { return first_token_of(b, i) / TILE + i; };
-    const int count = sequence_count(b);
-    int found = 0;
-    for (int left = count; left > 1;) {
-        left = (left + WARP - 1) / WARP;
-        const int i = found + (int)(threadIdx.x % WARP) * left;
-        found += (__popc(__ballot_sync(~0u, i < count && first_number(i) <= number)) - 1) * left;
-    }
+    const int found = last_at_most(sequence_count(b), number, first_number);
     const sequence own = sequence_at(b, found);
     const int from = (int)tw_min((int64_t)(number - first_number(found)) * TILE, own.tokens);
     return {own, from, min(own.tokens - from, TILE)};

@@ -1,6 +1,7 @@
 /* One block checks the values in a batch's index tensors, and writes its table. */
 #pragma once
 
+#include "cuda/fault.cuh"
 #include "cuda/gdn/batch.cuh"
 
 constexpr int SLOTS_AT_ONCE = 4096;
@@ -108,25 +109,14 @@ struct batch_checker {
         }
     }
 
-    /* The fault with the lowest index stays, since one wrong bound can spoil the next sequence. */
-    __device__ void refuse() {
-        __shared__ unsigned long long lowest;
-        const unsigned long long rank = fault.index * blockDim.x + threadIdx.x;
-        if (threadIdx.x == 0)
-            lowest = ~0ull;
-        __syncthreads();
-        if (fault.kind)
-            atomicMin(&lowest, rank);
-        __syncthreads();
-        if (rank != lowest)
-            fault.kind = TW_NO_FAULT;
+    __device__ void refuse(fault_record *record) const {
+        record_lowest(record, fault);
         for (int i = threadIdx.x; i <= batch.count; i += blockDim.x)
             batch.table[i] = {};
     }
 };
 
-/* If the batch is refused, one thread gets the reason. */
-static __device__ __forceinline__ tw_batch_fault check_batch(const gpu_batch &batch) {
+static __device__ __forceinline__ void check_batch(const gpu_batch &batch, fault_record *record) {
     batch_checker checker = {batch};
     if (batch.segments && threadIdx.x == 0)
         batch.segments->count = 0;
@@ -134,8 +124,7 @@ static __device__ __forceinline__ tw_batch_fault check_batch(const gpu_batch &ba
     const bool names_slots =
         tw_has(&batch.slots) || tw_has(&batch.initial_slots) || tw_has(&batch.checkpoints);
     if (checker.any_fault() || (names_slots && checker.any_clash()))
-        checker.refuse();
+        checker.refuse(record);
     else if (batch.segments)
         checker.list_segments();
-    return checker.fault;
 }

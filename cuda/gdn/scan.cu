@@ -17,7 +17,7 @@ static __device__ __forceinline__ int64_t take_chunks(scanner<WGMMA> &rows, scan
         barrier_wait(ring.full(ring.place), ring.parity);
         const scan_stage &stage = ring.stage();
         header = stage.headers[0];
-        const left_operand rounded(rows.state);
+        const rounded_sums<STATE_BLOCKS> rounded(rows.state);
         if constexpr (WGMMA)
             if (!is_mapped || header.tokens < CHUNK)
                 publish_to_tma();
@@ -105,8 +105,7 @@ static __global__ void __launch_bounds__((SCANNERS + LOADERS) * WARP, 2)
             else
                 load_chunks<WGMMA>(ring, c, maps, job, threadIdx.x - SCANNERS * WARP);
         }
-        end_copy_group();
-        wait_for_copies<0>();
+        wait_for_all_copies();
     }
 }
 

@@ -3,9 +3,9 @@
 
 #include "cuda/gdn/chunk.cuh"
 #include "cuda/hopper.cuh"
-#include "cuda/wgmma.cuh"
+#include "cuda/panels.cuh"
 
-constexpr int WARP_ROWS = 16, SCANNERS = GROUP_WARPS, STRIP = SCANNERS * WARP_ROWS, LOADERS = 2;
+constexpr int SCANNERS = GROUP_WARPS, STRIP = SCANNERS * WARP_ROWS, LOADERS = 2;
 
 /* A swizzled row for each token. Those past the chunk's end are zeros. */
 constexpr int PANEL_BYTES = CHUNK * SWIZZLED_ROW_BYTES, KEY_PANELS = DEPTH / STRIP;

@@ -200,8 +200,7 @@ static __device__ __forceinline__ void fetch(const product &p, const schedule &s
                 weights.fill<WGMMA>(p, s.weights, t.tokens.expert, t.first, step, thread);
         }
     }
-    end_copy_group();
-    wait_for_copies<0>();
+    wait_for_all_copies();
     __syncwarp();
 }
 

@@ -22,7 +22,7 @@ def _is_plain_causal(given: dict[str, Any]) -> bool:
     if given.get("mask_function", causal_mask_function) is not causal_mask_function:
         return False
     # A static cache keeps its length in a tensor.
-    if torch.is_tensor(given.get("q_offset")) and torch.compiler.is_compiling():
+    if torch.is_tensor(given.get("q_offset")) and is_tracing(given["q_offset"]):
         return False
     # A caller that forbids None goes on to edit the mask.
     return bool(given.get("allow_is_causal_skip", True) and given.get("kv_offset", 0) == 0)
@@ -35,8 +35,7 @@ def _mask(**given: Any) -> Tensor:
         given.get("q_offset", 0),
         given.get("attention_mask"),
     )
-    on_cpu = torch.device(given.get("device", "cpu")).type == "cpu"
-    if not on_cpu or torch.jit.is_tracing() or tokens == 1 or not _is_plain_causal(given):
+    if torch.jit.is_tracing() or tokens == 1 or not _is_plain_causal(given):
         return sdpa_mask(**given)
     keys = (int(offset) if torch.is_tensor(offset) else offset) + tokens
     if keys > given["kv_length"]:
@@ -45,7 +44,9 @@ def _mask(**given: Any) -> Tensor:
         return (
             None
             if keys == tokens
-            else torch.ones(given["batch_size"], keys, dtype=torch.uint8, device="cpu")
+            else torch.ones(
+                given["batch_size"], keys, dtype=torch.uint8, device=given.get("device")
+            )
         )
     padding = prepare_padding_mask(padding, keys, 0)[:, :keys]
     if keys == tokens and not is_tracing(padding) and padding.all():
@@ -57,10 +58,17 @@ def _is_ours(mask: Tensor) -> bool:
     return bool(mask is not None and mask.dtype == torch.uint8 and mask.ndim == 2)
 
 
+def _suits_device(x: Tensor, head_size: int) -> bool:
+    """On a GPU, only the tensor cores' kernels are quicker than torch's."""
+    return bool(x.is_cpu or (x.is_cuda and x.element_size() == 2 and head_size % 8 == 0))
+
+
 def _can_take(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, options: dict[str, Any]) -> bool:
     if options.get("dropout") or options.get("position_bias") is not None:
         return False
-    if not (q.is_cpu and q.dtype == k.dtype == v.dtype and is_plain_inference(q, (k, v))):
+    if not _suits_device(q, q.shape[3]):
+        return False
+    if not (q.dtype == k.dtype == v.dtype and is_plain_inference(q, (k, v))):
         return False
     if k.shape != v.shape or len(k) != len(q) or options.get("scaling") == 0:
         return False
@@ -123,13 +131,13 @@ def _obstacle(owner: Module) -> str | None:
 def _layer_obstacle(layer: Module) -> str | None:
     """For the report. Each call is judged by its own tensors."""
     weights = [x for x in layer.parameters() if x.is_floating_point() and x.element_size() > 1]
-    if any(x.is_cuda for x in weights):
-        return "attention runs only on the CPU"
     if weights and weights[0].dtype not in DTYPES:
         return f"its weights are {weights[0].dtype}"
     size = getattr(layer, "qk_head_dim", getattr(layer, "head_dim", 0))
     if size > LARGEST_HEAD or (size and getattr(layer, "v_head_dim", size) != size):
         return "its heads are too large, or its keys and values differ in size"
+    if weights and weights[0].is_cuda and not _suits_device(weights[0], size):
+        return "on a GPU it takes 16-bit floats, and head sizes in multiples of 8"
     return None
 
 

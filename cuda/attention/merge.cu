@@ -1,0 +1,68 @@
+/* Merges the partial results of split keys, always in the same order. A warp takes some quads of a
+ * row. Where rows are few and so splits are many, its lanes also share the splits. */
+#include "cuda/attention/call.cuh"
+#include "cuda/launch.cuh"
+
+constexpr int WARPS = 4;
+
+static __device__ __forceinline__ void merge(const attention_call &c, const attention_job &tile,
+                                             int row, int splits, int first_column, int quads) {
+    const int lane = threadIdx.x % WARP, column = first_column + lane % quads * QUAD;
+    const float *first = c.partial_at(tile.partial, tile.head, row);
+    const int64_t stride = c.partial_at(1, 0, 0) - c.partials;
+    const int own_quad = QUAD + min(column, c.partial_floats() - 2 * QUAD);
+    softmax_totals all = {NO_TOP, 0};
+    float4 sum = {};
+#pragma unroll 4
+    for (int split = lane; split < splits; split += WARP)
+        all.top = fmaxf(all.top, first[split * stride]);
+    all.top = lanes_max(all.top, WARP);
+#pragma unroll 8
+    for (int split = lane / quads; split < splits; split += WARP / quads) {
+        const softmax_totals totals = *(const softmax_totals *)(first + split * stride);
+        const float share = fast_exp2(totals.top - all.top);
+        all.sum = fmaf(share, totals.sum, all.sum);
+        sum = multiply_add(share, *(const float4 *)(first + split * stride + own_quad), sum);
+    }
+    for (int step = quads; step < WARP; step *= 2)
+        for (float *x : {&all.sum, &sum.x, &sum.y, &sum.z, &sum.w})
+            *x += __shfl_xor_sync(~0u, *x, step);
+    attention_job whole = tile;
+    whole.partial = -1;
+    const result_row to = c.open_result(whole, row, all, first_column == 0 && lane == 0);
+    if (lane < quads)
+        store_quad(to, column, sum * to.factor);
+}
+
+static __global__ void __launch_bounds__(WARPS *WARP)
+    merge_kernel(const __grid_constant__ attention_call c, int quads, unsigned parts) {
+    take_turn();
+    const unsigned rows = c.list.tile_rows, heads = c.cache.heads;
+    const unsigned count = c.list.totals(c.cache.sequences).merges * heads * rows * parts;
+#pragma unroll 1
+    for (unsigned i = blockIdx.x * WARPS + own_warp(); i < count; i += gridDim.x * WARPS) {
+        const int number = i / parts / rows / heads, row = i / parts % rows;
+        const listed_span span = c.list.find<&job_counts::merges>(c.cache.sequences, number);
+        attention_job tile = c.tile_of(span, number - span.before.merges, i / parts / rows % heads);
+        tile.partial = span.before.partials + (number - span.before.merges) * span.splits;
+        if (row < tile.rows)
+            merge(c, tile, row, span.splits, i % parts * quads * QUAD, quads);
+    }
+}
+
+tw_status tw_merge_splits(const tw_gpu *gpu, const attention_call &call) {
+    constexpr int RESIDENT = 8, FEWEST_QUADS = 2;
+    const job_list &list = call.list;
+    const int64_t tiles = tw_min(
+        call.cache.sequences.count *
+            (list.table ? tw_ceil_div(list.most_rows, list.tile_rows) : list.alike.before.merges),
+        list.wave / 2);
+    const int64_t rows = tiles * call.cache.heads * list.tile_rows,
+                  most_warps = RESIDENT * WARPS * gpu->multiprocessors;
+    int quads = FEWEST_QUADS;
+    const auto parts = [&] { return (unsigned)tw_ceil_div(call.cache.dim, quads * QUAD); };
+    while (quads < WARP && rows * parts() > most_warps)
+        quads *= 2;
+    const unsigned blocks = tw_ceil_div(tw_min(rows * parts(), most_warps), WARPS);
+    return launch_early(gpu, call.stream, merge_kernel, {blocks, WARPS}, call, quads, parts());
+}

@@ -1,0 +1,279 @@
+/* Attention for many rows. Each warpgroup takes 64 rows of a job through its tiles of keys, and one
+ * more fetches. Blocks stay, so the next job's operands arrive while the last one's sums are
+ * stored. It is a header so that the benchmark can try other softmaxes. */
+#pragma once
+
+#include <numeric>
+
+#include "cuda/attention/tile_ring.cuh"
+#include "cuda/attention/tile_softmax.cuh"
+#include "cuda/launch.cuh"
+#include "cuda/tensor_map.cuh"
+
+template <typename S, typename Softmax> struct tile_rows {
+    using T = typename S::T;
+    using P = panel_products<T, S::WGMMA>;
+    static constexpr int KEY_BLOCKS = S::KEYS / 8, BLOCKS = S::DIM / 8;
+    typedef float4 tile_scores[KEY_BLOCKS];
+
+    tile_memory<S> &m;
+    const attention_call &c;
+    const attention_job &job;
+    const unsigned warp = own_warp(), group = warp / GROUP_WARPS;
+    const int row = warp * WARP_ROWS + threadIdx.x % WARP / 4; /* And the 8th after it */
+    const int last[2] = {c.last_key(job.span, job.first_row + row),
+                         c.last_key(job.span, job.first_row + row + 8)};
+    /* Tiles from there on have hidden keys. */
+    const int masked_from = tw_has(&c.key_mask) ? 0 : __shfl_sync(~0u, last[0], 0) + 2 - S::KEYS;
+    Softmax softmax = {c.score_scale(job.head) * shortfall(c.cache.k.format)};
+    float4 sums[BLOCKS] = {};
+
+    static __device__ void release(unsigned empty) {
+        if (!S::WGMMA)
+            __syncwarp();
+        if (threadIdx.x % WARP == 0)
+            barrier_arrive(empty);
+    }
+
+    /* The warpgroups take turns to issue products, so that one's softmax meets the other's
+     * products. */
+    __device__ void wait_for_turn() const {
+        if constexpr (S::WGMMA && Softmax::TURNS)
+            sync_warps(1 + group, 2 * GROUP_WARPS);
+    }
+
+    static __device__ void pass_turn(unsigned group) {
+        if constexpr (S::WGMMA && Softmax::TURNS)
+            arrive_with_warps(2 - group, 2 * GROUP_WARPS);
+    }
+
+    /* Returns the ring as it was at those keys. */
+    __device__ tile_memory<S> issue_scores(tile_scores &scores) {
+        const tile_memory<S> at_keys = m;
+        const panels queries = m.queries().from_row(group * GROUP_WARPS * WARP_ROWS);
+        P::together([&] {
+#pragma unroll
+            for (int byte = 0; byte < S::ROW_BYTES; byte += WGMMA_BYTES)
+                P::multiply(scores, P::left_of(queries, byte), m.stage(), byte, byte);
+        });
+        m.ring.advance();
+        return at_keys;
+    }
+
+    __device__ void weigh(tile_scores &scores, const tile_memory<S> &at_keys, int first) {
+        const bool hides = first >= masked_from || softmax.scales_first;
+        if (hides)
+            softmax.hide(scores, {last[0] - first, last[1] - first},
+                         tw_has(&c.key_mask) ? at_keys.shown() : uint4{~0u, ~0u, ~0u, ~0u});
+        release(at_keys.ring.empty());
+        if (first + S::KEYS >= job.to)
+            release(m.query_ring.empty());
+        softmax.weigh(scores, hides);
+    }
+
+    /* Returns the barrier that releases the values. */
+    __device__ unsigned issue_values(const left_operand<T, KEY_BLOCKS> &weights) {
+        const unsigned empty = m.ring.empty();
+        m.ring.wait_until_full();
+        P::add_turned(sums, weights, m.stage());
+        m.ring.advance();
+        return empty;
+    }
+
+    /* A tile's softmax runs while the tile before it meets its values. */
+    __device__ void attend()
+        requires(!S::FP8)
+    {
+        tile_scores scores;
+        m.ring.wait_until_full();
+        const tile_memory<S> at_first = issue_scores(scores);
+        P::wait_for(scores);
+        weigh(scores, at_first, job.from);
+        left_operand<T, KEY_BLOCKS> weights(scores);
+#pragma unroll 1
+        for (int first = job.from + S::KEYS; first < job.to; first += S::KEYS) {
+            m.ring.wait_until_full();
+            wait_for_turn();
+            const tile_memory<S> at_keys = issue_scores(scores);
+            const unsigned values = issue_values(weights);
+            pass_turn(group);
+            P::template wait_for<true>(scores);
+            weigh(scores, at_keys, first);
+            if constexpr (S::WGMMA && Softmax::PINS) {
+                pin_sums(scores);
+                m.ring.wait_until_full();
+            }
+            P::wait_for(sums);
+            release(values);
+            softmax.rescale(sums);
+            weights = left_operand<T, KEY_BLOCKS>(scores);
+        }
+        const unsigned values = issue_values(weights);
+        P::wait_for(sums);
+        release(values);
+    }
+
+    /* Hopper adds FP8 products with fewer bits than float32 has, so each tile starts from zero and
+     * is added here. Its products take the registers of the scores. */
+    __device__ void attend()
+        requires(S::FP8)
+    {
+        constexpr int PART = S::DIM == 256 ? 8 : 16;
+#pragma unroll 1
+        for (int first = job.from; first < job.to; first += S::KEYS) {
+            tile_scores scores;
+            m.ring.wait_until_full();
+            const tile_memory<S> at_keys = issue_scores(scores);
+            P::wait_for(scores);
+            wait_for_turn();
+            weigh(scores, at_keys, first);
+            const left_operand<T, KEY_BLOCKS> weights(scores);
+            pass_turn(group);
+            softmax.rescale(sums);
+            m.ring.wait_until_full();
+            const float4 shares = {softmax.shares[0], softmax.shares[0], softmax.shares[1],
+                                   softmax.shares[1]};
+#pragma unroll
+            for (int block = 0; block < BLOCKS; block += PART) {
+                float4 part[PART];
+                P::together([&] {
+#pragma unroll
+                    for (int step = 0; step < weights.STEPS; step++)
+                        P::multiply(part, weights.steps[step], m.stage().from_row(8 * block),
+                                    step * WGMMA_BYTES, step);
+                });
+                P::wait_for(part);
+#pragma unroll
+                for (int i = 0; i < PART; i++)
+                    sums[block + i] = multiply_add(shares, part[i], sums[block + i]);
+            }
+            release(m.ring.empty());
+            m.ring.advance();
+        }
+    }
+
+    /* Each lane stores a quad of each 16 columns. In FP8 it has one, and else it trades for one. */
+    __device__ void store(int r) {
+        const unsigned lane = threadIdx.x % WARP, odd = lane % 2;
+        const softmax_totals totals = {softmax.totals[r].top, lanes_sum(softmax.totals[r].sum, 4)};
+        const result_row to = c.open_result(job, row + 8 * r, totals, lane % 4 == 0);
+        const float factor = to.factor * shortfall(c.cache.v.format);
+        const int first = S::FP8 ? lane % 4 * QUAD : odd * 8 + lane % 4 / 2 * QUAD;
+        const auto store_all = [&]<tw_dtype DTYPE>() {
+#pragma unroll
+            for (int i = 0; i < BLOCKS; i += 2) {
+                const float4 x = (r ? float4{sums[i].z, sums[i].w, sums[i + 1].z, sums[i + 1].w}
+                                    : float4{sums[i].x, sums[i].y, sums[i + 1].x, sums[i + 1].y}) *
+                                 factor;
+                store_quad<DTYPE>(to, 8 * i + first,
+                                  S::FP8 ? float4{x.x, x.z, x.y, x.w} : traded_halves(x));
+            }
+        };
+        const tw_dtype dtype = job.partial >= 0 ? TW_FLOAT32 : c.out.dtype;
+        if (dtype == TW_BFLOAT16)
+            store_all.template operator()<TW_BFLOAT16>();
+        else if (dtype == TW_FLOAT16)
+            store_all.template operator()<TW_FLOAT16>();
+        else
+            store_all.template operator()<TW_FLOAT32>();
+    }
+};
+
+/* Jobs get shorter, so blocks take them in rounds that run forwards and backwards by turns. */
+template <typename Use>
+static __device__ __forceinline__ void for_own_jobs(const attention_call &c, Use use) {
+    const int count = __shfl_sync(~0u, c.job_count(), 0);
+#pragma unroll 1
+    for (int first = 0, own = blockIdx.x; first + own < count;
+         first += gridDim.x, own = gridDim.x - 1 - own) {
+        attention_job job = c.job_at(first + own);
+        job.from =
+            __shfl_sync(~0u, job.from, 0); /* So that the compiler knows them to be uniform. */
+        job.to = __shfl_sync(~0u, job.to, 0);
+        use(job);
+    }
+}
+
+template <typename S, typename Softmax>
+static __global__ void __launch_bounds__((S::GROUPS + 1) * GROUP_WARPS * WARP, 1)
+    tiles_kernel(const __grid_constant__ attention_call c,
+                 const __grid_constant__ cache_maps maps) {
+    if constexpr (IS_HOPPER || !S::WGMMA) {
+        constexpr int WARPS = S::GROUPS * GROUP_WARPS;
+        tile_memory<S> memory;
+        memory.ring.open(GROUP_WARPS, WARPS);
+        memory.query_ring.open(GROUP_WARPS, WARPS);
+        if constexpr (S::WGMMA) {
+            publish_barriers();
+            if (maps.box_keys && threadIdx.x < 2)
+                prefetch_map(&maps.k + threadIdx.x);
+        }
+        __syncthreads();
+        take_turn();
+        if (own_warp() >= WARPS) {
+            if constexpr (S::WGMMA)
+                give_up_registers<56>();
+            tile_loader<S> loader = {memory, c, maps};
+            for_own_jobs(c, [&](const attention_job &job) {
+                if (job.from < job.to)
+                    loader.load(job);
+            });
+            wait_for_all_copies();
+        } else {
+            if constexpr (S::WGMMA)
+                take_registers<224>();
+            if (own_warp() >= GROUP_WARPS)
+                tile_rows<S, Softmax>::pass_turn(1);
+            for_own_jobs(c, [&](const attention_job &job) {
+                tile_rows<S, Softmax> rows = {memory, c, job};
+                if (job.from < job.to) {
+                    memory.query_ring.wait_until_full();
+                    rows.attend();
+                    memory.query_ring.advance();
+                }
+                rows.store(0);
+                rows.store(1);
+            });
+        }
+    }
+}
+
+template <typename S> static job_list tiles_list(const tw_gpu *gpu) {
+    return {.tile_rows = S::ROWS,
+            .wave = gpu->multiprocessors,
+            .fewest_keys = 4 * S::KEYS,
+            .key_step = S::KEYS};
+}
+
+template <typename S> static tw_status map_cache(cache_maps *maps, const tw_cache &cache) {
+    const tw_kv_sequences &s = cache.sequences;
+    const auto stack = [&](const tw_head_plane &p) {
+        return tw_mapped_stack{p.data,
+                               cache.dim * (int64_t)sizeof(typename S::T),
+                               s.page_keys,
+                               cache.heads,
+                               p.row_stride,
+                               p.head_stride,
+                               p.page_stride ? s.pages : 1,
+                               p.page_stride};
+    };
+    const int box_keys = tw_has(&s.page_table) ? std::gcd((int)s.page_keys, S::KEYS) : S::KEYS;
+    if (!S::WGMMA || tw_layout_of(cache.k.format).bits != 8 * sizeof(typename S::T) ||
+        box_keys % 8 || s.room < S::KEYS || s.pages == 0 || !tw_can_map(stack(cache.k.values)) ||
+        !tw_can_map(stack(cache.v.values)))
+        return TW_OK;
+    maps->box_keys = box_keys;
+    TW_TRY(tw_map_boxes(&maps->k, stack(cache.k.values), SWIZZLED_ROW_BYTES, box_keys, true));
+    return tw_map_boxes(&maps->v, stack(cache.v.values), SWIZZLED_ROW_BYTES, box_keys, true);
+}
+
+template <typename S, typename Softmax>
+static tw_status launch_tiles(const tw_gpu *gpu, const attention_call &call) {
+    cache_maps maps = {};
+    TW_TRY(map_cache<S>(&maps, call.cache));
+    const unsigned blocks =
+        tw_min(most_jobs(call.list, call.cache.sequences) * call.cache.heads, gpu->multiprocessors);
+    TW_TRY(allow_shared_bytes(tiles_kernel<S, Softmax>, S::BYTES));
+    return launch_early(gpu, call.stream, tiles_kernel<S, Softmax>,
+                        {blocks, (S::GROUPS + 1) * GROUP_WARPS, S::BYTES}, call, maps);
+}

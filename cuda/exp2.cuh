@@ -1,0 +1,31 @@
+/* 2^x on either of two units. Attention needs one for each score, and on most GPUs the special
+ * function unit (MUFU) alone is about as slow at that as the tensor cores are at the products. */
+#pragma once
+
+#include "cuda/ptx.cuh"
+
+/* On the FMA units, within 1.1e-4, for x below 128. It is 0 from -126.5 down. The cubic is the best
+ * for [-1/2, 1/2] that is exact at 0. */
+static __device__ __forceinline__ float polynomial_exp2(float x) {
+    constexpr float ROUNDER = 0x1.8p23f + 127; /* The sum ends in the exponent of 2^round(x). */
+    x = max_or_nan(x, -127);
+    const float sum = __fadd_rn(x, ROUNDER), r = x - __fadd_rn(sum, -ROUNDER);
+    const float series = fmaf(fmaf(fmaf(0.05500903f, r, 0.24221125f), r, 0.69328295f), r, 1);
+    return series * __uint_as_float(__float_as_uint(sum) << 23);
+}
+
+/* For the i-th of a run, of which EIGHTHS take the polynomial, evenly spread. */
+template <int EIGHTHS> static __device__ __forceinline__ float mixed_exp2(int i, float x) {
+    return i * EIGHTHS % 8 < EIGHTHS ? polynomial_exp2(x) : fast_exp2(x);
+}
+
+/* The share for operands of so many bytes. Hopper's is measured. sm_100 has twice its products for
+ * each exponential, but only through instructions that are not used here. sm_103's MUFU is twice as
+ * fast. `make bench ARGS="--op exp2"` finds the best share for any GPU. */
+constexpr __host__ __device__ int polynomial_eighths(int operand_bytes) {
+#if __CUDA_ARCH__ == 900
+    return operand_bytes == 1 ? 1 : 0;
+#else
+    return (void)operand_bytes, 0;
+#endif
+}
