@@ -211,8 +211,7 @@ static void close_panel(const panel *p, const tw_attention_job *job, int first, 
 void TW_PER_ISA(tw_attend_many)(const tw_attention_job *job, char *scratch) {
     const tw_cache *cache = &job->problem->cache;
     const int dim = padded_dim(job), count = (int)tw_ceil_div(job->rows, PANEL);
-    const int head = job->first_head;
-    slab s = {.dim = dim, .factor = score_factor(job, head)};
+    slab s = {.dim = dim, .factor = score_factor(job, job->first_head)};
     s.keys = carve(&scratch, (int64_t)sizeof(operand) * SLAB * (dim + PADDING));
     s.values = carve(&scratch, (int64_t)sizeof(operand) * dim * SLAB_LD);
     for (int i = 0; i < 2; i++) {
@@ -238,9 +237,8 @@ void TW_PER_ISA(tw_attend_many)(const tw_attention_job *job, char *scratch) {
             continue;
         decode_slab(&s, job, spare);
         const int left = count - first;
-        pass_slab(&s, &panels[first], left,
-                  plan_fetches(&cache->k, cache->dim, head, next, 0, SLAB, left * SLAB / BLOCK),
-                  plan_fetches(&cache->v, cache->dim, head, next, 0, SLAB, left * dim / BLOCK));
+        pass_slab(&s, &panels[first], left, plan_fetches(&cache->k, job, next, left * SLAB / BLOCK),
+                  plan_fetches(&cache->v, job, next, left * dim / BLOCK));
     }
     product_end();
     for (int i = 0; i < count; i++)

@@ -1,6 +1,9 @@
 #include "cpu/kernels/attention_rows.h"
 
 #include "cpu/kernels/loose.h"
+#if TW_PAIRS
+#include "cpu/kernels/fp8_table.h"
+#endif
 
 void list_keys(key_list *list, const tw_attention_job *job, int first, int length) {
     const tw_attention_problem *p = job->problem;
@@ -36,6 +39,11 @@ TW_INLINE void decode_rows_as(tw_format format, operand *to, int ld, const tw_he
                                  .columns = dim};
     static const group_factors no_groups;
     const int whole = vector_columns(&view), padded = (int)tw_round_up(dim, 32);
+#if TW_PAIRS
+    fp8_table table;
+    if (format == TW_FORMAT_FP8)
+        fill_fp8_table(&table, (const char *)&(float){1});
+#endif
     for (int i = 0; i < count; i++, to += ld) {
         const tw_key_place at = places[i];
         const tw_weight_row row = {tw_head_at(&values, at.page, at.row, head),
@@ -44,10 +52,15 @@ TW_INLINE void decode_rows_as(tw_format format, operand *to, int ld, const tw_he
             const weight_block block = open_block(format, &view, row, first);
             UNROLL_RUNS
             for (int column = 0; column < block_columns(format); column += RUN) {
-                if (TW_PAIRS && format == TW_FORMAT_BF16) {
-                    vec_store(&to[first + column], vec_load(block.values + column * sizeof *to));
+#if TW_PAIRS
+                if (format == TW_FORMAT_BF16 || format == TW_FORMAT_FP8) {
+                    vec_store(&to[first + column],
+                              format == TW_FORMAT_BF16
+                                  ? vec_load(block.values + column * sizeof *to)
+                                  : pairs_look_up(table.bytes, block.values, column / RUN, false));
                     continue;
                 }
+#endif
                 const run x = block_run(format, &block, &no_groups, column);
                 vec_store_two_as(&to[first + column], OPERAND_DTYPE, x.half[0], x.half[1], false);
             }

@@ -62,32 +62,41 @@ void decode_queries(operand *to, int ld, int length, const tw_attention_job *job
 void write_result(const tw_attention_job *job, int head, int row, float *sums, float reference,
                   float total);
 
-/* Prefetches into L2 one head of keys or values that are needed later, a few rows at a time. A long
- * burst would fill the core's miss buffers and stall it. */
+/* Prefetches into L2 the job's heads of keys or values that are needed later, a few at a time. A
+ * long burst would fill the core's miss buffers and stall it. */
 typedef struct key_fetcher {
     const tw_head_rows *from;
     const tw_key_place *next, *end;
-    int head, bytes, burst;
+    int head, bytes, scale_bytes;
+    int keys, fetches, due; /* Each call is due keys / fetches of a key. */
 } key_fetcher;
 
-/* Shares up to `most` of a list's keys, from its number `first`, among `fetches` calls. */
-TW_INLINE key_fetcher plan_fetches(const tw_head_rows *from, int dim, int head,
-                                   const key_list *list, int first, int most, int fetches) {
-    const int count = (int)tw_max(tw_min(most, list->count - first), 0);
-    const tw_key_place *next = &list->places[first];
-    const int bytes = (int)tw_value_bytes(from->format, dim);
-    return (key_fetcher){from, next, next + count, head, bytes, (count + fetches - 1) / fetches};
+/* Shares a list's keys among `fetches` calls. */
+TW_INLINE key_fetcher plan_fetches(const tw_head_rows *from, const tw_attention_job *job,
+                                   const key_list *list, int fetches) {
+    const int dim = job->problem->cache.dim, others = job->heads - 1;
+    return (key_fetcher){
+        from,
+        list->places,
+        list->places + list->count,
+        job->first_head,
+        (int)(others * from->values.head_stride + tw_value_bytes(from->format, dim)),
+        from->block_scales.data ? job->heads * dim / 16 : 0,
+        list->count,
+        fetches};
+}
+
+TW_INLINE void fetch_row(const tw_head_plane *plane, tw_key_place at, int head, int bytes) {
+    const uintptr_t row = (uintptr_t)tw_head_at(plane, at.page, at.row, head);
+    for (uintptr_t line = row & -(uintptr_t)CACHE_LINE; line < row + (unsigned)bytes;
+         line += CACHE_LINE)
+        __builtin_prefetch((const char *)line, 0, 2);
 }
 
 TW_INLINE void fetch_keys(key_fetcher *f) {
-    for (int i = 0; i < f->burst && f->next < f->end; i++, f->next++) {
-        const uintptr_t row =
-            (uintptr_t)tw_head_at(&f->from->values, f->next->page, f->next->row, f->head);
-        for (uintptr_t line = row & -(uintptr_t)CACHE_LINE; line < row + (unsigned)f->bytes;
-             line += CACHE_LINE)
-            __builtin_prefetch((const char *)line, 0, 2);
-        if (f->from->block_scales.data)
-            __builtin_prefetch(
-                tw_head_at(&f->from->block_scales, f->next->page, f->next->row, f->head), 0, 2);
+    for (f->due += f->keys; f->due > 0 && f->next < f->end; f->due -= f->fetches, f->next++) {
+        fetch_row(&f->from->values, *f->next, f->head, f->bytes);
+        if (f->scale_bytes)
+            fetch_row(&f->from->block_scales, *f->next, f->head, f->scale_bytes);
     }
 }

@@ -120,11 +120,9 @@ typedef struct tw_kernels {
     void (*softmax_plain_rows)(const tw_softmax_piece *first, int rows, float *y);
     void (*finish_streaming)(void); /* A thread calls it after its last streamed piece. */
 
-    /* `scratch` has tw_attention_scratch_bytes. Only kernels in float32 have attend_few, which is
-     * quicker than this attend_many up to attention_few_rows. */
+    /* `scratch` has tw_attention_scratch_bytes. Pairs without tiles have no attend_few. */
     void (*attend_many)(const tw_attention_job *job, char *scratch);
     void (*attend_few)(const tw_attention_job *job, char *scratch);
-    int attention_few_rows;
 
     const tw_multiplier *gemv, *word_gemv, *tiles, *word_tiles; /* The last may be NULL. */
 } tw_kernels;

@@ -16,10 +16,9 @@ const tw_kernels TW_PER_ISA(tw_kernels) = {
     .softmax_plain_rows = TW_PER_ISA(tw_softmax_plain_rows),
     .finish_streaming = finish_streaming,
     .attend_many = TW_PER_ISA(tw_attend_many),
-#if !TW_PAIRS
+#if TW_TILES || !TW_PAIRS
     .attend_few = TW_PER_ISA(tw_attend_few),
 #endif
-    .attention_few_rows = TW_TILES ? TW_ATTENTION_FEW_ROWS / 2 : TW_ATTENTION_FEW_ROWS,
     .gemv = &TW_PER_ISA(tw_gemv),
     .word_gemv = &TW_PER_ISA(tw_word_gemv),
     .tiles = &TW_PER_ISA(tw_tiles),

@@ -4,7 +4,6 @@
  */
 #include <float.h>
 #include <math.h>
-#include <stdlib.h>
 
 #include "common/error.h"
 #include "common/formats.h"
@@ -22,7 +21,6 @@ enum {
 typedef struct attention_plan {
     const tw_attention_problem *problem;
     const tw_kernels *many, *few;
-    int few_rows;
     int job_rows, job_heads; /* For many rows, and for few. */
     int64_t all_keys;
     struct sequence_plan *sequences; /* Then the tokens past the last, and then the totals. */
@@ -42,7 +40,8 @@ static int rows_of(const attention_plan *plan, const tw_kv_span *span) {
 }
 
 static int64_t head_jobs(const attention_plan *plan, int rows) {
-    return tw_ceil_div(plan->problem->cache.heads, rows <= plan->few_rows ? plan->job_heads : 1);
+    return tw_ceil_div(plan->problem->cache.heads,
+                       rows <= TW_ATTENTION_FEW_ROWS ? plan->job_heads : 1);
 }
 
 /* A split has enough keys to pay for writing and merging its result. */
@@ -80,7 +79,7 @@ static tw_attention_job job_of(const attention_plan *plan, const sequence_plan *
                                int64_t number) {
     const tw_attention_problem *p = plan->problem;
     const int rows = rows_of(plan, &own->span),
-              heads = rows <= plan->few_rows ? plan->job_heads : 1;
+              heads = rows <= TW_ATTENTION_FEW_ROWS ? plan->job_heads : 1;
     const int64_t across = head_jobs(plan, rows), split = number / across % own->splits;
     tw_attention_job job = {p, own->span, .out = from_first_token(p->out, &own->span),
                             .lse = from_first_token(p->lse, &own->span)};
@@ -111,7 +110,7 @@ static void attend(void *shared, tw_seat *seat) {
         while (number >= own[1].first_job)
             own++;
         const tw_attention_job job = job_of(plan, own, number - own->first_job);
-        if (rows_of(plan, &own->span) <= plan->few_rows)
+        if (rows_of(plan, &own->span) <= TW_ATTENTION_FEW_ROWS)
             plan->few->attend_few(&job, scratch);
         else
             plan->many->attend_many(&job, scratch);
@@ -166,10 +165,14 @@ static bool is_exact_in_bfloat16(tw_format format) {
     return format != TW_FORMAT_FP32 && format != TW_FORMAT_FP16;
 }
 
+static bool heads_lie_together(const tw_head_rows *rows, int dim) {
+    const int64_t stride = rows->values.head_stride;
+    return stride > 0 && stride <= 2 * tw_value_bytes(rows->format, dim);
+}
+
 /* Heads are read together where they lie together, unless that would leave threads idle. */
 static int job_heads_for(const tw_cache *cache, int64_t jobs, int threads) {
-    const tw_head_plane *k = &cache->k.values;
-    if (llabs(k->head_stride) > llabs(k->row_stride))
+    if (!heads_lie_together(&cache->k, cache->dim) || !heads_lie_together(&cache->v, cache->dim))
         return 1;
     const int64_t most =
         tw_min(JOB_HEAD_BYTES / tw_value_bytes(cache->k.format, cache->dim),
@@ -181,8 +184,8 @@ static attention_plan plan_call(const tw_cpu *cpu, const tw_attention_problem *p
     const tw_isa *isa = cpu->choice.isa;
     const tw_kv_sequences *s = &p->cache.sequences;
     const bool exact = is_exact_in_bfloat16(p->q.format) && is_exact_in_bfloat16(p->cache.k.format);
-    attention_plan plan = {p, exact ? isa->kernels : isa->float32_kernels, isa->float32_kernels};
-    plan.few_rows = plan.many->attention_few_rows;
+    const tw_kernels *many = exact ? isa->kernels : isa->float32_kernels;
+    attention_plan plan = {p, many, many->attend_few ? many : isa->float32_kernels};
     for (int64_t i = 0; i < s->count; i++) {
         const tw_kv_span span = tw_kv_span_of(s, i);
         plan.all_keys += span.tokens ? span.keys : 0;

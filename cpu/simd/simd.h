@@ -69,10 +69,14 @@ TW_INLINE vec vec_broadcast(const void *from) {
     return (vec)((uvec){0} + bits);
 }
 
+TW_INLINE ivec vec_lane_numbers(void) {
+    static const int32_t numbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return (ivec)vec_load(numbers);
+}
+
 /* All ones in lane `lane`, which may be outside the vector. */
 TW_INLINE ivec vec_lane_mask(int lane) {
-    static const int32_t numbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-    return (ivec)vec_load(numbers) == lane;
+    return vec_lane_numbers() == lane;
 }
 
 /* tw_to_bf16 in the low half of every lane. */
