@@ -3,9 +3,11 @@
 
 #include "cuda/attention/tiles.cuh"
 
-tw_error_setter *tw_module_set_error = [](const char *format, ...) {
+static void print_error(const char *format, ...) {
     fprintf(stderr, "%s\n", format);
-};
+}
+
+tw_error_setter *tw_module_set_error = print_error;
 
 tw_status tw_check_cuda(cudaError_t error, const char *call) {
     return error ? TW_FAIL(TW_DEVICE_ERROR, call) : TW_OK;

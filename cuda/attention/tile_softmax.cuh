@@ -50,6 +50,8 @@ template <typename T, int EIGHTHS = ARCHITECTURES_SHARE, int OPTIONS_ = 3> struc
 
     /* Scores become weights. `rescale` must follow before they are used. */
     template <int BLOCKS> __device__ void weigh(float4 (&s)[BLOCKS], bool are_scaled) {
+        constexpr int SHARE =
+            EIGHTHS == ARCHITECTURES_SHARE ? polynomial_eighths(sizeof(T)) : EIGHTHS;
         float factor = are_scaled ? 1 : scale, largest[2];
 #pragma unroll
         for (int r = 0; r < 2; r++) {
@@ -83,9 +85,7 @@ template <typename T, int EIGHTHS = ARCHITECTURES_SHARE, int OPTIONS_ = 3> struc
             float sums[2];
 #pragma unroll
             for (int i = 0; i < 2 * BLOCKS; i++) {
-                at(s, r, i) = mixed_exp2 < EIGHTHS < 0
-                                  ? polynomial_eighths(sizeof(T))
-                                  : EIGHTHS > (i, fmaf(at(s, r, i), factor, -reference));
+                at(s, r, i) = mixed_exp2<SHARE>(i, fmaf(at(s, r, i), factor, -reference));
                 sums[i % 2] = i < 2 ? at(s, r, i) : sums[i % 2] + at(s, r, i);
             }
             shares[r] = HAS_SHARES ? fast_exp2(reference - totals[r].top) : 1;
