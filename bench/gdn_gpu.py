@@ -15,7 +15,8 @@ from .harness import COLD_BYTES, OURS, Contender, Result, Settings, in_graph, ra
 
 PEERS = ["fla"]
 DEVICES = ["cuda"]
-_PROMPTS = [*((tokens,) for tokens in (64, 256, 1024, 4096, 8192, 16384, 32768)), (1024,) * 8]
+# fla keeps the configs that it tuned on the first length it met, so a long one comes first.
+_PROMPTS = [*((tokens,) for tokens in (8192, 4096, 16384, 32768, 1024, 256, 64)), (1024,) * 8]
 _HEADS = [(16, 32), (16, 64), (2, 8)]
 CASES = {
     f"prefill {shape}": shape for shape in (Shape(*h, p) for h in _HEADS for p in _PROMPTS)

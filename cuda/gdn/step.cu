@@ -178,25 +178,27 @@ template <tw_dtype TOKENS, tw_dtype STATE> struct stepper {
 };
 
 struct step_work {
-    int strips;            /* Of a head */
-    int head_blocks;       /* `strips`, or 1 if a block takes them all and then applies the norm. */
-    unsigned early_blocks; /* Of a sequence, that are likely to be among the first to run. */
+    int strips;          /* Of a head */
+    int head_blocks;     /* `strips`, or 1 if a block takes them all and then applies the norm. */
+    int early_sequences; /* Whose states are prefetched: a block for each multiprocessor. */
     bool normalises;
     convolution conv; /* The blocks after those of the heads save its windows. */
 };
 
 /* While the kernel before is still running. The table may not be there yet, but the indices are. */
-static __device__ __forceinline__ void prefetch_state(const gdn_call &c, const step_work &work) {
+static __device__ __forceinline__ void prefetch_state(const gdn_call &c, const step_work &work,
+                                                      int number) {
     constexpr int ROW_LINES = MOST_DENSE_KEY_DIM * sizeof(float) / CACHE_LINE;
     tw_placement own;
-    if (blockIdx.y >= work.early_blocks || tw_read_sequence(&c.batch, blockIdx.x, &own).kind ||
-        own.initial_slot < 0 || own.tokens > c.batch.most_stepped_tokens)
+    if (number >= c.batch.count || blockIdx.x >= c.value_heads * work.head_blocks ||
+        tw_read_sequence(&c.batch, number, &own).kind || own.initial_slot < 0 ||
+        own.tokens > c.batch.most_stepped_tokens)
         return;
-    const head_place head = c.place(blockIdx.y / work.head_blocks);
+    const head_place head = c.place(blockIdx.x / work.head_blocks);
     const tw_matrix state = c.states.at(own.initial_slot, c.value_head(head));
     const int rows = strip_rows(MOST_DENSE_KEY_DIM), byte = threadIdx.x % ROW_LINES * CACHE_LINE;
 #pragma unroll 1
-    for (int row = blockIdx.y % work.head_blocks * rows + threadIdx.x / ROW_LINES;
+    for (int row = blockIdx.x % work.head_blocks * rows + threadIdx.x / ROW_LINES;
          row < c.value_dim && byte < c.key_dim * state.column_stride;
          row += work.head_blocks * rows)
         prefetch_to_l2(tw_matrix_at(&state, row, 0) + byte);
@@ -205,20 +207,23 @@ static __device__ __forceinline__ void prefetch_state(const gdn_call &c, const s
 template <tw_dtype TOKENS, tw_dtype STATE>
 static __global__ void __launch_bounds__(THREADS, STATE == ANY_LAYOUT ? 2 : RESIDENT)
     step_kernel(const __grid_constant__ gdn_call c, const __grid_constant__ step_work work) {
-    if constexpr (STATE != ANY_LAYOUT)
-        prefetch_state(c, work);
+    const int number = blockIdx.z * gridDim.y + blockIdx.y;
+    if (STATE != ANY_LAYOUT && number < work.early_sequences)
+        prefetch_state(c, work, number);
     take_turn();
-    const sequence own = sequence_at(c.batch, blockIdx.x);
-    if (const int past_heads = (int)blockIdx.y - c.value_heads * work.head_blocks;
+    if (number >= sequence_count(c.batch))
+        return;
+    const sequence own = sequence_at(c.batch, number);
+    if (const int past_heads = (int)blockIdx.x - c.value_heads * work.head_blocks;
         past_heads >= 0) {
         channel_quad<ANY_LAYOUT>(work.conv, own, past_heads).save_windows(c.batch);
         return;
     }
     if (own.chunked || own.tokens == 0)
         return;
-    const head_place head = c.place(blockIdx.y / work.head_blocks);
+    const head_place head = c.place(blockIdx.x / work.head_blocks);
 #pragma unroll 1
-    for (int strip = blockIdx.y % work.head_blocks; strip < work.strips;
+    for (int strip = blockIdx.x % work.head_blocks; strip < work.strips;
          strip += work.head_blocks) {
         stepper<TOKENS, STATE> rows = {c, own, head, strip * strip_rows(c.key_dim)};
         if (own.slot < 0)
@@ -241,13 +246,12 @@ tw_status tw_step_batch(const tw_gpu *gpu, const gdn_call &call, const convoluti
                         bool normalises) {
     const int strips = (int)tw_ceil_div(call.value_dim, strip_rows(call.key_dim));
     const int head_blocks = normalises ? 1 : strips;
-    const unsigned early_blocks =
-        tw_min(call.value_heads * head_blocks,
-               RESIDENT * gpu->multiprocessors / sequence_count(call.batch));
-    const step_work work = {strips, head_blocks, early_blocks, normalises,
-                            conv ? *conv : convolution{}};
-    const dim3 grid(sequence_count(call.batch),
-                    call.value_heads * work.head_blocks + channel_blocks(work.conv));
+    const unsigned blocks = call.value_heads * head_blocks, count = sequence_count(call.batch);
+    const step_work work = {strips, head_blocks, (int)tw_ceil_div(gpu->multiprocessors, blocks),
+                            normalises, conv ? *conv : convolution{}};
+    /* Blocks that run together have neighbouring states, which memory serves faster. */
+    const unsigned layers = tw_ceil_div(count, UINT16_MAX);
+    const dim3 grid(blocks + channel_blocks(work.conv), tw_ceil_div(count, layers), layers);
     const bool dense = call.key_dim <= MOST_DENSE_KEY_DIM &&
                        are_dense(TW_BFLOAT16, call.q, call.key_dim) &&
                        are_dense(TW_BFLOAT16, call.k, call.key_dim) &&
