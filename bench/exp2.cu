@@ -55,7 +55,9 @@ extern "C" double run_chains(int way, unsigned blocks, uint32_t *memory, cudaStr
 
 /* Scores pass for weights, so what is left is the time of the products and their operands. */
 template <typename T> struct no_softmax : tile_softmax<T> {
-    template <int BLOCKS> __device__ void weigh(float4 (&)[BLOCKS], bool) {
+    template <int BLOCKS, typename Pause>
+    __device__ void weigh(float4 (&)[BLOCKS], bool, Pause pause) {
+        pause();
         this->has_grown = false;
         this->totals[0].sum = this->totals[1].sum = this->shares[0] = this->shares[1] = this->scale;
     }

@@ -21,6 +21,22 @@ static __device__ __forceinline__ void copy_async(unsigned to, const void *from)
                  : "memory");
 }
 
+/* BYTES, or zeros. */
+template <int BYTES>
+static __device__ __forceinline__ void copy_async_if(bool exists, unsigned to, const void *from) {
+#define COPY(level)                                                                                \
+    asm volatile("{ .reg .pred absent; setp.eq.u32 absent, %2, 0;"                                 \
+                 "  cp.async." level                                                               \
+                 ".shared.global.L2::128B [%0], [%1], %3, absent; }" ::"r"(to),                    \
+                 "l"(from), "r"((unsigned)exists), "n"(BYTES)                                      \
+                 : "memory")
+    if constexpr (BYTES == 16)
+        COPY("cg");
+    else
+        COPY("ca");
+#undef COPY
+}
+
 /* BYTES, of which only the `left` that exist are read. The others become zeros. */
 template <int BYTES>
 static __device__ __forceinline__ void copy_async_up_to(unsigned to, const void *from, int left) {

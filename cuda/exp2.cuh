@@ -19,13 +19,13 @@ template <int EIGHTHS> static __device__ __forceinline__ float mixed_exp2(int i,
     return i * EIGHTHS % 8 < EIGHTHS ? polynomial_exp2(x) : fast_exp2(x);
 }
 
-/* The share for operands of so many bytes. Hopper's is measured. sm_100 has twice its products for
- * each exponential, but only through instructions that are not used here. sm_103's MUFU is twice as
- * fast. `make bench ARGS="--op exp2"` finds the best share for any GPU. */
-constexpr __host__ __device__ int polynomial_eighths(int operand_bytes) {
+/* `make bench ARGS="--op exp2"` finds the best share for a GPU. */
+constexpr __host__ __device__ int polynomial_eighths() {
 #if __CUDA_ARCH__ == 900
-    return operand_bytes == 1 ? 1 : 0;
+    return 0; /* Measured: MUFU is under half busy, and each eighth costs 4 to 7%. */
+#elif __CUDA_ARCH__ == 1030
+    return 0; /* Its MUFU is twice as fast. */
 #else
-    return (void)operand_bytes, 0;
+    return 0; /* Not measured. The products are `mma`, beside which MUFU should keep up. */
 #endif
 }

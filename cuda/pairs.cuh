@@ -57,14 +57,7 @@ static __device__ __forceinline__ uint4 octet_product(uint4 w, uint32_t pair) {
 
 /* The low or the high two bytes of a word. */
 static __device__ __forceinline__ float2 floats_from_e4m3(uint32_t four, bool high) {
-#if __CUDA_ARCH__ >= 890
     return widen<half>(halves_from_e4m3(four, high));
-#else /* As in tw_from_e4m3. Seven set bits carry into the eighth, which makes the NaN. */
-    const uint32_t two = pick_bytes(four, 0, high ? 0xb3a2 : 0x9180);
-    const uint32_t nan = (((two & 0x007f007f) + 0x00010001) & 0x00800080) * 0xfc;
-    const half2 small = same_bits<half2>((two << 7 & 0xbf80bf80) | nan);
-    return __half22float2(__hmul2(small, __float2half2_rn(0x1p8f)));
-#endif
 }
 
 /* It saturates. */

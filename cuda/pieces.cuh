@@ -105,6 +105,10 @@ template <tw_format FORMAT> struct plain_piece {
         return FORMAT == TW_FORMAT_MXFP4 && scales > 128;
     }
 
+    static __device__ __forceinline__ uint32_t raised_scales(uint32_t two_e4m3) {
+        return pair_product(pair_from_floats(floats_from_e4m3(two_e4m3, false)), power_pair(118));
+    }
+
     /* Pair `k` of octet `o` of an 8-bit piece, unscaled. */
     __device__ __forceinline__ float2 bytes_at(int o, int k) const {
         const uint32_t four = (&bits.x)[2 * o + k / 2];
@@ -126,8 +130,7 @@ template <tw_format FORMAT> struct plain_piece {
         } else {
             const uint4 tiny = tiny_octet_from_e2m1((&bits.x)[o]);
             if constexpr (FORMAT == TW_FORMAT_NVFP4) {
-                const uint32_t both = pair_from_floats(floats_from_e4m3(scales, false));
-                const auto raised = same_bits<nv_bfloat162>(pair_product(both, power_pair(118)));
+                const auto raised = same_bits<nv_bfloat162>(raised_scales(scales));
                 const nv_bfloat162 own = o < 2 ? __low2bfloat162(raised) : __high2bfloat162(raised);
                 return octet_product(tiny, same_bits<uint32_t>(own));
             } else if constexpr (MAYBE_LARGE) {

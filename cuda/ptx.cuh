@@ -100,24 +100,30 @@ static __device__ __forceinline__ void store_if(bool wanted, void *to, uint32_t 
                  : "memory");
 }
 
-#if __CUDA_ARCH__ >= 890
-/* The low or the high two bytes of a word. Taking the word whole saves a shift. */
-static __device__ __forceinline__ uint32_t halves_from_e4m3(uint32_t four, bool high) {
-    uint32_t pairs[2];
-    asm("{ .reg .b16 a, b; mov.b32 {a, b}, %2;"
-        "  cvt.rn.f16x2.e4m3x2 %0, a; cvt.rn.f16x2.e4m3x2 %1, b; }"
-        : "=r"(pairs[0]), "=r"(pairs[1])
-        : "r"(four));
-    return pairs[high];
-}
-#endif
-
 /* Each nibble of `choice` picks one of the 8 bytes of a and b; adding 8 spreads that byte's sign.
  */
 static __device__ __forceinline__ uint32_t pick_bytes(uint32_t a, uint32_t b, uint32_t choice) {
     uint32_t y;
     asm("prmt.b32 %0, %1, %2, %3;" : "=r"(y) : "r"(a), "r"(b), "r"(choice));
     return y;
+}
+
+/* The low or the high two bytes of a word. Taking the word whole saves a shift. */
+static __device__ __forceinline__ uint32_t halves_from_e4m3(uint32_t four, bool high) {
+    uint32_t pairs[2];
+#if __CUDA_ARCH__ >= 890
+    asm("{ .reg .b16 a, b; mov.b32 {a, b}, %2;"
+        "  cvt.rn.f16x2.e4m3x2 %0, a; cvt.rn.f16x2.e4m3x2 %1, b; }"
+        : "=r"(pairs[0]), "=r"(pairs[1])
+        : "r"(four));
+#else /* As in tw_from_e4m3. Seven set bits carry into the eighth, which makes the NaN. */
+    const uint32_t two = pick_bytes(four, 0, high ? 0xb3a2 : 0x9180), times_256 = 0x5c005c00;
+    const uint32_t nan = (((two & 0x007f007f) + 0x00010001) & 0x00800080) * 0xfc;
+    asm("mul.f16x2 %0, %1, %2;"
+        : "=r"(pairs[high])
+        : "r"((two << 7 & 0xbf80bf80) | nan), "r"(times_256));
+#endif
+    return pairs[high];
 }
 
 /* The bits of a where the mask has ones, and of b elsewhere. */
@@ -167,6 +173,11 @@ static __device__ __forceinline__ void sync_warps(unsigned barrier, unsigned war
 /* The same without waiting. */
 static __device__ __forceinline__ void arrive_with_warps(unsigned barrier, unsigned warps) {
     asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(32 * warps) : "memory");
+}
+
+/* Has the address worked out by now, and not only where it is used. */
+template <typename T> static __device__ __forceinline__ void pin(T *&address) {
+    asm volatile("" : "+l"(address));
 }
 
 /* From sm_90 a kernel can be launched to start while the one before it in the stream is running. */

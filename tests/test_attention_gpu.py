@@ -85,15 +85,41 @@ def test_all_in_fp8(gpu, dim, layout):
 
 
 @pytest.mark.parametrize("format", ["fp8", "fp16"])
-def test_small_probabilities_survive_a_sink(gpu, format):
+@pytest.mark.parametrize("sink", [0, 1023])
+def test_small_probabilities_survive_a_sink(gpu, format, sink):
     """One key has e^11 times the weight of each of 32767 others, which together have over a third.
-    There are so many rows that the keys are not split."""
+    There are so many rows that the keys are not split. In FP8, a sink that ends a tile swamps the
+    255 keys before it, but no others."""
     dtype = float8_e4m3fn if format == "fp8" else np.float16
     q, (k, v) = np.zeros((1100, 16, 128), dtype), np.zeros((2, 32768, 1, 128), dtype)
-    q[..., 0], k[0, 0, 0], v[0, 0, :2], v[1:, 0, 1:3] = 1, 11, 1, 1
+    q[..., 0], k[sink, 0, 0], v[:, 0, 1:3] = 1, 11, 1
+    v[sink, 0, :3] = 1, 1, 0
     out = attend(gpu, q, k, v, scale=1, out=poison(q.shape, "f"))
     right, _ = reference.attention(q[:1, :1], k, v, scale=1)
+    swamped = 256 / (np.exp(11) + 32767) if sink and format == "fp8" else 0
+    np.testing.assert_allclose(out, np.broadcast_to(right, out.shape), atol=swamped or 2e-3)
+
+
+@pytest.mark.parametrize("format", ["fp8", "bf16"])
+def test_scores_that_are_all_negative_and_far_apart(gpu, format):
+    """Their bits are in the opposite order."""
+    dtype = float8_e4m3fn if format == "fp8" else bfloat16
+    q, k, v = (
+        np.zeros((20, 8, 128), dtype),
+        np.zeros((600, 1, 128), dtype),
+        normal(600, 1, 128, dtype=dtype),
+    )
+    q[..., 0], k[:, 0, 0] = 1, -448
+    k[[77, 500], 0, 0] = -192
+    out = attend(gpu, q, k, v, scale=1, out=poison(q.shape, "f"))
+    right = reference.wide(v[[77, 500]]).mean(0)
     np.testing.assert_allclose(out, np.broadcast_to(right, out.shape), atol=2e-3)
+
+
+@pytest.mark.parametrize("size", [2.0**-100, 2.0**100])
+def test_queries_outside_float16_decode_from_an_fp8_cache(gpu, size):
+    q = (normal(2, 8, 128, dtype="f") * size).astype(bfloat16)
+    check(gpu, q, [1, 1], make_cache([300, 17], 1, 128, "fp8"), scale=0.1 / size)
 
 
 WRONG_VALUES = [

@@ -19,7 +19,7 @@ static bool suits_tensor_cores(const tw_attention_problem &p) {
         return false;
     for (const tw_head_rows *rows : {&p.q, &p.cache.k, &p.cache.v})
         if (!is_dense(rows->values, tw_value_bytes(rows->format, dim), 16) ||
-            (rows->block_scales.data && !is_dense(rows->block_scales, dim / 16, 2)))
+            (rows->block_scales.data && !is_dense(rows->block_scales, dim / 16, 4)))
             return false;
     return is_dense(p.out, 0, 16);
 }

@@ -21,13 +21,13 @@ struct attention_job {
     tw_kv_span span;
     int head; /* The cached one */
     int first_row, rows;
-    int from, to; /* Keys */
-    int partial;  /* Or -1, if it has all the tile's keys. */
+    int from, to, step; /* The list's key_step keys, every `step` keys. */
+    int partial;        /* Or -1, if it has all the tile's keys. */
 };
 
-/* `factor` completes the sums that are to be stored there. */
+/* Where a row's sums go, and its log-sum-exp or, for a partial result, its totals. */
 struct result_row : float_row {
-    float factor;
+    char *about;
 };
 
 struct attention_call : tw_attention_problem {
@@ -51,26 +51,21 @@ struct attention_call : tw_attention_problem {
     __device__ attention_job tile_of(const listed_span &span, int number, int head) const {
         const int rows = span.tokens * group,
                   first = ((rows - 1u) / list.tile_rows - number) * list.tile_rows;
-        return {span, head, first, min(rows - first, list.tile_rows), 0, 0, -1};
+        return {span, head, first, min(rows - first, list.tile_rows), 0, 0, list.key_step, -1};
     }
 
     __device__ int job_count() const { return list.totals(cache.sequences).jobs * cache.heads; }
 
+    /* Splits take the keys in turns, so that together they pass through the cache in order. */
     __device__ attention_job job_at(unsigned number) const {
         const listed_span span =
             list.find<&job_counts::jobs>(cache.sequences, number / cache.heads);
         const unsigned own = number / cache.heads - span.before.jobs, split = own % span.splits;
         attention_job job = tile_of(span, own / span.splits, number % cache.heads);
         job.to = max(last_key(span, job.first_row + job.rows - 1) + 1, 0);
-        if (span.splits > 1) {
-            const int64_t steps = (job.to + list.key_step - 1u) / list.key_step;
-            const auto bound = [&](int i) {
-                return (int)(steps * i / span.splits) * list.key_step;
-            };
-            job.from = bound(split);
-            job.to = min(job.to, bound(split + 1));
-            job.partial = span.before.partials + own;
-        }
+        job.from = split * list.key_step;
+        job.step *= span.splits;
+        job.partial = span.splits > 1 ? span.before.partials + (int)own : -1;
         return job;
     }
 
@@ -93,21 +88,31 @@ struct attention_call : tw_attention_problem {
         return scale * 1.44269504f * tw_head_scale(&q, head) * tw_head_scale(&cache.k, head);
     }
 
-    /* Where a row's sums go. A `leader` also stores what there is to say about the whole row. */
-    __device__ result_row open_result(const attention_job &job, int row, softmax_totals totals,
-                                      bool leader) const {
+    /* Of no length past the job's rows. */
+    __device__ result_row find_result(const attention_job &job, int row) const {
         if (row >= job.rows)
             return {};
         if (job.partial >= 0) {
             float *own = partial_at(job.partial, job.head, row);
-            if (leader)
-                *(softmax_totals *)own = totals;
-            return {{(char *)(own + QUAD), sizeof(float), TW_FLOAT32, cache.dim}, 1};
+            return {{(char *)(own + QUAD), sizeof(float), TW_FLOAT32, partial_floats() - QUAD},
+                    (char *)own};
         }
-        if (leader && lse.data)
-            store_element(row_in(lse, job, row), (totals.top + log2f(totals.sum)) * 0.69314718f);
         return {{row_in(out, job, row), out.column_stride, out.dtype, cache.dim},
-                totals.sum == 0 ? 0 : tw_head_scale(&cache.v, job.head) / totals.sum};
+                lse.data ? row_in(lse, job, row) : nullptr};
+    }
+
+    /* Returns the factor that completes the row's sums, and a `leader` stores what is about it.
+     * Partial results leave no gaps, which L2 would have to fill from memory. */
+    __device__ float finish(const attention_job &job, const result_row &to, softmax_totals totals,
+                            bool leader) const {
+        if (job.partial >= 0) {
+            if (leader && to.about)
+                *(float4 *)to.about = {totals.top, totals.sum};
+            return 1;
+        }
+        if (leader && to.about)
+            store_element(to.about, (totals.top + log2f(totals.sum)) * 0.69314718f);
+        return totals.sum == 0 ? 0 : tw_head_scale(&cache.v, job.head) / totals.sum;
     }
 };
 

@@ -3,39 +3,49 @@
 #include "cuda/attention/stream.cuh"
 #include "cuda/launch.cuh"
 
+template <typename Stream> union warp_memory {
+    typename Stream::stages stages;
+    warp_result<Stream::DIM> result;
+};
+
 template <typename Stream>
 static __global__ void __launch_bounds__(STREAM_WARPS *WARP, Stream::RESIDENT)
     few_kernel(const __grid_constant__ attention_call c) {
-    __shared__ warp_result<Stream::DIM> results[STREAM_WARPS];
-    take_turn();
-    const int warp = own_warp(), lane = threadIdx.x % WARP, count = c.job_count();
+    constexpr int ROW_LANES = STREAM_WARPS * WARP / STREAM_ROWS;
+    auto *const warps = (warp_memory<Stream> *)dynamic_shared();
+    if (c.list.table) /* Otherwise the first job is found while the previous kernel ends. */
+        take_turn();
+    const int warp = own_warp(), count = c.job_count();
+    const int row = threadIdx.x / ROW_LANES, member = threadIdx.x % ROW_LANES;
 #pragma unroll 1
     for (int number = blockIdx.x; number < count; number += gridDim.x) {
         const attention_job job = c.job_at(number);
-        Stream{c, job}.run(job.from + warp * STEP_KEYS, results[warp]);
+        result_row to = c.find_result(job, row);
+        pin(to.data), pin(to.about);
+        Stream{c, job, warps[warp].stages}.run(job.from + warp * STEP_KEYS, warps[warp].result);
         __syncthreads();
+        softmax_totals all = {NO_TOP, 0};
+        float shares[STREAM_WARPS];
+#pragma unroll
+        for (int i = 0; i < STREAM_WARPS; i++)
+            all.top = fmaxf(all.top, warps[i].result.totals[row].top);
+#pragma unroll
+        for (int i = 0; i < STREAM_WARPS; i++) {
+            shares[i] = fast_exp2(warps[i].result.totals[row].top - all.top);
+            all.sum = fmaf(shares[i], warps[i].result.totals[row].sum, all.sum);
+        }
+        const float factor = c.finish(job, to, all, member == 0);
 #pragma unroll 1
-        for (int row = warp; row < job.rows; row += STREAM_WARPS) {
-            softmax_totals all = {NO_TOP, 0};
-            float shares[STREAM_WARPS];
+        for (int column = member * QUAD; column < to.length; column += ROW_LANES * QUAD) {
+            float4 sum = {};
 #pragma unroll
-            for (const auto &result : results)
-                all.top = fmaxf(all.top, result.totals[row].top);
-#pragma unroll
-            for (int i = 0; i < STREAM_WARPS; i++) {
-                shares[i] = fast_exp2(results[i].totals[row].top - all.top);
-                all.sum = fmaf(shares[i], results[i].totals[row].sum, all.sum);
-            }
-            const result_row to = c.open_result(job, row, all, lane == 0);
-#pragma unroll 1
-            for (int column = lane * QUAD; column < to.length; column += WARP * QUAD) {
-                float4 sum = {};
-#pragma unroll
-                for (int i = 0; i < STREAM_WARPS; i++)
-                    sum = multiply_add(shares[i], *(const float4 *)&results[i].sums[row][column],
-                                       sum);
-                store_quad(to, column, sum * to.factor);
-            }
+            for (int i = 0; i < STREAM_WARPS; i++)
+                sum = multiply_add(shares[i], *(const float4 *)&warps[i].result.sums[row][column],
+                                   sum);
+            if (job.partial >= 0)
+                store_quad<TW_FLOAT32>(to, column, sum);
+            else
+                store_quad(to, column, sum * factor);
         }
         __syncthreads();
     }
@@ -44,10 +54,12 @@ static __global__ void __launch_bounds__(STREAM_WARPS *WARP, Stream::RESIDENT)
 struct few_variant {
     void (*kernel)(attention_call);
     int resident;
+    size_t shared_bytes;
 };
 
 template <typename Stream>
-static constexpr few_variant VARIANT = {few_kernel<Stream>, Stream::RESIDENT};
+static constexpr few_variant VARIANT = {few_kernel<Stream>, Stream::RESIDENT,
+                                        STREAM_WARPS * sizeof(warp_memory<Stream>)};
 
 static few_variant variant_for(const tw_cache &cache, bool general) {
     if (general)
@@ -78,6 +90,12 @@ tw_status tw_attend_few_rows(const tw_gpu *gpu, const attention_call &call, bool
     constexpr int MOST_BLOCKS = 1 << 16;
     const unsigned blocks =
         tw_min(most_jobs(call.list, call.cache.sequences) * call.cache.heads, MOST_BLOCKS);
-    return launch_early(gpu, call.stream, variant_for(call.cache, general).kernel,
-                        {blocks, STREAM_WARPS}, call);
+    const few_variant variant = variant_for(call.cache, general);
+    /* Blocks that start early would crowd on the first free multiprocessors, if more could fit. */
+    constexpr size_t HOPPERS_SHARED_BYTES = 228 << 10;
+    const size_t crowding =
+        gpu->architecture == 90 ? HOPPERS_SHARED_BYTES / (variant.resident + 1) : 0;
+    const size_t bytes = tw_max(variant.shared_bytes, crowding);
+    TW_TRY(allow_shared_bytes(variant.kernel, bytes));
+    return launch_early(gpu, call.stream, variant.kernel, {blocks, STREAM_WARPS, bytes}, call);
 }

@@ -3,40 +3,57 @@
 #include "cuda/attention/call.cuh"
 #include "cuda/launch.cuh"
 
-constexpr int WARPS = 4;
+constexpr int WARPS = 4, BATCH = 9; /* Of splits, that a lane loads at once. */
 
 static __device__ __forceinline__ void merge(const attention_call &c, const attention_job &tile,
                                              int row, int splits, int first_column, int quads) {
     const int lane = threadIdx.x % WARP, column = first_column + lane % quads * QUAD;
-    const float *first = c.partial_at(tile.partial, tile.head, row);
-    const int64_t stride = c.partial_at(1, 0, 0) - c.partials;
+    const float *first = c.partial_at(tile.partial + lane / quads, tile.head, row);
+    const int turn = WARP / quads, stride = c.partial_at(turn, 0, 0) - c.partials;
     const int own_quad = QUAD + min(column, c.partial_floats() - 2 * QUAD);
     softmax_totals all = {NO_TOP, 0};
     float4 sum = {};
-#pragma unroll 4
-    for (int split = lane; split < splits; split += WARP)
-        all.top = fmaxf(all.top, first[split * stride]);
-    all.top = lanes_max(all.top, WARP);
-#pragma unroll 8
-    for (int split = lane / quads; split < splits; split += WARP / quads) {
-        const softmax_totals totals = *(const softmax_totals *)(first + split * stride);
-        const float share = fast_exp2(totals.top - all.top);
-        all.sum = fmaf(share, totals.sum, all.sum);
-        sum = multiply_add(share, *(const float4 *)(first + split * stride + own_quad), sum);
+    attention_job whole = tile;
+    whole.partial = -1;
+    result_row to = c.find_result(whole, row);
+    pin(first), pin(to.data), pin(to.about);
+    take_turn();
+#pragma unroll 1
+    for (int left = splits; left > 0; left -= BATCH * turn, first += BATCH * stride) {
+        float2 totals[BATCH];
+        float4 sums[BATCH];
+        float top = all.top;
+#pragma unroll
+        for (int i = 0; i < BATCH; i++) {
+            const float *own = first + i * stride;
+            const bool exists = lane / quads + i * turn < left;
+            totals[i] = exists ? __ldcg((const float2 *)own) : float2{NO_TOP, 0};
+            sums[i] = exists ? __ldcg((const float4 *)(own + own_quad)) : float4{};
+            top = fmaxf(top, totals[i].x);
+        }
+        top = lanes_max(top, WARP);
+        const float shrink = fast_exp2(all.top - top);
+        all = {top, all.sum * shrink};
+        sum = sum * shrink;
+#pragma unroll
+        for (int i = 0; i < BATCH; i++) {
+            const float share = fast_exp2(totals[i].x - top);
+            all.sum = fmaf(share, totals[i].y, all.sum);
+            sum = multiply_add(share, sums[i], sum);
+        }
     }
     for (int step = quads; step < WARP; step *= 2)
         for (float *x : {&all.sum, &sum.x, &sum.y, &sum.z, &sum.w})
             *x += __shfl_xor_sync(~0u, *x, step);
-    attention_job whole = tile;
-    whole.partial = -1;
-    const result_row to = c.open_result(whole, row, all, first_column == 0 && lane == 0);
+    const float factor = c.finish(whole, to, all, first_column == 0 && lane == 0);
     if (lane < quads)
-        store_quad(to, column, sum * to.factor);
+        store_quad(to, column, sum * factor);
 }
 
 static __global__ void __launch_bounds__(WARPS *WARP)
     merge_kernel(const __grid_constant__ attention_call c, int quads, unsigned parts) {
-    take_turn();
+    if (c.list.table) /* Otherwise a row is found while the splits are still at work. */
+        take_turn();
     const unsigned rows = c.list.tile_rows, heads = c.cache.heads;
     const unsigned count = c.list.totals(c.cache.sequences).merges * heads * rows * parts;
 #pragma unroll 1
@@ -48,6 +65,7 @@ static __global__ void __launch_bounds__(WARPS *WARP)
         if (row < tile.rows)
             merge(c, tile, row, span.splits, i % parts * quads * QUAD, quads);
     }
+    take_turn();
 }
 
 tw_status tw_merge_splits(const tw_gpu *gpu, const attention_call &call) {

@@ -1,10 +1,10 @@
-/* Two ways for a warp to take a job of 8 rows through its share of the keys, straight from global
- * memory. Each leaves its sums and totals in a warp_result. */
+/* Two ways for a warp to take a job of 8 rows through its share of the keys. Each leaves its sums
+ * and totals in a warp_result, which may lie over its stages. */
 #pragma once
 
-#include "cuda/attention/operands.cuh"
+#include "cuda/attention/step_ring.cuh"
 
-constexpr int STREAM_WARPS = 4, STREAM_ROWS = 8, STEP_KEYS = 16;
+constexpr int STREAM_WARPS = 4, STREAM_ROWS = 8;
 
 template <int DIM> struct warp_result {
     alignas(16) float sums[STREAM_ROWS][DIM + QUAD];
@@ -12,21 +12,22 @@ template <int DIM> struct warp_result {
 };
 
 /* On the tensor cores, as S = Q K^T and out^T += V^T P^T. Lane 4 g + q has row g of Q and of P.
- * It loads runs of keys g and g + 8, and of the values of its four columns of P. The order of a
+ * It reads runs of keys g and g + 8, and of the values of its four columns of P. The order of a
  * product's inner axis and of its rows is free, so runs are used as they come. */
 template <tw_format FORMAT, int DIM_> struct tensor_stream {
-    using T = cache_operand<FORMAT>;
-    static constexpr int DIM = DIM_, RESIDENT = DIM == 256                                      ? 2
-                                                : DIM == 128 && tw_layout_of(FORMAT).bits == 16 ? 3
-                                                                                                : 4;
+    using ring_type = step_ring<FORMAT, DIM_>;
+    using stages = typename ring_type::stages;
+    static constexpr int DIM = DIM_, RESIDENT = ring_type::ROW_BYTES >= 128 ? 2 : 3;
     static constexpr int KEY_RUN = tw_min(plain_piece<FORMAT>::COLUMNS, DIM / 4),
                          KEY_RUNS = DIM / 4 / KEY_RUN;
     static constexpr int VALUE_RUN = tw_min(KEY_RUN, DIM / 8), VALUE_RUNS = DIM / 8 / VALUE_RUN;
-    /* Registers allow that unless the rows are the longest. */
-    static constexpr bool LOADS_BOTH_AT_ONCE = tw_value_bytes(FORMAT, DIM) < 512;
+    using key_run = streamed_run<FORMAT, KEY_RUN>;
+    using T = typename key_run::T;
 
     const attention_call &c;
     const attention_job &job;
+    stages &memory;
+    ring_type ring = {c, job, memory};
     const int lane = threadIdx.x % WARP, line = lane / 4, member = lane % 4;
     uint4 queries[DIM / 32];
     float4 sums[DIM / 16] = {}; /* Two columns of rows 2 q and 2 q + 1 */
@@ -38,24 +39,61 @@ template <tw_format FORMAT, int DIM_> struct tensor_stream {
     /* Of the step's keys, the lane's i-th. */
     __device__ int own_key(int i) const { return i / 2 * 8 + 2 * member + i % 2; }
 
-    /* Half of the lanes find a key each, and the others a value. The last stands for those past it.
-     */
-    __device__ tw_weight_row find_row(int first) const {
-        const tw_key_place at =
-            tw_place_key(&c.cache.sequences, &job.span, min(first + lane % STEP_KEYS, job.to - 1));
-        return cached_row(lane < STEP_KEYS ? c.cache.k : c.cache.v, at, job.head);
+    __device__ void load_queries(const char *query) {
+#pragma unroll
+        for (int i = 0; i < DIM / 32; i++) {
+            const int column = key_column(i * OCTET / KEY_RUN) + i * OCTET % KEY_RUN;
+            queries[i] = fetch_query_octet(query, c.q.format, column,
+                                           line < job.rows && column < c.cache.dim);
+        }
+    }
+
+    /* Returns the factor that they lack. float16 holds a row of bfloat16 exactly, but for values
+     * under 2^-31 of the largest, once that is brought to 2^14. */
+    __device__ float prepare_queries() {
+        uint32_t largest = 0;
+        if (c.q.format != (std::is_same_v<T, half> ? TW_FORMAT_FP16 : TW_FORMAT_BF16))
+#pragma unroll
+            for (uint4 &q : queries)
+                q = query_octet<T>(q, c.q.format);
+        float lacking = 1;
+        if (FORMAT == TW_FORMAT_FP8 && c.q.format == TW_FORMAT_BF16) {
+#pragma unroll
+            for (int i = 0; i < DIM / 8; i++)
+                largest = __vmaxu2(largest, (&queries[i / 4].x)[i % 4] & 0x7f807f80);
+            const float2 both = widen<nv_bfloat16>(largest);
+            lacking =
+                fminf(fmaxf(lanes_max(fmaxf(both.x, both.y), 4), 0x1p-112f), 0x1p127f) * 0x1p-14f;
+            const float factor = __uint_as_float(0x7f000000 - __float_as_uint(lacking));
+#pragma unroll
+            for (int i = 0; i < DIM / 8; i++) {
+                const float2 x = widen<nv_bfloat16>((&queries[i / 4].x)[i % 4]);
+                (&queries[i / 4].x)[i % 4] = narrow<half>(x.x * factor, x.y * factor);
+            }
+        }
+#pragma unroll
+        for (int i = 0; i < DIM / 32; i++) {
+            const uint4 own = is_interleaved(FORMAT) ? interleave_halves(queries[i]) : queries[i];
+            queries[i] = {own.x, own.z, own.y, own.w};
+        }
+        return lacking;
     }
 
     /* Both halves of an mma's rows are the 8 of Q, each with half of an octet. */
-    __device__ float4 scores_of(const cached_run<FORMAT, KEY_RUN> (&keys)[2][KEY_RUNS]) const {
+    __device__ float4 scores() const {
         float4 s[2][2] = {};
 #pragma unroll
-        for (int i = 0; i < DIM / 32; i++)
+        for (int run = 0; run < KEY_RUNS; run++)
 #pragma unroll
             for (int half = 0; half < 2; half++) {
-                const uint4 k = keys[half][i * OCTET / KEY_RUN].octet(i % (KEY_RUN / OCTET));
-                mma<T>(s[half][0], queries[i], {k.x, k.y});
-                mma<T>(s[half][1], queries[i], {k.z, k.w});
+                key_run keys;
+                keys.read(ring.key(8 * half + line), key_column(run));
+#pragma unroll
+                for (int o = 0; o < keys.OCTETS; o++) {
+                    const uint4 k = keys.octet(o), q = queries[run * keys.OCTETS + o];
+                    mma<T>(s[half][0], q, {k.x, k.y});
+                    mma<T>(s[half][1], q, {k.z, k.w});
+                }
             }
         return {s[0][0].x + s[0][1].z, s[0][0].y + s[0][1].w, s[1][0].x + s[1][1].z,
                 s[1][0].y + s[1][1].w};
@@ -79,68 +117,46 @@ template <tw_format FORMAT, int DIM_> struct tensor_stream {
         return {narrow<T>(s.x, s.y), narrow<T>(s.z, s.w)};
     }
 
-    __device__ void add_values(const cached_run<FORMAT, VALUE_RUN> (&values)[4][VALUE_RUNS],
-                               uint2 weights) {
+    __device__ void add_values(uint2 weights) {
 #pragma unroll
-        for (int i = 0; i < DIM / 64; i++) {
-            uint32_t v[4][4];
+        for (int run = 0; run < VALUE_RUNS; run++) {
+            streamed_run<FORMAT, VALUE_RUN> values[4];
 #pragma unroll
-            for (int key = 0; key < 4; key++)
-                *(uint4 *)v[key] =
-                    values[key][i * OCTET / VALUE_RUN].octet(i % (VALUE_RUN / OCTET));
+            for (int i = 0; i < 4; i++)
+                values[i].read(ring.value(own_key(i)), value_column(run));
 #pragma unroll
-            for (int j = 0; j < 4; j++)
-                mma<T>(sums[4 * i + j],
-                       {pick_bytes(v[0][j], v[1][j], 0x5410), pick_bytes(v[0][j], v[1][j], 0x7632),
-                        pick_bytes(v[2][j], v[3][j], 0x5410), pick_bytes(v[2][j], v[3][j], 0x7632)},
-                       weights);
+            for (int quad = 0; quad < VALUE_RUN / QUAD; quad++) {
+                const uint4 early = values[0].beside(values[1], quad),
+                            late = values[2].beside(values[3], quad);
+                float4 *own = &sums[run * VALUE_RUN / 2 + 2 * quad];
+                mma<T>(own[0], {early.x, early.y, late.x, late.y}, weights);
+                mma<T>(own[1], {early.z, early.w, late.z, late.w}, weights);
+            }
         }
     }
 
     __device__ void run(int first, warp_result<DIM> &result) {
         const char *query = c.row_in(c.q.values, job, line);
-#pragma unroll
-        for (int i = 0; i < DIM / 32; i++) {
-            const int column = key_column(i * OCTET / KEY_RUN) + i * OCTET % KEY_RUN;
-            const uint4 q =
-                query_octet<T>(query, c.q.format, column, line < job.rows && column < c.cache.dim);
-            queries[i] = {q.x, q.z, q.y, q.w};
-        }
-        const float scale = c.score_scale(job.head) * shortfall(FORMAT);
+        pin(query);
+        take_turn();
+        load_queries(query);
+        ring.fill(first);
+        const float scale = prepare_queries() * (c.score_scale(job.head) * shortfall(FORMAT));
         const int last = c.last_key(job.span, job.first_row + line);
-        tw_weight_row rows = first < job.to ? find_row(first) : tw_weight_row{};
+        const int masked_from = tw_has(&c.key_mask) ? 0 : __shfl_sync(~0u, last, 0) + 2 - STEP_KEYS;
 #pragma unroll 1
-        for (; first < job.to; first += STREAM_WARPS * STEP_KEYS) {
-            cached_run<FORMAT, KEY_RUN> keys[2][KEY_RUNS];
-            cached_run<FORMAT, VALUE_RUN> values[4][VALUE_RUNS];
-            const auto load_values = [&] {
+        for (; first < job.to; first += job.step) {
+            ring.wait_until_full();
+            float4 own = scores() * scale;
+            if (first >= masked_from) {
+                const unsigned shown = __ballot_sync(~0u, c.shows(job, first + lane % STEP_KEYS));
 #pragma unroll
-                for (int key = 0; key < 4; key++) {
-                    const tw_weight_row row = row_of_lane(rows, STEP_KEYS + own_key(key));
-#pragma unroll
-                    for (int i = 0; i < VALUE_RUNS; i++)
-                        values[key][i].load(row, value_column(i), value_column(i) < c.cache.dim);
-                }
-                rows = find_row(first + STREAM_WARPS * STEP_KEYS);
-            };
-#pragma unroll
-            for (int half = 0; half < 2; half++) {
-                const tw_weight_row row = row_of_lane(rows, 8 * half + line);
-#pragma unroll
-                for (int i = 0; i < KEY_RUNS; i++)
-                    keys[half][i].load(row, key_column(i), key_column(i) < c.cache.dim);
+                for (int i = 0; i < 4; i++)
+                    if (first + own_key(i) > last || !(shown >> own_key(i) & 1))
+                        (&own.x)[i] = -INFINITY;
             }
-            if constexpr (LOADS_BOTH_AT_ONCE)
-                load_values();
-            const unsigned shown = __ballot_sync(~0u, c.shows(job, first + lane % STEP_KEYS));
-            float4 scores = scores_of(keys) * scale;
-            if constexpr (!LOADS_BOTH_AT_ONCE)
-                load_values();
-#pragma unroll
-            for (int i = 0; i < 4; i++)
-                if (first + own_key(i) > last || !(shown >> own_key(i) & 1))
-                    (&scores.x)[i] = -INFINITY;
-            add_values(values, weigh(scores));
+            add_values(weigh(own));
+            ring.refill();
         }
 #pragma unroll
         for (int i = 0; i < DIM / 16; i++) {
@@ -159,6 +175,8 @@ struct general_stream {
 
     const attention_call &c;
     const attention_job &job;
+    struct stages {
+    } & memory;
     const int lane = threadIdx.x % WARP;
 
     __device__ void load(float (&to)[EACH], const tw_head_rows &rows, tw_weight_row row) const {
@@ -180,6 +198,7 @@ struct general_stream {
 
     /* Lanes r, r + 8, ... keep the totals of row r. */
     __device__ void run(int first, warp_result<DIM> &result) const {
+        take_turn();
         float queries[STREAM_ROWS][EACH], sums[STREAM_ROWS][EACH] = {};
 #pragma unroll
         for (int r = 0; r < STREAM_ROWS; r++)
@@ -189,7 +208,7 @@ struct general_stream {
         softmax_totals totals = {NO_TOP, 0};
 #pragma unroll 1
         for (int key = first; key < job.to;
-             key += (key + 1) % STEP_KEYS ? 1 : 1 + (STREAM_WARPS - 1) * STEP_KEYS) {
+             key += (key + 1) % STEP_KEYS ? 1 : 1 + job.step - STEP_KEYS) {
             if (!c.shows(job, key))
                 continue;
             const tw_key_place at = tw_place_key(&c.cache.sequences, &job.span, key);

@@ -13,14 +13,20 @@ template <typename Operand, int DIM_, bool WGMMA_> struct tile_shape {
     static constexpr int DIM = DIM_, ROW_BYTES = DIM * sizeof(T);
     static constexpr int GROUPS = !WGMMA && DIM == 256 ? 1 : 2,
                          ROWS = GROUPS * GROUP_WARPS * WARP_ROWS;
-    static constexpr int KEYS = ROW_BYTES == 512 ? (WGMMA ? 80 : 32) : WGMMA ? 128 : 64;
+    static constexpr int KEYS = ROW_BYTES == 512    ? (WGMMA ? 80 : 32)
+                                : !WGMMA            ? 64
+                                : FP8 && DIM == 128 ? 256
+                                                    : 128;
+    /* The loader takes a key for each thread in a pass. */
+    static constexpr int PASS_KEYS = tw_min(KEYS, GROUP_WARPS *WARP), PASSES = KEYS / PASS_KEYS;
     static constexpr int STAGE = KEYS * ROW_BYTES;
     /* FP8 values wait in two more stages to be transposed. */
     static constexpr int QUERY_BYTES = ROWS * ROW_BYTES, RING_AT = QUERY_BYTES + 2 * FP8 * STAGE;
     static constexpr int STAGES = tw_min((((WGMMA ? 224 : 96) << 10) - RING_AT) / STAGE, 6);
     static constexpr int MASKS_AT = RING_AT + STAGES * STAGE,
-                         BARRIERS_AT = MASKS_AT + STAGES * sizeof(uint4);
-    static constexpr int BYTES = BARRIERS_AT + stage_ring<STAGES>::BYTES + stage_ring<1>::BYTES;
+                         BARRIERS_AT = MASKS_AT + STAGES * PASSES * sizeof(uint4);
+    static constexpr int BYTES =
+        BARRIERS_AT + stage_ring<STAGES>::BYTES + stage_ring<1>::BYTES + stage_ring<2>::BYTES;
 };
 
 /* The TMA brings whole tiles that need no decoding, in boxes that stay within a page. */
@@ -34,21 +40,35 @@ template <typename S> struct tile_memory {
     const unsigned base = shared_address(memory);
     stage_ring<S::STAGES> ring = {base + S::BARRIERS_AT};
     stage_ring<1> query_ring = {ring.barriers + ring.BYTES};
+    stage_ring<2> waiting_ring = {query_ring.barriers + query_ring.BYTES};
 
     __device__ panels queries() const { return {base, S::ROWS * SWIZZLED_ROW_BYTES}; }
     __device__ panels stage() const {
         return {base + S::RING_AT + ring.place * S::STAGE, S::KEYS * SWIZZLED_ROW_BYTES};
     }
 
+    __device__ panels turned_stage() const {
+        return {stage().address, S::DIM * SWIZZLED_ROW_BYTES};
+    }
+
+    __device__ panels waiting_stage() const {
+        return {base + S::QUERY_BYTES + waiting_ring.place * S::STAGE,
+                S::KEYS * SWIZZLED_ROW_BYTES};
+    }
+
     /* With a key mask, a bit for each of the stage's keys. */
-    __device__ uint4 &shown() const { return ((uint4 *)(memory + S::MASKS_AT))[ring.place]; }
+    __device__ uint32_t *shown() const {
+        return (uint32_t *)(memory + S::MASKS_AT) + ring.place * S::PASSES * GROUP_WARPS;
+    }
 };
 
 /* Each warp takes a quarter of the rows, and lane i finds the i-th of those. */
 template <typename S> struct tile_loader : tile_memory<S> {
-    using tile_memory<S>::ring, tile_memory<S>::query_ring, tile_memory<S>::stage;
+    using tile_memory<S>::ring, tile_memory<S>::query_ring, tile_memory<S>::waiting_ring;
+    using tile_memory<S>::stage, tile_memory<S>::waiting_stage;
     using T = typename S::T;
-    static constexpr int SHARE = S::KEYS / GROUP_WARPS, PANELS = S::ROW_BYTES / SWIZZLED_ROW_BYTES;
+    static constexpr int SHARE = S::PASS_KEYS / GROUP_WARPS,
+                         PANELS = S::ROW_BYTES / SWIZZLED_ROW_BYTES;
 
     const attention_call &c;
     const cache_maps &maps;
@@ -117,8 +137,10 @@ template <typename S> struct tile_loader : tile_memory<S> {
             for (int i = lane; i < COUNT * OCTETS; i += WARP) {
                 const int row = warp * COUNT + i / OCTETS, column = i % OCTETS * OCTET;
                 store_shared(this->queries().at(row, 2 * column),
-                             query_octet<T>(row_of_lane({own}, i / OCTETS).values, c.q.format,
-                                            column, row < job.rows && column < c.cache.dim));
+                             query_octet<T>(fetch_query_octet(
+                                                row_of_lane({own}, i / OCTETS).values, c.q.format,
+                                                column, row < job.rows && column < c.cache.dim),
+                                            c.q.format));
             }
         }
         hand_over(query_ring.full(), true);
@@ -132,98 +154,120 @@ template <typename S> struct tile_loader : tile_memory<S> {
     }
 
     /* A thread for each box. */
-    __device__ void copy_boxes(const attention_job &job, int first, bool values) const {
+    template <typename Ring>
+    __device__ void copy_boxes(const Ring &into, panels to, const attention_job &job, int first,
+                               bool values) const {
         const int thread = warp * WARP + lane, row = thread / PANELS * maps.box_keys,
                   panel = thread % PANELS;
         const tw_key_place at =
             tw_place_key(&c.cache.sequences, &job.span, first + (row < S::KEYS ? row : 0));
-        ring.wait_until_empty();
+        into.wait_until_empty();
         if (thread == 0)
-            barrier_expect(ring.full(), S::STAGE);
+            barrier_expect(into.full(), S::STAGE);
         const tw_head_plane &plane = (values ? c.cache.v : c.cache.k).values;
         if (row < S::KEYS)
             copy_box(
-                stage().at(row, panel * SWIZZLED_ROW_BYTES), values ? &maps.v : &maps.k,
+                to.at(row, panel * SWIZZLED_ROW_BYTES), values ? &maps.v : &maps.k,
                 int4{panel * SWIZZLED_ROW_BYTES, at.row, job.head, plane.page_stride ? at.page : 0},
-                ring.full());
+                into.full());
     }
 
-    __device__ void load_tile(const attention_job &job, int first, bool values) {
+    template <typename Ring>
+    __device__ void load_tile(Ring &into, panels to, const attention_job &job, int first,
+                              bool values) {
         const bool in_boxes = S::WGMMA && maps.box_keys && first + S::KEYS <= job.span.keys;
         const tw_head_rows &rows = values ? c.cache.v : c.cache.k;
         if (in_boxes) {
             if constexpr (S::WGMMA)
-                copy_boxes(job, first, values);
+                copy_boxes(into, to, job, first, values);
         } else {
-            const tw_weight_row own = find_row(rows, job, first);
-            ring.wait_until_empty();
-            if constexpr (!std::is_same_v<T, nv_bfloat16>)
-                copy_rows<SHARE>(stage(), own.values, job.to - first);
-            else if (rows.format == TW_FORMAT_BF16)
-                copy_rows<SHARE>(stage(), own.values, job.to - first);
-            else if (rows.format == TW_FORMAT_FP8)
-                decode_rows<TW_FORMAT_FP8>(stage(), own, job.to - first);
-            else
-                decode_rows<TW_FORMAT_NVFP4>(stage(), own, job.to - first);
+#pragma unroll 1
+            for (int key = 0; key < S::KEYS; key += S::PASS_KEYS) {
+                const tw_weight_row own = find_row(rows, job, first + key);
+                const int left = job.to - first - key;
+                into.wait_until_empty();
+                if constexpr (!std::is_same_v<T, nv_bfloat16>)
+                    copy_rows<SHARE>(to.from_row(key), own.values, left);
+                else if (rows.format == TW_FORMAT_BF16)
+                    copy_rows<SHARE>(to.from_row(key), own.values, left);
+                else if (rows.format == TW_FORMAT_FP8)
+                    decode_rows<TW_FORMAT_FP8>(to.from_row(key), own, left);
+                else
+                    decode_rows<TW_FORMAT_NVFP4>(to.from_row(key), own, left);
+            }
         }
         if (!values && tw_has(&c.key_mask))
-            (&this->shown().x)[warp] = __ballot_sync(~0u, c.shows(job, first + warp * WARP + lane));
-        hand_over(ring.full(), !in_boxes);
-        ring.advance();
-    }
-
-    __device__ panels waiting_values(int first) const {
-        return {this->base + S::QUERY_BYTES + first / S::KEYS % 2 * S::STAGE,
-                S::KEYS * SWIZZLED_ROW_BYTES};
-    }
-
-    __device__ void fetch_values(const attention_job &job, int first) const {
-        if (first < job.to)
-            copy_rows<SHARE>(waiting_values(first), find_row(c.cache.v, job, first).values,
-                             job.to - first);
-        end_copy_group();
+#pragma unroll 1
+            for (int word = warp; word < S::PASSES * GROUP_WARPS; word += GROUP_WARPS)
+                this->shown()[word] = __ballot_sync(~0u, c.shows(job, first + word * WARP + lane));
+        hand_over(into.full(), !in_boxes);
+        into.advance();
     }
 
     /* FP8 cannot be a turned operand, so the stage gets a row for each column. Keys come in the
      * order of `left_operand`. Of each 16 columns the even ones come first, which avoids bank
      * conflicts. */
-    __device__ void transpose_values(int first) {
-        wait_for_copies<1>();
-        __syncwarp();
+    __device__ void transpose_values(const tile_memory<S> &waiting) {
+        constexpr int BATCH = 4;
+        waiting.waiting_ring.wait_until_full();
         ring.wait_until_empty();
-#pragma unroll 4
-        for (int column = 0; column < S::DIM; column += 16) {
-            const uint4 m =
-                load_matrices_turned(waiting_values(first).at(warp * SHARE + lane, column));
-            store_matrices(stage().at(column + lane % 16, warp * SHARE + lane / 16 * 16),
-                           uint4{pick_bytes(m.x, m.y, 0x6420), pick_bytes(m.x, m.y, 0x7531),
-                                 pick_bytes(m.z, m.w, 0x6420), pick_bytes(m.z, m.w, 0x7531)});
+        const panels from = waiting.waiting_stage(), to = this->turned_stage();
+        const unsigned own_key = from.at(warp * SHARE + lane, 0),
+                       own_column = to.at(lane % 16, warp * SHARE + lane / 16 * 16);
+#pragma unroll
+        for (int first = 0; first < S::PASSES * S::DIM; first += 16 * BATCH) {
+            const int key = first / S::DIM * S::PASS_KEYS, column = first % S::DIM;
+            uint4 m[BATCH];
+#pragma unroll
+            for (int i = 0; i < BATCH; i++)
+                m[i] = load_matrices_turned((own_key ^ (column + 16 * i) % SWIZZLED_ROW_BYTES) +
+                                            key * SWIZZLED_ROW_BYTES +
+                                            column / SWIZZLED_ROW_BYTES * from.panel_bytes);
+#pragma unroll
+            for (int i = 0; i < BATCH; i++)
+                store_matrices(
+                    own_column + (column + 16 * i) * SWIZZLED_ROW_BYTES + to.offset_of(key),
+                    uint4{pick_bytes(m[i].x, m[i].y, 0x6420), pick_bytes(m[i].x, m[i].y, 0x7531),
+                          pick_bytes(m[i].z, m[i].w, 0x6420), pick_bytes(m[i].z, m[i].w, 0x7531)});
         }
         publish_to_tma();
         hand_over(ring.full(), false);
+        if (lane == 0)
+            barrier_arrive(waiting.waiting_ring.empty());
         ring.advance();
     }
 
-    /* A tile's keys come before the values of the tile before it, except in FP8. */
-    __device__ void load(const attention_job &job) {
-        if constexpr (S::FP8)
-            fetch_values(job, job.from);
+    /* A tile's keys come before the values of the tile before it. */
+    __device__ void load(const attention_job &job)
+        requires(!S::FP8)
+    {
 #pragma unroll 1
-        for (int first = job.from; first < job.to + (S::FP8 ? 0 : S::KEYS); first += S::KEYS) {
-            if constexpr (S::FP8) {
-                load_tile(job, first, false);
-                if (first == job.from)
+        for (int first = job.from; first - job.step < job.to; first += job.step)
+#pragma unroll 1
+            for (int values = first >= job.to; values < 2; values++)
+                if (values && first == job.from)
                     load_queries(job);
-                fetch_values(job, first + S::KEYS);
-                transpose_values(first);
-            } else {
+                else
+                    load_tile(ring, stage(), job, first - values * job.step, values);
+    }
+
+    /* Here they come in order, and values are fetched a tile before they are transposed. */
+    __device__ void load(const attention_job &job)
+        requires(S::FP8)
+    {
+        tile_memory<S> earlier = *this;
 #pragma unroll 1
-                for (int values = first >= job.to; values < 2; values++)
-                    if (values && first == job.from)
-                        load_queries(job);
-                    else
-                        load_tile(job, first - values * S::KEYS, values);
-            }
+        for (int first = job.from; first - job.step < job.to; first += job.step) {
+            const stage_ring<2> current = waiting_ring;
+            if (first < job.to)
+                load_tile(waiting_ring, waiting_stage(), job, first, true);
+            if (first > job.from)
+                transpose_values(earlier);
+            if (first < job.to)
+                load_tile(ring, stage(), job, first, false);
+            if (first == job.from)
+                load_queries(job);
+            earlier.waiting_ring = current;
         }
     }
 };

@@ -35,15 +35,15 @@ template <typename S, typename Softmax> struct tile_rows {
             barrier_arrive(empty);
     }
 
-    /* The warpgroups take turns to issue products, so that one's softmax meets the other's
-     * products. */
+    /* The warpgroups take turns, so that one's softmax meets the other's products. A turn is for
+     * issuing products, or in FP8 for the exponentials, which take longer there. */
     __device__ void wait_for_turn() const {
-        if constexpr (S::WGMMA && Softmax::TURNS)
+        if constexpr (S::WGMMA)
             sync_warps(1 + group, 2 * GROUP_WARPS);
     }
 
     static __device__ void pass_turn(unsigned group) {
-        if constexpr (S::WGMMA && Softmax::TURNS)
+        if constexpr (S::WGMMA)
             arrive_with_warps(2 - group, 2 * GROUP_WARPS);
     }
 
@@ -64,11 +64,14 @@ template <typename S, typename Softmax> struct tile_rows {
         const bool hides = first >= masked_from || softmax.scales_first;
         if (hides)
             softmax.hide(scores, {last[0] - first, last[1] - first},
-                         tw_has(&c.key_mask) ? at_keys.shown() : uint4{~0u, ~0u, ~0u, ~0u});
+                         tw_has(&c.key_mask) ? at_keys.shown() : nullptr);
         release(at_keys.ring.empty());
-        if (first + S::KEYS >= job.to)
+        if (first + job.step >= job.to)
             release(m.query_ring.empty());
-        softmax.weigh(scores, hides);
+        softmax.weigh(scores, hides, [&] {
+            if constexpr (S::FP8)
+                wait_for_turn();
+        });
     }
 
     /* Returns the barrier that releases the values. */
@@ -91,7 +94,7 @@ template <typename S, typename Softmax> struct tile_rows {
         weigh(scores, at_first, job.from);
         left_operand<T, KEY_BLOCKS> weights(scores);
 #pragma unroll 1
-        for (int first = job.from + S::KEYS; first < job.to; first += S::KEYS) {
+        for (int first = job.from + job.step; first < job.to; first += job.step) {
             m.ring.wait_until_full();
             wait_for_turn();
             const tile_memory<S> at_keys = issue_scores(scores);
@@ -99,10 +102,6 @@ template <typename S, typename Softmax> struct tile_rows {
             pass_turn(group);
             P::template wait_for<true>(scores);
             weigh(scores, at_keys, first);
-            if constexpr (S::WGMMA && Softmax::PINS) {
-                pin_sums(scores);
-                m.ring.wait_until_full();
-            }
             P::wait_for(sums);
             release(values);
             softmax.rescale(sums);
@@ -114,18 +113,18 @@ template <typename S, typename Softmax> struct tile_rows {
     }
 
     /* Hopper adds FP8 products with fewer bits than float32 has, so each tile starts from zero and
-     * is added here. Its products take the registers of the scores. */
+     * is added here. Its products take the registers of the scores. The first keys are added last,
+     * since an attention sink among them would swamp what followed it. */
     __device__ void attend()
         requires(S::FP8)
     {
         constexpr int PART = S::DIM == 256 ? 8 : 16;
 #pragma unroll 1
-        for (int first = job.from; first < job.to; first += S::KEYS) {
+        for (int first = job.from; first < job.to; first += job.step) {
             tile_scores scores;
             m.ring.wait_until_full();
             const tile_memory<S> at_keys = issue_scores(scores);
             P::wait_for(scores);
-            wait_for_turn();
             weigh(scores, at_keys, first);
             const left_operand<T, KEY_BLOCKS> weights(scores);
             pass_turn(group);
@@ -138,9 +137,9 @@ template <typename S, typename Softmax> struct tile_rows {
                 float4 part[PART];
                 P::together([&] {
 #pragma unroll
-                    for (int step = 0; step < weights.STEPS; step++)
-                        P::multiply(part, weights.steps[step], m.stage().from_row(8 * block),
-                                    step * WGMMA_BYTES, step);
+                    for (int step = weights.STEPS - 1; step >= 0; step--)
+                        P::multiply(part, weights.steps[step], m.turned_stage().from_row(8 * block),
+                                    step * WGMMA_BYTES, step < weights.STEPS - 1);
                 });
                 P::wait_for(part);
 #pragma unroll
@@ -156,8 +155,8 @@ template <typename S, typename Softmax> struct tile_rows {
     __device__ void store(int r) {
         const unsigned lane = threadIdx.x % WARP, odd = lane % 2;
         const softmax_totals totals = {softmax.totals[r].top, lanes_sum(softmax.totals[r].sum, 4)};
-        const result_row to = c.open_result(job, row + 8 * r, totals, lane % 4 == 0);
-        const float factor = to.factor * shortfall(c.cache.v.format);
+        const result_row to = c.find_result(job, row + 8 * r);
+        const float factor = c.finish(job, to, totals, lane % 4 == 0) * shortfall(c.cache.v.format);
         const int first = S::FP8 ? lane % 4 * QUAD : odd * 8 + lane % 4 / 2 * QUAD;
         const auto store_all = [&]<tw_dtype DTYPE>() {
 #pragma unroll
@@ -190,6 +189,7 @@ static __device__ __forceinline__ void for_own_jobs(const attention_call &c, Use
         job.from =
             __shfl_sync(~0u, job.from, 0); /* So that the compiler knows them to be uniform. */
         job.to = __shfl_sync(~0u, job.to, 0);
+        job.step = __shfl_sync(~0u, job.step, 0);
         use(job);
     }
 }
@@ -199,10 +199,11 @@ static __global__ void __launch_bounds__((S::GROUPS + 1) * GROUP_WARPS * WARP, 1
     tiles_kernel(const __grid_constant__ attention_call c,
                  const __grid_constant__ cache_maps maps) {
     if constexpr (IS_HOPPER || !S::WGMMA) {
-        constexpr int WARPS = S::GROUPS * GROUP_WARPS;
+        constexpr int WARPS = S::GROUPS * GROUP_WARPS, LOADER_REGISTERS = S::FP8 ? 40 : 56;
         tile_memory<S> memory;
         memory.ring.open(GROUP_WARPS, WARPS);
         memory.query_ring.open(GROUP_WARPS, WARPS);
+        memory.waiting_ring.open(GROUP_WARPS, GROUP_WARPS);
         if constexpr (S::WGMMA) {
             publish_barriers();
             if (maps.box_keys && threadIdx.x < 2)
@@ -212,7 +213,7 @@ static __global__ void __launch_bounds__((S::GROUPS + 1) * GROUP_WARPS * WARP, 1
         take_turn();
         if (own_warp() >= WARPS) {
             if constexpr (S::WGMMA)
-                give_up_registers<56>();
+                give_up_registers<LOADER_REGISTERS>();
             tile_loader<S> loader = {memory, c, maps};
             for_own_jobs(c, [&](const attention_job &job) {
                 if (job.from < job.to)
@@ -221,7 +222,7 @@ static __global__ void __launch_bounds__((S::GROUPS + 1) * GROUP_WARPS * WARP, 1
             wait_for_all_copies();
         } else {
             if constexpr (S::WGMMA)
-                take_registers<224>();
+                take_registers<(3 * 168 - LOADER_REGISTERS) / 2>();
             if (own_warp() >= GROUP_WARPS)
                 tile_rows<S, Softmax>::pass_turn(1);
             for_own_jobs(c, [&](const attention_job &job) {
