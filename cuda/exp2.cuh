@@ -1,5 +1,5 @@
-/* 2^x on either of two units. Attention needs one for each score, and on most GPUs the special
- * function unit (MUFU) alone is about as slow at that as the tensor cores are at the products. */
+/* 2^x on either of two units. Attention needs one for each score, and where the tensor cores outrun
+ * the special function unit (MUFU), the FMA units can take a share. */
 #pragma once
 
 #include "cuda/ptx.cuh"
@@ -22,7 +22,7 @@ template <int EIGHTHS> static __device__ __forceinline__ float mixed_exp2(int i,
 /* `make bench ARGS="--op exp2"` finds the best share for a GPU. */
 constexpr __host__ __device__ int polynomial_eighths() {
 #if __CUDA_ARCH__ == 900
-    return 0; /* Measured: MUFU is under half busy, and each eighth costs 4 to 7%. */
+    return 0; /* Measured: MUFU is at most half busy, and one eighth costs 5 to 7%. */
 #elif __CUDA_ARCH__ == 1030
     return 0; /* Its MUFU is twice as fast. */
 #else

@@ -153,11 +153,12 @@ template <typename S> struct tile_loader : tile_memory<S> {
         return cached_row(rows, tw_place_key(&c.cache.sequences, &job.span, key), job.head);
     }
 
-    /* A thread for each box. */
+    /* A thread for each box. A warp issues its lanes' copies one by one, so all warps share them.
+     */
     template <typename Ring>
     __device__ void copy_boxes(const Ring &into, panels to, const attention_job &job, int first,
                                bool values) const {
-        const int thread = warp * WARP + lane, row = thread / PANELS * maps.box_keys,
+        const int thread = lane * GROUP_WARPS + warp, row = thread / PANELS * maps.box_keys,
                   panel = thread % PANELS;
         const tw_key_place at =
             tw_place_key(&c.cache.sequences, &job.span, first + (row < S::KEYS ? row : 0));

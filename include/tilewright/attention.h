@@ -33,7 +33,9 @@ typedef struct tw_kv_cache {
  * A row that sees no key is zero. The values of keys that a mask hides must be finite.
  *
  * Without cu_seqlens, the sequences share the tokens equally. Their number is then that of a q with
- * four axes, or else that of the cache. */
+ * four axes, or else that of the cache.
+ *
+ * On a GPU, wrong indices are reported by tw_batch_status, here and in tw_kv_append. */
 typedef struct tw_attention_args {
     size_t size; /* sizeof(tw_attention_args) */
     void *stream;
