@@ -69,7 +69,7 @@ static __global__ void __launch_bounds__(WARPS *WARP)
 }
 
 tw_status tw_merge_splits(const tw_gpu *gpu, const attention_call &call) {
-    constexpr int RESIDENT = 8, FEWEST_QUADS = 2;
+    constexpr int RESIDENT = 5, FEWEST_QUADS = 2;
     const job_list &list = call.list;
     const int64_t tiles = tw_min(
         call.cache.sequences.count *
@@ -77,9 +77,9 @@ tw_status tw_merge_splits(const tw_gpu *gpu, const attention_call &call) {
         list.wave / 2);
     const int64_t rows = tiles * call.cache.heads * list.tile_rows,
                   most_warps = RESIDENT * WARPS * gpu->multiprocessors;
-    int quads = FEWEST_QUADS;
+    int quads = FEWEST_QUADS; /* One block for each multiprocessor can start beside the splits. */
     const auto parts = [&] { return (unsigned)tw_ceil_div(call.cache.dim, quads * QUAD); };
-    while (quads < WARP && rows * parts() > most_warps)
+    while (quads < WARP && rows * parts() > WARPS * gpu->multiprocessors)
         quads *= 2;
     const unsigned blocks = tw_ceil_div(tw_min(rows * parts(), most_warps), WARPS);
     return launch_early(gpu, call.stream, merge_kernel, {blocks, WARPS}, call, quads, parts());
