@@ -53,6 +53,14 @@ extern "C" double run_chains(int way, unsigned blocks, uint32_t *memory, cudaStr
     return (way < IN_HALVES ? 1.0 : 2.0) * blocks * THREADS * CHAINS * ROUNDS;
 }
 
+static __global__ void polynomial_kernel(float *x) {
+    x[blockIdx.x] = polynomial_exp2(x[blockIdx.x]);
+}
+
+extern "C" void apply_polynomial(float *x, unsigned count, cudaStream_t stream) {
+    polynomial_kernel<<<count, 1, 0, stream>>>(x);
+}
+
 /* Scores pass for weights, so what is left is the time of the products and their operands. */
 template <typename T> struct no_softmax : tile_softmax<T> {
     template <int BLOCKS, typename Pause>

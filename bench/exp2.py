@@ -57,6 +57,18 @@ def _chains(name: str) -> Contender:
     return Contender(name, in_graph(run), abs(float(memory[-1]) - FIXED_POINT), count)
 
 
+def _polynomial_error() -> float:
+    import torch
+
+    x = torch.cat([torch.tensor([-torch.inf, -127]), torch.linspace(-125, 127, 100_003)]).cuda()
+    right = x.double().exp2()
+    _module().apply_polynomial(ctypes.c_void_p(x.data_ptr()), len(x), _gpu()[2])
+    error = float((x / right - 1)[2:].abs().max())
+    if x[:2].any() or not error < 1.1e-4:
+        raise RuntimeError(f"the polynomial is wrong: error {error:.2g}")
+    return error
+
+
 def _attention(eighths: int, q: Any, k: Any, v: Any) -> Contender:
     import torch
 
@@ -64,9 +76,10 @@ def _attention(eighths: int, q: Any, k: Any, v: Any) -> Contender:
     tensors = (ctypes.c_void_p * 4)(*(x.data_ptr() for x in (q, k, v, out)))
     sizes = *q.shape[:2], *k.shape[1:], q.element_size()
 
-    def run() -> None:
+    def run() -> Any:
         if _module().attend(eighths, tensors, *sizes, *_gpu()):
             raise RuntimeError("attention could not be launched")
+        return out
 
     run()
     right, _ = reference.attention(*(x.float().cpu().numpy() for x in (q[-1:], k, v)))
@@ -78,6 +91,7 @@ def _attention(eighths: int, q: Any, k: Any, v: Any) -> Contender:
 def _gpu_figures(settings: Settings) -> Iterator[tuple[str, float]]:
     import torch
 
+    yield "the polynomial's largest error", _polynomial_error()
     hopper_or_later = _gpu()[0] >= 90
     ways = [name for name in WAYS if hopper_or_later or "bfloat16" not in name]
     timed = race(list(map(_chains, filter(settings.wants, ways))), settings.rounds, 0.01, False)
@@ -93,8 +107,8 @@ def _gpu_figures(settings: Settings) -> Iterator[tuple[str, float]]:
         contenders = [_attention(eighths, *tensors) for eighths in range(NO_SOFTMAX, 4)]
         timed = race(contenders, settings.rounds, 0.05 if format == "fp8" else 6e-3, False)
         products, *wholes = map(statistics.median, timed.values())
-        for eighths, seconds in enumerate(wholes):
-            yield f"{case}, {eighths}/8 polynomial: us", seconds * 1e6
+        for eighths, whole in enumerate(wholes):
+            yield f"{case}, {eighths}/8 polynomial: us", whole * 1e6
         yield f"{case}, softmax's part of the best: %", 100 * (1 - products / min(wholes))
 
 

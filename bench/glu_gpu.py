@@ -23,7 +23,7 @@ from .products import BOUND, CHECKED, KERNELS
 PEERS = ["cublas", "bare", "ggml", *KERNELS]
 DEVICES = ["cuda"]
 SHAPES = [(4096, 14336), (5120, 17408)]  # K, N
-TOKENS = [1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096]
+TOKENS = [1, 2, 4, 8, 16, 24, 32, 64, 96, 128, 160, 256, 320, 512, 600, 800, 1024, 1300, 2048, 4096]
 SWIGLU = "template <typename T> T swiglu(T g, T u) { return g / (T(1) + ::exp(-g)) * u; }"
 
 Layer = Callable[[Any], Any]

@@ -27,7 +27,7 @@ typedef struct tw_kv_sequences {
     int64_t count;
     int64_t tokens;           /* T */
     int64_t room;             /* For keys: S, or in pages each sequence's. */
-    int64_t pages, page_keys; /* If there is a table. */
+    int64_t pages, page_keys; /* A packed cache is one page. */
     bool paged_tokens;        /* Each sequence has its own T. */
 } tw_kv_sequences;
 

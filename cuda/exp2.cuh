@@ -4,8 +4,8 @@
 
 #include "cuda/ptx.cuh"
 
-/* On the FMA units, within 1.1e-4, for x below 128. It is 0 from -126.5 down. The cubic is the best
- * for [-1/2, 1/2] that is exact at 0. */
+/* On the FMA units, within 1.1e-4, for x below 127.5. It is 0 from -126.5 down. The cubic is the
+ * best for [-1/2, 1/2] that is exact at 0. */
 static __device__ __forceinline__ float polynomial_exp2(float x) {
     constexpr float ROUNDER = 0x1.8p23f + 127; /* The sum ends in the exponent of 2^round(x). */
     x = max_or_nan(x, -127);

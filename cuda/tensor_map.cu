@@ -25,14 +25,22 @@ tw_status tw_map_boxes(CUtensorMap *map, const tw_mapped_stack &s, unsigned box_
                   strides[] = {s.row_stride, stride_of(s.matrices, s.matrix_stride),
                                stride_of(s.stacks, s.stack_stride)};
     const cuuint32_t box[] = {box_bytes, box_rows, 1, 1}, steps[] = {1, 1, 1, 1};
-    const CUresult result =
-        encode(map, CU_TENSOR_MAP_DATA_TYPE_UINT8, s.stacks ? 4 : 3, (void *)s.data,
-               (const cuuint64_t *)sizes, (const cuuint64_t *)strides, box, steps,
-               CU_TENSOR_MAP_INTERLEAVE_NONE,
-               !swizzled         ? CU_TENSOR_MAP_SWIZZLE_NONE
-               : box_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
-                                 : CU_TENSOR_MAP_SWIZZLE_128B,
-               CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+    const auto attempt = [&] {
+        return encode(map, CU_TENSOR_MAP_DATA_TYPE_UINT8, s.stacks ? 4 : 3, (void *)s.data,
+                      (const cuuint64_t *)sizes, (const cuuint64_t *)strides, box, steps,
+                      CU_TENSOR_MAP_INTERLEAVE_NONE,
+                      !swizzled         ? CU_TENSOR_MAP_SWIZZLE_NONE
+                      : box_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
+                                        : CU_TENSOR_MAP_SWIZZLE_128B,
+                      CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+    };
+    CUresult result = attempt();
+    if (result == CUDA_ERROR_INVALID_CONTEXT) { /* A new thread gets one only from the runtime. */
+        int device;
+        TW_TRY_CUDA(cudaGetDevice(&device));
+        TW_TRY_CUDA(cudaSetDevice(device));
+        result = attempt();
+    }
     return result == CUDA_SUCCESS
                ? TW_OK
                : TW_FAIL(TW_DEVICE_ERROR, "device: cuTensorMapEncodeTiled failed: error %d",

@@ -24,7 +24,7 @@ def gpu(request):
 def test_random_calls_on_the_tensor_cores(gpu, seed):
     rng = np.random.default_rng(seed)
     format, layout = FORMATS[1 + seed % 4], LAYOUTS[seed % 3]
-    dim = [64, 128, 256, rng.choice([32, 96, 160, 224])][seed // 12]
+    dim = [64, 128, 256, rng.choice([32, 96, 160, 192, 224])][seed // 12]
     heads, group, count = rng.integers(1, 3), rng.choice([1, 3, 8, 12]), rng.integers(1, 5)
     tokens = [int(rng.choice([1, 2, rng.integers(400 // group)])) for _ in range(count)]
     lengths = [int(rng.choice([n, rng.integers(300), rng.integers(2500)])) for n in tokens]
@@ -68,7 +68,12 @@ def check_fp8(gpu, q, cache, tokens, **options):
     attend(gpu, q, **cache.args, **options, q_scale=scale, cu_seqlens=bounds, out=out, lse=lse)
     for i, (k, v) in enumerate(cache.exact):
         rows = slice(*bounds[i : i + 2])
-        right, right_lse = reference.attention(reference.wide(q[rows]) / 16, k, v, **options)
+        own = (
+            options | {"key_mask": options["key_mask"][i, : len(k)]}
+            if "key_mask" in options
+            else options
+        )
+        right, right_lse = reference.attention(reference.wide(q[rows]) / 16, k, v, **own)
         assert reference.relative_error(out[rows], right) < 0.03
         assert (
             np.linalg.norm(out[rows] - right, axis=-1) <= 0.07 * np.linalg.norm(right, axis=-1)
@@ -76,12 +81,57 @@ def check_fp8(gpu, q, cache, tokens, **options):
         np.testing.assert_allclose(lse[rows], right_lse, atol=4e-3)
 
 
-@pytest.mark.parametrize("dim", [64, 96, 128, 256])
+@pytest.mark.parametrize("dim", [64, 96, 128, 160, 256])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_all_in_fp8(gpu, dim, layout):
     for tokens, lengths in ([300, 1, 33], [421, 70, 20]), ([10], [3000]):
         cache = make_cache(lengths, 2, dim, "fp8", layout, page=32 if dim > 96 else 5)
         check_fp8(gpu, normal(sum(tokens), 16, dim, dtype="f"), cache, tokens, causal=True)
+
+
+@pytest.mark.parametrize("dim", [128, 256])
+def test_all_in_fp8_with_a_mask_and_a_negative_scale(gpu, dim):
+    cache = make_cache([700, 257], 2, dim, "fp8", "padded")
+    mask = np.random.default_rng(0).random((2, 703)) < 0.7
+    check_fp8(
+        gpu, normal(90, 16, dim, dtype="f"), cache, [50, 40], key_mask=mask, scale=-(dim**-0.5)
+    )
+
+
+@pytest.mark.parametrize("scale", [1, 4, 5, 6, 100])
+def test_huge_scores_in_fp8(gpu, scale):
+    """Their last place is as large as the exponent that weights are raised by."""
+    q, v = np.full((40, 1, 128), 448, float8_e4m3fn), normal(40, 1, 128, dtype=float8_e4m3fn)
+    out = attend(gpu, q, q, v, scale=scale, out=poison(q.shape, "f"))
+    np.testing.assert_allclose(
+        out, np.broadcast_to(reference.wide(v).mean(0), out.shape), atol=2e-3
+    )
+
+
+@pytest.mark.parametrize("format", ["bf16", "fp16", "nvfp4"])
+def test_fp8_queries_beside_another_cache(gpu, format):
+    q = normal(41, 8, 192, dtype=float8_e4m3fn)
+    check(gpu, q, [40, 1], make_cache([300, 200], 1, 192, format, "paged"), causal=True)
+
+
+@pytest.mark.parametrize("tokens", [1, 300])
+def test_offsets_past_32_bits(gpu, tokens):
+    torch = pytest.importorskip("torch")
+    q, new = Mirror(gpu)((normal(tokens, 8, 128), normal(tokens, 1, 128, seed=1)))
+    far = torch.empty(2**20 + 20, 2, 16, 1, 128, dtype=q.dtype, device="cuda")
+    outs = []
+    for first in 0, 2**20:
+        cache = {
+            "k": far[:, 0],
+            "v": far[:, 1],
+            "page_table": [list(range(first, first + 19))],
+            "lengths": [tokens],
+        }
+        tw.kv_append(new, new, **cache, context=gpu)
+        outs.append(tw.attention(q, **cache, causal=True, context=gpu))
+        assert far[first, 1, 0].equal(new[0])
+        far[:20] = torch.nan
+    assert outs[0].equal(outs[1]) and outs[0][0, 0].equal(new[0, 0])
 
 
 @pytest.mark.parametrize("format", ["fp8", "fp16"])

@@ -56,9 +56,9 @@ def test_segments_drop_no_history(gpu, tokens, dims):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_segments_in_random_batches(gpu, seed):
-    rng, tokens = np.random.default_rng(seed), 0
-    while tokens < 2048:
-        tokens, batch = random_batch(rng, rng.choice([1024, 1025, 2100]))
+    rng, tokens, batch = np.random.default_rng(seed), 0, {"slots": []}
+    while len(batch["slots"]) < 2 or tokens < 2048 * len(batch["slots"]):
+        tokens, batch = random_batch(rng, rng.choice([3072, 3073, 4200]))
     heads, dims = (1, rng.choice([1, 3])), (rng.choice([20, 128]), rng.choice([24, 100]))
     if seed % 3 == 0:
         check_layer(layer(tokens, heads, dims, seed=seed), batch, gpu)
@@ -183,7 +183,7 @@ def batch_of(lengths, rng):
     }
 
 
-@pytest.mark.parametrize("tokens", [4, 100, 2100])
+@pytest.mark.parametrize("tokens", [4, 100, 8300])
 def test_one_graph_replays_with_other_batches(torch, gpu, tokens):
     rng, captured = np.random.default_rng(0), CapturedLayer(torch, gpu, tokens, 4)
     args = captured.args
@@ -205,9 +205,10 @@ def test_one_graph_replays_with_other_batches(torch, gpu, tokens):
 
 @pytest.mark.parametrize(
     ("tokens", "phase", "launches"),
-    [(8, None, 2), (16, "decode", 2), (16, None, 6), (8, "prefill", 6)],
+    [(8, None, 2), (16, "decode", 2), (16, None, 6), (8, "prefill", 6), (2048 * 8, None, 8)],
 )
 def test_the_layer_decodes_in_two_launches(torch, gpu, tokens, phase, launches):
+    """And segments, which take two more than prefill, begin at 2048 tokens a sequence."""
     captured, nodes = CapturedLayer(torch, gpu, tokens, 8, phase=phase), ctypes.c_size_t()
     handle = ctypes.c_void_p(captured.graph.raw_cuda_graph())
     assert ctypes.CDLL("libcuda.so.1").cuGraphGetNodes(handle, None, ctypes.byref(nodes)) == 0
@@ -250,7 +251,7 @@ def test_streams_share_a_context_and_the_pools(torch, gpu):
     assert all(out.equal(serve(alone, slot)) for slot, out in enumerate(outs))
 
 
-@pytest.mark.parametrize("lengths", [(1, 1), (1, 70), (2100, 3)])
+@pytest.mark.parametrize("lengths", [(1, 1), (1, 70), (4200, 3)])
 def test_each_call_sees_what_the_last_one_wrote(torch, gpu, lengths):
     """Kernels start early, and the calls of a graph share their scratch."""
     batch = batch_of(lengths, np.random.default_rng(0)) | {"accepted": [1, 1]}

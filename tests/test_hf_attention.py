@@ -140,9 +140,18 @@ def test_a_call_that_falls_back_gets_no_mask_that_it_would_not_have_had(monkeypa
 
 
 @torch.no_grad()
-def test_attention_that_is_not_causal(calls):
-    models, ids = pair(is_causal=False), tokens("none")
-    assert_alike(models, lambda model: model(ids).logits)
+@pytest.mark.parametrize("padding", ["none", "right"])
+def test_attention_that_is_not_causal(calls, padding):
+    models, ids = pair(is_causal=False), tokens(padding)
+    assert_alike(models, lambda model: model(ids, ids > 0).logits)
+    assert len(calls) == 2
+
+
+@torch.no_grad()
+def test_a_padded_encoder(calls):
+    stock, ids = transformers.BertModel(transformers.BertConfig(**SIZES)).eval(), tokens("right")
+    hf.patch(patched := copy.deepcopy(stock))
+    assert_alike((stock, patched), lambda model: model(ids, ids > 0).last_hidden_state)
     assert len(calls) == 2
 
 

@@ -1,6 +1,8 @@
 """tw.linear, tw.glu and the grouped tw.moe on a GPU, as each architecture would launch them."""
 
 import itertools
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -96,7 +98,7 @@ def test_many_tiles_for_each_block(gpu, format, count, rows):
 @pytest.mark.parametrize("format", ["bf16", "int8", "block_fp8", "q6_k"])
 def test_the_last_rows_are_split_along_k(gpu, format):
     """Their scales, bias and outputs must all start at the right row."""
-    rng, count, columns = np.random.default_rng(0), 1024, 2048
+    rng, count, columns = np.random.default_rng(0), 1024, 8192 if format == "bf16" else 2048
     x = tokens(count, columns, own_dtype(format))
     gate, up = (random_weights(rng, format, (2216, columns)) for _ in range(2))
     assert "the last rows" in choice(gpu, x, gate, up, kernel="tiles").reason
@@ -107,14 +109,25 @@ def test_the_last_rows_are_split_along_k(gpu, format):
 
 @pytest.mark.parametrize("format", ["bf16", "fp8", "mxfp4", "q8_0", "q6_k"])
 @pytest.mark.parametrize(
-    ("count", "kernel"), [(8, "gemv"), *((n, "tiles") for n in (32, 128, 512, 1024))]
+    ("count", "kernel"), [(8, "gemv"), *((n, "tiles") for n in (32, 128, 512, 700, 1024))]
 )
 def test_the_bits_repeat_on_a_full_gpu(gpu, format, count, kernel):
     """A race in the rings shows as a few wrong rows in some runs. Two inputs show stale sums."""
     torch, mirror = pytest.importorskip("torch"), Mirror(gpu)
     weights = matrix(format, 128, 2048).placed(lambda a: mirror(np.tile(a, (272, 1)))).weights()
     inputs = mirror(tokens(2 * count, 2048)).chunk(2)
-    outs = [tw.glu(x, weights, None, kernel=kernel, context=gpu) for x in inputs * 25]
+    dtype = torch.float32 if count == 700 else torch.bfloat16  # Which dense tiles do not write.
+    outs = [
+        tw.glu(
+            x,
+            weights,
+            None,
+            out=x.new_empty(count, 136 * 128, dtype=dtype),
+            kernel=kernel,
+            context=gpu,
+        )
+        for x in inputs * 25
+    ]
     assert all(map(torch.equal, outs, outs[2:]))
     repeats = torch.stack(outs[:2]).float().unflatten(-1, (-1, 128))
     torch.testing.assert_close(repeats[:, :, -1], repeats[:, :, 0], rtol=2**-7, atol=1e-4)
@@ -172,13 +185,22 @@ def test_many_short_tiles(gpu, columns):
 @pytest.mark.parametrize("format", ["bf16", "fp16"])
 @pytest.mark.parametrize(
     ("count", "columns", "rows", "tile"),
-    [(250, 64, 11600, 128), (250, 520, 5800, 128), (1000, 136, 11592, 256), (4090, 200, 2904, 256)],
+    [
+        (250, 64, 11600, 128),
+        (250, 520, 5800, 128),
+        (1000, 136, 11592, 256),
+        (4090, 200, 2904, 256),
+        (380, 520, 5800, 128),
+    ],
 )
 def test_dense_tiles(format, count, columns, rows, tile):
-    """Every edge is ragged, and some tiles are shorter than the ring."""
+    """Edges are ragged, some tiles are shorter than the ring, and some lie past the last token."""
     gpu = gpu_context()
-    if gpu.info.isa != "sm_90":
-        pytest.skip("needs Hopper")
+    if (
+        gpu.info.isa != "sm_90"
+        or sys.modules["torch"].cuda.get_device_properties(0).multi_processor_count != 132
+    ):
+        pytest.skip("these shapes suit a Hopper with 132 multiprocessors")
     x = tokens(count, columns, own_dtype(format))
     gate, up = (matrix(format, rows, columns, seed) for seed in range(2))
     reason = choice(gpu, x, gate, up, kernel="tiles").reason
@@ -187,6 +209,15 @@ def test_dense_tiles(format, count, columns, rows, tile):
     gating = GATINGS[columns // 64 % len(GATINGS)]
     check_glu(gpu, x, gate, up, out=around[:-1, 8:-8], gating=gating, kernel="tiles")
     assert np.isnan(around).sum() == around.size - count * rows
+
+
+def test_a_thread_that_has_never_used_cuda(gpu):
+    mirror = Mirror(gpu)
+    x, weights = mirror(tokens(256, 128)), matrix("bf16", 512, 128).placed(mirror).weights()
+    right = tw.glu(x, weights, None, kernel="tiles", context=gpu)
+    call = tw.glu.bind(x, weights, None, out=right * 0, kernel="tiles", context=gpu)
+    with ThreadPoolExecutor(1) as thread:
+        assert thread.submit(call).result().equal(right)
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ template <typename Stream> union warp_memory {
 template <typename Stream>
 static __global__ void __launch_bounds__(STREAM_WARPS *WARP, Stream::RESIDENT)
     few_kernel(const __grid_constant__ attention_call c) {
+    static_assert(STREAM_WARPS * sizeof(warp_memory<Stream>) <= 99 << 10, "Every GPU has that.");
     constexpr int ROW_LANES = STREAM_WARPS * WARP / STREAM_ROWS;
     auto *const warps = (warp_memory<Stream> *)dynamic_shared();
     if (c.list.table) /* Otherwise the first job is found while the previous kernel ends. */
@@ -94,7 +95,7 @@ tw_status tw_attend_few_rows(const tw_gpu *gpu, const attention_call &call, bool
     /* Blocks that start early would crowd on the first free multiprocessors, if more could fit. */
     constexpr size_t HOPPERS_SHARED_BYTES = 228 << 10;
     const size_t crowding =
-        gpu->architecture == 90 ? HOPPERS_SHARED_BYTES / (variant.resident + 1) : 0;
+        gpu->native_architecture == 90 ? HOPPERS_SHARED_BYTES / (variant.resident + 1) : 0;
     const size_t bytes = tw_max(variant.shared_bytes, crowding);
     TW_TRY(allow_shared_bytes(variant.kernel, bytes));
     return launch_early(gpu, call.stream, variant.kernel, {blocks, STREAM_WARPS, bytes}, call);

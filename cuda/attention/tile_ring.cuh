@@ -27,6 +27,7 @@ template <typename Operand, int DIM_, bool WGMMA_> struct tile_shape {
                          BARRIERS_AT = MASKS_AT + STAGES * PASSES * sizeof(uint4);
     static constexpr int BYTES =
         BARRIERS_AT + stage_ring<STAGES>::BYTES + stage_ring<1>::BYTES + stage_ring<2>::BYTES;
+    static_assert(BYTES <= (WGMMA ? 227 : 99) << 10);
 };
 
 /* The TMA brings whole tiles that need no decoding, in boxes that stay within a page. */

@@ -111,7 +111,7 @@ template <typename T, int EIGHTHS = ARCHITECTURES_SHARE> struct tile_softmax {
 #pragma unroll
         for (int r = 0; r < 2; r++) {
             const float reference =
-                HAS_SHARES ? fmaxf(largest[r], totals[r].top - 64) - 8 : totals[r].top;
+                HAS_SHARES ? __fadd_ru(fmaxf(largest[r], totals[r].top - 64), -8) : totals[r].top;
             float sums[2];
 #pragma unroll
             for (int i = 0; i < 2 * BLOCKS; i++) {

@@ -62,9 +62,11 @@ template <typename S, typename Softmax> struct tile_rows {
 
     __device__ void weigh(tile_scores &scores, const tile_memory<S> &at_keys, int first) {
         const bool hides = first >= masked_from || softmax.scales_first;
-        if (hides)
+        if (hides) {
             softmax.hide(scores, {last[0] - first, last[1] - first},
                          tw_has(&c.key_mask) ? at_keys.shown() : nullptr);
+            __syncwarp();
+        }
         release(at_keys.ring.empty());
         if (first + job.step >= job.to)
             release(m.query_ring.empty());

@@ -57,6 +57,8 @@ struct scan_ring {
         if ((int)threadIdx.x < stages) {
             barrier_init(full(threadIdx.x), LOADERS * WARP);
             barrier_init(empty(threadIdx.x), SCANNERS);
+            if constexpr (IS_HOPPER)
+                publish_barriers();
         }
         __syncthreads();
     }

@@ -3,8 +3,8 @@
 
 enum {
     MULTIPLY_ADDS = 2048, /* In a cycle */
-    MEMORY_BYTES = 18,    /* In a cycle, when all multiprocessors read, */
-    L2_BYTES = 46,        /* and from L2. */
+    MEMORY_BYTES = 18,    /* In a cycle, when all multiprocessors read */
+    L2_BYTES = 46,        /* The same from L2 */
     START = 6000,         /* Of a kernel. */
     TILE_START = 1000,
     FINISH_START = 6000,

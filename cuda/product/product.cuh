@@ -1,5 +1,6 @@
 /* The GPU's products, as C^T = W X^T. Weights are the left operand, which the tensor cores take
- * from registers, so they are decoded on the way and never stored.
+ * from registers, so they are decoded on the way and never stored. Only dense.cu has them on the
+ * right.
  *
  * A warp owns 16 rows. Lane 4 g + q has a top row and a bottom row, which in a GLU are the same
  * row of gate and of up. So both halves of an output meet in one thread. */

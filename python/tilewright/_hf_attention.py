@@ -8,7 +8,12 @@ from typing import Any
 import torch
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.masking_utils import causal_mask_function, prepare_padding_mask, sdpa_mask
+from transformers.masking_utils import (
+    bidirectional_mask_function,
+    causal_mask_function,
+    prepare_padding_mask,
+    sdpa_mask,
+)
 from transformers.utils.import_utils import is_tracing
 
 from ._hf_calls import DTYPES, Module, Tensor, is_plain_inference
@@ -35,6 +40,10 @@ def _mask(**given: Any) -> Tensor:
         given.get("q_offset", 0),
         given.get("attention_mask"),
     )
+    if given.get("mask_function") is bidirectional_mask_function and given.get(
+        "allow_is_bidirectional_skip"
+    ):
+        return sdpa_mask(**given | {"q_length": 1})  # All rows are alike.
     if torch.jit.is_tracing() or tokens == 1 or not _is_plain_causal(given):
         return sdpa_mask(**given)
     keys = (int(offset) if torch.is_tensor(offset) else offset) + tokens

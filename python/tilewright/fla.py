@@ -76,7 +76,8 @@ def _run(
         return state if state_v_first else state.mT
 
     # Whatever layout the caller sees, the memory is VK, which the kernels take fastest.
-    state = v.new_zeros((sequences, heads, value_dim, q.shape[3]), dtype=torch.float32)
+    allocate = v.new_zeros if initial_state is None else v.new_empty
+    state = allocate((sequences, heads, value_dim, q.shape[3]), dtype=torch.float32)
     if initial_state is not None:
         if initial_state.shape != as_given(state).shape:
             expected, got = tuple(as_given(state).shape), tuple(initial_state.shape)
