@@ -1,7 +1,6 @@
 """What is measured of the delta rule on a GPU. Each contender is one CUDA graph of calls on the
 same cold tensors. The ceiling is one of torch's kernels that moves as many bytes."""
 
-import os
 import statistics
 import subprocess
 import sys
@@ -27,7 +26,6 @@ CASES = {
     for batch in (1, 8, 32, 256)
 }
 _FEWEST_CALLS, _MOST_CALLS = 4, 200
-_FLA_SPLITS_FROM = 24576
 
 Step = Callable[..., tuple[Any, Any]]  # From q, k, v, g, beta and the state, to out and the state.
 
@@ -91,32 +89,27 @@ def _tilewright(work: Workload, with_slots: bool) -> Contender:
 
 
 def _fla(work: Workload) -> Iterator[Contender]:
-    """In both layouts of the state, and with the sequences as a batch or packed. It splits long
-    packed sequences, but only on request and in inference mode."""
-    import torch
+    """In both layouts of the state, and with the sequences as a batch or packed."""
     from fla.ops import gated_delta_rule as ops
 
-    os.environ["FLA_INTRACARD_CP"] = "1"
     rule = ops.fused_recurrent_gated_delta_rule if work.decodes else ops.chunk_gated_delta_rule
-    sequences, splits = len(work.shape.lengths), max(work.shape.lengths) >= _FLA_SPLITS_FROM
-    bounds = {"cu_seqlens": work.cu_seqlens, "cu_seqlens_cpu": work.cu_seqlens.cpu()}
+    sequences = len(work.shape.lengths)
 
     def variant(v_first: bool, packed: bool) -> Contender:
         def step(*call: Any) -> Any:
             rows = (x.unflatten(0, (1 if packed else sequences, -1)) for x in call[:-1])
-            with torch.inference_mode(splits and packed):
-                return rule(
-                    **dict(zip(("q", "k", "v", "g", "beta"), rows, strict=True)),
-                    initial_state=call[-1],
-                    output_final_state=True,
-                    use_qk_l2norm_in_kernel=True,
-                    state_v_first=v_first,
-                    **(bounds if packed else {}),
-                )
+            return rule(
+                **dict(zip(("q", "k", "v", "g", "beta"), rows, strict=True)),
+                initial_state=call[-1],
+                output_final_state=True,
+                use_qk_l2norm_in_kernel=True,
+                state_v_first=v_first,
+                cu_seqlens=work.cu_seqlens if packed else None,
+            )
 
         return work.contender(f"fla {v_first=} {packed=}", step, kv_state=not v_first)
 
-    for packed in [False, True] if splits or (sequences > 1 and not work.decodes) else [False]:
+    for packed in [False] if work.decodes or sequences == 1 else [False, True]:
         yield from (variant(v_first, packed) for v_first in (False, True))
 
 

@@ -20,6 +20,13 @@ struct tw_gpu {
     char isa[16], reason[384], available[32];
 };
 
+/* sm_90 and sm_100 have this for a multiprocessor, and the others as little as 100 KiB. */
+constexpr int LARGE_SHARED_BYTES = 228 << 10;
+
+static inline bool has_large_shared(int architecture) {
+    return architecture == 90 || architecture / 10 == 10;
+}
+
 /* The core's tw_set_error, which the module cannot link to. */
 extern tw_error_setter *tw_module_set_error;
 #define tw_set_error tw_module_set_error

@@ -11,7 +11,6 @@ template <typename Stream> union warp_memory {
 template <typename Stream>
 static __global__ void __launch_bounds__(STREAM_WARPS *WARP, Stream::RESIDENT)
     few_kernel(const __grid_constant__ attention_call c) {
-    static_assert(STREAM_WARPS * sizeof(warp_memory<Stream>) <= 99 << 10, "Every GPU has that.");
     constexpr int ROW_LANES = STREAM_WARPS * WARP / STREAM_ROWS;
     auto *const warps = (warp_memory<Stream> *)dynamic_shared();
     if (c.list.table) /* Otherwise the first job is found while the previous kernel ends. */
@@ -62,19 +61,28 @@ template <typename Stream>
 static constexpr few_variant VARIANT = {few_kernel<Stream>, Stream::RESIDENT,
                                         STREAM_WARPS * sizeof(warp_memory<Stream>)};
 
-static few_variant variant_for(const tw_cache &cache, bool general) {
+template <tw_format FORMAT, int DIM> static few_variant tensor_variant(const tw_gpu *gpu) {
+    constexpr int ROW_BYTES = tw_value_bytes(FORMAT, DIM), STAGES = ROW_BYTES < 128 ? 4 : 2;
+    constexpr few_variant ANYWHERE =
+        VARIANT<tensor_stream<FORMAT, DIM, ROW_BYTES == 512 ? 1 : STAGES>>;
+    static_assert(ANYWHERE.shared_bytes <= 99 << 10);
+    return has_large_shared(gpu->architecture) ? VARIANT<tensor_stream<FORMAT, DIM, STAGES>>
+                                               : ANYWHERE;
+}
+
+static few_variant variant_for(const tw_gpu *gpu, const tw_cache &cache, bool general) {
     if (general)
         return VARIANT<general_stream>;
     return with_padded_dim(cache.dim, [&]<int DIM>() {
         switch (cache.k.format) {
         case TW_FORMAT_FP16:
-            return VARIANT<tensor_stream<TW_FORMAT_FP16, DIM>>;
+            return tensor_variant<TW_FORMAT_FP16, DIM>(gpu);
         case TW_FORMAT_BF16:
-            return VARIANT<tensor_stream<TW_FORMAT_BF16, DIM>>;
+            return tensor_variant<TW_FORMAT_BF16, DIM>(gpu);
         case TW_FORMAT_FP8:
-            return VARIANT<tensor_stream<TW_FORMAT_FP8, DIM>>;
+            return tensor_variant<TW_FORMAT_FP8, DIM>(gpu);
         default:
-            return VARIANT<tensor_stream<TW_FORMAT_NVFP4, DIM>>;
+            return tensor_variant<TW_FORMAT_NVFP4, DIM>(gpu);
         }
     });
 }
@@ -82,7 +90,7 @@ static few_variant variant_for(const tw_cache &cache, bool general) {
 job_list tw_few_rows_list(const tw_gpu *gpu, const tw_attention_problem &p, bool general) {
     constexpr int ROUND = STREAM_WARPS * STEP_KEYS;
     return {.tile_rows = STREAM_ROWS,
-            .wave = variant_for(p.cache, general).resident * gpu->multiprocessors,
+            .wave = variant_for(gpu, p.cache, general).resident * gpu->multiprocessors,
             .fewest_keys = 2 * ROUND,
             .key_step = ROUND};
 }
@@ -91,11 +99,11 @@ tw_status tw_attend_few_rows(const tw_gpu *gpu, const attention_call &call, bool
     constexpr int MOST_BLOCKS = 1 << 16;
     const unsigned blocks =
         tw_min(most_jobs(call.list, call.cache.sequences) * call.cache.heads, MOST_BLOCKS);
-    const few_variant variant = variant_for(call.cache, general);
+    const few_variant variant = variant_for(gpu, call.cache, general);
     /* Blocks that start early would crowd on the first free multiprocessors, if more could fit. */
-    constexpr size_t HOPPERS_SHARED_BYTES = 228 << 10;
-    const size_t crowding =
-        gpu->native_architecture == 90 ? HOPPERS_SHARED_BYTES / (variant.resident + 1) : 0;
+    const size_t crowding = has_large_shared(gpu->native_architecture)
+                                ? LARGE_SHARED_BYTES / (variant.resident + 1)
+                                : 0;
     const size_t bytes = tw_max(variant.shared_bytes, crowding);
     TW_TRY(allow_shared_bytes(variant.kernel, bytes));
     return launch_early(gpu, call.stream, variant.kernel, {blocks, STREAM_WARPS, bytes}, call);

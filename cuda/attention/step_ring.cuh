@@ -7,10 +7,9 @@
 
 constexpr int STEP_KEYS = 16;
 
-template <tw_format FORMAT, int DIM> struct step_ring {
+template <tw_format FORMAT, int DIM, int STAGES> struct step_ring {
     static constexpr int ROW_BYTES = tw_value_bytes(FORMAT, DIM),
                          SCALE_BYTES = FORMAT == TW_FORMAT_NVFP4 ? DIM / 16 : 0;
-    static constexpr int STAGES = ROW_BYTES == 512 ? 1 : ROW_BYTES >= 128 ? 2 : 4;
     static constexpr int LINE = 128, ROW_LANES = tw_min(ROW_BYTES, LINE) / PIECE_BYTES;
 
     /* The padding spreads what tensor_stream reads at once over the banks. */

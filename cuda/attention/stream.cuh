@@ -14,10 +14,13 @@ template <int DIM> struct warp_result {
 /* On the tensor cores, as S = Q K^T and out^T += V^T P^T. Lane 4 g + q has row g of Q and of P.
  * It reads runs of keys g and g + 8, and of the values of its four columns of P. The order of a
  * product's inner axis and of its rows is free, so runs are used as they come. */
-template <tw_format FORMAT, int DIM_> struct tensor_stream {
-    using ring_type = step_ring<FORMAT, DIM_>;
+template <tw_format FORMAT, int DIM_, int STAGES> struct tensor_stream {
+    using ring_type = step_ring<FORMAT, DIM_, STAGES>;
     using stages = typename ring_type::stages;
-    static constexpr int DIM = DIM_, RESIDENT = ring_type::ROW_BYTES >= 128 ? 2 : 3;
+    /* Few blocks leave few splits to merge, but shorter rows need more warps to decode them. */
+    static constexpr int DIM = DIM_, RESIDENT = ring_type::ROW_BYTES < 128                   ? 3
+                                                : ring_type::ROW_BYTES == 128 || STAGES == 1 ? 2
+                                                                                             : 1;
     static constexpr int KEY_RUN = tw_min(plain_piece<FORMAT>::COLUMNS, DIM / 4),
                          KEY_RUNS = DIM / 4 / KEY_RUN;
     static constexpr int VALUE_RUN = tw_min(KEY_RUN, DIM / 8), VALUE_RUNS = DIM / 8 / VALUE_RUN;

@@ -121,9 +121,8 @@ int tw_choose_segment_tokens(const tw_gpu *gpu, const gdn_call &call) {
                : (int)tw_round_up(tw_ceil_div(tokens, segments), CHUNK);
 }
 
-/* sm_90 and sm_100 have 227 KiB for a multiprocessor, and the others as little as 99. */
 static int most_stages(int architecture) {
-    return architecture == 90 || architecture / 10 == 10 ? 8 : 3;
+    return has_large_shared(architecture) ? 8 : 3;
 }
 
 static tw_status map_tensors(scan_maps *maps, const chunked_call &c) {
