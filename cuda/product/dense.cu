@@ -10,10 +10,10 @@
 #include "cuda/product/stacks.cuh"
 #include "cuda/wgmma.cuh"
 
-constexpr int CLUSTER = 2, GROUPS = TW_TILE_WARPS / GROUP_WARPS, LEAD_BARRIER = 1;
+constexpr int CLUSTER = 2, GROUPS = TW_TILE_WARPS / GROUP_WARPS;
 constexpr int OUTPUTS = TW_DENSE_ROWS / 2, BLOCKS = TW_DENSE_ROWS / 8;
 constexpr int WARP_TOKENS = 16, SLICE_TOKENS = GROUP_WARPS * WARP_TOKENS;
-constexpr int SLICE_BYTES = SLICE_TOKENS * SWIZZLED_ROW_BYTES;
+[[maybe_unused]] constexpr int SLICE_BYTES = SLICE_TOKENS * SWIZZLED_ROW_BYTES, LEAD_BARRIER = 1;
 constexpr int RESULT_BYTES = OUTPUTS * sizeof(half); /* Of a token: an odd number of pieces. */
 
 struct dense_schedule {
