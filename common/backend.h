@@ -16,13 +16,15 @@ typedef struct tw_backend {
     tw_status (*create)(const tw_context_options *options, void **self);
     void (*destroy)(void *self);
     tw_status (*describe)(const void *self, tw_context_info *info);
+    const char *(*bus_id)(const void *self); /* As in "0000:3b:00.0". NULL for the CPU. */
+    tw_status (*bind_memory)(const void *self, const void *data, size_t bytes); /* Only the CPU. */
 
     /* NULL if ops report bad indices themselves. */
     tw_status (*take_fault)(void *self, const tw_fault_query *query);
 
     tw_status (*gdn)(void *self, const tw_gdn_problem *problem);
     tw_status (*causal_conv1d)(void *self, const tw_conv_problem *problem);
-    tw_status (*gated_rmsnorm)(void *self, const tw_norm_problem *problem);
+    tw_status (*rmsnorm)(void *self, const tw_norm_problem *problem);
     tw_status (*softmax)(void *self, const tw_softmax_problem *problem);
     tw_status (*moe_route)(void *self, const tw_route_problem *problem);
     tw_status (*moe)(void *self, const tw_moe_problem *problem);

@@ -56,3 +56,13 @@ tw_status tw_context_get_info(const tw_context *context, tw_context_info *info) 
     return tw_write_struct("info", info, TW_SIZE_THROUGH(tw_context_info, pin_threads), &ours,
                            sizeof ours);
 }
+
+tw_status tw_bind_memory(const tw_context *context, const void *data, size_t bytes) {
+    TW_TRY(tw_check_context(context));
+    if (!context->backend->bind_memory)
+        return TW_FAIL(TW_INVALID_ARGUMENT, "context: expected a CPU's, got a GPU's");
+    if (bytes && (!data || bytes > UINTPTR_MAX - (uintptr_t)data))
+        return TW_FAIL(TW_INVALID_ARGUMENT, "data: expected memory, got %zu bytes at %p", bytes,
+                       data);
+    return context->backend->bind_memory(context->self, data, bytes);
+}

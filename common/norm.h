@@ -1,4 +1,4 @@
-/* A checked gated norm, as a backend receives it. */
+/* A checked RMS norm, as a backend receives it. */
 #pragma once
 
 #include <tilewright/norm.h>
@@ -9,12 +9,13 @@
 typedef struct tw_norm {
     tw_matrix weight;
     float eps;
-    tw_gate_activation activation;
+    tw_gate_activation activation; /* With a gate. */
+    float weight_offset;           /* Without one. */
 } tw_norm;
 
 typedef struct tw_norm_problem {
     tw_norm norm;
-    const tw_tensor *x, *gate, *out; /* Not empty. */
+    const tw_tensor *x, *gate, *out; /* Not empty. The plain norm has no gate. */
     void *stream;
 } tw_norm_problem;
 

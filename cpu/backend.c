@@ -38,17 +38,24 @@ static tw_status describe(const void *self, tw_context_info *info) {
     info->cpus = cpu->team.topology.cpus;
     info->cores = cpu->team.topology.cores;
     info->numa_nodes = cpu->team.topology.numa_nodes;
+    info->node_mask = cpu->team.topology.node_mask;
     info->scratch_bytes = cpu->scratch.bytes;
     return TW_OK;
+}
+
+static tw_status bind_memory(const void *self, const void *data, size_t bytes) {
+    const tw_cpu *cpu = self;
+    return tw_topology_bind(&cpu->team.topology, data, bytes);
 }
 
 const tw_backend tw_cpu_backend = {
     .create = create,
     .destroy = destroy,
     .describe = describe,
+    .bind_memory = bind_memory,
     .gdn = tw_cpu_gdn,
     .causal_conv1d = tw_cpu_causal_conv1d,
-    .gated_rmsnorm = tw_cpu_gated_rmsnorm,
+    .rmsnorm = tw_cpu_rmsnorm,
     .softmax = tw_cpu_softmax,
     .moe_route = tw_cpu_moe_route,
     .moe = tw_cpu_moe,

@@ -20,7 +20,7 @@ static inline bool tw_outgrows_caches(const tw_cpu *cpu, int64_t bytes) {
 
 tw_status tw_cpu_gdn(void *self, const tw_gdn_problem *problem);
 tw_status tw_cpu_causal_conv1d(void *self, const tw_conv_problem *problem);
-tw_status tw_cpu_gated_rmsnorm(void *self, const tw_norm_problem *problem);
+tw_status tw_cpu_rmsnorm(void *self, const tw_norm_problem *problem);
 tw_status tw_cpu_softmax(void *self, const tw_softmax_problem *problem);
 tw_status tw_cpu_linear(void *self, const tw_linear_problem *problem);
 tw_status tw_cpu_moe_route(void *self, const tw_route_problem *problem);

@@ -3,6 +3,7 @@
 #include <pthread.h>
 #include <stdlib.h>
 
+#include "common/backend.h"
 #include "common/error.h"
 #include "common/integers.h"
 #include "config.h"
@@ -54,23 +55,35 @@ void tw_choose_thread_count(tw_team *team, const char *root) {
     cap_threads(team, !TW_HAVE_OPENMP && !team->executor, "built without OpenMP");
 }
 
+static tw_status read_nodes(const tw_context_options *options, tw_node_choice *nodes) {
+    const tw_context *gpu = options->near;
+    if (gpu && (options->node_mask || !gpu->backend->bus_id))
+        return TW_FAIL(TW_INVALID_ARGUMENT, "near: expected a GPU's context, and no other nodes");
+    *nodes = (tw_node_choice){options->node_mask, gpu ? gpu->backend->bus_id(gpu->self) : NULL};
+    return TW_OK;
+}
+
 tw_status tw_team_init(tw_team *team, const tw_context_options *options) {
+    const char *pinning = options->near          ? "near"
+                          : options->node_mask   ? "node_mask"
+                          : options->pin_threads ? "pin_threads"
+                                                 : NULL;
     *team = (tw_team){.threads = options->threads,
                       .reason = "asked for",
-                      .pinned = options->pin_threads,
+                      .pinned = pinning != NULL,
                       .executor = options->executor,
                       .executor_data = options->executor_data};
-    if (options->executor && options->pin_threads)
-        return TW_FAIL(TW_INVALID_ARGUMENT,
-                       "pin_threads: an executor's threads are its own to pin");
+    if (options->executor && pinning)
+        return TW_FAIL(TW_INVALID_ARGUMENT, "%s: an executor's threads are its own to pin",
+                       pinning);
     if (options->threads < 0 || options->threads > TW_MAX_THREADS)
         return TW_FAIL(options->threads < 0 ? TW_INVALID_ARGUMENT : TW_UNSUPPORTED,
                        "threads: expected 1 to %d, or 0 for the default, got %d", TW_MAX_THREADS,
                        options->threads);
     if (options->threads > 1 && !TW_HAVE_OPENMP && !options->executor)
         return TW_FAIL(TW_UNSUPPORTED, "threads: this library was built without OpenMP");
-    if (options->pin_threads && !TW_HAVE_HWLOC)
-        return TW_FAIL(TW_UNSUPPORTED, "pin_threads: this library was built without hwloc");
+    if (pinning && !TW_HAVE_HWLOC)
+        return TW_FAIL(TW_UNSUPPORTED, "%s: this library was built without hwloc", pinning);
 
     tw_cpu_mask allowed;
     if (sched_getaffinity(0, sizeof allowed, allowed.sets) != 0)
@@ -78,9 +91,12 @@ tw_status tw_team_init(tw_team *team, const tw_context_options *options) {
 #if TW_HAVE_OPENMP
     add_openmp_places(&allowed);
 #endif
-    TW_TRY(tw_topology_read(&allowed, &team->topology));
-    if (team->pinned && !team->topology.cores)
-        return TW_FAIL(TW_UNSUPPORTED, "pin_threads: hwloc found no core in the affinity mask");
+    tw_node_choice nodes;
+    TW_TRY(read_nodes(options, &nodes));
+    TW_TRY(tw_topology_read(&allowed, nodes, &team->topology));
+    if (pinning && !team->topology.cores)
+        return TW_FAIL(TW_UNSUPPORTED, "%s: hwloc found no such core in the affinity mask",
+                       pinning);
     if (options->threads == 0)
         tw_choose_thread_count(team, "");
     return TW_OK;

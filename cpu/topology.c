@@ -1,13 +1,17 @@
 #include "cpu/topology.h"
 
+#include <errno.h>
 #include <stdbool.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "common/error.h"
 #include "config.h"
 
 #if TW_HAVE_HWLOC
 #include <hwloc.h>
+
+enum { MOST_NODES = 64, STRIPE = 2 << 20 };
 
 /* The n-th CPU of `object` that is allowed, or -1. */
 static int nth_allowed_cpu(hwloc_obj_t object, const tw_cpu_mask *allowed, int n) {
@@ -17,10 +21,40 @@ static int nth_allowed_cpu(hwloc_obj_t object, const tw_cpu_mask *allowed, int n
     return -1;
 }
 
-static void describe(hwloc_topology_t machine, const tw_cpu_mask *allowed, tw_topology *topology) {
+static tw_status find_nodes_near(hwloc_topology_t machine, const char *bus_id, uint64_t *mask) {
+    hwloc_obj_t device = hwloc_get_pcidev_by_busidstring(machine, bus_id);
+    if (!device)
+        return TW_FAIL(TW_UNSUPPORTED, "near: hwloc finds no PCI device %s", bus_id);
+    *mask = hwloc_bitmap_to_ulong(hwloc_get_non_io_ancestor_obj(machine, device)->nodeset);
+    return TW_OK;
+}
+
+/* Takes the CPUs of other nodes out of `allowed`. */
+static tw_status keep_to_nodes(hwloc_topology_t machine, uint64_t mask, tw_cpu_mask *allowed) {
+    tw_cpu_mask kept = {0};
+    for (int n = 0; n < MOST_NODES; n++) {
+        if (!(mask >> n & 1))
+            continue;
+        hwloc_obj_t node = hwloc_get_numanode_obj_by_os_index(machine, n);
+        if (!node)
+            return TW_FAIL(TW_INVALID_ARGUMENT, "node_mask: this process has no NUMA node %d", n);
+        for (int cpu = -1; (cpu = hwloc_bitmap_next(node->cpuset, cpu)) >= 0;)
+            CPU_SET_S(cpu, sizeof kept, kept.sets);
+    }
+    CPU_AND_S(sizeof kept, allowed->sets, allowed->sets, kept.sets);
+    return TW_OK;
+}
+
+static void describe(const tw_cpu_mask *allowed, uint64_t node_mask, tw_topology *topology) {
+    hwloc_topology_t machine = topology->machine;
     for (hwloc_obj_t node = NULL;
-         (node = hwloc_get_next_obj_by_type(machine, HWLOC_OBJ_NUMANODE, node));)
-        topology->numa_nodes += nth_allowed_cpu(node, allowed, 0) >= 0;
+         (node = hwloc_get_next_obj_by_type(machine, HWLOC_OBJ_NUMANODE, node));) {
+        const uint64_t bit = node->os_index < MOST_NODES ? (uint64_t)1 << node->os_index : 0;
+        if (nth_allowed_cpu(node, allowed, 0) >= 0 && (!node_mask || node_mask & bit)) {
+            topology->numa_nodes++;
+            topology->node_mask |= bit;
+        }
+    }
 
     const int depth = hwloc_get_type_or_below_depth(machine, HWLOC_OBJ_CORE);
     int placed = 0;
@@ -38,28 +72,84 @@ static void describe(hwloc_topology_t machine, const tw_cpu_mask *allowed, tw_to
         topology->cpus = placed;
 }
 
-static tw_status add_hwloc(const tw_cpu_mask *allowed, tw_topology *topology) {
-    hwloc_topology_t machine;
+static tw_status add_hwloc(tw_cpu_mask allowed, tw_node_choice nodes, tw_topology *topology) {
     topology->places = calloc((size_t)topology->cpus, sizeof *topology->places);
-    if (!topology->places || hwloc_topology_init(&machine) != 0)
+    if (!topology->places || hwloc_topology_init(&topology->machine) != 0)
         return TW_FAIL(TW_OUT_OF_MEMORY, "context: out of memory for the topology");
+    hwloc_topology_t machine = topology->machine;
     /* Otherwise discovery moves this thread over every CPU in turn. */
     hwloc_topology_set_flags(machine, HWLOC_TOPOLOGY_FLAG_DONT_CHANGE_BINDING);
-    if (hwloc_topology_load(machine) == 0)
-        describe(machine, allowed, topology);
-    hwloc_topology_destroy(machine);
+    if (nodes.bus_id)
+        hwloc_topology_set_type_filter(machine, HWLOC_OBJ_PCI_DEVICE, HWLOC_TYPE_FILTER_KEEP_ALL);
+    if (hwloc_topology_load(machine) != 0)
+        return TW_OK;
+    if (nodes.bus_id)
+        TW_TRY(find_nodes_near(machine, nodes.bus_id, &nodes.mask));
+    if (nodes.mask)
+        TW_TRY(keep_to_nodes(machine, nodes.mask, &allowed));
+    describe(&allowed, nodes.mask, topology);
+    return TW_OK;
+}
+
+static tw_status bind_to(const tw_topology *topology, uint64_t mask, const char *data,
+                         size_t bytes) {
+    hwloc_bitmap_t nodes = hwloc_bitmap_alloc();
+    const bool failed =
+        !nodes || hwloc_bitmap_from_ulong(nodes, mask) != 0 ||
+        hwloc_set_area_membind(topology->machine, data, bytes, nodes,
+                               mask & (mask - 1) ? HWLOC_MEMBIND_INTERLEAVE : HWLOC_MEMBIND_BIND,
+                               HWLOC_MEMBIND_BYNODESET | HWLOC_MEMBIND_MIGRATE) != 0;
+    const int cause = errno;
+    hwloc_bitmap_free(nodes);
+    if (!failed)
+        return TW_OK;
+    return TW_FAIL(cause == ENOMEM   ? TW_OUT_OF_MEMORY
+                   : cause == EFAULT ? TW_INVALID_ARGUMENT
+                                     : TW_UNSUPPORTED,
+                   "data: the system does not bind it to NUMA nodes: %s", strerror(cause));
+}
+
+/* Interleaving leaves alone a page that is on any of the nodes, so each stripe is moved first. */
+static tw_status move_stripes(const tw_topology *topology, const char *data, size_t bytes) {
+    uint64_t left = 0;
+    for (size_t done = 0, length; done < bytes; done += length, left &= left - 1) {
+        left = left ? left : topology->node_mask;
+        length = STRIPE - (uintptr_t)(data + done) % STRIPE;
+        length = length < bytes - done ? length : bytes - done;
+        TW_TRY(bind_to(topology, left & -left, data + done, length));
+    }
     return TW_OK;
 }
 #endif
 
-tw_status tw_topology_read(const tw_cpu_mask *allowed, tw_topology *topology) {
+tw_status tw_topology_read(const tw_cpu_mask *allowed, tw_node_choice nodes,
+                           tw_topology *topology) {
     *topology = (tw_topology){.cpus = CPU_COUNT_S(sizeof *allowed, allowed->sets)};
 #if TW_HAVE_HWLOC
-    TW_TRY(add_hwloc(allowed, topology));
-#endif
+    return add_hwloc(*allowed, nodes, topology);
+#else
+    (void)nodes;
     return TW_OK;
+#endif
 }
 
 void tw_topology_free(tw_topology *topology) {
     free(topology->places);
+#if TW_HAVE_HWLOC
+    if (topology->machine)
+        hwloc_topology_destroy(topology->machine);
+#endif
+}
+
+tw_status tw_topology_bind(const tw_topology *topology, const void *data, size_t bytes) {
+#if TW_HAVE_HWLOC
+    if (!topology->node_mask)
+        return TW_FAIL(TW_UNSUPPORTED, "context: hwloc found no NUMA node in the affinity mask");
+    if (topology->numa_nodes > 1)
+        TW_TRY(move_stripes(topology, data, bytes));
+    return bind_to(topology, topology->node_mask, data, bytes);
+#else
+    (void)topology, (void)data, (void)bytes;
+    return TW_FAIL(TW_UNSUPPORTED, "context: this library was built without hwloc");
+#endif
 }

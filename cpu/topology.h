@@ -2,6 +2,7 @@
 #pragma once
 
 #include <sched.h>
+#include <stdint.h>
 
 #include <tilewright/status.h>
 
@@ -16,7 +17,19 @@ typedef struct tw_topology {
     /* The CPUs in the order that threads take them: one of every core, node after node, before
      * the second of any. NULL without hwloc. */
     int *places;
+    uint64_t node_mask;
+    struct hwloc_topology *machine;
 } tw_topology;
 
-tw_status tw_topology_read(const tw_cpu_mask *allowed, tw_topology *topology);
+/* The NUMA nodes in `mask`, or those nearest to a PCI device. With neither, all. */
+typedef struct tw_node_choice {
+    uint64_t mask;
+    const char *bus_id;
+} tw_node_choice;
+
+/* Call tw_topology_free even if this fails. */
+tw_status tw_topology_read(const tw_cpu_mask *allowed, tw_node_choice nodes, tw_topology *topology);
 void tw_topology_free(tw_topology *topology);
+
+/* Moves the pages to the topology's nodes. */
+tw_status tw_topology_bind(const tw_topology *topology, const void *data, size_t bytes);

@@ -81,15 +81,20 @@ static tw_status choose_architecture(tw_gpu *gpu, const cudaDeviceProp &device, 
 }
 
 static tw_status create(const tw_context_options *options, void **self) {
-    if (options->threads || options->pin_threads || options->executor)
-        return TW_FAIL(TW_INVALID_ARGUMENT, "%s: is for CPU contexts only",
-                       options->threads    ? "threads"
-                       : options->executor ? "executor"
-                                           : "pin_threads");
+    const char *for_cpus = options->threads       ? "threads"
+                           : options->executor    ? "executor"
+                           : options->pin_threads ? "pin_threads"
+                           : options->node_mask   ? "node_mask"
+                           : options->near        ? "near"
+                                                  : nullptr;
+    if (for_cpus)
+        return TW_FAIL(TW_INVALID_ARGUMENT, "%s: is for CPU contexts only", for_cpus);
     cudaDeviceProp device;
     TW_TRY(find_device(options->device.index, &device));
     tw_gpu gpu = {options->device.index, device.multiProcessorCount};
     TW_TRY(choose_architecture(&gpu, device, options->isa));
+    snprintf(gpu.bus_id, sizeof gpu.bus_id, "%04x:%02x:%02x.0", device.pciDomainID, device.pciBusID,
+             device.pciDeviceID);
     *self = malloc(sizeof gpu);
     if (!*self)
         return TW_FAIL(TW_OUT_OF_MEMORY, "context: out of memory");
@@ -136,10 +141,11 @@ TW_API const tw_backend *tw_cuda_backend_v1(const char *version, tw_error_setter
         .create = create,
         .destroy = free,
         .describe = describe,
+        .bus_id = [](const void *self) -> const char * { return ((const tw_gpu *)self)->bus_id; },
         .take_fault = on_device<tw_fault_query, tw_cuda_take_fault>,
         .gdn = on_device<tw_gdn_problem, tw_cuda_gdn>,
         .causal_conv1d = on_device<tw_conv_problem, tw_cuda_causal_conv1d>,
-        .gated_rmsnorm = on_device<tw_norm_problem, tw_cuda_gated_rmsnorm>,
+        .rmsnorm = on_device<tw_norm_problem, tw_cuda_rmsnorm>,
         .softmax = on_device<tw_softmax_problem, tw_cuda_softmax>,
         .moe_route = on_device<tw_route_problem, tw_cuda_moe_route>,
         .moe = on_device<tw_moe_problem, tw_cuda_moe>,

@@ -17,7 +17,7 @@ struct tw_gpu {
     int architecture; /* 90 for sm_90. It decides launches, whatever the device could do. */
     int native_architecture;
     bool wgmma;
-    char isa[16], reason[384], available[32];
+    char isa[16], reason[384], available[32], bus_id[32];
 };
 
 /* sm_90 and sm_100 have this for a multiprocessor, and the others as little as 100 KiB. */
@@ -37,7 +37,7 @@ tw_status tw_check_cuda(cudaError_t error, const char *call);
 tw_status tw_cuda_take_fault(const tw_gpu *gpu, const tw_fault_query *query);
 tw_status tw_cuda_gdn(const tw_gpu *gpu, const tw_gdn_problem *problem);
 tw_status tw_cuda_causal_conv1d(const tw_gpu *gpu, const tw_conv_problem *problem);
-tw_status tw_cuda_gated_rmsnorm(const tw_gpu *gpu, const tw_norm_problem *problem);
+tw_status tw_cuda_rmsnorm(const tw_gpu *gpu, const tw_norm_problem *problem);
 tw_status tw_cuda_softmax(const tw_gpu *gpu, const tw_softmax_problem *problem);
 tw_status tw_cuda_attention(const tw_gpu *gpu, const tw_attention_problem *problem);
 tw_status tw_cuda_kv_append(const tw_gpu *gpu, const tw_append_problem *problem);

@@ -164,9 +164,13 @@ def causal_conv1d(x, weight, window, *, bias=None, activation="silu"):
     return silu(out) if activation else out, inputs[len(inputs) - length :].T
 
 
+def rmsnorm(x, weight, *, eps=1e-6, weight_offset=0):
+    x = wide(x)
+    return (wide(weight) + weight_offset) * x / np.sqrt((x * x).mean(-1, keepdims=True) + eps)
+
+
 def gated_rmsnorm(x, gate, weight, *, eps=1e-6, activation="silu"):
-    x, opening = wide(x), {"silu": silu, "sigmoid": sigmoid}[activation]
-    return wide(weight) * x / np.sqrt((x * x).mean(-1, keepdims=True) + eps) * opening(wide(gate))
+    return rmsnorm(x, weight, eps=eps) * {"silu": silu, "sigmoid": sigmoid}[activation](wide(gate))
 
 
 def gdn_layer(

@@ -2,6 +2,8 @@
  *
  *     system quota ROOT        the default threads on 64 cores, given ROOT/proc and ROOT/sys
  *     system places CPU...     cores, NUMA nodes and the order of places, for HWLOC_SYNTHETIC
+ *     system near BUS_ID       the node mask and places of a context near that GPU
+ *     system bind MASK MIB     what binding some memory to those nodes asks of hwloc
  *     system refuse-amx        the ISA and its reason when the kernel refuses the tiles
  *     system handoff           fails unless an idle thread is given work, and then leaves
  *     system float-mode        fails unless workers flush denormals and the caller's mode survives
@@ -59,11 +61,46 @@ static void print_places(char **cpus) {
     for (; *cpus; cpus++)
         CPU_SET_S(strtol(*cpus, NULL, 10), sizeof allowed, allowed.sets);
     tw_topology topology;
-    CHECK(tw_topology_read(&allowed, &topology) == TW_OK);
+    CHECK(tw_topology_read(&allowed, (tw_node_choice){0}, &topology) == TW_OK);
     printf("%d %d", topology.cores, topology.numa_nodes);
     for (int i = 0; i < topology.cpus; i++)
         printf(" %d", topology.places[i]);
     tw_topology_free(&topology);
+}
+
+static const char *own_name(const void *self) {
+    return self;
+}
+
+static void print_nodes_near(char *bus_id) {
+    const tw_context gpu = {&(tw_backend){.bus_id = own_name}, bus_id, {TW_DEVICE_CUDA}};
+    tw_team team;
+    if (tw_team_init(&team, &(tw_context_options){.near = &gpu}) != TW_OK)
+        printf("%s", tw_last_error());
+    else
+        printf("%d %d", (int)team.topology.node_mask, team.topology.places[0]);
+    tw_team_free(&team);
+}
+
+#if TW_HAVE_HWLOC
+#include <hwloc.h>
+
+/* Stands in for hwloc's, which does nothing on a machine that is made up. */
+int hwloc_set_area_membind(hwloc_topology_t topology, const void *addr, size_t len,
+                           hwloc_const_bitmap_t set, hwloc_membind_policy_t policy, int flags) {
+    CHECK(topology && flags & HWLOC_MEMBIND_MIGRATE);
+    printf("%zu+%zu:%lu%s ", (size_t)addr >> 20, len >> 20, hwloc_bitmap_to_ulong(set),
+           policy == HWLOC_MEMBIND_INTERLEAVE ? "i" : "");
+    return 0;
+}
+#endif
+
+static void print_bindings(const char *mask, const char *mebibytes) {
+    tw_context *context;
+    const tw_context_options options = {sizeof options, .node_mask = strtoul(mask, NULL, 10)};
+    CHECK(tw_context_create(&options, &context) == TW_OK);
+    CHECK(tw_bind_memory(context, (void *)(1 << 20), strtoul(mebibytes, NULL, 10) << 20) == TW_OK);
+    tw_context_destroy(context);
 }
 
 static void print_isa_without_permission(void) {
@@ -185,6 +222,10 @@ int main(int count, char **words) {
         print_default_threads(words[2]);
     else if (strcmp(command, "places") == 0)
         print_places(words + 2);
+    else if (strcmp(command, "near") == 0 && count == 3)
+        print_nodes_near(words[2]);
+    else if (strcmp(command, "bind") == 0 && count == 4)
+        print_bindings(words[2], words[3]);
     else if (strcmp(command, "refuse-amx") == 0)
         print_isa_without_permission();
     else if (strcmp(command, "handoff") == 0)

@@ -67,7 +67,8 @@ def copied(args):
 
 
 @pytest.mark.parametrize("seed", range(24))
-def test_the_norm(backend, seed):
+@pytest.mark.parametrize("gated", [False, True])
+def test_the_norm(backend, seed, gated):
     rng = np.random.default_rng(seed)
     shape = *rng.integers(1, 6, rng.integers(4)), rng.choice([1, 31, 128, 200, 5000])
 
@@ -77,9 +78,15 @@ def test_the_norm(backend, seed):
         return scattered(array, rng) if seed % 4 == 1 else guarded(array, "end")
 
     x, gate, weight = random(shape), random(shape, 5), random(shape[-1])
-    options = {"eps": rng.choice([1e-6, 0.5]), "activation": rng.choice(["silu", "sigmoid"])}
-    right = reference.gated_rmsnorm(x, gate, weight, **options)
-    out = on(backend, tw.gated_rmsnorm, x, gate, weight, **options, out=x)
+    options = {"eps": rng.choice([1e-6, 0.5])}
+    if gated:
+        op, args = "gated_rmsnorm", (x, gate, weight)
+        options["activation"] = rng.choice(["silu", "sigmoid"])
+    else:
+        op, args = "rmsnorm", (x, weight)
+        options["weight_offset"] = rng.choice([0.0, 1.0, -3.0])
+    right = getattr(reference, op)(*args, **options)
+    out = on(backend, getattr(tw, op), *args, **options, out=x)
     limits = finfo(out.dtype)
     tolerance = {"rtol": float(limits.eps) / 2 + 5e-6, "atol": float(limits.smallest_subnormal)}
     np.testing.assert_allclose(reference.wide(out), right, **tolerance)

@@ -102,7 +102,7 @@ static void leave_layer(const gdn_span *span, const tw_block outputs[]) {
         const tw_block out =
             tw_block_rows(rows_of(job, &p->out, member, p->value_dim), 0, span->tokens);
         const tw_block z = rows_of(job, &p->z, member, p->value_dim);
-        TW_PER_ISA(tw_gated_rmsnorm)(&p->norm, &out, &outputs[h], &z, job->stream_output);
+        TW_PER_ISA(tw_rmsnorm)(&p->norm, &out, &outputs[h], &z, job->stream_output);
     }
 }
 

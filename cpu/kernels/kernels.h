@@ -108,9 +108,10 @@ typedef struct tw_kernels {
     /* Writes the states at all the sequence's checkpoints. */
     void (*save_windows)(const tw_conv_part *part);
 
-    /* Of as many rows as `out` has. That may be x. `stream` writes it past the caches. */
-    void (*gated_rmsnorm)(const tw_norm *norm, const tw_block *out, const tw_block *x,
-                          const tw_block *gate, bool stream);
+    /* Of as many rows as `out` has. That may be x, and `gate` may be NULL. `stream` writes it past
+     * the caches. */
+    void (*rmsnorm)(const tw_norm *norm, const tw_block *out, const tw_block *x,
+                    const tw_block *gate, bool stream);
 
     /* `y` has room for the piece rounded up to 32 columns, and links the two calls. */
     tw_moments (*softmax_gather)(const tw_softmax_piece *piece, float *y);
@@ -131,8 +132,8 @@ typedef struct tw_kernels {
 void TW_PER_ISA(tw_gdn_step)(tw_gdn_job *job, void *scratch);
 void TW_PER_ISA(tw_convolve)(const tw_conv_part *part, const tw_block *out, int first);
 void TW_PER_ISA(tw_save_windows)(const tw_conv_part *part);
-void TW_PER_ISA(tw_gated_rmsnorm)(const tw_norm *norm, const tw_block *out, const tw_block *x,
-                                  const tw_block *gate, bool stream);
+void TW_PER_ISA(tw_rmsnorm)(const tw_norm *norm, const tw_block *out, const tw_block *x,
+                            const tw_block *gate, bool stream);
 extern const int64_t TW_PER_ISA(tw_gdn_scratch_bytes);
 tw_moments TW_PER_ISA(tw_softmax_gather)(const tw_softmax_piece *piece, float *y);
 void TW_PER_ISA(tw_softmax_emit)(const tw_softmax_piece *piece, float *y, tw_moments own,

@@ -28,7 +28,7 @@ static void normalise(const finish_plan *plan, const tw_sequence *sequence, int 
             tw_head_block(&p->out, sequence, key_head, member, p->value_dim), first, JOB_TOKENS);
         const tw_block z = tw_block_rows(
             tw_head_block(&p->z, sequence, key_head, member, p->value_dim), first, JOB_TOKENS);
-        plan->kernels->gated_rmsnorm(&p->norm, &out, &out, &z, false);
+        plan->kernels->rmsnorm(&p->norm, &out, &out, &z, false);
     }
 }
 

@@ -1,4 +1,4 @@
-/* Shares the gated norm among threads. Rows are numbered through all the leading axes, and a job is
+/* Shares a norm among threads. Rows are numbered through all the leading axes, and a job is
  * some in a row. */
 #include "cpu/backend.h"
 
@@ -30,14 +30,14 @@ static void work(void *shared, tw_seat *seat) {
     for (int64_t row; (row = tw_claim_job(seat) * plan->job_rows) < plan->rows;)
         for (const int64_t end = tw_min(row + plan->job_rows, plan->rows); row < end;) {
             const tw_block x = rows_from(p->x, row, end - row),
-                           gate = rows_from(p->gate, row, x.rows);
+                           gate = p->gate ? rows_from(p->gate, row, x.rows) : x;
             const tw_block out = rows_from(p->out, row, x.rows);
-            plan->kernels->gated_rmsnorm(&p->norm, &out, &x, &gate, false);
+            plan->kernels->rmsnorm(&p->norm, &out, &x, p->gate ? &gate : NULL, false);
             row += x.rows;
         }
 }
 
-tw_status tw_cpu_gated_rmsnorm(void *self, const tw_norm_problem *problem) {
+tw_status tw_cpu_rmsnorm(void *self, const tw_norm_problem *problem) {
     const tw_cpu *cpu = self;
     const tw_tensor *x = problem->x;
     norm_plan plan = {problem, cpu->choice.isa->kernels, 1,

@@ -1,4 +1,4 @@
-/* The gated norm, by itself and at the end of the layer. A warp takes a row at a time. */
+/* The RMS norm, by itself and at the end of the layer. A warp takes a row at a time. */
 #include "cuda/gdn/norm.cuh"
 
 #include <initializer_list>
@@ -18,7 +18,7 @@ struct norm_rows {
     } axes[TW_MAX_RANK - 1];
 };
 
-template <tw_dtype DENSE>
+template <tw_dtype DENSE, bool GATED>
 static __global__ void __launch_bounds__(WARPS *WARP)
     norm_kernel(const __grid_constant__ tw_norm norm, const __grid_constant__ norm_rows rows) {
     take_turn();
@@ -34,12 +34,12 @@ static __global__ void __launch_bounds__(WARPS *WARP)
                 own[i].data += (rest - outer * rows.axes[axis].size) * rows.axes[axis].strides[i];
             rest = outer;
         }
-        normalise_row<DENSE>(norm, own[0], own[1], own[2]);
+        normalise_row<DENSE, GATED>(norm, own[0], own[1], own[2]);
     }
 }
 
-tw_status tw_cuda_gated_rmsnorm(const tw_gpu *gpu, const tw_norm_problem *p) {
-    const tw_tensor *tensors[] = {p->x, p->gate, p->out};
+tw_status tw_cuda_rmsnorm(const tw_gpu *gpu, const tw_norm_problem *p) {
+    const tw_tensor *tensors[] = {p->x, p->gate ? p->gate : p->x, p->out};
     const int last = p->x->rank - 1;
     norm_rows rows = {.count = 1};
     int64_t offsets = 0;
@@ -59,8 +59,9 @@ tw_status tw_cuda_gated_rmsnorm(const tw_gpu *gpu, const tw_norm_problem *p) {
     for (const float_row &row : rows.first)
         dense &=
             are_dense(TW_BFLOAT16, row.dtype, row.stride, row.length, (intptr_t)row.data | offsets);
-    return launch_early(gpu, p->stream, dense ? norm_kernel<TW_BFLOAT16> : norm_kernel<ANY_LAYOUT>,
-                        {blocks, WARPS}, p->norm, rows);
+    const auto gated = dense ? norm_kernel<TW_BFLOAT16, true> : norm_kernel<ANY_LAYOUT, true>;
+    const auto plain = dense ? norm_kernel<TW_BFLOAT16, false> : norm_kernel<ANY_LAYOUT, false>;
+    return launch_early(gpu, p->stream, p->gate ? gated : plain, {blocks, WARPS}, p->norm, rows);
 }
 
 /* Padding gets zeros whatever its gate holds. */

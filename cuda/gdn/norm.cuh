@@ -1,4 +1,4 @@
-/* The gated norm of one row, by a warp. */
+/* The RMS norm of one row, by a warp. */
 #pragma once
 
 #include "cuda/backend.cuh"
@@ -7,7 +7,7 @@
 #include "cuda/warp.cuh"
 
 /* `out` may be `x`. A row of up to 128 is fetched once, together with its gate. */
-template <tw_dtype DENSE>
+template <tw_dtype DENSE, bool GATED = true>
 static __device__ __forceinline__ void normalise_row(const tw_norm &norm, const float_row &x,
                                                      const float_row &gate, const float_row &out) {
     constexpr int STEP = WARP * QUAD;
@@ -17,7 +17,8 @@ static __device__ __forceinline__ void normalise_row(const tw_norm &norm, const 
         fetched_quad x, gate, weight;
     };
     const auto fetch = [&](int column) {
-        return operands{fetch_quad<DENSE>(x, column), fetch_quad<DENSE>(gate, column),
+        return operands{fetch_quad<DENSE>(x, column),
+                        GATED ? fetch_quad<DENSE>(gate, column) : fetched_quad{},
                         fetch_quad(weight, column)};
     };
     operands next = fetch(first);
@@ -32,8 +33,14 @@ static __device__ __forceinline__ void normalise_row(const tw_norm &norm, const 
     for (int column = first; column < x.length; column += STEP) {
         if (column > first)
             next = fetch(column);
-        const float4 z = widen(next.gate);
-        const float4 opening = norm.activation == TW_GATE_SILU ? z * sigmoid(z) : sigmoid(z);
-        store_quad<DENSE>(out, column, widen(next.x) * scale * widen(next.weight) * opening);
+        const float4 scaled = widen(next.x) * scale, w = widen(next.weight);
+        if constexpr (GATED) {
+            const float4 z = widen(next.gate);
+            const float4 opening = norm.activation == TW_GATE_SILU ? z * sigmoid(z) : sigmoid(z);
+            store_quad<DENSE>(out, column, scaled * w * opening);
+        } else {
+            store_quad<DENSE>(out, column,
+                              scaled * multiply_add(norm.weight_offset, {1, 1, 1, 1}, w));
+        }
     }
 }

@@ -36,6 +36,10 @@ typedef struct tw_context_options {
      * OpenMP's. Concurrent ops call it concurrently. */
     tw_executor *executor;
     void *executor_data;
+    /* Bit n keeps the context to NUMA node n. Or give a GPU's context, for the nodes nearest to it.
+     * Either implies `pin_threads`. */
+    uint64_t node_mask;
+    const tw_context *near;
 } tw_context_options;
 
 /* The strings live as long as the context. */
@@ -53,6 +57,7 @@ typedef struct tw_context_info {
     int32_t numa_nodes;    /* NUMA nodes among them; 0 without hwloc. */
     int64_t scratch_bytes; /* Held for reuse by later calls. */
     bool pin_threads;
+    uint64_t node_mask; /* Those NUMA nodes that are below 64. */
 } tw_context_info;
 
 /* `options` may be NULL. Sets *context to NULL on failure. */
@@ -62,5 +67,9 @@ TW_API tw_status tw_context_create(const tw_context_options *options, tw_context
 TW_API void tw_context_destroy(tw_context *context);
 
 TW_API tw_status tw_context_get_info(const tw_context *context, tw_context_info *info);
+
+/* Puts the pages that hold these bytes, such as weights, on a CPU context's NUMA nodes: in even
+ * stripes if it has several. Needs hwloc. */
+TW_API tw_status tw_bind_memory(const tw_context *context, const void *data, size_t bytes);
 
 #endif

@@ -9,7 +9,7 @@ from .conv import causal_conv1d
 from .gdn import gdn_decode, gdn_layer, gdn_prefill
 from .linear import KernelChoice, explain, glu, linear
 from .moe import Experts, moe, moe_route
-from .norm import gated_rmsnorm
+from .norm import gated_rmsnorm, rmsnorm
 from .softmax import softmax
 from .weights import Weights
 
@@ -37,5 +37,6 @@ __all__ = [
     "linear",
     "moe",
     "moe_route",
+    "rmsnorm",
     "softmax",
 ]

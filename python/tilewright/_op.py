@@ -166,3 +166,7 @@ def nonzero_float(name: str, value: float | None) -> float:
     if not (1e-37 < value < 1e38 or -1e38 < value < -1e-37):
         raise ValueError(f"{name}: expected a finite, nonzero float32, got {value}")
     return value
+
+
+def finite_float(name: str, value: float) -> float:
+    return 0.0 if np.isscalar(value) and value == 0 else nonzero_float(name, value)

@@ -201,3 +201,15 @@ def bytes_as(name: str, array: Array, dtype: str) -> Array:
 def shape_of(name: str, array: Array) -> tuple[int, ...]:
     layout = read((name,), [array])[1][0]
     return layout[1] if layout else ()
+
+
+def host_extent(name: str, array: Array) -> tuple[int, int]:
+    """The lowest address of the array's elements, and the bytes from there to their end."""
+    family = _family[type(array)]
+    if family == "other" or (family == "torch" and not array.is_cpu):
+        raise TypeError(f"{name}: expected a NumPy array, or a torch tensor on the CPU")
+    (address,), _ = read((name,), [array])
+    strides = array.strides if family == "numpy" else [s * array.itemsize for s in array.stride()]
+    reaches = [(n - 1) * stride for n, stride in zip(array.shape, strides, strict=True)]
+    size = sum(map(abs, reaches)) + array.itemsize if all(array.shape) else 0
+    return address + sum(reach for reach in reaches if reach < 0), size

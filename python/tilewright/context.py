@@ -5,11 +5,13 @@ import functools
 import re
 import sys
 import weakref
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ._dlpack import current_stream
 from ._library import error, library
 from ._op import Traceable, integer
+from ._tensor import Array, host_extent
 
 
 def _parse_device(device: object) -> tuple[int, int]:
@@ -17,6 +19,13 @@ def _parse_device(device: object) -> tuple[int, int]:
     if not found:
         raise ValueError(f"device: expected 'cpu', 'cuda' or 'cuda:N', got {device!r}")
     return bool(found[1]), int(found[2] or 0)
+
+
+def _node_mask(nodes: Iterable[int]) -> int:
+    numbers = {integer("nodes", node, bits=32) for node in nodes}
+    if not numbers or not numbers <= set(range(64)):
+        raise ValueError(f"nodes: expected some numbers from 0 to 63, got {sorted(numbers)}")
+    return sum(1 << node for node in numbers)
 
 
 class _Options(ctypes.Structure):
@@ -27,6 +36,10 @@ class _Options(ctypes.Structure):
         ("isa", ctypes.c_char_p),
         ("threads", ctypes.c_int32),
         ("pin_threads", ctypes.c_bool),
+        ("executor", ctypes.c_void_p),
+        ("executor_data", ctypes.c_void_p),
+        ("node_mask", ctypes.c_uint64),
+        ("near", ctypes.c_void_p),
     )
 
 
@@ -45,12 +58,14 @@ class _Info(ctypes.Structure):
         ("numa_nodes", ctypes.c_int32),
         ("scratch_bytes", ctypes.c_int64),
         ("pin_threads", ctypes.c_bool),
+        ("node_mask", ctypes.c_uint64),
     )
 
 
 @dataclass(frozen=True)
 class ContextInfo:
-    """What a context chose and why. `cores` and `numa_nodes` are None without hwloc."""
+    """What a context chose and why. `cores` and `numa_nodes` are None without hwloc.
+    `nodes` are the numbers of those nodes."""
 
     isa: str
     isa_reason: str
@@ -64,6 +79,7 @@ class ContextInfo:
     scratch_bytes: int
     built_with: tuple[str, ...]
     built_without: tuple[str, ...]
+    nodes: tuple[int, ...]
 
 
 class Context(Traceable):
@@ -74,7 +90,8 @@ class Context(Traceable):
     `threads` defaults to the physical cores in the affinity mask, capped by the cgroup's quota and
     OMP_NUM_THREADS. `isa` is "amx", "avx512bf16", "avx512", "avx2" or "portable", and defaults to
     the best that can run and is no better than TILEWRIGHT_ISA.
-    `pin_threads` binds each thread to a core.
+    `pin_threads` binds each thread to a core. So does `nodes`, which keeps the context to some
+    NUMA nodes, and `near`, which takes those nearest to a GPU such as "cuda:0".
     """
 
     def __init__(
@@ -84,10 +101,13 @@ class Context(Traceable):
         isa: str | None = None,
         *,
         pin_threads: bool = False,
+        nodes: Iterable[int] | None = None,
+        near: str | None = None,
     ) -> None:
         if not isinstance(isa, str | None):
             raise TypeError(f"isa: expected a name, got {type(isa).__name__}")
         device_type, device_index = _parse_device(device)
+        gpu = None if near is None else Context(near)
         options = _Options(
             size=ctypes.sizeof(_Options),
             device_type=device_type,
@@ -95,6 +115,8 @@ class Context(Traceable):
             isa=None if isa is None else isa.encode(),
             threads=0 if threads is None else integer("threads", threads, bits=32),
             pin_threads=pin_threads,
+            node_mask=0 if nodes is None else _node_mask(nodes),
+            near=gpu and gpu._handle,
         )
         self._gpu = device_index if device_type else None
         self._handle = ctypes.c_void_p()
@@ -125,7 +147,14 @@ class Context(Traceable):
             scratch_bytes=info.scratch_bytes,
             built_with=tuple(info.built_with.decode().split()),
             built_without=tuple(info.built_without.decode().split()),
+            nodes=tuple(node for node in range(64) if info.node_mask >> node & 1),
         )
+
+    def bind_memory(self, array: Array) -> None:
+        """Moves the array's pages to this context's NUMA nodes, in stripes if it has several."""
+        first, size = map(ctypes.c_size_t, host_extent("array", array))
+        if status := library.tw_bind_memory(self._handle, first, size):
+            raise error(status)
 
     def check_batches(self) -> None:
         """An op on a GPU returns before its `cu_seqlens`, `slots` and the like are read, and writes

@@ -5,10 +5,8 @@ import math
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
-import numpy as np
-
 from ._library import error, library
-from ._op import FLAG, ArgumentStruct, Bound, Layouts, Op, choice, nonzero_float
+from ._op import FLAG, ArgumentStruct, Bound, Layouts, Op, choice, finite_float, nonzero_float
 from ._tensor import Array, Layout, empty_columns
 from .context import Context, handle_of
 from .weights import Weights
@@ -172,7 +170,7 @@ def _glu_scalars(
         choice("activation", activation, _ACTIVATIONS),
         nonzero_float("limit", limit),
         nonzero_float("alpha", alpha),
-        0 if np.isscalar(up_offset) and up_offset == 0 else nonzero_float("up_offset", up_offset),
+        finite_float("up_offset", up_offset),
         *product_scalars(kernel, precise),
         choice("tf32", tf32, FLAG),
     )

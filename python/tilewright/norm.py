@@ -3,7 +3,7 @@
 from typing import Literal
 
 from ._library import library
-from ._op import ArgumentStruct, Bound, Op, choice, nonzero_float
+from ._op import ArgumentStruct, Bound, Op, choice, finite_float, nonzero_float
 from ._tensor import Array, empty_like
 from .context import Context, handle_of
 
@@ -11,6 +11,39 @@ GateActivation = Literal["silu", "sigmoid"]
 GATE_ACTIVATIONS = {"silu": 0, "sigmoid": 1}
 
 _ARGS = ArgumentStruct(
+    ("x", "weight", "out"),
+    {"out"},
+    "ff",
+    lambda eps, offset: (nonzero_float("eps", eps), finite_float("weight_offset", offset)),
+)
+
+
+@Op
+def rmsnorm(
+    x: Array,
+    weight: Array,
+    *,
+    eps: float = 1e-6,
+    weight_offset: float = 0.0,
+    out: Array | None = None,
+    context: Context | None = None,
+) -> Bound:
+    """Returns (weight + weight_offset) * x / sqrt(mean(x ** 2) + eps), over the last axis.
+
+    Args:
+        x: [..., D]
+        weight: [D]
+        weight_offset: 1 for Qwen3.5 and Gemma, whose weights are centred on zero.
+        out: Where to write, which may be `x`. By default a new array like `x`.
+    """
+    if out is None:
+        out = empty_like("x", x)
+    arrays = [x, weight, out]
+    call = _ARGS.pack(arrays, eps, weight_offset)
+    return Bound(library.tw_rmsnorm, handle_of(context, call[1]), call, arrays, out)
+
+
+_GATED_ARGS = ArgumentStruct(
     ("x", "gate", "weight", "out"),
     {"out"},
     "fi",
@@ -42,5 +75,5 @@ def gated_rmsnorm(
     if out is None:
         out = empty_like("x", x)
     arrays = [x, gate, weight, out]
-    call = _ARGS.pack(arrays, eps, activation)
+    call = _GATED_ARGS.pack(arrays, eps, activation)
     return Bound(library.tw_gated_rmsnorm, handle_of(context, call[1]), call, arrays, out)

@@ -1,0 +1,115 @@
+"""Threads and memory on NUMA nodes. The two sockets are made up, with one real CPU each."""
+
+import ctypes
+import os
+
+import numpy as np
+import pytest
+
+import tilewright as tw
+from tilewright._tensor import host_extent
+
+from .support import built, gpu_context, needs, run, run_python
+
+pytestmark = needs("hwloc")
+CPUS = sorted(os.sched_getaffinity(0))[:2]
+
+
+@pytest.fixture
+def two_sockets(tmp_path):
+    """The environment for a machine with a GPU on each socket."""
+    if len(CPUS) < 2 or CPUS[1] > 31:
+        pytest.skip("needs two of the first 32 CPUs")
+
+    def tag(kind, index, cpus, nodes, inside=""):
+        sets = {"cpuset": cpus, "nodeset": nodes}
+        fields = "".join(f' {n}="{s:#x}" complete_{n}="{s:#x}"' for n, s in sets.items())
+        return f'<object type="{kind}" os_index="{index}"{fields}>{inside}</object>'
+
+    def socket(n):
+        sets = 1 << CPUS[n], 1 << n
+        parts = tag("NUMANode", n, *sets) + tag("Core", n, *sets, tag("PU", CPUS[n], *sets))
+        gpu = f'pci_busid="0000:{n}b:00.0" pci_type="0302 [10de:2330] [10de:16c1] a1"'
+        return tag("Package", n, *sets, f'{parts}<object type="PCIDev" {gpu}/>')
+
+    machine = tag("Machine", 0, sum(1 << cpu for cpu in CPUS), 3, socket(0) + socket(1))
+    (tmp_path / "machine.xml").write_text(f'<topology version="2.0">{machine}</topology>')
+    return {"HWLOC_XMLFILE": tmp_path / "machine.xml"}
+
+
+def test_threads_keep_to_their_node(two_sockets):
+    code = """
+import os, threading, numpy as np, tilewright as tw
+print(tw.Context().info.nodes)
+for node in 0, 1:
+    info = tw.Context(nodes=[node]).info
+    before = set(os.listdir("/proc/self/task"))
+    def work():
+        tw.softmax(np.ones((4096, 256), "f"), context=tw.Context(threads=2, nodes=[node]))
+        (worker,) = set(os.listdir("/proc/self/task")) - before - {str(threading.get_native_id())}
+        print(info.nodes, info.threads, info.pin_threads, os.sched_getaffinity(int(worker)))
+    thread = threading.Thread(target=work)
+    thread.start()
+    thread.join()
+"""
+    expected = ["(0, 1)", *(f"({n},) 1 True {{{CPUS[n]}}}" for n in (0, 1))]
+    assert run_python(code, **two_sockets).splitlines() == expected
+
+
+def test_the_node_nearest_to_a_gpu(two_sockets):
+    found = [run(built("tests/system"), "near", f"0000:{n}b:00.0", **two_sockets) for n in range(3)]
+    assert found == [f"1 {CPUS[0]}", f"2 {CPUS[1]}", "near: hwloc finds no PCI device 0000:2b:00.0"]
+
+
+@pytest.mark.parametrize(
+    ("mask", "calls"), [(2, "1+6:2"), (3, "1+1:1 2+2:2 4+2:1 6+1:2 1+6:3i")], ids=["one", "both"]
+)
+def test_memory_goes_to_the_nodes(two_sockets, mask, calls):
+    """Each call is MiB from + MiB long : node mask."""
+    assert run(built("tests/system"), "bind", mask, 6, **two_sockets).strip() == calls
+
+
+def test_binding_real_memory():
+    context = tw.Context(nodes=tw.default_context().info.nodes[:1])
+    array = np.arange(1 << 24, dtype=np.float32)
+    numa = ctypes.CDLL("libhwloc.so.15")
+    machine, nodes, policy = ctypes.c_void_p(), ctypes.c_void_p(), ctypes.c_int()
+    numa.hwloc_bitmap_alloc.restype = ctypes.c_size_t
+    nodes.value = numa.hwloc_bitmap_alloc()
+    assert numa.hwloc_topology_init(ctypes.byref(machine)) == numa.hwloc_topology_load(machine) == 0
+
+    def policy_of_array():
+        area = map(ctypes.c_size_t, (array.ctypes.data, array.nbytes))
+        if numa.hwloc_get_area_membind(machine, *area, nodes, ctypes.byref(policy), 0):
+            pytest.skip("this system has no memory policies")
+        return policy.value
+
+    before, bind = policy_of_array(), 2
+    context.bind_memory(array[::-1])
+    assert before != policy_of_array() == bind and array[-1] == len(array) - 1
+    numa.hwloc_topology_destroy(machine)
+
+
+def test_the_extent_of_an_array():
+    array = np.zeros((4, 6), np.float32)
+    assert host_extent("a", array[::-1, 1:3]) == (array.ctypes.data + 4, 80)
+    assert host_extent("a", array[:0])[1] == 0
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"nodes": [63]}, "node_mask: this process has no NUMA node 63"),
+        ({"nodes": [64]}, "nodes: expected some numbers from 0 to 63"),
+        ({"nodes": []}, "nodes: expected some"),
+        ({"near": "cpu"}, "near: expected a GPU's context"),
+    ],
+)
+def test_refusals(options, message):
+    with pytest.raises(ValueError, match=f"^{message}"):
+        tw.Context(**options)
+
+
+def test_a_gpu_binds_no_memory():
+    with pytest.raises(ValueError, match=r"^context: expected a CPU's"):
+        gpu_context().bind_memory(np.zeros(1))
