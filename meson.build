@@ -103,6 +103,8 @@ sources = files(
   'common/repack.c',
   'common/route.c',
   'common/softmax.c',
+  'common/split.c',
+  'common/split_moe.c',
   'common/tensor.c',
   'common/weights.c',
 )

@@ -10,6 +10,7 @@
 #include "common/moe.h"
 #include "common/route.h"
 #include "common/softmax.h"
+#include "common/split.h"
 
 typedef struct tw_backend {
     /* `self` is the backend's own part of a context. */
@@ -31,6 +32,12 @@ typedef struct tw_backend {
     tw_status (*linear)(void *self, const tw_linear_problem *problem);
     tw_status (*attention)(void *self, const tw_attention_problem *problem);
     tw_status (*kv_append)(void *self, const tw_append_problem *problem);
+
+    /* Opening allocates the bytes asked for. Closing follows even if that failed. */
+    tw_status (*open_split)(void *self, tw_split_memory *memory);
+    tw_status (*close_split)(void *self, tw_split_memory *memory);
+    tw_status (*upload)(void *self, const tw_upload *upload);
+    tw_status (*split_pass)(void *self, const tw_split_pass *pass);
 } tw_backend;
 
 struct tw_context {

@@ -31,6 +31,13 @@ static tw_status read_bank(tw_device device, const tw_tensor *out, const char *p
     return TW_OK;
 }
 
+tw_status tw_check_experts(tw_device device, tw_experts experts) {
+    const tw_tensor no_out = {.shape = {0, experts.down ? experts.down->view.rows : 0}};
+    tw_expert_bank bank;
+    TW_TRY(read_bank(device, &no_out, "experts.", experts, &bank));
+    return tw_check_size("experts", "E", bank.experts, 1, TW_MOE_MAX_EXPERTS);
+}
+
 static tw_status check_tensors(tw_device device, const tw_moe_args *a) {
     const int64_t T = a->x.shape[0], H = a->x.shape[1], top_k = a->ids.shape[1];
     const bool as_linear = a->shared_gate.rank == 2;
@@ -48,7 +55,10 @@ static tw_status check_tensors(tw_device device, const tw_moe_args *a) {
 }
 
 static tw_status read_banks(tw_device device, const tw_moe_args *a, tw_expert_bank banks[]) {
-    TW_TRY(read_bank(device, &a->out, "experts.", a->experts, &banks[TW_ROUTED]));
+    if (a->split && (a->experts.gate || a->experts.up || a->experts.down))
+        return TW_FAIL(TW_INVALID_ARGUMENT, "split: expected it or `experts`, got both");
+    TW_TRY(read_bank(device, &a->out, "experts.", a->split ? a->split->copied : a->experts,
+                     &banks[TW_ROUTED]));
     TW_TRY(tw_check_size("experts", "E", banks[TW_ROUTED].experts, 1, TW_MOE_MAX_EXPERTS));
     banks[TW_ROUTED].top_k = (int)a->ids.shape[1];
     if (!a->shared.gate && !a->shared.up && !a->shared.down)
@@ -86,7 +96,10 @@ static tw_status moe(tw_context *context, const tw_moe_args *args, tw_kernel_cho
     };
     TW_TRY(read_banks(context->device, &a, problem.banks));
     problem.hidden = problem.banks[TW_ROUTED].down.rows;
-    return problem.tokens ? context->backend->moe(context->self, &problem) : TW_OK;
+    if (!problem.tokens)
+        return TW_OK;
+    return a.split ? tw_split_moe(context, a.split, &problem)
+                   : context->backend->moe(context->self, &problem);
 }
 
 tw_status tw_moe(tw_context *context, const tw_moe_args *args) {

@@ -35,24 +35,34 @@ static double bytes_for(const tw_tensor *tensor) {
     return (double)(all.shape[0] * all.shape[1]) * (double)row_bytes(tensor);
 }
 
+/* Returns the end of the copy, whose rows are `stride` apart. */
+static char *copy_rows(char *to, int64_t stride, const tw_tensor *from) {
+    const int64_t bytes = tw_dtype_bytes(from->dtype), step = tw_byte_stride(from, 2);
+    const int64_t piece = step == bytes ? from->shape[2] : 1;
+    for (int64_t expert = 0; expert < from->shape[0]; expert++)
+        for (int64_t row = 0; row < from->shape[1]; row++, to += stride)
+            for (int64_t i = 0; i < from->shape[2]; i += piece)
+                memcpy(to + i * bytes,
+                       tw_element(from, expert) + row * tw_byte_stride(from, 1) + i * step,
+                       (size_t)(piece * bytes));
+    return to;
+}
+
+void tw_gather(char *to, const tw_tensor *tensor) {
+    const tw_tensor from = with_three_axes(tensor);
+    copy_rows(to, from.shape[2] * tw_dtype_bytes(from.dtype), &from);
+}
+
 /* Returns the end of the copy. */
 static char *move_to(char *to, tw_tensor *tensor) {
     const tw_tensor from = with_three_axes(tensor);
-    const int64_t bytes = tw_dtype_bytes(from.dtype), step = tw_byte_stride(&from, 2),
-                  stride = row_bytes(tensor);
-    const int64_t piece = step == bytes ? from.shape[2] : 1;
+    const int64_t bytes = tw_dtype_bytes(from.dtype), stride = row_bytes(tensor);
     tensor->data = to;
-    for (int64_t expert = 0; expert < from.shape[0]; expert++)
-        for (int64_t row = 0; row < from.shape[1]; row++, to += stride)
-            for (int64_t i = 0; i < from.shape[2]; i += piece)
-                memcpy(to + i * bytes,
-                       tw_element(&from, expert) + row * tw_byte_stride(&from, 1) + i * step,
-                       (size_t)(piece * bytes));
     const int64_t row_elements =
         stride / bytes; /* NOLINT(clang-analyzer-core.DivideZero): it has a dtype. */
     const int64_t strides[] = {from.shape[1] * row_elements, row_elements, 1};
     memcpy(tensor->strides, strides + 3 - tensor->rank, tensor->rank * sizeof *strides);
-    return to;
+    return copy_rows(to, stride, &from);
 }
 
 tw_status tw_repack(tw_weights *w) {

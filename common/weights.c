@@ -141,6 +141,17 @@ static tw_weight_plane plane_of(const tw_tensor *tensor) {
     return plane;
 }
 
+void tw_view_tensors(tw_weights *w) {
+    w->view.values = plane_of(&w->data);
+    w->view.row_scales = plane_of(&w->tensor_scale);
+    if (!tw_has_row_scales(w->view.format))
+        w->view.scales = plane_of(&w->scales);
+    else if (tw_given(&w->scales))
+        w->view.row_scales =
+            (tw_weight_plane){w->scales.data, w->experts ? tw_byte_stride(&w->scales, 0) : 0,
+                              tw_byte_stride(&w->scales, w->experts > 0)};
+}
+
 tw_status tw_weights_create(tw_context *context, const tw_weights_options *options,
                             tw_weights **weights) {
     if (!weights)
@@ -156,14 +167,7 @@ tw_status tw_weights_create(tw_context *context, const tw_weights_options *optio
     TW_TRY(check_scales(context->device, tw_layout_of(made.view.format), &made));
     if (o.repack)
         TW_TRY(tw_repack(&made));
-    made.view.values = plane_of(&made.data);
-    made.view.row_scales = plane_of(&made.tensor_scale);
-    if (!tw_has_row_scales(made.view.format))
-        made.view.scales = plane_of(&made.scales);
-    else if (tw_given(&made.scales))
-        made.view.row_scales =
-            (tw_weight_plane){made.scales.data, made.experts ? tw_byte_stride(&made.scales, 0) : 0,
-                              tw_byte_stride(&made.scales, made.experts > 0)};
+    tw_view_tensors(&made);
 
     *weights = malloc(sizeof made);
     if (!*weights) {

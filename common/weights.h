@@ -11,6 +11,12 @@ struct tw_weights {
     int64_t copy_bytes;
 };
 
+/* Points the view, which has its format, at the tensors. */
+void tw_view_tensors(tw_weights *weights);
+
+/* Copies a tensor of up to three axes into dense rows. */
+void tw_gather(char *to, const tw_tensor *tensor);
+
 /* Moves the checked tensors into a new `copy`. */
 tw_status tw_repack(tw_weights *weights);
 

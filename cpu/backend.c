@@ -62,4 +62,8 @@ const tw_backend tw_cpu_backend = {
     .linear = tw_cpu_linear,
     .attention = tw_cpu_attention,
     .kv_append = tw_cpu_kv_append,
+    .open_split = tw_cpu_open_split,
+    .close_split = tw_cpu_close_split,
+    .upload = tw_cpu_upload,
+    .split_pass = tw_cpu_split_pass,
 };

@@ -27,3 +27,8 @@ tw_status tw_cpu_moe_route(void *self, const tw_route_problem *problem);
 tw_status tw_cpu_moe(void *self, const tw_moe_problem *problem);
 tw_status tw_cpu_attention(void *self, const tw_attention_problem *problem);
 tw_status tw_cpu_kv_append(void *self, const tw_append_problem *problem);
+
+tw_status tw_cpu_open_split(void *self, tw_split_memory *memory);
+tw_status tw_cpu_close_split(void *self, tw_split_memory *memory);
+tw_status tw_cpu_upload(void *self, const tw_upload *upload);
+tw_status tw_cpu_split_pass(void *self, const tw_split_pass *pass);

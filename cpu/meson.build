@@ -19,6 +19,7 @@ sources += files(
   'ops/route.c',
   'ops/sequences.c',
   'ops/softmax.c',
+  'ops/split.c',
   'ops/widen.c',
   'scratch.c',
   'threads.c',

@@ -122,8 +122,7 @@ static bool is_in_use(int device) {
 
 /* Runs an op with the context's device current, and puts the caller's back. A thread that has named
  * none seems to be on GPU 0, where going back would take memory for a context that nobody wants. */
-template <typename Problem, tw_status (*op)(const tw_gpu *, const Problem *)>
-static tw_status on_device(void *self, const Problem *problem) {
+template <auto op, typename Problem> static tw_status on_device(void *self, Problem *problem) {
     const tw_gpu *gpu = (const tw_gpu *)self;
     int callers;
     TW_TRY_CUDA(cudaGetDevice(&callers));
@@ -142,16 +141,20 @@ TW_API const tw_backend *tw_cuda_backend_v1(const char *version, tw_error_setter
         .destroy = free,
         .describe = describe,
         .bus_id = [](const void *self) -> const char * { return ((const tw_gpu *)self)->bus_id; },
-        .take_fault = on_device<tw_fault_query, tw_cuda_take_fault>,
-        .gdn = on_device<tw_gdn_problem, tw_cuda_gdn>,
-        .causal_conv1d = on_device<tw_conv_problem, tw_cuda_causal_conv1d>,
-        .rmsnorm = on_device<tw_norm_problem, tw_cuda_rmsnorm>,
-        .softmax = on_device<tw_softmax_problem, tw_cuda_softmax>,
-        .moe_route = on_device<tw_route_problem, tw_cuda_moe_route>,
-        .moe = on_device<tw_moe_problem, tw_cuda_moe>,
-        .linear = on_device<tw_linear_problem, tw_cuda_linear>,
-        .attention = on_device<tw_attention_problem, tw_cuda_attention>,
-        .kv_append = on_device<tw_append_problem, tw_cuda_kv_append>,
+        .take_fault = on_device<tw_cuda_take_fault>,
+        .gdn = on_device<tw_cuda_gdn>,
+        .causal_conv1d = on_device<tw_cuda_causal_conv1d>,
+        .rmsnorm = on_device<tw_cuda_rmsnorm>,
+        .softmax = on_device<tw_cuda_softmax>,
+        .moe_route = on_device<tw_cuda_moe_route>,
+        .moe = on_device<tw_cuda_moe>,
+        .linear = on_device<tw_cuda_linear>,
+        .attention = on_device<tw_cuda_attention>,
+        .kv_append = on_device<tw_cuda_kv_append>,
+        .open_split = on_device<tw_cuda_open_split>,
+        .close_split = on_device<tw_cuda_close_split>,
+        .upload = on_device<tw_cuda_upload>,
+        .split_pass = on_device<tw_cuda_split_pass>,
     };
     tw_module_set_error = set_error;
     return strcmp(version, TW_VERSION) == 0 ? &backend : nullptr;

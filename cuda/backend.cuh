@@ -44,3 +44,8 @@ tw_status tw_cuda_kv_append(const tw_gpu *gpu, const tw_append_problem *problem)
 tw_status tw_cuda_moe_route(const tw_gpu *gpu, const tw_route_problem *problem);
 tw_status tw_cuda_moe(const tw_gpu *gpu, const tw_moe_problem *problem);
 tw_status tw_cuda_linear(const tw_gpu *gpu, const tw_linear_problem *problem);
+
+tw_status tw_cuda_open_split(const tw_gpu *gpu, tw_split_memory *memory);
+tw_status tw_cuda_close_split(const tw_gpu *gpu, tw_split_memory *memory);
+tw_status tw_cuda_upload(const tw_gpu *gpu, const tw_upload *upload);
+tw_status tw_cuda_split_pass(const tw_gpu *gpu, const tw_split_pass *pass);

@@ -17,6 +17,7 @@ cuda_sources = files(
   'gdn/terms.cu',
   'moe/grouped.cu',
   'moe/moe.cu',
+  'moe/split.cu',
   'moe/tiles.cu',
   'moe/warps.cu',
   'product/dense.cu',

@@ -44,6 +44,8 @@ typedef struct tw_experts {
     const tw_weights *down; /* [E, H, I] */
 } tw_experts;
 
+typedef struct tw_split tw_split; /* See split.h. */
+
 /* out[t] = sum over j of weights[t, j] expert[ids[t, j]](x[t]) + sigmoid(shared_gate . x[t])
  * shared(x[t]). An id outside [0, E) adds nothing, and a repeated one counts each time. */
 typedef struct tw_moe_args {
@@ -62,6 +64,8 @@ typedef struct tw_moe_args {
 
     tw_product_kernel kernel; /* GEMV or tiles for every expert. */
     bool precise;             /* As in tw_linear. */
+
+    tw_split *split; /* In place of `experts`. The shared expert is on the context's device. */
 } tw_moe_args;
 
 TW_API tw_status tw_moe(tw_context *context, const tw_moe_args *args);

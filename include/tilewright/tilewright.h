@@ -21,6 +21,7 @@
 #include "moe.h"
 #include "norm.h"
 #include "softmax.h"
+#include "split.h"
 #include "status.h"
 #include "tensor.h"
 #include "weights.h"

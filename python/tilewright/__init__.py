@@ -8,10 +8,11 @@ from .context import Context, ContextInfo, default_context
 from .conv import causal_conv1d
 from .gdn import gdn_decode, gdn_layer, gdn_prefill
 from .linear import KernelChoice, explain, glu, linear
-from .moe import Experts, moe, moe_route
+from .moe import moe, moe_route
 from .norm import gated_rmsnorm, rmsnorm
 from .softmax import softmax
-from .weights import Weights
+from .split import SplitExperts
+from .weights import Experts, Weights
 
 __version__ = version()
 __all__ = [
@@ -22,6 +23,7 @@ __all__ = [
     "Experts",
     "KVCache",
     "KernelChoice",
+    "SplitExperts",
     "UnsupportedError",
     "Weights",
     "attention",

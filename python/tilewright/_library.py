@@ -33,6 +33,7 @@ library.tw_last_error.restype = ctypes.c_char_p
 library.tw_version.restype = ctypes.c_char_p
 library.tw_context_destroy.restype = None
 library.tw_weights_destroy.restype = None
+library.tw_split_destroy.restype = None
 
 _EXCEPTIONS = {1: ValueError, 2: UnsupportedError, 3: MemoryError, 4: RuntimeError}
 

@@ -160,9 +160,11 @@ class Context(Traceable):
         """An op on a GPU returns before its `cu_seqlens`, `slots` and the like are read, and writes
         nothing if they are wrong. This waits for torch's current stream, and raises the first such
         error on this GPU since the last check. On the CPU the op itself raises it."""
-        stream = 0 if self._gpu is None else current_stream(self._gpu)
-        if status := library.tw_batch_status(self._handle, ctypes.c_void_p(stream)):
+        if status := library.tw_batch_status(self._handle, self._stream()):
             raise error(status)
+
+    def _stream(self) -> ctypes.c_void_p:
+        return ctypes.c_void_p(0 if self._gpu is None else current_stream(self._gpu))
 
     def __repr__(self) -> str:
         info = self.info
@@ -187,6 +189,14 @@ def default_context() -> Context:
 @functools.cache
 def _gpu_context(index: int) -> Context:
     return Context(f"cuda:{index}")
+
+
+def as_context(device: Context | str) -> Context:
+    """A device's name stands for the context that its calls share."""
+    if isinstance(device, Context):
+        return device
+    is_gpu, index = _parse_device(device)
+    return _gpu_context(index) if is_gpu else default_context()
 
 
 def handle_of(context: Context | None, gpu: int | None) -> ctypes.c_void_p:

@@ -1,14 +1,14 @@
 """Mixture-of-experts ops."""
 
-from dataclasses import dataclass
 from typing import Any, Literal
 
 from ._library import UnsupportedError, library
-from ._op import FLAG, ArgumentStruct, Bound, Op, Traceable, choice, integer, nonzero_float
+from ._op import FLAG, ArgumentStruct, Bound, Op, choice, integer, nonzero_float
 from ._tensor import Array, empty_beside, empty_like, indices, shape_of
 from .context import Context, handle_of
 from .linear import Kernel, product_scalars
-from .weights import Weights
+from .split import SplitExperts
+from .weights import Experts, handles_of
 
 MAX_TOP_K = 16
 
@@ -76,41 +76,18 @@ def moe_route(
     return Bound(library.tw_moe_route, handle_of(context, call[1]), call, arrays, out)
 
 
-@dataclass(frozen=True)
-class Experts(Traceable):
-    """Each expert computes down (silu(gate x) * (up x)). `gate` and `up` are [E, I, H] and `down`
-    is [E, H, I]. With `up=None`, `gate` is [E, 2 I, H] with up's rows last, like gate_up_proj."""
-
-    gate: Weights
-    up: Weights | None
-    down: Weights
-
-    def __post_init__(self) -> None:
-        for name, part in vars(self).items():
-            if not isinstance(part, Weights) and (name, part is None) != ("up", True):
-                raise TypeError(f"{name}: expected Weights, got {type(part).__name__}")
-
-
-def _handles(name: str, experts: Experts | None) -> tuple[int | None, ...]:
-    if experts is None:
-        return 0, 0, 0
-    if not isinstance(experts, Experts):
-        raise TypeError(f"{name}: expected Experts, got {type(experts).__name__}")
-    return experts.gate._address, experts.up._address if experts.up else 0, experts.down._address
-
-
 _MOE_ARGS = ArgumentStruct(
     ("x", "ids", "weights", "out", "shared_gate"),
     {"out"},
-    "6Pi?",
-    lambda kernel, precise, *handles: (*handles, *product_scalars(kernel, precise)),
+    "6Pi?P",
+    lambda kernel, precise, split, *handles: (*handles, *product_scalars(kernel, precise), split),
 )
 
 
 @Op
 def moe(
     x: Array,
-    experts: Experts,
+    experts: Experts | SplitExperts,
     ids: Array,
     weights: Array,
     *,
@@ -137,7 +114,10 @@ def moe(
     if out is None:
         out = empty_like("x", x)
     arrays = [x, indices("ids", ids, x), weights, out, shared_gate]
-    handles = _handles("experts", experts) + _handles("shared", shared)
-    call = _MOE_ARGS.pack(arrays, kernel, precise, *handles)
+    if isinstance(experts, SplitExperts):
+        handles = experts._handle.value, *handles_of("experts", None)
+    else:
+        handles = 0, *handles_of("experts", experts)
+    call = _MOE_ARGS.pack(arrays, kernel, precise, *handles, *handles_of("shared", shared))
     owners = [*arrays, experts, shared]
     return Bound(library.tw_moe, handle_of(context, call[1]), call, owners, out)

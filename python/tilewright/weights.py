@@ -7,6 +7,7 @@ import mmap
 import numbers
 import weakref
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
 import numpy as np
@@ -173,3 +174,26 @@ class Weights(Traceable):
 
 def _rebuild(format: Format, data: Array, scales: Array, tensor_scale: Array) -> Weights:
     return Weights(data, format, scales=scales, tensor_scale=tensor_scale)
+
+
+@dataclass(frozen=True)
+class Experts(Traceable):
+    """Each expert computes down (silu(gate x) * (up x)). `gate` and `up` are [E, I, H] and `down`
+    is [E, H, I]. With `up=None`, `gate` is [E, 2 I, H] with up's rows last, like gate_up_proj."""
+
+    gate: Weights
+    up: Weights | None
+    down: Weights
+
+    def __post_init__(self) -> None:
+        for name, part in vars(self).items():
+            if not isinstance(part, Weights) and (name, part is None) != ("up", True):
+                raise TypeError(f"{name}: expected Weights, got {type(part).__name__}")
+
+
+def handles_of(name: str, experts: Experts | None) -> tuple[int | None, ...]:
+    if experts is None:
+        return 0, 0, 0
+    if not isinstance(experts, Experts):
+        raise TypeError(f"{name}: expected Experts, got {type(experts).__name__}")
+    return experts.gate._address, experts.up._address if experts.up else 0, experts.down._address

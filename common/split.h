@@ -1,0 +1,85 @@
+/* Split experts, and what they ask of a backend. Also compiled as CUDA.
+ *
+ * The near side is the context's device, which has the copies and the shared expert. The far side
+ * is the host. A pass deals its picks to the two, runs both, and adds their sums. */
+#pragma once
+
+#include <tilewright/split.h>
+
+#include "common/moe.h"
+#include "common/weights.h"
+
+/* The host learns of a pass only through this, so that a graph needs to keep nothing else. */
+typedef struct tw_split_label {
+    int tokens, top_k;
+    tw_dtype dtype;
+    tw_product_kernel kernel;
+    bool precise;
+} tw_split_label;
+
+/* Dense rows for a pass's tokens. */
+typedef struct tw_split_buffers {
+    int32_t *slots, *near_ids; /* On the device, like `near_sums`. The rest is pinned. */
+    float *near_sums;
+    tw_split_label *label;
+    char *x;
+    int32_t *far_ids; /* Of a pick that is near, -2 - id: that adds nothing, but can be counted. */
+    float *weights, *far_sums;
+} tw_split_buffers;
+
+typedef struct tw_split_memory {
+    int64_t device_bytes, pinned_bytes;
+    char *device, *pinned;
+    void *lane; /* The backend's own. */
+} tw_split_memory;
+
+/* Follows all that is queued on the stream, and is done on return. It may be of no bytes. */
+typedef struct tw_upload {
+    void *to;
+    const void *from;
+    int64_t bytes;
+    void *stream;
+} tw_upload;
+
+enum { TW_EXPERT_MATRICES = 3 };
+
+struct tw_split {
+    tw_context *context, *host;
+    tw_experts source, copied;
+    tw_weights copies[TW_EXPERT_MATRICES];
+    int experts, copy_count, pass_tokens;
+    int64_t expert_bytes;
+    tw_split_memory memory;
+    tw_split_buffers buffers;
+    tw_status far_status; /* Atomic: a failure of the far side that nobody has been told of. */
+    int32_t slots[TW_MOE_MAX_EXPERTS];
+    int64_t counts[TW_MOE_MAX_EXPERTS];
+};
+
+typedef struct tw_split_pass {
+    tw_moe_problem whole; /* The caller's tensors. */
+    tw_moe_problem near;  /* It has no experts if there are neither copies nor a shared one. */
+    tw_split_label label;
+    tw_split_buffers buffers;
+    int experts;
+    tw_split *split;
+    void (*run_far)(void *split); /* On any thread. A failure makes the sums NaN. */
+} tw_split_pass;
+
+TW_PORTABLE void tw_deal_pick(const tw_split_pass *p, int token, int choice) {
+    const tw_moe_problem *whole = &p->whole;
+    const tw_split_buffers *to = &p->buffers;
+    const int64_t id = tw_load_integer(tw_matrix_at(&whole->ids, token, choice), whole->ids.dtype);
+    const bool valid = id >= 0 && id < p->experts;
+    const int slot = valid ? to->slots[id] : -1, at = token * p->label.top_k + choice;
+    to->near_ids[at] = slot;
+    to->far_ids[at] = !valid ? -1 : (int)(slot < 0 ? id : -2 - id);
+    to->weights[at] =
+        tw_load_float(tw_matrix_at(&whole->weights, token, choice), whole->weights.dtype);
+}
+
+/* Runs a checked problem whose routed experts are the split's copies. */
+tw_status tw_split_moe(tw_context *context, tw_split *split, const tw_moe_problem *problem);
+
+/* Reports a failure of the far side, once. */
+tw_status tw_take_far_status(tw_split *split);

@@ -1,0 +1,94 @@
+/* tw_moe over split experts: cuts a call into passes, and runs their far side. */
+#include "common/backend.h"
+#include "common/error.h"
+#include "common/integers.h"
+
+static tw_tensor rows_of(void *data, tw_dtype dtype, int tokens, int columns) {
+    return tw_dense_tensor(data, dtype, 2, (int64_t[]){tokens, columns});
+}
+
+static bool count_picks(tw_split *split, int picks) {
+    bool any_far = false;
+    for (int i = 0; i < picks; i++) {
+        const int id = split->buffers.far_ids[i];
+        any_far |= id >= 0;
+        if (id != -1)
+            split->counts[id >= 0 ? id : -2 - id]++;
+    }
+    return any_far;
+}
+
+static void run_far(void *handle) {
+    tw_split *split = handle;
+    const tw_split_buffers *b = &split->buffers;
+    const tw_split_label label = *b->label;
+    const int hidden = split->source.down->view.rows;
+    const tw_moe_args args = {
+        sizeof args,
+        .x = rows_of(b->x, label.dtype, label.tokens, hidden),
+        .ids = rows_of(b->far_ids, TW_INT32, label.tokens, label.top_k),
+        .weights = rows_of(b->weights, TW_FLOAT32, label.tokens, label.top_k),
+        .out = rows_of(b->far_sums, TW_FLOAT32, label.tokens, hidden),
+        .experts = split->source,
+        .kernel = label.kernel,
+        .precise = label.precise,
+    };
+    const bool any_far = count_picks(split, label.tokens * label.top_k);
+    const tw_status status = any_far ? tw_moe(split->host, &args) : TW_OK;
+    if (status != TW_OK)
+        __atomic_store_n(&split->far_status, status, __ATOMIC_RELAXED);
+    if (status != TW_OK || !any_far) /* All ones is a NaN. */
+        memset(b->far_sums, any_far ? 0xff : 0, sizeof(float) * label.tokens * hidden);
+}
+
+tw_status tw_take_far_status(tw_split *split) {
+    const tw_status status = __atomic_exchange_n(&split->far_status, TW_OK, __ATOMIC_RELAXED);
+    if (status == TW_OK)
+        return TW_OK;
+    return TW_FAIL(status, "split: the host's experts %s, in this call or an earlier one",
+                   status == TW_OUT_OF_MEMORY ? "had no memory for scratch" : "were refused");
+}
+
+static tw_moe_problem near_side(const tw_split *split, tw_moe_problem p) {
+    const tw_split_buffers *b = &split->buffers;
+    const int top_k = p.banks[TW_ROUTED].top_k;
+    p.ids = (tw_matrix){(char *)b->near_ids, top_k * (int64_t)sizeof(int32_t), sizeof(int32_t),
+                        TW_INT32};
+    p.out = (tw_matrix){(char *)b->near_sums, p.hidden * (int64_t)sizeof(float), sizeof(float),
+                        TW_FLOAT32};
+    if (!split->copy_count) { /* Kernels expect routed experts, even if no id names one. */
+        p.banks[TW_ROUTED] = p.banks[TW_SHARED];
+        p.banks[TW_ROUTED].top_k = top_k;
+    }
+    return p;
+}
+
+tw_status tw_split_moe(tw_context *context, tw_split *split, const tw_moe_problem *p) {
+    const int64_t most = tw_ceil_div(p->tokens, tw_ceil_div(p->tokens, split->pass_tokens));
+    tw_moe_problem whole = *p;
+    whole.tokens = most;
+    if (p->choice) {
+        const tw_moe_problem near = near_side(split, whole);
+        TW_EXPLAIN(p->choice, TW_KERNEL_AUTOMATIC, false, "every expert is on the host");
+        return near.banks[TW_ROUTED].experts ? context->backend->moe(context->self, &near) : TW_OK;
+    }
+    TW_TRY(tw_take_far_status(split));
+    for (int64_t first = 0; first < p->tokens; first += most) {
+        whole.tokens = tw_min(most, p->tokens - first);
+        whole.x.data = tw_matrix_at(&p->x, first, 0);
+        whole.ids.data = tw_matrix_at(&p->ids, first, 0);
+        whole.weights.data = tw_matrix_at(&p->weights, first, 0);
+        whole.out.data = tw_matrix_at(&p->out, first, 0);
+        const tw_split_pass pass = {
+            whole,
+            near_side(split, whole),
+            {(int)whole.tokens, p->banks[TW_ROUTED].top_k, p->x.dtype, p->kernel, p->precise},
+            split->buffers,
+            split->experts,
+            split,
+            run_far,
+        };
+        TW_TRY(context->backend->split_pass(context->self, &pass));
+    }
+    return TW_OK;
+}

@@ -1,0 +1,55 @@
+/* Split experts whose near side is the CPU too. The sides run in turn. */
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "common/error.h"
+#include "common/integers.h"
+#include "cpu/backend.h"
+
+tw_status tw_cpu_open_split(void *self, tw_split_memory *memory) {
+    (void)self;
+    const int64_t bytes = tw_round_up(memory->device_bytes + memory->pinned_bytes, CACHE_LINE);
+    memory->device = aligned_alloc(CACHE_LINE, (size_t)bytes);
+    if (!memory->device)
+        return TW_FAIL(TW_OUT_OF_MEMORY, "split: no memory for %" PRId64 " bytes", bytes);
+    memory->pinned = memory->device + memory->device_bytes;
+    return TW_OK;
+}
+
+tw_status tw_cpu_close_split(void *self, tw_split_memory *memory) {
+    (void)self;
+    free(memory->device);
+    return TW_OK;
+}
+
+tw_status tw_cpu_upload(void *self, const tw_upload *upload) {
+    (void)self;
+    if (upload->bytes)
+        memcpy(upload->to, upload->from, (size_t)upload->bytes);
+    return TW_OK;
+}
+
+tw_status tw_cpu_split_pass(void *self, const tw_split_pass *p) {
+    const tw_kernels *kernels = ((tw_cpu *)self)->choice.isa->kernels;
+    const tw_split_buffers *b = &p->buffers;
+    const int tokens = p->label.tokens, hidden = p->whole.hidden;
+    const tw_block x = tw_matrix_block(&p->whole.x, tokens, hidden),
+                   out = tw_matrix_block(&p->whole.out, tokens, hidden);
+    const tw_block sent = tw_dense_block(b->x, x.dtype, hidden, tokens, hidden),
+                   sums = tw_dense_block(b->far_sums, TW_FLOAT32, hidden, tokens, hidden);
+    *b->label = p->label;
+    kernels->copy(&sent, &x);
+    for (int token = 0; token < tokens; token++)
+        for (int choice = 0; choice < p->label.top_k; choice++)
+            tw_deal_pick(p, token, choice);
+
+    const bool has_near = p->near.banks[TW_ROUTED].experts;
+    if (has_near)
+        TW_TRY(tw_cpu_moe(self, &p->near));
+    p->run_far(p->split);
+    TW_TRY(tw_take_far_status(p->split));
+    for (int64_t i = 0; has_near && i < (int64_t)tokens * hidden; i++)
+        b->far_sums[i] += b->near_sums[i];
+    kernels->copy(&out, &sums);
+    return TW_OK;
+}
