@@ -40,3 +40,12 @@ def backend(request):
     if request.param.startswith("cuda"):
         return gpu_context(request.param.partition("-")[2] or None)
     return tw.Context(isa=_runnable(request.param))
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    """Where the test's new tensors and models go."""
+    if request.param == "cuda":
+        gpu_context()
+    with pytest.importorskip("torch").device(request.param):
+        yield

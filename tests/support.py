@@ -15,6 +15,7 @@ from tilewright import _batch, _dlpack, _library
 
 ROOT = Path(__file__).resolve().parent.parent
 BUILD = _library.path.parent
+JIT_WARNINGS = pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:`torch.jit")
 
 
 def needs(part):

@@ -11,7 +11,7 @@ from .support import gpu_context
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
-from tilewright import _hf_attention, hf  # noqa: E402
+from tilewright import hf  # noqa: E402
 
 SIZES = {"vocab_size": 99, "hidden_size": 48, "intermediate_size": 32, "num_hidden_layers": 2}
 SIZES |= {"num_attention_heads": 6, "num_key_value_heads": 2, "initializer_range": 0.2}
@@ -31,7 +31,7 @@ def pair(family="llama", **sizes):
 def calls(monkeypatch):
     made = []
     monkeypatch.setattr(
-        _hf_attention, "attention", lambda *a, **k: made.append(1) or tw.attention(*a, **k)
+        hf._attention, "attention", lambda *a, **k: made.append(1) or tw.attention(*a, **k)
     )
     return made
 
@@ -131,9 +131,9 @@ def test_the_report_names_what_cannot_run(calls, sizes, reason):
 
 def test_a_call_that_falls_back_gets_no_mask_that_it_would_not_have_had(monkeypatch):
     (_, patched), ids, masks = pair(), tokens("none"), []
-    sdpa = _hf_attention.sdpa_attention_forward
+    sdpa = hf._attention.sdpa_attention_forward
     monkeypatch.setattr(
-        _hf_attention, "sdpa_attention_forward", lambda *a, **k: masks.append(a[4]) or sdpa(*a, **k)
+        hf._attention, "sdpa_attention_forward", lambda *a, **k: masks.append(a[4]) or sdpa(*a, **k)
     )
     patched(ids, ids > 0)
     assert masks == [None, None]
@@ -158,7 +158,7 @@ def test_a_padded_encoder(calls):
 @torch.no_grad()
 def test_a_compiled_model(monkeypatch):
     (stock, patched), ids = pair(), tokens("left")
-    monkeypatch.setattr(_hf_attention, "sdpa_attention_forward", None)
+    monkeypatch.setattr(hf._attention, "sdpa_attention_forward", None)
     compiled = torch.compile(patched, fullgraph=True, backend="aot_eager")
     assert_alike((stock, compiled), lambda model: model(ids, ids > 0, use_cache=False).logits)
 
@@ -180,7 +180,9 @@ def test_another_implementation_is_left():
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES))
     model.set_attn_implementation("eager")
     report = hf.patch(model)
-    assert not report.replaced and model.config._attn_implementation == "eager"
+    assert (
+        "attention" not in report.replaced.values() and model.config._attn_implementation == "eager"
+    )
     assert (
         report.left["model.layers.0.self_attn"] == "its attention implementation is eager, not sdpa"
     )

@@ -1,4 +1,4 @@
-"""The command line: `python -m tilewright info`."""
+"""The command line: `python -m tilewright info` and `python -m tilewright generate`."""
 
 import argparse
 import sys
@@ -35,14 +35,55 @@ def print_info() -> None:
         print(f"{label + ':':15}{text}")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m tilewright")
-    commands = parser.add_subparsers(dest="command", required=True)
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise ValueError
+    return int(text)
+
+
+def parser() -> argparse.ArgumentParser:
+    whole = argparse.ArgumentParser(prog="python -m tilewright")
+    commands = whole.add_subparsers(dest="command", required=True)
     commands.add_parser("info", help="print the ISA in use and why, the topology and the build")
-    parser.parse_args()
+    add = commands.add_parser(
+        "generate", help="stream a model's greedy text, and time it"
+    ).add_argument
+    add("model", help="a name on the Hugging Face Hub, a folder or a .gguf file")
+    add("prompt")
+    add("--compare", action="store_true", help="then run stock transformers")
+    add("--max-new-tokens", type=positive, default=128, metavar="N", help="default: 128")
+    add("--raw", action="store_true", help="do not apply the chat template")
+    add(
+        "--dtype",
+        choices=["bfloat16", "float16", "float32"],
+        help="default: the checkpoint's, or with GGUF bfloat16",
+    )
+    add("--weights", choices=["int8", "fp8", "q8_0"], help="hold the weights in 8 bits")
+    add("--gguf", metavar="FILE", help="take the weights from here, and the rest from the model")
+    add("--device", default="cpu", help="cpu, cuda or cuda:N")
+    add(
+        "--expert-budget",
+        type=float,
+        metavar="GIB",
+        help="GPU memory for experts; the others run on the CPU",
+    )
+    add("--threads", type=positive, metavar="N", help="default: the physical cores")
+    add("--nodes", help="NUMA nodes for threads and weights, such as 0,1; or 'near' the GPU")
+    return whole
+
+
+def main() -> None:
+    args = parser().parse_args()
     try:
-        print_info()
-    except (ValueError, RuntimeError) as problem:
+        if args.command == "info":
+            print_info()
+        else:
+            from .hf._generate import generate
+
+            generate(args)
+    except ModuleNotFoundError as problem:
+        sys.exit(f"tilewright: {problem}; install the package with its extra, tilewright[hf]")
+    except (ValueError, RuntimeError, OSError, MemoryError) as problem:
         sys.exit(f"tilewright: {problem}")
 
 

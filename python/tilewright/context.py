@@ -119,7 +119,8 @@ class Context(Traceable):
             near=gpu and gpu._handle,
         )
         self._gpu = device_index if device_type else None
-        self._handle = ctypes.c_void_p()
+        self._has_own_nodes = nodes is not None or near is not None
+        self._handle: ctypes.c_void_p = ctypes.c_void_p()
         if status := library.tw_context_create(ctypes.byref(options), ctypes.byref(self._handle)):
             raise error(status)
         # Bound calls hold the handle, so it is the handle's life that counts. At exit, a daemon
@@ -165,6 +166,10 @@ class Context(Traceable):
 
     def _stream(self) -> ctypes.c_void_p:
         return ctypes.c_void_p(0 if self._gpu is None else current_stream(self._gpu))
+
+    def __deepcopy__(self, memo: dict[int, object]) -> "Context":
+        """Nothing in it can change, so copies of a model share it."""
+        return self
 
     def __repr__(self) -> str:
         info = self.info

@@ -10,7 +10,7 @@ from .linear import Kernel, product_scalars
 from .split import SplitExperts
 from .weights import Experts, handles_of
 
-MAX_TOP_K = 16
+MAX_EXPERTS, MAX_TOP_K = 1024, 16
 
 
 def _route_scalars(

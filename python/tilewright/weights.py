@@ -26,7 +26,7 @@ _CODES = {name: code for code, name in enumerate(_FORMATS)}
 _DENSE = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
 # GGUF's MXFP4 and NVFP4 keep their scales among the values, so they are not the formats above.
-_GGUF_TYPES: dict[str, Format] = {
+GGUF_TYPES: dict[str, Format] = {
     "F32": "fp32", "F16": "fp16", "BF16": "bf16",
     "Q8_0": "q8_0", "Q4_K": "q4_k", "Q5_K": "q5_k", "Q6_K": "q6_k", "IQ4_XS": "iq4_xs",
 }  # fmt: skip
@@ -53,16 +53,16 @@ class _Info(ctypes.Structure):
 
 def _gguf_format(tensor: Any, named: Format | None) -> Format:
     kind = tensor.tensor_type.name
-    if kind not in _GGUF_TYPES:
+    if kind not in GGUF_TYPES:
         raise UnsupportedError(
-            f"data: expected one of the GGUF types {', '.join(_GGUF_TYPES)}, "
+            f"data: expected one of the GGUF types {', '.join(GGUF_TYPES)}, "
             f"got {kind} in {tensor.name}"
         )
     if not np.asarray(tensor.shape).dtype.isnative:  # Blocks are bytes, which do not show it.
         raise UnsupportedError(f"data: {tensor.name} is from a file of the other byte order")
-    if named not in (None, _GGUF_TYPES[kind]):
-        raise ValueError(f"format: {tensor.name} is {_GGUF_TYPES[kind]!r}, got {named!r}")
-    return _GGUF_TYPES[kind]
+    if named not in (None, GGUF_TYPES[kind]):
+        raise ValueError(f"format: {tensor.name} is {GGUF_TYPES[kind]!r}, got {named!r}")
+    return GGUF_TYPES[kind]
 
 
 def _checked_shape(shape: Sequence[int]) -> tuple[int, ...]:

@@ -16,8 +16,8 @@ from transformers.masking_utils import (
 )
 from transformers.utils.import_utils import is_tracing
 
-from ._hf_calls import DTYPES, Module, Tensor, is_plain_inference
-from .attention import attention
+from ..attention import attention
+from ._calls import DTYPES, Module, Tensor, context_for, is_plain_inference
 
 NAME = "tilewright"
 LARGEST_HEAD = 256
@@ -120,7 +120,8 @@ def _forward(
     else:
         mask = mask.flatten(1).expand(len(query), key.shape[2])
     q, k, v = (x.transpose(1, 2) for x in (query, key, value))
-    return attention(q, k, v, causal=causal, scale=options.get("scaling"), key_mask=mask), None
+    scale, context = options.get("scaling"), context_for(module, q)
+    return attention(q, k, v, causal=causal, scale=scale, key_mask=mask, context=context), None
 
 
 AttentionInterface.register(NAME, _forward)

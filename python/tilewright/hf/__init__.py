@@ -1,0 +1,193 @@
+"""Runs a transformers model on Tilewright. Only the given instance changes, and its caches keep
+their format. docs/integration.md says which layers are replaced."""
+
+import os
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any, get_args
+
+import torch
+
+from .._op import choice, integer
+from ..context import Context, as_context
+from . import _attention, _dense, _gdn, _moe, _packed, _swap
+from ._calls import CONTEXT, Module
+from ._packed import EightBits, Packed
+
+__all__ = ["Report", "patch", "rebalance", "unpatch"]
+
+_RULES = {
+    _gdn.RULE: "GDN",
+    _dense.LINEAR: "linear",
+    _dense.MLP: "MLP",
+    _dense.NORM: "norm",
+    _dense.CENTRED_NORM: "norm",
+    _moe.ROUTER: "router",
+    _moe.EXPERTS: "experts",
+    _moe.BLOCK: "MoE block",
+}
+
+
+@dataclass
+class Report:
+    """By name: the layers that now run on Tilewright with their kinds, the others of those kinds
+    with the reason, and the weights whose GGUF type has no kernel, which are held dense."""
+
+    replaced: dict[str, str] = field(default_factory=dict)
+    left: dict[str, str] = field(default_factory=dict)
+    widened: dict[str, str] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        def counted(kinds: dict[str, str]) -> str:
+            return ", ".join(f"{count} {kind}" for kind, count in Counter(kinds.values()).items())
+
+        lines = [f"replaced {counted(self.replaced) or 'nothing'}"]
+        lines += [f"widened weights: {counted(self.widened)}"] * bool(self.widened)
+        return "\n".join([*lines, *(f"left {name}: {why}" for name, why in self.left.items())])
+
+
+def _rule_for(module: Module) -> _swap.Rule | None:
+    return next((rule for rule in _RULES if rule.matches(_swap.stock_class(module))), None)
+
+
+def _usable(model: Module, rule: _swap.Rule) -> list[Module]:
+    return [m for m in model.modules() if _rule_for(m) is rule and not rule.obstacle(m)]
+
+
+def _multiplied(model: Module) -> set[Module]:
+    """Those whose weights may be quantised. A linear with few outputs is a gate, which is small and
+    sensitive."""
+    linears = _usable(model, _dense.LINEAR)
+    return {
+        *_usable(model, _moe.EXPERTS),
+        *(m for m in linears if 16 * m.out_features > m.in_features),
+    }
+
+
+def _quantise(model: Module, format: EightBits) -> None:
+    multiplied = _multiplied(model)
+    for holders in _packed.owners(model):
+        weight = getattr(*holders[0])
+        wanted = any(m in multiplied and not _swap.common_obstacle(m) for m, _ in holders)
+        plain = type(weight) is torch.nn.Parameter and weight.ndim > 1 and weight.numel()
+        if wanted and plain and _packed.can_quantise(weight, format):
+            _packed.replace(holders, _packed.quantise(weight, format))
+
+
+def _move(model: Module, device: Any, budget: int | None, host: Context | None) -> None:
+    """With a budget the experts stay behind, and each layer gets an equal share of it."""
+    layers = [] if budget is None else _usable(model, _moe.EXPERTS)
+    kept = [layer.cpu()._parameters for layer in layers]
+    for layer in layers:
+        vars(layer).pop(_moe.SPLIT, None)
+        layer._parameters = {}
+    try:
+        model.to(device)
+    finally:
+        for layer, parameters in zip(layers, kept, strict=True):
+            layer._parameters = parameters
+    for layer in layers:
+        vars(layer)[_moe.SPLIT] = _moe.split(layer, device, (budget or 0) // len(layers), host)
+
+
+def _replace_layers(model: Module, report: Report) -> None:
+    """A layer that is already patched is judged again, since it may have changed."""
+    for name, module in model.named_modules():
+        rule = _rule_for(module)
+        if rule and (obstacle := rule.obstacle(module) or _swap.common_obstacle(module)):
+            report.left[name], rule = obstacle, None
+        elif rule:
+            report.replaced[name] = _RULES[rule]
+        packed = any(type(weight) is Packed for weight in module._parameters.values())
+        _swap.apply(module, rule, opaque=packed or _moe.SPLIT in vars(module))
+    for name, obstacle in _attention.route(model).items():
+        (report.left if obstacle else report.replaced)[name] = obstacle or "attention"
+
+
+def _check(
+    model: Module,
+    context: Context | None,
+    device: Any,
+    budget: int | None,
+    loads: bool,
+    quantises: bool,
+) -> None:
+    if not isinstance(context, Context | None):
+        raise TypeError(f"context: expected a Context, got {type(context).__name__}")
+    if context and context._gpu is not None:
+        raise ValueError("context: expected a CPU's; name a GPU as `device`")
+    if budget is not None and (integer("expert_budget", budget, bits=64) < 0 or device is None):
+        raise ValueError("expert_budget: expected a number of bytes, and a `device`")
+    if budget is not None and not _usable(model, _moe.EXPERTS):
+        raise ValueError("expert_budget: the model has no experts that Tilewright runs")
+    if device is not None:
+        as_context(str(device))
+    if loads or quantises or device is not None:
+        offloads = any(getattr(vars(m).get("_hf_hook"), "offload", False) for m in model.modules())
+        if offloads or (not loads and any(weight.is_meta for weight in model.parameters())):
+            raise ValueError(
+                "model: its weights are offloaded or not loaded, so they cannot be changed"
+            )
+
+
+def patch(
+    model: Module,
+    *,
+    weights: EightBits | None = None,
+    gguf: str | os.PathLike[str] | None = None,
+    device: str | torch.device | None = None,
+    expert_budget: int | None = None,
+    context: Context | None = None,
+) -> Report:
+    """Replaces GDN layers, attention, linears, MLPs, norms, routers and experts. Each still runs
+    its own code in calls that Tilewright cannot stand in for, such as those that need gradients.
+
+    Args:
+        weights: Quantises the dense matrices of linears and experts, and frees them.
+        gguf: A file of this model, from which all its weights are taken, mapped and still
+            quantised. The model's own may be on the meta device.
+        device: Where the model then moves.
+        expert_budget: The experts stay on the CPU, and `device` gets copies of as many as fit into
+            this many bytes. See `rebalance`.
+        context: For the work on the CPU. If it was given NUMA nodes, the weights move to them.
+    """
+    choice("weights", weights, dict.fromkeys([None, *get_args(EightBits)], 0))
+    _check(model, context, device, expert_budget, gguf is not None, weights is not None)
+    report = Report()
+    if gguf is not None:
+        from . import _gguf
+
+        report.widened = _gguf.load(model, gguf, _multiplied(model))
+    try:
+        if weights is not None:
+            _quantise(model, weights)
+        if device is not None:
+            _move(model, torch.empty(0, device=device).device, expert_budget, context)
+    finally:  # Whatever ran out of memory, the weights that are packed by now need their kernels.
+        _replace_layers(model, report)
+    for module in model.modules() if context else ():
+        vars(module)[CONTEXT] = context
+    for weight in model.parameters() if context and context._has_own_nodes else ():
+        for part in _packed.stored(weight) if weight.is_cpu else ():
+            context.bind_memory(part)  # type: ignore[union-attr]
+    return report
+
+
+def rebalance(model: Module) -> None:
+    """Gives each split layer's copies to the experts that were used most since the last time."""
+    for module in model.modules():
+        if own := _moe.split_of(module):
+            own.experts.place(forget=True)
+
+
+def unpatch(model: Module) -> None:
+    """Quantised weights become dense again, with the values that they were rounded to. Nothing
+    changes device, so move a model whose experts were split before running it."""
+    for holders in _packed.owners(model):
+        if type(weight := getattr(*holders[0])) is Packed:
+            _packed.replace(holders, weight.dense())
+    _attention.restore(model)
+    for module in model.modules():
+        _swap.apply(module, None)
+        vars(module).pop(CONTEXT, None)
+        vars(module).pop(_moe.SPLIT, None)

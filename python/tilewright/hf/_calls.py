@@ -1,0 +1,61 @@
+"""Which of a model's calls an op can stand in for."""
+
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+from torch.nn.modules import module as torch_module
+
+from .._library import UnsupportedError
+from ..context import Context, handle_of
+
+Module = Any
+Tensor = Any
+DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+CONTEXT = "_tilewright_context"
+
+
+def is_plain_inference(x: Tensor, others: Iterable[Tensor]) -> bool:
+    if x.dtype not in DTYPES or torch.jit.is_tracing():
+        return False
+    if torch._C._are_functorch_transforms_active():
+        return False
+    if forward_ad._current_level >= 0:  # Cheaper than asking every tensor for its tangent.
+        return False
+    return not (torch.is_grad_enabled() and any(t.requires_grad for t in (x, *others)))
+
+
+@functools.cache
+def has_backend(device: Any) -> bool:
+    if device.type != "cuda":
+        return bool(device.type == "cpu")
+    try:
+        handle_of(None, device.index or 0)
+    except UnsupportedError:
+        return False
+    return True
+
+
+def can_replace(x: Tensor, *weights: Tensor) -> bool:
+    """For the ops that torch has too. Its compiler fuses those itself, and autocast gives them
+    other dtypes."""
+    if torch.compiler.is_compiling() or torch._C._is_any_autocast_enabled():
+        return False
+    if type(x) is not torch.Tensor or x.layout != torch.strided or x.is_nested or not x.numel():
+        return False
+    device = x.device
+    for weight in weights:
+        if weight.dtype != x.dtype or weight.device != device:
+            return False
+    return has_backend(device) and is_plain_inference(x, weights)
+
+
+def has_global_hooks() -> bool:
+    return bool(torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks)
+
+
+def context_for(module: Module, x: Tensor) -> Context | None:
+    """The one that `patch` was given, which is for the CPU."""
+    return module.__dict__.get(CONTEXT) if x.is_cpu else None

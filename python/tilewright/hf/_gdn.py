@@ -1,0 +1,165 @@
+"""The GDN layers of Qwen3-Next, Qwen3.5, Qwen3.5-MoE and OLMo Hybrid."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..gdn import gdn_layer
+from ._calls import Module, Tensor, context_for, has_backend, has_global_hooks, is_plain_inference
+from ._swap import Rule, is_wrapped, stock_class
+
+
+@dataclass(frozen=True)
+class _Family:
+    project: Callable[[Module, Tensor], tuple[Tensor, ...]]  # To qkv, z, b and a.
+    norm: str = "norm"
+    output: str = "out_proj"
+
+
+def _project_olmo(m: Module, x: Tensor) -> tuple[Tensor, ...]:
+    qkv = torch.cat([m.q_proj(x), m.k_proj(x), m.v_proj(x)], -1)
+    return qkv, m.g_proj(x), m.b_proj(x), m.a_proj(x)
+
+
+_QWEN3_5 = _Family(lambda m, x: (m.in_proj_qkv(x), m.in_proj_z(x), m.in_proj_b(x), m.in_proj_a(x)))
+_FAMILIES = {
+    "Qwen3NextGatedDeltaNet": _Family(
+        lambda m, x: (m.in_proj_qkvz(x), None, m.in_proj_ba(x), None)
+    ),
+    "Qwen3_5GatedDeltaNet": _QWEN3_5,
+    "Qwen3_5MoeGatedDeltaNet": _QWEN3_5,
+    "OlmoHybridGatedDeltaNet": _Family(_project_olmo, "o_norm", "o_proj"),
+}
+
+
+def _fused_modules(stock: type) -> dict[str, Any]:
+    """The names and stock classes of the submodules whose work gdn_layer does."""
+    norm = stock.__name__.replace("GatedDeltaNet", "RMSNormGated")
+    return {
+        "conv1d": torch.nn.Conv1d,
+        _FAMILIES[stock.__name__].norm: getattr(sys.modules[stock.__module__], norm),
+    }
+
+
+@contextlib.contextmanager
+def _weights_in_place(*modules: Module) -> Iterator[None]:
+    """accelerate fetches offloaded weights when their module is called, which these are not."""
+    hooked = [module for module in modules if "_hf_hook" in module.__dict__]
+    for module in hooked:
+        module._hf_hook.pre_forward(module)
+    try:
+        yield
+    finally:
+        for module in hooked:
+            module._hf_hook.post_forward(module, ())
+
+
+_runs_on = torch.compiler.assume_constant_result(lambda device: has_backend(device))
+
+
+def _altered_module(layer: Module) -> str | None:
+    for name, kind in _fused_modules(stock_class(layer)).items():
+        module = layer._modules[name]
+        if type(module) is not kind or module._forward_hooks or module._forward_pre_hooks:
+            return name
+        if is_wrapped(module):
+            return name
+    return None
+
+
+def _can_update(cache: Any, index: int, x: Tensor) -> bool:
+    if index >= len(cache.layers):
+        return False
+    own = cache.layers[index]
+    for state in own.conv_states[0], own.recurrent_states[0]:
+        # Even under no_grad: autograd would not notice that a tensor it saved was overwritten.
+        if state is not None and (
+            state.requires_grad or state.shape[0] != x.shape[0] or state.device != x.device
+        ):
+            return False
+    return not own.record_past
+
+
+def _can_take(layer: Module, x: Tensor, cache: Any, options: dict[str, Any]) -> bool:
+    if not _runs_on(x.device) or not is_plain_inference(x, layer.parameters()):
+        return False
+    if has_global_hooks() or _altered_module(layer):
+        return False
+    if options.get("cu_seq_lens_q") is not None or options.get("seq_idx") is not None:
+        return False
+    return cache is None or _can_update(cache, layer.layer_idx, x)
+
+
+def _states(layer: Module, cache: Any, batch: int, like: Tensor) -> tuple[Tensor, Tensor]:
+    """The conv state, and the recurrent one as [B, Hv, V, K]. The cache holds that transposed."""
+    own = None if cache is None else cache.layers[layer.layer_idx]
+    if own is None or not own.has_previous_state[0]:
+        window = like.new_zeros((batch, layer.conv_dim, layer.conv_kernel_size))
+        shape = batch, layer.num_v_heads, layer.head_v_dim, layer.head_k_dim
+        state = like.new_zeros(shape, dtype=torch.float32)
+        if own is None:
+            return window, state
+        own.update_conv_state(window, conv_kernel_size=layer.conv_kernel_size)
+        own.update_recurrent_state(state.mT)
+    return own.conv_states[0], own.recurrent_states[0].mT
+
+
+def _run(layer: Module, x: Tensor, cache: Any, mask: Tensor) -> Tensor:
+    family = _FAMILIES[layer._stock.__name__]
+    if mask is not None:
+        x = (x * mask[:, :, None]).to(x.dtype)
+    batch, tokens, _ = x.shape
+    projections = [p if p is None else p.flatten(0, 1) for p in family.project(layer, x)]
+    qkv, z, b, a = projections
+    norm = getattr(layer, family.norm)
+    with _weights_in_place(layer.conv1d, norm):
+        out = gdn_layer(
+            *(qkv, z, b, a),
+            *_states(layer, cache, batch, qkv),
+            conv_weight=layer.conv1d.weight[:, 0],
+            conv_bias=layer.conv1d.bias,
+            a_log=layer.A_log,
+            dt_bias=layer.dt_bias,
+            norm_weight=norm.weight,
+            eps=norm.variance_epsilon,
+            activation=norm.activation,
+            negative_eigenvalues=getattr(layer, "allow_neg_eigval", False),
+            cu_seqlens=None if batch == 1 else torch.arange(batch + 1, device=x.device) * tokens,
+            context=context_for(layer, x),
+        )
+    return getattr(layer, family.output)(out.view(batch, tokens, out.shape[1]))
+
+
+def _forward(
+    self: Module,
+    hidden_states: Tensor,
+    cache_params: Any = None,
+    attention_mask: Tensor = None,
+    **options: Any,
+) -> Tensor:
+    if _can_take(self, hidden_states, cache_params, options):
+        return _run(self, hidden_states, cache_params, attention_mask)
+    return self._stock.forward(self, hidden_states, cache_params, attention_mask, **options)
+
+
+def _obstacle(layer: Module) -> str | None:
+    kind = stock_class(layer)
+    if kind.__name__ not in _FAMILIES or not kind.__module__.startswith("transformers.models."):
+        return f"{kind.__name__} is not a known layer"
+    if layer.activation not in ("silu", "swish"):
+        return f"its convolution's activation is {layer.activation}"
+    if max(layer.head_k_dim, layer.head_v_dim) > 256 or layer.conv_kernel_size > 16:
+        return "its heads or its convolution are too large"
+    name = _altered_module(layer)
+    return name and f"its {name} is hooked or replaced"
+
+
+RULE = Rule(
+    lambda kind: any(base.__name__.endswith("GatedDeltaNet") for base in kind.__mro__),
+    _obstacle,
+    _forward,
+)

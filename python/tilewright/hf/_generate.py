@@ -1,0 +1,131 @@
+"""`python -m tilewright generate`: loads a model, streams its greedy text and times it."""
+
+import argparse
+import gc
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, TextStreamer
+
+from ..context import Context
+from . import patch, rebalance, unpatch
+from ._calls import Module, Tensor
+
+
+class _TimedStreamer(TextStreamer):  # type: ignore[misc]
+    def __init__(self, tokenizer: Any) -> None:
+        super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
+        self.times: list[float] = []  # Of the prompt, and then of each token.
+
+    def put(self, value: Tensor) -> None:
+        self.times.append(time.perf_counter())
+        super().put(value)
+
+
+@dataclass(frozen=True)
+class _Run:
+    tokens: list[int]
+    first_seconds: float
+    rate: float | None  # Of the tokens after the first, if there are any.
+
+    def __str__(self) -> str:
+        rate = f", then {self.rate:.1f} tokens/s" if self.rate else ""
+        return f"first token in {self.first_seconds:.3f} s{rate} ({len(self.tokens)} tokens)"
+
+
+def _note(text: object) -> None:
+    print(text, file=sys.stderr)
+
+
+def _source(model: str) -> dict[str, Any]:
+    if not model.endswith(".gguf"):
+        return {"pretrained_model_name_or_path": model}
+    return {"pretrained_model_name_or_path": Path(model).parent, "gguf_file": Path(model).name}
+
+
+def _load(args: argparse.Namespace, dtype: Any) -> Module:
+    """With a GGUF file the weights are left for `patch` to fill in."""
+    if args.gguf is None:
+        return AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype or "auto")
+    from accelerate import init_empty_weights
+
+    config = AutoConfig.from_pretrained(**_source(args.model)).get_text_config()
+    with init_empty_weights():
+        return AutoModelForCausalLM.from_config(config, dtype=dtype or torch.bfloat16).eval()
+
+
+def _run(model: Module, tokenizer: Any, prompt: Any, most: int) -> _Run:
+    prompt = prompt.to(model.device)
+    options = {"do_sample": False, "pad_token_id": tokenizer.eos_token_id}
+    # Two tokens bring in mapped weights, start the threads and show which experts are used.
+    model.generate(
+        **{name: part[:, :8] for name, part in prompt.items()}, max_new_tokens=2, **options
+    )
+    rebalance(model)
+    streamer = _TimedStreamer(tokenizer)
+    out = model.generate(**prompt, max_new_tokens=most, streamer=streamer, **options)
+    start, first, *later = streamer.times
+    rate = len(later) / (later[-1] - first) if later else None
+    return _Run(out[0, prompt["input_ids"].shape[1] :].tolist(), first - start, rate)
+
+
+def _comparison(ours: _Run, stock: _Run) -> str:
+    pairs = enumerate(zip(ours.tokens, stock.tokens, strict=False), 1)
+    parting = next((number for number, (a, b) in pairs if a != b), None)
+    text = f"the texts part at token {parting}" if parting else "the texts are the same"
+    later = f", {ours.rate / stock.rate:.2f}x after it" if ours.rate and stock.rate else ""
+    return f"{stock.first_seconds / ours.first_seconds:.2f}x to the first token{later}; {text}"
+
+
+def _encode(tokenizer: Any, text: str, raw: bool) -> Any:
+    if raw or not tokenizer.chat_template:
+        prompt = tokenizer(text, return_tensors="pt", return_token_type_ids=False)
+    else:
+        chat = [{"role": "user", "content": text}]
+        prompt = tokenizer.apply_chat_template(
+            chat, add_generation_prompt=True, return_tensors="pt"
+        )
+    if not prompt["input_ids"].numel():
+        raise ValueError("prompt: has no tokens")
+    return prompt
+
+
+def generate(args: argparse.Namespace) -> None:
+    """The text goes to the standard output, and all else to the standard error."""
+    if args.model.endswith(".gguf"):
+        args.gguf = args.gguf or args.model
+    if args.gguf and not Path(args.gguf).is_file():
+        raise ValueError(f"there is no file {args.gguf}")
+    near = args.device if args.nodes == "near" else None
+    nodes = None if args.nodes in (None, "near") else [int(node) for node in args.nodes.split(",")]
+    context = Context(threads=args.threads, nodes=nodes, near=near)
+    torch.set_num_threads(context.info.threads)
+    dtype = args.dtype and getattr(torch, args.dtype)
+    budget = None if args.expert_budget is None else int(args.expert_budget * 2**30)
+    tokenizer = AutoTokenizer.from_pretrained(**_source(args.model))
+    prompt = _encode(tokenizer, args.prompt, args.raw)
+
+    model = _load(args, dtype)
+    options = {"weights": args.weights, "device": args.device, "expert_budget": budget}
+    _note(patch(model, gguf=args.gguf, context=context, **options))
+    _note(f"{prompt['input_ids'].shape[1]} prompt tokens, {model.dtype}, {context}")
+    ours = _run(model, tokenizer, prompt, args.max_new_tokens)
+    _note(f"Tilewright: {ours}")
+    if not args.compare:
+        return
+
+    del model
+    gc.collect()
+    model = _load(args, dtype)
+    if args.gguf:
+        patch(model, gguf=args.gguf)
+        unpatch(model)
+    stock = _run(
+        model.to(args.device if budget is None else "cpu"), tokenizer, prompt, args.max_new_tokens
+    )
+    _note(f"transformers on {model.device}: {stock}")
+    _note(f"Speed-up: {_comparison(ours, stock)}")

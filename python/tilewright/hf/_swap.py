@@ -1,0 +1,102 @@
+"""Replaces a module's `forward` by giving the instance a subclass of its own class."""
+
+import functools
+import importlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import MethodType
+from typing import Any
+
+import torch
+
+from ._calls import DTYPES, Module, has_backend, has_global_hooks
+from ._packed import Packed
+
+Forward = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A kind of layer. Its `forward` calls the class's `_stock.forward` for what it cannot take."""
+
+    matches: Callable[[Any], bool]  # Given the stock class.
+    obstacle: Callable[[Module], str | None]
+    forward: Forward
+
+
+def stock_class(module: Module) -> Any:
+    return vars(type(module)).get("_stock", type(module))
+
+
+@functools.cache
+def is_copy_of(kind: type, original: str, *methods: str) -> bool:
+    """transformers copies a layer's code from model to model under other names. `original` is such
+    as "llama.LlamaMLP". The methods are `forward` and any that it calls."""
+    model, name = original.split(".")
+    module = importlib.import_module(f"transformers.models.{model}.modeling_{model}")
+
+    def code(owner: type, method: str) -> object:
+        found = getattr(getattr(owner, method, None), "__code__", None)
+        return found and (found.co_code, found.co_names, found.co_consts)
+
+    return all(code(kind, m) == code(getattr(module, name), m) for m in ("forward", *methods))
+
+
+def is_wrapped(module: Module) -> bool:
+    """The hook with which accelerate carries out a `device_map` does not count."""
+    own = module.__dict__
+    if "_hf_hook" not in own:
+        return "forward" in own
+    return not (
+        type(own["_hf_hook"]).__name__ == "AlignDevicesHook"
+        and isinstance(own["forward"], functools.partial)
+        and getattr(own["_old_forward"], "__func__", None) is type(module).forward
+    )
+
+
+def is_bare(module: Module, rule: Rule) -> bool:
+    """Whether a call of it would do the rule's work and no more, so that a parent may fuse that."""
+    if vars(type(module)).get("_rule") is not rule or "forward" in module.__dict__:
+        return False
+    return not (module._forward_hooks or module._forward_pre_hooks or has_global_hooks())
+
+
+def common_obstacle(module: Module) -> str | None:
+    if is_wrapped(module):
+        return "another library has wrapped it"
+    own = next(module.parameters(), None)
+    if own is None:
+        return "it has no weights"
+    if type(own) not in (torch.nn.Parameter, Packed) or own.dtype not in DTYPES:
+        plain = type(own) is torch.nn.Parameter
+        return f"its weights are {own.dtype if plain else type(own).__name__}"
+    placed = getattr(getattr(module, "_hf_hook", None), "execution_device", None)
+    device = own.device if placed is None else torch.device(placed)
+    return None if has_backend(device) else f"there is no backend for {device}"
+
+
+def _save_dense(self: Module, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+    self._stock._save_to_state_dict(self, destination, prefix, keep_vars)
+    for name, weight in self._parameters.items():
+        if type(weight) is Packed:
+            destination[prefix + name] = weight.dense()
+
+
+@functools.cache
+def _subclass(stock: Any, rule: Rule | None, opaque: bool) -> type:
+    members = {"_stock": stock, "_rule": rule, "forward": rule.forward if rule else stock.forward}
+    if opaque:
+        members["forward"] = torch.compiler.disable(members["forward"])
+        members["_save_to_state_dict"] = _save_dense
+    return type(stock.__name__, (stock,), members)
+
+
+def apply(module: Module, rule: Rule | None, opaque: bool = False) -> None:
+    """With no rule it gets the stock code. torch.compile stays out of an opaque module, whose
+    weights are packed or split."""
+    stock = stock_class(module)
+    kind: Any = _subclass(stock, rule, opaque) if rule or opaque else stock
+    # accelerate keeps the method that it wrapped.
+    if getattr(vars(module).get("_old_forward"), "__func__", None) is type(module).forward:
+        module._old_forward = MethodType(kind.forward, module)
+    module.__class__ = kind
