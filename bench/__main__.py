@@ -23,11 +23,13 @@ from . import (
     ggml,
     glu_gpu,
     linear,
+    model,
     moe,
     moe_cpu,
     products,
     report,
     softmax,
+    split,
 )
 from .harness import Result, Settings, progress, reuse_heap
 
@@ -44,6 +46,8 @@ OPS = {
     "attention": attention,
     "attention_gpu": attention_gpu,
     "exp2": exp2,
+    "model": model,
+    "split": split,
 }
 NEED_TORCH = OPS.keys() - {"gdn_prefill", "linear", "moe_cpu"}
 PEER_PACKAGES = {
@@ -62,6 +66,8 @@ PEER_PACKAGES = {
     "onednn": [],
     "onednn_packed": [],
     "unfused": ["torch"],
+    "copy_pinned": ["torch"],
+    "copy_pageable": ["torch"],
     **{peer: [] for peer in products.OWN_PEERS},
 }
 _DISTRIBUTIONS = {"fla": "fla-core"}

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from bench import attention, linear, matrices, moe_cpu, moe_cpu_workload, products
+from bench import attention, linear, matrices, model, moe_cpu, moe_cpu_workload, products, split
 from bench.__main__ import measure
 from bench.harness import OURS, Contender, Result, Settings, race
 
@@ -87,6 +87,23 @@ def test_attention_passes_its_checks(monkeypatch):
         monkeypatch.setattr(attention, name, value)
     results = list(attention.results(settings("(bf16|nvfp4) 16/2/256", peers=["torch"])))
     assert [sorted(r.seconds) for r in results] == [[OURS, "torch"], [OURS, "torch"], [OURS]]
+
+
+@pytest.mark.toolchain
+def test_models_and_split_experts_pass_their_checks(monkeypatch):
+    built("bench/libceilings.so")
+    pytest.importorskip("transformers")
+    monkeypatch.setattr(pytest.importorskip("torch"), "set_num_threads", lambda threads: None)
+    small = {"hidden_size": 64, "num_experts": 8, "vocab_size": 99, "num_attention_heads": 2}
+    monkeypatch.setattr(model, "MODELS", {"small": model.MODELS["35B-A3B/10"] | small})
+    for name in "PROMPT", "CACHED":
+        monkeypatch.setattr(model, name, 40)
+    for name, value in {"EXPERTS": 16, "INNER": 32, "HIDDEN": 64, "BATCHES": [2]}.items():
+        monkeypatch.setattr(split, name, value)
+    results = [*model.results(settings("float32", peers=["transformers"]))]
+    results += split.results(settings(peers=["copy_pageable"]))
+    peers = [sorted(result.seconds.keys() - {OURS}) for result in results]
+    assert peers == [["transformers"], ["transformers"], ["copy_pageable"]]
 
 
 @pytest.mark.toolchain

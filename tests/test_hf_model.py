@@ -129,9 +129,9 @@ def test_router_logits_autocast_and_empty_input():
     assert patched.lm_head(torch.ones(0, 32)).shape == (0, 99)
 
 
-# Uniform rounding to 127ths of a row's or a block's largest, at about 2.3 sigma; e4m3 has 3 bits.
-@pytest.mark.parametrize(("format", "bound"), [("int8", 7e-3), ("q8_0", 7e-3), ("fp8", 3e-2)])
-def test_8_bits(device, calls, format, bound):
+@pytest.mark.parametrize("format", ["int8", "q8_0"])
+def test_8_bits(device, calls, format):
+    """Rounding to 127ths of the largest, which is about 2.3 sigma, gives an error of 0.0053."""
     model = tiny_model(MOE, tie_word_embeddings=True)
     before = {name: weight.detach().clone() for name, weight in model.named_parameters()}
     watches = {name: weakref.ref(weight) for name, weight in model.named_parameters()}
@@ -139,7 +139,7 @@ def test_8_bits(device, calls, format, bound):
     for name, weight in model.named_parameters():
         gate = name.endswith(("gate.weight", "conv1d.weight"))
         assert (watches[name]() is None) == (weight.ndim > 1 and not gate), name
-        assert weight.shape == before[name].shape and distance(weight, before[name]) < bound
+        assert weight.shape == before[name].shape and distance(weight, before[name]) < 7e-3
     stored = sum(part.nbytes for part in hf._packed.stored(model.lm_head.weight))
     assert model.lm_head.weight is model.model.embed_tokens.weight and stored <= 99 * 36
 

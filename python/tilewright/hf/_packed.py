@@ -9,8 +9,7 @@ from torch.utils._pytree import tree_map_only
 from ..weights import Weights
 from ._calls import Module, Tensor
 
-EightBits = Literal["int8", "fp8", "q8_0"]
-_LARGEST = {"int8": 127, "fp8": 448, "q8_0": 127}
+EightBits = Literal["int8", "q8_0"]
 _Q8_BLOCK, _PIECE = 32, 1 << 22
 _INNER = ("codes", "scales", "tail", "row_order", "column_order")
 aten = torch.ops.aten
@@ -106,11 +105,10 @@ def can_quantise(weight: Tensor, format: EightBits) -> bool:
 
 def _quantise_rows(rows: Tensor, format: EightBits) -> tuple[Tensor, Tensor]:
     blocks = rows.float().view(len(rows), -1, _Q8_BLOCK) if format == "q8_0" else rows.float()
-    scales = blocks.abs().amax(-1, keepdim=True) / _LARGEST[format]
+    scales = blocks.abs().amax(-1, keepdim=True) / 127
     if format == "q8_0":
         scales = scales.half()
-    codes = (blocks / scales.where(scales > 0, 1)).clamp(-_LARGEST[format], _LARGEST[format])
-    codes = codes.to(torch.float8_e4m3fn) if format == "fp8" else codes.round().to(torch.int8)
+    codes = (blocks / scales.where(scales > 0, 1)).round().clamp(-127, 127).to(torch.int8)
     if format == "q8_0":
         codes = torch.cat([scales.view(torch.uint8), codes.view(torch.uint8)], -1).flatten(1)
     return codes, scales
