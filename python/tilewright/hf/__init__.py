@@ -31,7 +31,8 @@ _RULES = {
 @dataclass
 class Report:
     """By name: the layers that now run on Tilewright with their kinds, the others of those kinds
-    with the reason, and the weights whose GGUF type has no kernel, which are held dense."""
+    with the reason, and the weights that are quantised in the GGUF file but held dense: small
+    gates, and those of a type that has no kernel."""
 
     replaced: dict[str, str] = field(default_factory=dict)
     left: dict[str, str] = field(default_factory=dict)

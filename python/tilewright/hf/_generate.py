@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, TextStreamer
 
@@ -47,6 +48,15 @@ def _source(model: str) -> dict[str, Any]:
     return {"pretrained_model_name_or_path": Path(model).parent, "gguf_file": Path(model).name}
 
 
+def _tokenizer(model: str) -> Any:
+    try:
+        return AutoTokenizer.from_pretrained(**_source(model))
+    except ValueError as cause:
+        if not model.endswith(".gguf"):
+            raise
+        raise ValueError(f"{cause} Name the model itself, and give the file to --gguf.") from None
+
+
 def _load(args: argparse.Namespace, dtype: Any) -> Module:
     """With a GGUF file the weights are left for `patch` to fill in."""
     if args.gguf is None:
@@ -60,7 +70,10 @@ def _load(args: argparse.Namespace, dtype: Any) -> Module:
 
 def _run(model: Module, tokenizer: Any, prompt: Any, most: int) -> _Run:
     prompt = prompt.to(model.device)
-    options = {"do_sample": False, "pad_token_id": tokenizer.eos_token_id}
+    # A model from a config alone does not know the token that ends a chat's turn.
+    ends = [tokenizer.eos_token_id, *np.ravel(model.generation_config.eos_token_id).tolist()]
+    ends = [token for token in ends if token is not None] or None
+    options = {"do_sample": False, "eos_token_id": ends, "pad_token_id": tokenizer.eos_token_id}
     # Two tokens bring in mapped weights, start the threads and show which experts are used.
     model.generate(
         **{name: part[:, :8] for name, part in prompt.items()}, max_new_tokens=2, **options
@@ -106,7 +119,7 @@ def generate(args: argparse.Namespace) -> None:
     torch.set_num_threads(context.info.threads)
     dtype = args.dtype and getattr(torch, args.dtype)
     budget = None if args.expert_budget is None else int(args.expert_budget * 2**30)
-    tokenizer = AutoTokenizer.from_pretrained(**_source(args.model))
+    tokenizer = _tokenizer(args.model)
     prompt = _encode(tokenizer, args.prompt, args.raw)
 
     model = _load(args, dtype)
