@@ -135,12 +135,13 @@ if get_option('python_package')
   )
 else
   library_dir = get_option('libdir')
+  soversion = '0'
   library = both_libraries(
     'tilewright',
     link_whole: core,
     dependencies: dependencies,
     version: meson.project_version(),
-    soversion: '0',
+    soversion: soversion,
     install: true,
   )
   install_subdir('include/tilewright', install_dir: get_option('includedir'))
@@ -148,6 +149,7 @@ else
     library,
     description: 'Inference kernels for hybrid language models',
   )
+  subdir('cmake')
 endif
 
 # Declared here so that it lies beside the library in a build folder too. nvcc links the runtime

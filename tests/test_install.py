@@ -6,6 +6,8 @@ import sys
 import numpy as np
 import pytest
 
+import tilewright as tw
+
 from . import reference
 from .support import ROOT, run
 
@@ -146,6 +148,50 @@ def test_c_example(installed, tmp_path, linkage):
     text = run(tmp_path / "prefill", LD_LIBRARY_PATH=lib if linkage == "shared" else None)
     printed = np.array(text.splitlines()[1:], float)
     assert reference.relative_error(printed, example_output()) < 1e-2
+
+
+CMAKE_PROJECT = """
+cmake_minimum_required(VERSION 3.19)
+project(user C)
+foreach(version ${refused})
+  find_package(tilewright ${version} CONFIG QUIET)
+  if(tilewright_FOUND)
+    message(FATAL_ERROR "${tilewright_VERSION} was accepted for ${version}")
+  endif()
+endforeach()
+foreach(version ${accepted})
+  find_package(tilewright ${version} CONFIG REQUIRED)
+endforeach()
+find_package(tilewright ${exact} EXACT CONFIG REQUIRED)
+find_package(tilewright CONFIG REQUIRED)
+add_executable(main main.c)
+target_link_libraries(main tilewright::tilewright)
+"""
+
+
+def test_cmake_finds_a_moved_installation(installed, tmp_path):
+    require("cmake")
+    version = tw.__version__
+    major, minor, _ = map(int, version.split("."))
+    later = f"{major}.{minor + 1}"
+    settings = {
+        "CMAKE_PREFIX_PATH": tmp_path / "moved prefix",
+        "refused": f"{later};{major + 1};{major}...<{version}",
+        "accepted": f"{major};{major}.{minor};{major}...<{later};{major}...{version}",
+        "exact": version,
+    }
+    (tmp_path / "CMakeLists.txt").write_text(CMAKE_PROJECT)
+    (tmp_path / "main.c").write_text(
+        "#include <stdio.h>\n#include <tilewright/tilewright.h>\n"
+        "int main(void) { puts(tw_version()); }\n"
+    )
+    moved = installed[1].rename(settings["CMAKE_PREFIX_PATH"])
+    try:
+        run("cmake", "-B", "build", *(f"-D{k}={v}" for k, v in settings.items()), cwd=tmp_path)
+        run("cmake", "--build", "build", cwd=tmp_path)
+        assert run(tmp_path / "build" / "main", LD_LIBRARY_PATH=None) == f"{version}\n"
+    finally:
+        moved.rename(installed[1])
 
 
 def test_the_serving_example(installed, tmp_path):
