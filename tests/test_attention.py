@@ -227,6 +227,7 @@ def test_the_most_heads_and_the_largest_jobs(backend):
     check(alone, normal(2, 512, 256), [1, 1], make_cache([3, 3], 32, 256, "nvfp4"))
 
 
+@needs("openmp")
 def test_scratch_does_not_grow_with_the_tokens():
     """Only the first key is in sight, so that 131072 tokens are quick."""
     sizes = []

@@ -184,7 +184,9 @@ def test_refused_calls_write_nothing(change, message):
     assert all(same_bits(args[name], before[name]) for name in ("conv_state", "state"))
 
 
-@pytest.mark.parametrize(("drafts", "threads"), [(4, 1), (9, 1), (260, 3)])
+@pytest.mark.parametrize(
+    ("drafts", "threads"), [(4, 1), (9, 1), pytest.param(260, 3, marks=needs("openmp"))]
+)
 def test_drafts_give_the_bits_of_decoding_one_by_one(backend, drafts, threads):
     """Beside a prompt that is shorter or longer, and before padding that is the longest."""
     context = backend if is_gpu(backend) else tw.Context(isa=backend.info.isa, threads=threads)

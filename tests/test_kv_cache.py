@@ -11,10 +11,10 @@ import tilewright as tw
 
 from . import reference
 from .attention_support import FORMATS, LAYOUTS, STORED, append, make_cache, poison
-from .support import gpu_context, same_bits, scattered, untouched_around
+from .support import gpu_context, needs, same_bits, scattered, untouched_around
 
 
-@pytest.fixture(params=[1, 3, "cuda"])
+@pytest.fixture(params=[1, pytest.param(3, marks=needs("openmp")), "cuda"])
 def place(request):
     return gpu_context() if request.param == "cuda" else tw.Context(threads=request.param)
 

@@ -291,6 +291,7 @@ def test_the_same_bits_for_any_thread_count(isa, format):
     assert all(all(map(same_bits, results[0], other)) for other in results[1:])
 
 
+@needs("openmp")
 def test_the_same_bits_when_threads_share_the_tokens(isa):
     x, weights = tokens(130, 256, np.float32), matrix("q8_0", 64, 256).weights()
     for kernel in KERNELS:
