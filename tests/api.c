@@ -79,7 +79,7 @@ static void test_bad_fields(tw_context *context) {
     CHECK_INVALID((args.state.shape[0] = 2, args.state.strides[0] = INT64_MIN), "state:");
     CHECK_INVALID(args.scale = NAN, "scale:");
     CHECK_INVALID(args.pairing = (tw_head_pairing)(TW_PAIRING_TILED + state), "pairing:");
-    CHECK_INVALID(args.beta_activation = (tw_beta_activation)-state, "beta_activation:");
+    CHECK_INVALID(args.beta_activation = (tw_beta_activation)(int)-state, "beta_activation:");
     CHECK_INVALID(args.batch.pad_slot = 3, "pad_slot:");
 
     const tw_gdn_args args = valid_args();

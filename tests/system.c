@@ -124,7 +124,14 @@ static void count_claims(void *claims, tw_seat *seat) {
         ((int *)claims)[job]++;
 }
 
+static nlink_t count_threads(void) {
+    struct stat tasks; /* A link for each thread, and two more. */
+    CHECK(stat("/proc/self/task", &tasks) == 0);
+    return tasks.st_nlink - 2;
+}
+
 static void test_executor(void) {
+    const nlink_t threads_before = count_threads(); /* An emulator has some of its own. */
     for (int threads = 1; threads < 2 * JOBS; threads++) {
         tw_team team;
         int claims[JOBS] = {0};
@@ -135,8 +142,7 @@ static void test_executor(void) {
             CHECK(claims[job] == 1);
         tw_team_free(&team);
     }
-    struct stat tasks; /* A link for each thread, and two more. */
-    CHECK(stat("/proc/self/task", &tasks) == 0 && tasks.st_nlink == 3);
+    CHECK(count_threads() == threads_before);
 }
 
 #if TW_HAVE_ONEDNN
