@@ -1,10 +1,12 @@
 # Every target does its own set-up, in .venv/ and build/. It needs a C compiler and Python 3.10+.
-#   make demo      a real-sized prefill on this machine's best path
-#   make test      the test suite; ARGS go to pytest
-#   make sanitize  the same under AddressSanitizer and UndefinedBehaviorSanitizer
-#   make bench     the benchmark; ARGS go to `python -m bench`
-#   make peers     installs torch, transformers and onnxruntime for the tests and the benchmark
-#   make lint      formatters in check mode, linters and the type checker
+#   make demo       a real-sized prefill on this machine's best path
+#   make test       the test suite; ARGS go to pytest
+#   make sanitize   the same under AddressSanitizer and UndefinedBehaviorSanitizer
+#   make bench      the benchmark; ARGS go to `python -m bench`
+#   make peers      installs torch, transformers and onnxruntime for the tests and the benchmark
+#   make lint       formatters in check mode, linters and the type checker
+#   make interface  adds what is new in the public interface to tests/interface.txt
+#   make aarch64    the portable path cross-compiled and run under qemu-user; ARGS go to pytest
 # OPTIONS go to `meson setup`, for example OPTIONS=-Dhwloc=disabled.
 # ONEDNN is a prefix that holds oneDNN 3, such as a conda environment.
 
@@ -24,7 +26,7 @@ build = meson setup --reconfigure $1 -Ddevelopment=true $(ONEDNN_OPTION) $(OPTIO
 	{ cat $1.log; exit 1; }; rm $1.log; meson compile -C $1
 python = TILEWRIGHT_LIBRARY="$(CURDIR)/$1" PYTHONPATH="$(CURDIR)/python" "$(BIN)/python"
 
-.PHONY: demo test sanitize bench peers lint library test-library clean
+.PHONY: demo test sanitize bench peers lint interface aarch64 library test-library clean
 .PRECIOUS: .venv/has-%
 .NOTPARALLEL:
 
@@ -62,6 +64,13 @@ lint: test-library .venv/has-lint
 	"$(BIN)/ruff" check
 	"$(BIN)/mypy"
 
+interface: library .venv/has-test .venv/has-peers
+	@$(call python,build) -m tests.interface
+
+aarch64: library
+	@$(call build,build-aarch64,--cross-file tests/aarch64.ini -Dcuda=disabled -Dhwloc=disabled -Donednn=disabled)
+	tests/aarch64.sh build build-aarch64 $(ARGS)
+
 peers: .venv/has-peers
 
 library: .venv/has-demo
@@ -80,4 +89,4 @@ test-library: .venv/has-demo
 	@touch $@
 
 clean:
-	rm -rf build build-sanitize build-onednn .venv
+	rm -rf build build-sanitize build-aarch64 build-onednn .venv
