@@ -9,8 +9,9 @@
 
 tw_sequences tw_describe_batch(const tw_batch *b, int64_t tokens, int64_t pool_slots,
                                bool token_each, tw_tensor_rule rules[TW_BATCH_RULES]) {
+    /* No size is checked yet, and N + 1 must not overflow. */
     const int64_t N = tw_given(&b->cu_seqlens) ? tw_max(b->cu_seqlens.shape[0], 1) - 1
-                      : token_each             ? tokens
+                      : token_each             ? tw_min(tokens, TW_MAX_TOKENS)
                                                : 1;
     const bool drafts = tw_given(&b->accepted);
     const tw_tensor_rule own[TW_BATCH_RULES] = {

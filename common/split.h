@@ -15,6 +15,7 @@ typedef struct tw_split_label {
     tw_dtype dtype;
     tw_product_kernel kernel;
     bool precise;
+    bool reserves; /* The host takes its scratch now, before anything is written. */
 } tw_split_label;
 
 /* Dense rows for a pass's tokens. */

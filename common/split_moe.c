@@ -2,6 +2,7 @@
 #include "common/backend.h"
 #include "common/error.h"
 #include "common/integers.h"
+#include "common/tensor.h"
 
 static tw_tensor rows_of(void *data, tw_dtype dtype, int tokens, int columns) {
     return tw_dense_tensor(data, dtype, 2, (int64_t[]){tokens, columns});
@@ -33,12 +34,12 @@ static void run_far(void *handle) {
         .kernel = label.kernel,
         .precise = label.precise,
     };
-    const bool any_far = count_picks(split, label.tokens * label.top_k);
-    const tw_status status = any_far ? tw_moe(split->host, &args) : TW_OK;
+    const bool runs = count_picks(split, label.tokens * label.top_k) || label.reserves;
+    const tw_status status = runs ? tw_moe(split->host, &args) : TW_OK;
     if (status != TW_OK)
         __atomic_store_n(&split->far_status, status, __ATOMIC_RELAXED);
-    if (status != TW_OK || !any_far) /* All ones is a NaN. */
-        memset(b->far_sums, any_far ? 0xff : 0, sizeof(float) * label.tokens * hidden);
+    if (status != TW_OK || !runs) /* All ones is a NaN. */
+        memset(b->far_sums, runs ? 0xff : 0, sizeof(float) * label.tokens * hidden);
 }
 
 tw_status tw_take_far_status(tw_split *split) {
@@ -63,7 +64,21 @@ static tw_moe_problem near_side(const tw_split *split, tw_moe_problem p) {
     return p;
 }
 
+/* The problem was checked against the copies, but the host reads the weights themselves. */
+static tw_status check_sources(const tw_split *split, const tw_moe_problem *p) {
+    const int64_t bytes = tw_dtype_bytes(p->out.dtype);
+    const tw_tensor out = {p->out.data, p->out.dtype, 2, .shape = {p->tokens, p->hidden},
+                           .strides = {p->out.row_stride / bytes, p->out.column_stride / bytes}};
+    const tw_weights *sources[] = {split->source.gate, split->source.up, split->source.down};
+    for (int i = 0; i < TW_COUNT(sources); i++)
+        if (sources[i] && tw_overlaps_weights(&out, sources[i]))
+            return TW_FAIL(TW_INVALID_ARGUMENT,
+                           "out: is written, but its memory overlaps split's weights");
+    return TW_OK;
+}
+
 tw_status tw_split_moe(tw_context *context, tw_split *split, const tw_moe_problem *p) {
+    TW_TRY(check_sources(split, p));
     const int64_t most = tw_ceil_div(p->tokens, tw_ceil_div(p->tokens, split->pass_tokens));
     tw_moe_problem whole = *p;
     whole.tokens = most;
@@ -82,7 +97,8 @@ tw_status tw_split_moe(tw_context *context, tw_split *split, const tw_moe_proble
         const tw_split_pass pass = {
             whole,
             near_side(split, whole),
-            {(int)whole.tokens, p->banks[TW_ROUTED].top_k, p->x.dtype, p->kernel, p->precise},
+            {(int)whole.tokens, p->banks[TW_ROUTED].top_k, p->x.dtype, p->kernel, p->precise,
+             .reserves = first == 0 && most < p->tokens && split->copy_count < split->experts},
             split->buffers,
             split->experts,
             split,

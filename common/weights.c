@@ -20,7 +20,7 @@ static bool allows(tw_dtype wanted, const tw_tensor *tensor) {
 
 /* Whether the scales have the data's leading axes, and perhaps a last axis of 1. */
 static bool are_by_row(const tw_weights_options *o) {
-    const int axes = o->data.rank - 1;
+    const int64_t axes = (int64_t)o->data.rank - 1; /* The rank is not checked yet. */
     return (axes == 1 || axes == 2) &&
            (o->scales.rank == axes || (o->scales.rank == axes + 1 && o->scales.shape[axes] == 1)) &&
            o->scales.shape[axes - 1] == o->data.shape[axes - 1];
@@ -196,6 +196,11 @@ tw_status tw_weights_get_info(const tw_weights *weights, tw_weights_info *info) 
                            sizeof ours);
 }
 
+bool tw_overlaps_weights(const tw_tensor *tensor, const tw_weights *weights) {
+    return tw_may_overlap(tensor, &weights->data) || tw_may_overlap(tensor, &weights->scales) ||
+           tw_may_overlap(tensor, &weights->tensor_scale);
+}
+
 tw_status tw_check_weights(tw_device device, const tw_tensor *out, tw_weights_rule rule) {
     const tw_weights *w = rule.weights;
     if (!tw_same_device(w->data.device, device))
@@ -206,8 +211,7 @@ tw_status tw_check_weights(tw_device device, const tw_tensor *out, tw_weights_ru
                        "%s%s: expected %s %s = [%" PRId64 ", %" PRId64 "], got [%d, %d]",
                        rule.prefix, rule.name, w->experts ? "matrices" : "a matrix", rule.axes,
                        rule.rows, rule.columns, w->view.rows, w->view.columns);
-    if (tw_may_overlap(out, &w->data) || tw_may_overlap(out, &w->scales) ||
-        tw_may_overlap(out, &w->tensor_scale))
+    if (tw_overlaps_weights(out, w))
         return TW_FAIL(TW_INVALID_ARGUMENT, "out: is written, but its memory overlaps %s%s",
                        rule.prefix, rule.name);
     return TW_OK;

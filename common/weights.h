@@ -27,6 +27,8 @@ typedef struct tw_weights_rule {
     int64_t rows, columns;
 } tw_weights_rule;
 
+bool tw_overlaps_weights(const tw_tensor *tensor, const tw_weights *weights);
+
 /* Also checks the device, and that `out` lies elsewhere. */
 tw_status tw_check_weights(tw_device device, const tw_tensor *out, tw_weights_rule rule);
 

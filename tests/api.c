@@ -3,29 +3,8 @@
 #include <pthread.h>
 #include <string.h>
 
+#include "tests/allocator.h"
 #include "tests/check.h"
-
-/* The linker sends the library's allocations here. Number `failing` of them is refused. */
-static int allocations, failing = -1;
-
-// NOLINTBEGIN(bugprone-reserved-identifier): the linker's names
-void *__real_malloc(size_t), *__real_calloc(size_t, size_t), *__real_aligned_alloc(size_t, size_t);
-void *__wrap_malloc(size_t), *__wrap_calloc(size_t, size_t), *__wrap_aligned_alloc(size_t, size_t);
-
-void *__wrap_malloc(size_t bytes) {
-    return allocations++ == failing ? NULL : __real_malloc(bytes);
-}
-
-void *__wrap_calloc(size_t count, size_t bytes) {
-    return allocations++ == failing ? NULL : __real_calloc(count, bytes);
-}
-
-/* This is scratch, so it comes full of NaN. */
-void *__wrap_aligned_alloc(size_t alignment, size_t bytes) {
-    void *memory = allocations++ == failing ? NULL : __real_aligned_alloc(alignment, bytes);
-    return memory ? memset(memory, 0xff, bytes) : NULL;
-}
-// NOLINTEND(bugprone-reserved-identifier)
 
 static float one = 1, half = 0.5f, zero = 0, state, out;
 
@@ -82,12 +61,34 @@ static void test_bad_fields(tw_context *context) {
     CHECK_INVALID(args.beta_activation = (tw_beta_activation)-state, "beta_activation:");
     CHECK_INVALID(args.batch.pad_slot = 3, "pad_slot:");
 
+    tw_gdn_args endless =
+        valid_args(); /* For the sanitizer: its T is also the number of sequences. */
+    endless.q = tw_dense_tensor(&one, TW_FLOAT32, 1, (int64_t[]){INT64_MAX});
+    CHECK(refused(tw_gdn_decode(context, &endless), TW_INVALID_ARGUMENT, "q:"));
+
     const tw_gdn_args args = valid_args();
     CHECK(refused(tw_gdn_prefill(NULL, &args), TW_INVALID_ARGUMENT, "context:"));
     CHECK(refused(tw_gdn_prefill(context, NULL), TW_INVALID_ARGUMENT, "args:"));
     CHECK(refused(tw_context_create(NULL, NULL), TW_INVALID_ARGUMENT, "context:"));
     CHECK(refused(tw_context_get_info(context, NULL), TW_INVALID_ARGUMENT, "info:"));
     CHECK(computed(tw_gdn_prefill(context, &args)));
+}
+
+/* For the sanitizer: a filter of one tap has empty states, so there may be any number of them. */
+static void test_endless_pool(tw_context *context) {
+    const int64_t slots[] = {INT64_MAX - 1, 0};
+    const int32_t bounds[] = {0, 1, 2};
+    float x[] = {2, 4}, y[2];
+    const tw_causal_conv1d_args args = {
+        .size = sizeof args,
+        .x = tw_dense_tensor(x, TW_FLOAT32, 2, (int64_t[]){2, 1}),
+        .weight = tw_dense_tensor(&half, TW_FLOAT32, 2, (int64_t[]){1, 1}),
+        .state = tw_dense_tensor(NULL, TW_FLOAT32, 3, (int64_t[]){INT64_MAX, 1, 0}),
+        .out = tw_dense_tensor(y, TW_FLOAT32, 2, (int64_t[]){2, 1}),
+        .batch = {tw_dense_tensor(bounds, TW_INT32, 1, (int64_t[]){3}),
+                  tw_dense_tensor(slots, TW_INT64, 1, (int64_t[]){2})},
+        .activation = TW_CONV_IDENTITY};
+    CHECK(tw_causal_conv1d(context, &args) == TW_OK && y[0] == 1 && y[1] == 2);
 }
 
 static void test_caller_with_newer_headers(tw_context *context) {
@@ -112,30 +113,12 @@ static void test_caller_with_newer_headers(tw_context *context) {
 }
 
 static void test_no_allocation_after_warm_up(tw_context *context) {
-    const int before = allocations;
+    const long before = allocator.requests;
     for (int call = 0; call < 3; call++) {
         const tw_gdn_args args = valid_args();
         CHECK(computed(tw_gdn_prefill(context, &args)));
     }
-    CHECK(before > 0 && allocations == before);
-}
-
-static void test_each_allocation_failing(void) {
-    for (failing = 0;; failing++) {
-        const tw_gdn_args args = valid_args();
-        tw_context *context;
-        allocations = 0;
-        tw_status status = tw_context_create(NULL, &context);
-        CHECK((status == TW_OK) == (context != NULL));
-        if (status == TW_OK)
-            status = tw_gdn_prefill(context, &args);
-        tw_context_destroy(context);
-        if (allocations <= failing) {
-            CHECK(computed(status) && failing >= 3);
-            return;
-        }
-        CHECK(refused(status, TW_OUT_OF_MEMORY, "context:"));
-    }
+    CHECK(before > 0 && allocator.requests == before);
 }
 
 /* One expert with gate = up = down = 1, taken at half weight: out = silu(1) / 2. */
@@ -164,8 +147,11 @@ static void test_weights(tw_context *context) {
 
     CHECK(refused(tw_weights_get_info(NULL, &info), TW_INVALID_ARGUMENT, "weights:"));
     CHECK(refused(tw_weights_create(context, &options, NULL), TW_INVALID_ARGUMENT, "weights:"));
-    failing = allocations;
-    CHECK(refused(tw_weights_create(context, &options, &none), TW_OUT_OF_MEMORY, "weights:"));
+    tw_weights_options scaled = options; /* For the sanitizer: the rank helps to choose a format. */
+    scaled.scales = options.data;
+    scaled.data.rank = INT32_MIN;
+    scaled.data.dtype = TW_INT8;
+    CHECK(refused(tw_weights_create(context, &scaled, &none), TW_INVALID_ARGUMENT, "data:"));
     options.data.dtype = (tw_dtype)77;
     CHECK(tw_weights_create(context, &options, &none) == TW_INVALID_ARGUMENT);
     options.format = (tw_format)77;
@@ -182,6 +168,39 @@ static void test_weights(tw_context *context) {
         CHECK(refused(op(context, &args), TW_INVALID_ARGUMENT, name));                             \
     } while (0)
 
+/* Two such experts. The first token takes the one with a copy, and the next pass the other. */
+static void test_split(tw_context *context) {
+    float stack[] = {1, 1}, x[] = {1, 1}, outs[] = {-1, -1};
+    const int32_t ids[] = {0, 1};
+    const int64_t sizes[] = {2, 1, 1};
+    const tw_weights_options stacked = {sizeof stacked,
+                                        tw_dense_tensor(stack, TW_FLOAT32, 3, sizes)};
+    tw_weights *weights;
+    tw_context *host;
+    CHECK(tw_weights_create(context, &stacked, &weights) == TW_OK);
+    CHECK(tw_context_create(NULL, &host) == TW_OK);
+    const tw_split_options options = {
+        sizeof options,  host, {weights, weights, weights}, .resident = ids, .resident_count = 1,
+        .pass_tokens = 1};
+    tw_moe_args moe = {.size = sizeof moe,
+                       .x = tw_dense_tensor(x, TW_FLOAT32, 2, sizes),
+                       .ids = tw_dense_tensor(ids, TW_INT32, 2, sizes),
+                       .weights = tw_dense_tensor(x, TW_FLOAT32, 2, sizes),
+                       .out = tw_dense_tensor(outs, TW_FLOAT32, 2, sizes)};
+    CHECK(tw_split_create(context, &options, &moe.split) == TW_OK);
+    out = -1;
+    state = 2;
+    CHECK_REFUSED(tw_moe, moe, args.out.data = stack, "out:");
+
+    refuse_allocation_after(0); /* The host's scratch, since `context` has enough. */
+    CHECK(tw_moe(context, &moe) == TW_OUT_OF_MEMORY && strstr(tw_last_error(), "the host's"));
+    CHECK(outs[0] == -1 && outs[1] == -1);
+    CHECK(tw_moe(context, &moe) == TW_OK && outs[0] > 0.73f && outs[1] == outs[0]);
+    tw_split_destroy(moe.split);
+    tw_context_destroy(host);
+    tw_weights_destroy(weights);
+}
+
 /* One Q8_0 block with d = 0.5 and q = 4, 0, 0..., so its product with x = 1, 0, 0... is 2. */
 static void test_products(tw_context *context) {
     uint8_t block[34] = {0x00, 0x38, 4};
@@ -193,8 +212,6 @@ static void test_products(tw_context *context) {
         .format = TW_FORMAT_Q8_0,
         .repack = true};
     tw_weights *weights;
-    failing = allocations; /* The handle, after the copy has been made. */
-    CHECK(tw_weights_create(context, &options, &weights) == TW_OUT_OF_MEMORY);
     CHECK(tw_weights_create(context, &options, &weights) == TW_OK);
     memset(block, 0xff, sizeof block);
     tw_weights_info info = {.size = sizeof info};
@@ -214,13 +231,13 @@ static void test_products(tw_context *context) {
                        .up = weights,
                        .precise = true};
     for (int round = 0; round < 2; round++) {
-        const int before = allocations;
+        const long before = allocator.requests;
         for (int kernel = TW_KERNEL_AUTOMATIC; kernel <= TW_KERNEL_TILES; kernel++) {
             linear.kernel = glu.kernel = (tw_product_kernel)kernel;
             CHECK(tw_linear(context, &linear) == TW_OK && out == 2.5f);
             CHECK(tw_glu(context, &glu) == TW_OK && fabsf(out - 3.5231883f) < 1e-6f);
         }
-        CHECK(round == 0 || allocations == before);
+        CHECK(round == 0 || allocator.requests == before);
     }
 
     out = -1;
@@ -236,13 +253,6 @@ static void test_products(tw_context *context) {
     CHECK_REFUSED(tw_glu, glu, args.up_offset = NAN, "up_offset:");
     CHECK(refused(tw_linear(NULL, &linear), TW_INVALID_ARGUMENT, "context:"));
     CHECK(refused(tw_glu(context, NULL), TW_INVALID_ARGUMENT, "args:"));
-
-    tw_context *fresh;
-    CHECK(tw_context_create(NULL, &fresh) == TW_OK);
-    failing = allocations;
-    CHECK(refused(tw_glu(fresh, &glu), TW_OUT_OF_MEMORY, "context:"));
-    CHECK(tw_glu(fresh, &glu) == TW_OK);
-    tw_context_destroy(fresh);
     tw_weights_destroy(weights);
 }
 
@@ -343,24 +353,12 @@ static void set_expected(sequence_op *op, tw_context *context, int tokens) {
 /* A new context's scratch is all NaN, while `used` has what other calls left there. */
 static void test_scratch_of(sequence_op *op, tw_context *used, int tokens) {
     set_expected(op, used, tokens);
-    for (int granted = 0;; granted++) {
-        tw_context *fresh;
-        CHECK(tw_context_create(NULL, &fresh) == TW_OK);
-        failing = allocations + granted;
-        const tw_status status = run_from_zero(op, fresh, tokens);
-        const bool was_refused = allocations > failing;
-        failing = -1;
-        if (was_refused) {
-            CHECK(status == TW_OUT_OF_MEMORY && wrote_nothing());
-            CHECK(op(fresh, tokens) == TW_OK && wrote_expected_bits());
-        } else
-            CHECK(status == TW_OK && wrote_expected_bits());
-        const int before = allocations;
-        CHECK(op(fresh, tokens) == TW_OK && allocations == before);
-        tw_context_destroy(fresh);
-        if (!was_refused)
-            return;
-    }
+    tw_context *fresh;
+    CHECK(tw_context_create(NULL, &fresh) == TW_OK);
+    CHECK(run_from_zero(op, fresh, tokens) == TW_OK && wrote_expected_bits());
+    const long before = allocator.requests;
+    CHECK(op(fresh, tokens) == TW_OK && allocator.requests == before);
+    tw_context_destroy(fresh);
 }
 
 /* Two equal keys, so the output is the mean of the values. */
@@ -377,10 +375,10 @@ static void test_attention(tw_context *context) {
                                          .out = tw_dense_tensor(&out, TW_FLOAT32, 3, row),
                                          .cache = append.cache};
     for (int round = 0; round < 2; round++) {
-        const int before = allocations;
+        const long before = allocator.requests;
         CHECK(tw_kv_append(context, &append) == TW_OK);
         CHECK(tw_attention(context, &attention) == TW_OK && out == 3);
-        CHECK(round == 0 || allocations == before);
+        CHECK(round == 0 || allocator.requests == before);
     }
 
     out = -1;
@@ -452,7 +450,9 @@ int main(void) {
     test_bad_fields(context);
     test_caller_with_newer_headers(context);
     test_no_allocation_after_warm_up(context);
+    test_endless_pool(context);
     test_weights(context);
+    test_split(context);
     test_products(context);
     test_attention(context);
     fill_noise();
@@ -460,6 +460,5 @@ int main(void) {
     test_long_layer_under(execute_at_once, context, 8);
     test_long_layer_under(execute_in_turn, context, 1);
     tw_context_destroy(context);
-    test_each_allocation_failing();
     return EXIT_SUCCESS;
 }

@@ -1,16 +1,37 @@
-"""Drives api.c and system.c."""
+"""Drives the test programs that are written in C."""
+
+import re
 
 import pytest
 
 import tilewright as tw
 
-from .support import built, needs, run
+from .support import ROOT, built, needs, run
 
 LEAK_CHECK = {"ASAN_OPTIONS": "detect_leaks=1", "LD_PRELOAD": None}
 
 
 def test_c_api():
     run(built("tests/api"), **LEAK_CHECK)
+
+
+def fuzz(test, calls):
+    """How many calls of each function were accepted, and how many refused."""
+    lines = run(built("tests/fuzz/fuzz"), test, 1, calls, **LEAK_CHECK).splitlines()
+    return {name: (int(good), int(bad)) for name, good, bad, _ in map(str.split, lines)}
+
+
+def test_mutated_calls_of_every_function():
+    headers = "".join(path.read_text() for path in ROOT.glob("include/tilewright/*.h"))
+    functions = set(re.findall(r"TW_API tw_status (\w+)\(", headers))
+    assert set(fuzz("arguments", 6000)) == functions, "list each in tests/fuzz/ops.h"
+
+
+def test_each_allocation_failing():
+    failed = {name for name, (_, refused) in fuzz("allocations", 1000).items() if refused}
+    ops = ["gdn_prefill", "gdn_decode", "gdn_layer", "causal_conv1d", "softmax", "attention"]
+    ops += ["moe", "linear", "glu", "context_create", "weights_create", "split_create"]
+    assert failed >= {f"tw_{op}" for op in ops}
 
 
 def test_kernels_have_their_own_float_mode():

@@ -30,8 +30,9 @@ typedef struct lists {
         }                                                                                          \
     }
 
-static int64_t writes_first(slot_use use) {
-    return 2 * use.slot + !use.writes;
+/* Unsigned, since a pool of empty states may have 2^63 - 1 slots. */
+static uint64_t writes_first(slot_use use) {
+    return 2 * (uint64_t)use.slot + !use.writes;
 }
 
 static int64_t heaviest_first(tw_sequence sequence) {

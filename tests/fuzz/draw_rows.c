@@ -1,0 +1,68 @@
+/* Valid calls of the ops that take each row by itself. */
+#include "tests/fuzz/draw.h"
+
+static shape any_rows(int least_rank, int64_t most_columns) {
+    shape rows = {(int)between(least_rank, one_in(4) ? TW_MAX_RANK : 3)};
+    rows.sizes[rows.rank - 1] = tokens_up_to(most_columns);
+    int64_t room = 4096 / tw_max(rows.sizes[rows.rank - 1], 1);
+    for (int axis = rows.rank - 2; axis >= 0; axis--) {
+        rows.sizes[axis] = tokens_up_to(tw_min(tw_max(room, 2), 20));
+        room /= tw_max(rows.sizes[axis], 1);
+    }
+    return rows;
+}
+
+void draw_rmsnorm(fuzz_call *c) {
+    tw_rmsnorm_args *a = ARGS(tw_rmsnorm_args);
+    const shape rows = any_rows(1, 600);
+    operand *x = INPUT(x, any_float(c), rows);
+    INPUT(weight, any_float(c), SHAPE(rows.sizes[rows.rank - 1]));
+    allow_in_place(OUTPUT(out, any_float(c), rows), x);
+    FLOAT(eps, 1e-5f);
+    FLOAT(weight_offset, 1);
+}
+
+void draw_gated_rmsnorm(fuzz_call *c) {
+    tw_gated_rmsnorm_args *a = ARGS(tw_gated_rmsnorm_args);
+    const shape rows = any_rows(1, 600);
+    operand *x = INPUT(x, any_float(c), rows);
+    INPUT(gate, any_float(c), rows);
+    INPUT(weight, any_float(c), SHAPE(rows.sizes[rows.rank - 1]));
+    allow_in_place(OUTPUT(out, any_float(c), rows), x);
+    FLOAT(eps, 1e-5f);
+    ENUM(activation, TW_GATE_SIGMOID);
+}
+
+void draw_softmax(fuzz_call *c) {
+    tw_softmax_args *a = ARGS(tw_softmax_args);
+    FLAG(causal, one_in(3));
+    FLAG(log, one_in(3));
+    FLOAT(scale, -0.5f);
+    const shape rows = any_rows(1 + a->causal, one_in(8) ? 40000 : 300);
+    operand *x = INPUT(x, c->usual_float, rows);
+    allow_in_place(OUTPUT(out, c->usual_float, rows), x);
+
+    shape mask = {(int)between(0, rows.rank)};
+    for (int axis = 0; axis < mask.rank; axis++)
+        mask.sizes[axis] = one_in(3) ? 1 : rows.sizes[rows.rank - mask.rank + axis];
+    INPUT(mask, maybe(one_in(2) ? any_float(c) : or_bytes(TW_BOOL)), mask);
+}
+
+void draw_moe_route(fuzz_call *c) {
+    tw_moe_route_args *a = ARGS(tw_moe_route_args);
+    ENUM(scoring, TW_SCORING_SIGMOID);
+    const bool sigmoid = a->scoring == TW_SCORING_SIGMOID;
+    const int64_t groups = sigmoid ? size_up_to(TW_MOE_MAX_GROUPS) : 1;
+    const int64_t members = size_up_to(TW_MOE_MAX_EXPERTS / groups), E = groups * members;
+    const int64_t top_groups = between(1, groups), T = tokens_up_to(20);
+    const int64_t top_k = size_up_to(tw_min(top_groups * members, TW_MOE_MAX_TOP_K));
+    INPUT(logits, any_float(c), SHAPE(T, E));
+    OUTPUT(ids, one_in(2) ? TW_INT32 : TW_INT64, SHAPE(T, top_k));
+    OUTPUT(weights, any_float(c), SHAPE(T, top_k));
+    INPUT(bias, only_if(sigmoid && one_in(2), any_float(c)), SHAPE(E));
+    INTEGER(groups, groups == 1 && one_in(2) ? 0 : (int32_t)groups);
+    INTEGER(top_groups, top_groups == groups && one_in(2) ? 0 : (int32_t)top_groups);
+    FLOAT(scale, 2.5f);
+    FLAG(renormalize, one_in(2));
+    ALSO_NAMED("top_k");
+}

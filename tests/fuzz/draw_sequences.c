@@ -1,0 +1,136 @@
+/* Valid calls of the ops that take a tw_batch. */
+#include "tests/fuzz/draw.h"
+
+enum { MOST_SEQUENCES = 4, MOST_LENGTH = 140, MOST_TAIL = 3, MOST_DRAFTS = 3, MOST_SAVED = 2 };
+
+typedef struct batch_sizes {
+    int64_t tokens, slots;
+} batch_sizes;
+
+/* Before they are rotated, the slots are one for each sequence, then perhaps one that many read,
+ * and then those for checkpoints. */
+static batch_sizes draw_batch(fuzz_call *c, tw_batch *a, bool token_each) {
+    const bool bounded = one_in(2), has_slots = one_in(2);
+    const int64_t N = bounded || token_each ? tokens_up_to(MOST_SEQUENCES) : 1;
+    const int64_t longest = token_each ? 6 : one_in(6) ? MOST_LENGTH : 36;
+    int64_t bounds[MOST_SEQUENCES + 1] = {0};
+    for (int i = 0; i < N; i++)
+        bounds[i + 1] = bounds[i] + (token_each && !bounded ? 1 : tokens_up_to(longest));
+    const int64_t T = bounds[N] + (bounded && one_in(3) ? between(1, MOST_TAIL) : 0);
+    INDICES(cu_seqlens, bounded, SHAPE(N + 1), bounds);
+
+    const bool has_initial = one_in(3), drafts = has_initial && one_in(2);
+    const int64_t saved = one_in(3) ? between(1, MOST_SAVED) : 0, pool = N + has_initial + saved;
+    const int64_t turn = has_slots ? between(0, pool) : 0, D = drafts ? between(1, MOST_DRAFTS) : 1;
+    FLAG(has_pad_slot, one_in(3));
+    INTEGER(pad_slot, a->has_pad_slot ? pool + between(0, 2) : 0);
+    const int64_t padding = a->has_pad_slot ? a->pad_slot : -1;
+
+    int64_t slots[MOST_SEQUENCES], initial[MOST_SEQUENCES * MOST_DRAFTS], accepted[MOST_SEQUENCES];
+    for (int i = 0; i < N; i++) {
+        slots[i] = one_in(6) ? padding : (i + turn) % pool;
+        accepted[i] = between(1, D);
+        for (int draft = 0; draft < D; draft++)
+            initial[i * D + draft] = ((one_in(2) ? i : N) + turn) % pool;
+    }
+    INDICES(slots, has_slots, SHAPE(N), slots);
+    INPUT(has_state, maybe(one_in(2) ? or_bytes(TW_BOOL) : TW_INT32), SHAPE(N));
+    INDICES(initial_slots, has_initial, drafts ? SHAPE(N, D) : SHAPE(N), initial);
+    INDICES(accepted, drafts, SHAPE(N), accepted);
+
+    int64_t checkpoints[MOST_SEQUENCES * MOST_LENGTH + MOST_TAIL];
+    for (int t = 0; t < T; t++)
+        checkpoints[t] = one_in(2) ? padding : -1;
+    for (int64_t slot = pool - saved; T > 0 && slot < pool; slot++)
+        checkpoints[between(0, T - 1)] = (slot + turn) % pool;
+    INDICES(checkpoints, saved > 0, SHAPE(T), checkpoints);
+    ENUM(phase, TW_PHASE_PREFILL);
+    ALSO_NAMED("batch");
+    return (batch_sizes){T, pool};
+}
+
+typedef struct head_sizes {
+    int64_t key_heads, value_heads, key_dim, value_dim;
+} head_sizes;
+
+static head_sizes any_heads(void) {
+    const int64_t key_heads = size_up_to(3), value_heads = key_heads * size_up_to(3);
+    const int64_t key_dim = size_up_to(one_in(4) ? TW_GDN_MAX_HEAD_DIM : 40);
+    const int64_t room = tw_min(8192 / value_heads / key_dim, TW_GDN_MAX_HEAD_DIM);
+    return (head_sizes){key_heads, value_heads, key_dim, size_up_to(room)};
+}
+
+static void draw_rule(fuzz_call *c, bool token_each) {
+    tw_gdn_args *a = ARGS(tw_gdn_args);
+    const batch_sizes batch = draw_batch(c, &a->batch, token_each);
+    const head_sizes h = any_heads();
+    const int64_t T = batch.tokens, Hv = h.value_heads, K = h.key_dim, V = h.value_dim;
+    INPUT(q, any_float(c), SHAPE(T, h.key_heads, K));
+    INPUT(k, any_float(c), SHAPE(T, h.key_heads, K));
+    operand *v = INPUT(v, any_float(c), SHAPE(T, Hv, V));
+    INPUT(g, any_float(c), SHAPE(T, Hv));
+    INPUT(beta, any_float(c), SHAPE(T, Hv));
+    OUTPUT(state, one_in(2) ? TW_FLOAT32 : any_float(c), SHAPE(batch.slots, Hv, V, K));
+    allow_in_place(OUTPUT(out, any_float(c), SHAPE(T, Hv, V)), v);
+    INPUT(a_log, maybe(any_float(c)), SHAPE(Hv));
+    INPUT(dt_bias, only_if(tw_given(&a->a_log) && one_in(2), any_float(c)), SHAPE(Hv));
+    FLOAT(scale, 0.25f);
+    ENUM(pairing, TW_PAIRING_TILED);
+    ENUM(beta_activation, TW_BETA_DOUBLE_SIGMOID);
+    FLAG(l2norm, one_in(2));
+    FLAG(precise, one_in(3));
+}
+
+void draw_gdn_prefill(fuzz_call *c) {
+    draw_rule(c, false);
+}
+
+void draw_gdn_decode(fuzz_call *c) {
+    draw_rule(c, true);
+}
+
+static int64_t window_for(int64_t width) {
+    return one_in(2) ? width - 1 : between(width - 1, TW_CONV_MAX_STATE);
+}
+
+void draw_causal_conv1d(fuzz_call *c) {
+    tw_causal_conv1d_args *a = ARGS(tw_causal_conv1d_args);
+    const batch_sizes batch = draw_batch(c, &a->batch, false);
+    const int64_t C = size_up_to(300), W = size_up_to(TW_CONV_MAX_WIDTH), L = window_for(W);
+    INPUT(x, any_float(c), SHAPE(batch.tokens, C));
+    INPUT(weight, any_float(c), SHAPE(C, W));
+    OUTPUT(state, any_float(c), SHAPE(batch.slots, C, L));
+    OUTPUT(out, any_float(c), SHAPE(batch.tokens, C));
+    INPUT(bias, maybe(any_float(c)), SHAPE(C));
+    ENUM(activation, TW_CONV_IDENTITY);
+}
+
+void draw_gdn_layer(fuzz_call *c) {
+    tw_gdn_layer_args *a = ARGS(tw_gdn_layer_args);
+    const batch_sizes batch = draw_batch(c, &a->batch, false);
+    const head_sizes h = any_heads();
+    const int64_t T = batch.tokens, Hv = h.value_heads, values = Hv * h.value_dim;
+    const int64_t C = 2 * h.key_heads * h.key_dim + values;
+    const int64_t W = size_up_to(TW_CONV_MAX_WIDTH), L = window_for(W);
+    ENUM(pairing, TW_PAIRING_TILED);
+    const bool has_z = a->pairing == TW_PAIRING_TILED || one_in(2);
+    const bool has_a = a->pairing == TW_PAIRING_TILED || one_in(2);
+    INPUT(qkv, any_float(c), SHAPE(T, has_z ? C : C + values));
+    INPUT(z, only_if(has_z, any_float(c)), SHAPE(T, values));
+    INPUT(b, any_float(c), SHAPE(T, has_a ? Hv : 2 * Hv));
+    INPUT(a, only_if(has_a, any_float(c)), SHAPE(T, Hv));
+    OUTPUT(conv_state, any_float(c), SHAPE(batch.slots, C, L));
+    OUTPUT(state, one_in(2) ? TW_FLOAT32 : any_float(c),
+           SHAPE(batch.slots, Hv, h.value_dim, h.key_dim));
+    OUTPUT(out, any_float(c), SHAPE(T, values));
+    INPUT(conv_weight, any_float(c), SHAPE(C, W));
+    INPUT(conv_bias, maybe(any_float(c)), SHAPE(C));
+    INPUT(a_log, any_float(c), SHAPE(Hv));
+    INPUT(dt_bias, maybe(any_float(c)), SHAPE(Hv));
+    INPUT(norm_weight, any_float(c), SHAPE(h.value_dim));
+    FLOAT(scale, 0.25f);
+    FLOAT(eps, 1e-5f);
+    ENUM(activation, TW_GATE_SIGMOID);
+    FLAG(negative_eigenvalues, one_in(2));
+    FLAG(precise, one_in(3));
+}
