@@ -15,7 +15,6 @@ from . import interface
 
 needs_clang = pytest.mark.skipif(not shutil.which("clang"), reason="needs clang")
 DLPACK = "tilewright._dlpack"  # Its structs are not ours.
-ONLY_IN_C = ("executor", "executor_data")  # The binding's struct ends before these.
 
 
 @pytest.mark.parametrize("section", interface.SECTIONS)
@@ -65,8 +64,6 @@ def flat_fields(name, start=0):
 def c_layout(name):
     """The size, and each field's offset, size and whether it is a float."""
     size, fields = interface.c_structs()[name].size, list(flat_fields(name))
-    while fields[-1].name in ONLY_IN_C:
-        size = fields.pop().offset
     return size, [(field.offset, field.size, field.type == "float") for field in fields]
 
 
@@ -95,7 +92,7 @@ def test_argument_formats_match_c(packer):
 @pytest.mark.parametrize("kind", CTYPES_STRUCTS.values(), ids=CTYPES_STRUCTS)
 def test_ctypes_structs_match_c(kind):
     def names(name):
-        return [f.name.replace(".", "_") for f in flat_fields(name) if f.name not in ONLY_IN_C]
+        return [f.name.replace(".", "_") for f in flat_fields(name)]
 
     members = dict(kind._fields_)
     (twin,) = (name for name in interface.c_structs() if names(name) == list(members))

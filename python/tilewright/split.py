@@ -17,7 +17,9 @@ class _Options(ctypes.Structure):
     _fields_ = (
         ("size", ctypes.c_size_t),
         ("host", ctypes.c_void_p),
-        ("experts", ctypes.c_void_p * 3),
+        ("experts_gate", ctypes.c_void_p),
+        ("experts_up", ctypes.c_void_p),
+        ("experts_down", ctypes.c_void_p),
         ("resident", ctypes.POINTER(ctypes.c_int32)),
         ("resident_count", ctypes.c_int32),
         ("pass_tokens", ctypes.c_int32),
@@ -84,9 +86,9 @@ class SplitExperts(Traceable):
         self._context, host = as_context(device), host or default_context()
         budget = None if budget is None else integer("budget", budget, bits=64)
         options = _Options(
-            size=ctypes.sizeof(_Options),
-            host=as_context(host)._handle,
-            experts=handles_of("experts", experts),
+            ctypes.sizeof(_Options),
+            as_context(host)._handle,
+            *handles_of("experts", experts),
             pass_tokens=integer("pass_tokens", pass_tokens, bits=32),
             budget=0 if budget is None else budget or 1,  # In C, 0 is no budget.
             **_listed(resident),
