@@ -22,7 +22,11 @@ def test_example(code):
 
 
 def test_links():
-    links = [
-        page.parent / to for page in PAGES for to in re.findall(r"\]\((.*?)\)", page.read_text())
-    ]
-    assert links and [link for link in links if not link.exists()] == []
+    pattern = r"\]\((.*?)(?:#(.*?))?\)"
+    links = [(page, *link) for page in PAGES for link in re.findall(pattern, page.read_text())]
+    assert links
+    for page, to, heading in links:
+        target = page.parent / to if to else page
+        assert target.exists()
+        if heading:
+            assert f"# {heading.replace('-', ' ')}\n" in target.read_text().lower()
