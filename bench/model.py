@@ -12,7 +12,7 @@ from .harness import OURS, Contender, Result, Settings, race
 
 PEERS = ["transformers"]
 DEVICES = ["cpu"]
-PROMPT, CACHED, STEPS, CHECKED = 4096, 512, 4, 32
+PROMPT, CACHED, STEPS, CHECKED, RANDOM_TOKENS = 4096, 512, 4, 32, 256
 BOUNDS = {"bfloat16": 0.1, "float32": 1e-3}  # Between the two sides' logits.
 TRAINED, TRAINED_TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", 2048
 
@@ -122,10 +122,15 @@ def results(settings: Settings) -> Iterator[Result]:
                 yield from _results(wanted, _random_model(sizes, dtype), settings)
 
 
-def figures(settings: Settings) -> Iterator[tuple[str, float]]:
-    """A trained model, which is downloaded, on some of Python's language reference."""
-    if not settings.wants("accuracy"):
-        return
+def _accuracy(name: str, out: Any, exact: Any) -> Iterator[tuple[str, float]]:
+    yield f"{name}: perplexity", float(out.loss.exp())
+    yield f"{name}: error of logits", float((out.logits - exact).norm() / exact.norm())
+    same = out.logits.argmax(-1) == exact.argmax(-1)
+    yield f"{name}: same best token", float(same.float().mean())
+
+
+def _trained_figures() -> Iterator[tuple[str, float]]:
+    """A model that is downloaded, on some of Python's language reference."""
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -142,10 +147,32 @@ def figures(settings: Settings) -> Iterator[tuple[str, float]]:
         model: Any = AutoModelForCausalLM.from_pretrained(TRAINED, dtype=getattr(torch, dtype))
         if way != "stock":
             hf.patch(model, weights=None if way == "patched" else way)  # type: ignore[arg-type]
-        with torch.no_grad():
-            out = model(ids, labels=ids)
+        out = model(ids, labels=ids)
         exact = out.logits if exact is None else exact
-        yield f"{dtype} {way}: perplexity", float(out.loss.exp())
-        yield f"{dtype} {way}: error of logits", float((out.logits - exact).norm() / exact.norm())
-        same = out.logits.argmax(-1) == exact.argmax(-1)
-        yield f"{dtype} {way}: same best token", float(same.float().mean())
+        yield from _accuracy(f"{dtype} {way}", out, exact)
+
+
+def _random_figures(name: str) -> Iterator[tuple[str, float]]:
+    import torch
+
+    from tilewright import hf
+
+    model = _random_model(MODELS[name], "float32")
+    ids = torch.randint(model.config.vocab_size, (1, RANDOM_TOKENS))
+    options = {"max_new_tokens": CHECKED, "min_new_tokens": CHECKED, "do_sample": False}
+    stock, text = model(ids, labels=ids), model.generate(ids, **options)
+    yield f"{name} stock: perplexity", float(stock.loss.exp())
+    hf.patch(model)
+    yield from _accuracy(f"{name} patched", model(ids, labels=ids), stock.logits)
+    same = (model.generate(ids, **options) == text)[0, RANDOM_TOKENS:]
+    yield f"{name} patched: same greedy tokens of {CHECKED}", float(same.sum())
+
+
+def figures(settings: Settings) -> Iterator[tuple[str, float]]:
+    import torch
+
+    with torch.no_grad():
+        if settings.wants("trained accuracy"):
+            yield from _trained_figures()
+        for name in MODELS if settings.wants("random accuracy") else ():
+            yield from _random_figures(name)

@@ -95,8 +95,9 @@ def test_models_and_split_experts_pass_their_checks(monkeypatch):
     pytest.importorskip("transformers")
     monkeypatch.setattr(pytest.importorskip("torch"), "set_num_threads", lambda threads: None)
     small = {"hidden_size": 64, "num_experts": 8, "vocab_size": 99, "num_attention_heads": 2}
+    small |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "moe_intermediate_size": 32}
     monkeypatch.setattr(model, "MODELS", {"small": model.MODELS["35B-A3B/10"] | small})
-    for name in "PROMPT", "CACHED":
+    for name in "PROMPT", "CACHED", "RANDOM_TOKENS":
         monkeypatch.setattr(model, name, 40)
     for name, value in {"EXPERTS": 16, "INNER": 32, "HIDDEN": 64, "BATCHES": [2]}.items():
         monkeypatch.setattr(split, name, value)
@@ -104,6 +105,8 @@ def test_models_and_split_experts_pass_their_checks(monkeypatch):
     results += split.results(settings(peers=["copy_pageable"]))
     peers = [sorted(result.seconds.keys() - {OURS}) for result in results]
     assert peers == [["transformers"], ["transformers"], ["copy_pageable"]]
+    figures = dict(model.figures(settings("random accuracy")))
+    assert 0 < figures["small patched: error of logits"] < 1e-4
 
 
 @pytest.mark.toolchain

@@ -173,7 +173,8 @@ def empty_columns(name: str, array: Array, columns: int) -> Array:
     """A new array with the leading axes of `array`, and its dtype or for 8 bits bfloat16."""
     family = _family[type(array)]
     if family == "torch" and array.element_size() > 1:
-        return array.new_empty((*array.shape[:-1], columns))
+        *leading, _ = array.shape or (1,)  # A slice of it, or a tuple of sizes, is slower.
+        return array.new_empty(*leading, columns)
     if family == "numpy" and not array.dtype.hasobject:
         wide = array.dtype if array.itemsize > 1 else np.dtype(ml_dtypes.bfloat16)
         return aligned_empty((*array.shape[:-1], columns), wide)

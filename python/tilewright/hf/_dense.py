@@ -29,9 +29,8 @@ def activation_of(module: Module) -> Any:
 def can_multiply(x: Tensor, weight: Tensor, *others: Tensor) -> bool:
     if type(weight) not in _WEIGHT_TYPES or not can_replace(x, weight, *others):
         return False
-    return bool(
-        x.shape[-1:] == weight.shape[-1:] and weight.numel() and max(weight.shape) <= 1 << 20
-    )
+    shape = weight.shape
+    return bool(x.ndim and x.shape[-1] == shape[-1] and 0 not in shape and max(shape) <= 1 << 20)
 
 
 def multiply(x: Tensor, weight: Tensor, context: Context | None, bias: Tensor = None) -> Tensor:
