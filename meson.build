@@ -94,6 +94,7 @@ sources = files(
   'common/conv.c',
   'common/cuda_module.c',
   'common/error.c',
+  'common/fault.c',
   'common/gdn.c',
   'common/gdn_layer.c',
   'common/kv_cache.c',

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import tilewright as tw
 
-from . import ceilings, products
+from . import ceilings
 from .attention_workload import BOUNDS, CACHES, SHAPES, Call, Workload, errors
 from .harness import OURS, Contender, Result, Settings, race
 
@@ -25,14 +25,14 @@ def _results(case: str, format: str, work: Workload, settings: Settings) -> Iter
     (stored, read), peers = work.stored(format), []
     if "torch" in settings.peers and format in ("fp32", "bf16"):
         peers = [_contender(f"torch {name}", calls, work) for name, calls in work.torch_calls()]
-    for context in products.contexts(settings):
+    for context in settings.contexts():
         info, out = context.info, torch.empty_like(work.q)
         torch.set_num_threads(info.threads)
         calls: list[Call] = [
             tw.attention.bind(**own, causal=True, out=out, context=context) for own in stored
         ]
         contenders = [_contender(OURS, calls, work), *peers]
-        isa = "avx512" if format == "fp32" and info.isa in ("amx", "avx512bf16") else info.isa
+        isa = ceilings.float32_isa(info.isa) if format == "fp32" else info.isa
         floor = ceilings.measure(isa, info.threads).floor(work.flops * (work.tokens > 1), read)
         result = Result("attention", case, info.isa, info.threads, work.flops, floor, {})
         result.keep_fastest(contenders, race(contenders, settings.rounds, BOUNDS[format]))
@@ -50,6 +50,6 @@ def results(settings: Settings) -> Iterator[Result]:
 
 
 def figures(settings: Settings) -> Iterator[tuple[str, float]]:
-    yield from products.figures(settings)
+    yield from ceilings.figures(settings)
     for isa in settings.isas:
         yield from errors(settings, tw.Context(isa=isa), "cpu")

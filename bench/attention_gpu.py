@@ -10,8 +10,8 @@ from typing import Any
 import tilewright as tw
 
 from .attention_workload import BOUNDS, CACHES, SHAPES, Call, Workload, errors
+from .ceilings import copy_of_one_byte
 from .harness import OURS, Contender, Result, Settings, in_graph, race
-from .moe import copy_of_one_byte
 
 PEERS = ["cudnn", "flash"]
 DEVICES = ["cuda"]

@@ -2,6 +2,8 @@
 
 import ctypes
 import functools
+import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import ml_dtypes
@@ -10,7 +12,7 @@ import numpy as np
 import tilewright as tw
 from tilewright import _library
 
-from .harness import COLD_BYTES
+from .harness import COLD_BYTES, Contender, Settings, in_graph
 
 
 @dataclass(frozen=True)
@@ -47,3 +49,26 @@ def measure(isa: str, threads: int) -> Ceilings:
     return Ceilings(
         best_rate("compute", isa, threads, 0.02, 50), best_rate("read", isa, threads, 0.15, 3)
     )
+
+
+def copy_of_one_byte() -> Contender:
+    """Its time is for a byte read or written. A memcpy would be slower than this kernel."""
+    import torch
+
+    source, to = torch.randn(2, 4, COLD_BYTES // 4, device="cuda")
+    repeats = 10  # To drown the time of the launch.
+    run = in_graph(lambda: [torch.neg(source, out=to) for _ in range(repeats)])
+    return Contender("copy", run, 0, 2 * repeats * source.nbytes)
+
+
+def float32_isa(isa: str) -> str:
+    """The one whose kernels `isa` uses for float32."""
+    return "avx512" if isa in ("amx", "avx512bf16") else isa
+
+
+def figures(settings: Settings) -> Iterator[tuple[str, float]]:
+    """The ceilings that the results were held against."""
+    for threads, isa in itertools.product(settings.threads, settings.isas):
+        limits = measure(isa, threads)
+        yield f"peak GFLOP/s, {isa}, {threads} threads", limits.flops / 1e9
+        yield f"read GB/s, {isa}, {threads} threads", limits.bytes_per_second / 1e9

@@ -3,7 +3,6 @@ alone, and that of a decode is negating the same states in place. Both are timed
 Our calls are bound beforehand, as in a decode loop."""
 
 import functools
-import itertools
 import statistics
 from collections.abc import Iterator
 from typing import Any
@@ -61,11 +60,10 @@ def results(settings: Settings) -> Iterator[Result]:
 
     for case in filter(settings.wants, CASES):
         work = Workload(CASES[case])
-        for threads, isa in itertools.product(settings.threads, settings.isas):
-            torch.set_num_threads(threads)
-            yield _measure(case, work, tw.Context(threads=threads, isa=isa), settings)
+        for context in settings.contexts():
+            torch.set_num_threads(context.info.threads)
+            yield _measure(case, work, context, settings)
 
 
 def figures(settings: Settings) -> Iterator[tuple[str, float]]:
-    """There are none without a peer."""
     return iter(())

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from .gdn_workload import DIM, Workload
 from .harness import Contender
+from .matrices import as_torch
 
 
 def _as_torch(work: Workload, threads: int) -> list[Any]:
@@ -17,12 +18,7 @@ def _as_torch(work: Workload, threads: int) -> list[Any]:
     import torch
 
     torch.set_num_threads(threads)
-    return [
-        torch.from_numpy(x)[None]
-        if x.dtype == np.float32
-        else torch.from_numpy(x.view(np.int16)).view(torch.bfloat16)[None]
-        for x in (work.q, work.k, work.v, work.g, work.beta)
-    ]
+    return [as_torch(x)[None] for x in (work.q, work.k, work.v, work.g, work.beta)]
 
 
 def sglang(work: Workload, threads: int) -> Contender | None:

@@ -87,10 +87,7 @@ def _overhead() -> Iterator[tuple[str, float]]:
 
 def figures(settings: Settings) -> Iterator[tuple[str, float]]:
     """Measurements that have no peer."""
-    for isa, threads in itertools.product(settings.isas, settings.threads):
-        limits = ceilings.measure(isa, threads)
-        yield f"ceiling, {isa}, threads={threads}: GFLOP/s", limits.flops / 1e9
-        yield f"ceiling, {isa}, threads={threads}: GB/s read", limits.bytes_per_second / 1e9
+    yield from ceilings.figures(settings)
     if settings.wants("scaling"):
         yield from _scaling(settings)
     if settings.wants("overhead"):

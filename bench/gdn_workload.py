@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 import tilewright as tw
 from tests import reference
-from tilewright._tensor import aligned_empty
+from tilewright._outputs import aligned_empty
 
 from .harness import COLD_BYTES, OURS, Contender
 

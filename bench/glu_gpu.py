@@ -15,9 +15,9 @@ from tests.weights_support import GGUF
 from tilewright import _library
 
 from . import ggml, products
+from .ceilings import copy_of_one_byte
 from .harness import COLD_BYTES, OURS, Contender, Result, Settings, in_graph, race
 from .matrices import Matrices
-from .moe import copy_of_one_byte
 from .products import BOUND, CHECKED, KERNELS
 
 PEERS = ["cublas", "bare", "ggml", *KERNELS]

@@ -9,7 +9,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-COLD_BYTES = 400 << 20  # More than any last-level cache here holds.
+import tilewright as tw
+
+COLD_BYTES = 400 << 20  # More than a last-level cache holds.
 OURS = "tilewright"
 _TURN_SECONDS = 0.01
 _IDLE_SECONDS = 0.03
@@ -25,6 +27,9 @@ class Settings:
     only: list[str]
     devices: list[str]
     libraries: dict[str, Path] = field(default_factory=dict)  # Of peers, by their flags.
+
+    def contexts(self) -> list[tw.Context]:
+        return [tw.Context(threads=count, isa=isa) for count in self.threads for isa in self.isas]
 
     def wants(self, case: str) -> bool:
         return not self.only or any(re.search(pattern, case) for pattern in self.only)

@@ -8,7 +8,7 @@ from typing import Any
 
 import tilewright as tw
 
-from . import linear_peers, products
+from . import ceilings, linear_peers, products
 from .harness import Result, Settings
 from .linear_workload import Layers, turns
 from .matrices import as_torch
@@ -20,7 +20,7 @@ SHAPES = [(4096, 12288), (1024, 3584)]  # K, N
 TOKENS = [1, 2, 4, 8, 16, 32, 128, 512, 2048]
 OPS = {"linear": 1, "glu": 2}  # Matrices in a call
 
-figures = products.figures
+figures = ceilings.figures
 
 
 def _handles(layers: Layers, repack: bool) -> list[tw.Weights]:
@@ -75,7 +75,7 @@ def _results(shape: tuple[int, int], format: str, settings: Settings) -> Iterato
         x = layers.activations(tokens, shape[0])
         expected = layers.expected(op, x[CHECKED])
         work = OPS[op] * 2 * tokens * shape[0] * shape[1], OPS[op] * layers.matrices.bytes_each
-        for context in products.contexts(settings):
+        for context in settings.contexts():
             job = Job(x, expected, *work, context, settings.libraries)
             variants = functools.partial(_variants, op, layers, job)
             yield products.measure(case, job, variants, settings)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from pydoc_data.topics import topics
 from typing import Any
 
-from . import ceilings, products
+from . import ceilings
 from .harness import OURS, Contender, Result, Settings, race
 
 PEERS = ["transformers"]
@@ -93,7 +93,7 @@ def _results(cases: dict[str, bool], stock: Any, settings: Settings) -> Iterator
         peers[f"transformers {way}"] = _on_same_weights(stock)
         peers[f"transformers {way}"].config._experts_implementation = way
     expected, (layers, head) = stock(ids[:, :CHECKED]).logits.float(), _used_weights(stock)
-    for context, (case, decodes) in itertools.product(products.contexts(settings), cases.items()):
+    for context, (case, decodes) in itertools.product(settings.contexts(), cases.items()):
         info, ours = context.info, _on_same_weights(stock)
         torch.set_num_threads(info.threads)
         hf.patch(ours, context=context)
@@ -103,7 +103,7 @@ def _results(cases: dict[str, bool], stock: Any, settings: Settings) -> Iterator
             run = (_decode if decodes else _prefill)(model, ids)
             contenders.append(Contender(name, run, error, STEPS if decodes else 1))
         flops = 2 * (layers * (1 if decodes else PROMPT) + head)
-        isa = "avx512" if dtype == "float32" and info.isa in ("amx", "avx512bf16") else info.isa
+        isa = ceilings.float32_isa(info.isa) if dtype == "float32" else info.isa
         floor = ceilings.measure(isa, info.threads).floor(
             flops, (layers + head) * stock.dtype.itemsize
         )

@@ -16,7 +16,8 @@ from tests.support import Mirror
 from tests.weights_support import Stored, random_weights
 
 from . import moe_peers
-from .harness import COLD_BYTES, OURS, Contender, Result, Settings, in_graph, race
+from .ceilings import copy_of_one_byte
+from .harness import OURS, Contender, Result, Settings, in_graph, race
 
 PEERS = ["grouped_mm", "sglang_triton"]
 DEVICES = ["cuda"]
@@ -111,16 +112,6 @@ def contender(name: str, layers: list[Layer], inputs: list[Any], expected: Any) 
 
 
 @functools.cache
-def copy_of_one_byte() -> Contender:
-    """Its time is for a byte read or written. A memcpy would be slower than this kernel."""
-    import torch
-
-    source, to = torch.randn(2, 4, COLD_BYTES // 4, device="cuda")
-    repeats = 10  # To drown the time of the launch.
-    run = in_graph(lambda: [torch.neg(source, out=to) for _ in range(repeats)])
-    return Contender("copy", run, 0, 2 * repeats * source.nbytes)
-
-
 def _measure(case: str, model: Model, batch: int, settings: Settings) -> Result:
     inputs = model.inputs(batch)
     x, ids, weights = (a[:CHECKED].float().cpu().numpy() for a in inputs[0])

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import tilewright as tw
 
-from . import moe_cpu_peers, products
+from . import ceilings, moe_cpu_peers, products
 from .harness import Result, Settings
 from .moe_cpu_workload import HIDDEN, Layers, Routing
 from .products import CHECKED, Job, Variants
@@ -16,7 +16,7 @@ DEVICES = ["cpu"]
 SHAPES = [(128, 8, 768), (256, 8, 512)]  # Experts, top-k, intermediate
 TOKENS = [1, 2, 4, 8, 32, 128, 512]
 
-figures = products.figures
+figures = ceilings.figures
 
 
 def _experts(layers: Layers, repack: bool) -> list[tw.Experts]:
@@ -46,7 +46,7 @@ def _results(shape: tuple[int, int, int], format: str, settings: Settings) -> It
         x, routing = layers.activations(cases[case], HIDDEN), layers.route(cases[case])
         expected = layers.expected(*(a[CHECKED] for a in (x, routing.turns[0][1], routing.weights)))
         work = 6 * x.size * layers.top_k * layers.inner, routing.distinct * layers.expert_bytes
-        for context in products.contexts(settings):
+        for context in settings.contexts():
             job = Job(x, expected, *work, context, settings.libraries)
             variants = functools.partial(_variants, layers, routing, job)
             yield products.measure(case, job, variants, settings)

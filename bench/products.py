@@ -110,11 +110,6 @@ def wanted_formats(settings: Settings, cases: Callable[[str], Iterable[str]]) ->
             yield format
 
 
-def contexts(settings: Settings) -> list[tw.Context]:
-    pairs = itertools.product(settings.threads, settings.isas)
-    return [tw.Context(threads=threads, isa=isa) for threads, isa in pairs]
-
-
 def _fastest(peer: str, variants: Variants, job: Job) -> Contender | None:
     """A short heat picks the peer's best setting. One that is wrong does not end the run."""
     right = []
@@ -144,11 +139,3 @@ def measure(case: str, job: Job, variants: Callable[[str], Variants], settings: 
     result.seconds = race(contenders, settings.rounds, BOUND, settle=False)
     result.errors = {contender.name: contender.error for contender in contenders}
     return result
-
-
-def figures(settings: Settings) -> Iterator[tuple[str, float]]:
-    """The ceilings that the results were held against."""
-    for threads, isa in itertools.product(settings.threads, settings.isas):
-        limits = ceilings.measure(isa, threads)
-        yield f"peak GFLOP/s, {isa}, {threads} threads", limits.flops / 1e9
-        yield f"read GB/s, {isa}, {threads} threads", limits.bytes_per_second / 1e9

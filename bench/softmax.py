@@ -76,11 +76,10 @@ def results(settings: Settings) -> Iterator[Result]:
             if gpu:
                 yield _measure(case, x, tw.Context(device), settings, **options)
                 continue
-            for threads, isa in itertools.product(settings.threads, settings.isas):
-                torch.set_num_threads(threads)
-                yield _measure(case, x, tw.Context(threads=threads, isa=isa), settings, **options)
+            for context in settings.contexts():
+                torch.set_num_threads(context.info.threads)
+                yield _measure(case, x, context, settings, **options)
 
 
 def figures(settings: Settings) -> Iterator[tuple[str, float]]:
-    """There are none without a peer."""
     return iter(())

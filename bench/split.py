@@ -9,7 +9,6 @@ from typing import Any
 
 import tilewright as tw
 
-from . import products
 from .harness import OURS, Contender, Result, Settings, in_graph, race
 
 PEERS = ["copy_pinned", "copy_pageable"]
@@ -89,7 +88,7 @@ def results(settings: Settings) -> Iterator[Result]:
     torch.manual_seed(0)
     originals = torch.randn(4, 2 * INNER, HIDDEN), torch.randn(4, HIDDEN, INNER)
     host = [(stack / 40).bfloat16().repeat(EXPERTS // 4, 1, 1) for stack in originals]
-    for context in products.contexts(settings):
+    for context in settings.contexts():
         for batch in BATCHES:
             if settings.wants(case := f"{EXPERTS}/{TOP_K}/{INNER} T={batch}"):
                 yield _measure(case, host, batch, context, settings)

@@ -39,8 +39,7 @@ static tw_status check_attention(tw_device device, const tw_attention_args *a, t
                        cache->heads, heads);
     if (tw_given(&a->q_scale) && a->q.dtype != TW_FLOAT8_E4M3)
         return TW_FAIL(TW_INVALID_ARGUMENT, "q_scale: needs q in FP8");
-    if (!isfinite(a->scale))
-        return TW_FAIL(TW_INVALID_ARGUMENT, "scale: expected a finite number, got %g", a->scale);
+    TW_TRY(tw_check_finite("scale", a->scale));
     return tw_check_cache(&a->cache, tokens, cache);
 }
 

@@ -8,9 +8,7 @@ tw_status tw_check_conv(const tw_conv *conv, const char *weight, const char *sta
     TW_TRY(tw_check_size(weight, "C", conv->weight->shape[0], 1, TW_CONV_MAX_CHANNELS));
     TW_TRY(tw_check_size(weight, "W", width, 1, TW_CONV_MAX_WIDTH));
     TW_TRY(tw_check_size(state, "L", conv->state->shape[2], width - 1, TW_CONV_MAX_STATE));
-    if ((unsigned)conv->activation > TW_CONV_IDENTITY)
-        return TW_FAIL(TW_INVALID_ARGUMENT, "activation: expected a tw_conv_activation, got %d",
-                       (int)conv->activation);
+    TW_TRY(tw_check_enum("activation", "tw_conv_activation", conv->activation, TW_CONV_IDENTITY));
     return TW_OK;
 }
 

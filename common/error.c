@@ -1,6 +1,7 @@
 #include "common/error.h"
 
 #include <inttypes.h>
+#include <math.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
@@ -61,4 +62,16 @@ tw_status tw_check_size(const char *name, const char *what, int64_t size, int64_
     return TW_FAIL(size < least ? TW_INVALID_ARGUMENT : TW_UNSUPPORTED,
                    "%s: expected %s from %" PRId64 " to %" PRId64 ", got %" PRId64, name, what,
                    least, most, size);
+}
+
+tw_status tw_check_finite(const char *name, float value) {
+    if (isfinite(value))
+        return TW_OK;
+    return TW_FAIL(TW_INVALID_ARGUMENT, "%s: expected a finite number, got %g", name, value);
+}
+
+tw_status tw_check_enum(const char *name, const char *type, unsigned value, unsigned last) {
+    if (value <= last)
+        return TW_OK;
+    return TW_FAIL(TW_INVALID_ARGUMENT, "%s: expected a %s, got %d", name, type, (int)value);
 }

@@ -22,6 +22,9 @@ void tw_set_error(const char *format, ...) __attribute__((format(printf, 1, 2), 
 tw_status tw_check_size(const char *name, const char *what, int64_t size, int64_t least,
                         int64_t most);
 
+tw_status tw_check_finite(const char *name, float value);
+tw_status tw_check_enum(const char *name, const char *type, unsigned value, unsigned last);
+
 /* The size of a struct up to the end of one field, without the padding that may follow. */
 #define TW_SIZE_THROUGH(type, field) (offsetof(type, field) + sizeof(((type *)0)->field))
 

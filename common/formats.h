@@ -19,6 +19,14 @@ typedef struct tw_format_layout {
 
 enum { TW_LAST_FORMAT = TW_FORMAT_IQ4_XS };
 
+/* Of a float dtype, or else of e4m3. */
+TW_CONSTANT tw_format tw_plain_format(tw_dtype dtype) {
+    return dtype == TW_FLOAT32    ? TW_FORMAT_FP32
+           : dtype == TW_FLOAT16  ? TW_FORMAT_FP16
+           : dtype == TW_BFLOAT16 ? TW_FORMAT_BF16
+                                  : TW_FORMAT_FP8;
+}
+
 TW_CONSTANT tw_format_layout tw_layout_of(tw_format format) {
     switch (format) {
     case TW_FORMAT_FP16:
@@ -50,6 +58,10 @@ TW_CONSTANT tw_format_layout tw_layout_of(tw_format format) {
     default:
         return (tw_format_layout){"fp32", TW_FLOAT32, TW_DTYPE_NONE, 32, 1, 1};
     }
+}
+
+TW_CONSTANT bool tw_is_gguf(tw_format format) {
+    return tw_layout_of(format).block_bytes;
 }
 
 TW_CONSTANT bool tw_has_row_scales(tw_format format) {

@@ -9,15 +9,10 @@
 static tw_status check_options(const tw_gdn_problem *p) {
     if (tw_given(p->dt_bias) && !tw_given(p->a_log))
         return TW_FAIL(TW_INVALID_ARGUMENT, "dt_bias: needs a_log, which was not given");
-    if (!isfinite(p->scale))
-        return TW_FAIL(TW_INVALID_ARGUMENT, "scale: expected a finite number, got %g", p->scale);
-    if ((unsigned)p->pairing > TW_PAIRING_TILED)
-        return TW_FAIL(TW_INVALID_ARGUMENT, "pairing: expected a tw_head_pairing, got %d",
-                       (int)p->pairing);
-    if ((unsigned)p->beta_activation > TW_BETA_DOUBLE_SIGMOID)
-        return TW_FAIL(TW_INVALID_ARGUMENT,
-                       "beta_activation: expected a tw_beta_activation, got %d",
-                       (int)p->beta_activation);
+    TW_TRY(tw_check_finite("scale", p->scale));
+    TW_TRY(tw_check_enum("pairing", "tw_head_pairing", p->pairing, TW_PAIRING_TILED));
+    TW_TRY(tw_check_enum("beta_activation", "tw_beta_activation", p->beta_activation,
+                         TW_BETA_DOUBLE_SIGMOID));
     return TW_OK;
 }
 

@@ -21,3 +21,8 @@ TW_CONSTANT int64_t tw_ceil_div(int64_t a, int64_t b) {
 TW_CONSTANT int64_t tw_round_up(int64_t a, int64_t step) {
     return tw_ceil_div(a, step) * step;
 }
+
+/* The size that cuts `total` into as few parts as `most` does, but evenly. */
+TW_CONSTANT int64_t tw_even_part(int64_t total, int64_t most) {
+    return tw_ceil_div(total, tw_ceil_div(total, most));
+}

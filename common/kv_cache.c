@@ -3,6 +3,7 @@
 #include <inttypes.h>
 
 #include "common/error.h"
+#include "common/formats.h"
 #include "common/integers.h"
 
 enum {
@@ -24,11 +25,8 @@ tw_head_plane tw_head_plane_of(const tw_tensor *tensor, int rank) {
 
 tw_head_rows tw_head_rows_of(const tw_tensor *tensor, const tw_tensor *scales) {
     return (tw_head_rows){.values = tw_head_plane_of(tensor, tensor->rank),
-                          .scales = scales ? tw_matrix_of(scales) : (tw_matrix){0},
-                          .format = tensor->dtype == TW_FLOAT32    ? TW_FORMAT_FP32
-                                    : tensor->dtype == TW_FLOAT16  ? TW_FORMAT_FP16
-                                    : tensor->dtype == TW_BFLOAT16 ? TW_FORMAT_BF16
-                                                                   : TW_FORMAT_FP8};
+                          .scales = tw_matrix_of(scales),
+                          .format = tw_plain_format(tensor->dtype)};
 }
 
 tw_tensor_rule tw_head_scale_rule(const char *name, const tw_tensor *scale, int64_t heads) {

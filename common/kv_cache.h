@@ -40,7 +40,6 @@ typedef struct tw_cache {
 /* `rank` is the tensor's if it had columns. */
 tw_head_plane tw_head_plane_of(const tw_tensor *tensor, int rank);
 
-/* `scales` is optional. */
 tw_head_rows tw_head_rows_of(const tw_tensor *tensor, const tw_tensor *scales);
 
 /* For one number, or one for each of `heads`. */

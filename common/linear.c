@@ -8,9 +8,7 @@
 #include "common/weights.h"
 
 tw_status tw_check_kernel(tw_device device, tw_product_kernel kernel) {
-    if ((unsigned)kernel > TW_KERNEL_GENERAL)
-        return TW_FAIL(TW_INVALID_ARGUMENT, "kernel: expected a tw_product_kernel, got %d",
-                       (int)kernel);
+    TW_TRY(tw_check_enum("kernel", "tw_product_kernel", kernel, TW_KERNEL_GENERAL));
     if (kernel > TW_KERNEL_LIBRARY && device.type == TW_DEVICE_CPU)
         return TW_FAIL(TW_UNSUPPORTED, "kernel: split-K and the general kernel are a GPU's");
     return TW_OK;
@@ -71,18 +69,13 @@ static tw_status linear(tw_context *context, const tw_linear_args *args, tw_kern
 }
 
 static tw_status read_gating(const tw_glu_args *a, tw_gating *gating) {
-    if ((unsigned)a->activation > TW_GLU_GELU_TANH)
-        return TW_FAIL(TW_INVALID_ARGUMENT, "activation: expected a tw_glu_activation, got %d",
-                       (int)a->activation);
+    TW_TRY(tw_check_enum("activation", "tw_glu_activation", a->activation, TW_GLU_GELU_TANH));
     if (!(a->limit >= 0))
         return TW_FAIL(TW_INVALID_ARGUMENT, "limit: expected a positive number, got %g", a->limit);
-    if (!isfinite(a->alpha))
-        return TW_FAIL(TW_INVALID_ARGUMENT, "alpha: expected a finite number, got %g", a->alpha);
+    TW_TRY(tw_check_finite("alpha", a->alpha));
     if (a->alpha != 0 && a->activation != TW_GLU_SILU)
         return TW_FAIL(TW_INVALID_ARGUMENT, "alpha: only SiLU has one");
-    if (!isfinite(a->up_offset))
-        return TW_FAIL(TW_INVALID_ARGUMENT, "up_offset: expected a finite number, got %g",
-                       a->up_offset);
+    TW_TRY(tw_check_finite("up_offset", a->up_offset));
     *gating = (tw_gating){a->activation, a->limit == 0 ? INFINITY : a->limit,
                           a->alpha == 0 ? 1 : a->alpha, a->up_offset};
     return TW_OK;
@@ -101,7 +94,7 @@ static tw_status glu(tw_context *context, const tw_glu_args *args, tw_kernel_cho
                        a.gate->view.rows);
     tw_linear_problem p = {.gated = true, .choice = choice};
     TW_TRY(read_gating(&a, &p.gating));
-    tw_split_gate_up(a.gate, a.up, &p.weights, &p.up);
+    tw_view_gate_up(a.gate, a.up, &p.weights, &p.up);
     const tw_weight_view *gate = &a.gate->view;
     const tw_weights_rule rules[] = {
         {"", "gate", "[N, K]", a.gate, gate->rows, gate->columns},

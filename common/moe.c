@@ -27,7 +27,7 @@ static tw_status read_bank(tw_device device, const tw_tensor *out, const char *p
         TW_TRY(tw_check_weights(device, out, rules[i]));
     }
     *bank = (tw_expert_bank){.down = given.down->view, .experts = (int)tw_max(E, 1), .top_k = 1};
-    tw_split_gate_up(given.gate, given.up, &bank->gate, &bank->up);
+    tw_view_gate_up(given.gate, given.up, &bank->gate, &bank->up);
     return TW_OK;
 }
 

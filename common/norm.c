@@ -9,9 +9,7 @@ tw_status tw_read_norm(const tw_tensor *weight, float eps, tw_gate_activation ac
                        tw_norm *norm) {
     if (!(eps >= 0 && isfinite(eps)))
         return TW_FAIL(TW_INVALID_ARGUMENT, "eps: expected a positive number, got %g", eps);
-    if ((unsigned)activation > TW_GATE_SIGMOID)
-        return TW_FAIL(TW_INVALID_ARGUMENT, "activation: expected a tw_gate_activation, got %d",
-                       (int)activation);
+    TW_TRY(tw_check_enum("activation", "tw_gate_activation", activation, TW_GATE_SIGMOID));
     *norm = (tw_norm){tw_matrix_of(weight), eps == 0 ? 1e-6f : eps, activation};
     return TW_OK;
 }
@@ -41,9 +39,7 @@ tw_status tw_rmsnorm(tw_context *context, const tw_rmsnorm_args *args) {
     tw_norm_problem problem = {.x = &a.x, .out = &a.out, .stream = a.stream};
     TW_TRY(check_tensors(context->device, &problem, &a.weight));
     TW_TRY(tw_read_norm(&a.weight, a.eps, TW_GATE_SILU, &problem.norm));
-    if (!isfinite(a.weight_offset))
-        return TW_FAIL(TW_INVALID_ARGUMENT, "weight_offset: expected a finite number, got %g",
-                       a.weight_offset);
+    TW_TRY(tw_check_finite("weight_offset", a.weight_offset));
     problem.norm.weight_offset = a.weight_offset;
     return tw_is_empty(&a.x) ? TW_OK : context->backend->rmsnorm(context->self, &problem);
 }

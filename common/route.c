@@ -1,5 +1,4 @@
 /* Routing's entry point: checks the arguments once, for every backend. */
-#include <math.h>
 
 #include "common/backend.h"
 #include "common/error.h"
@@ -21,11 +20,8 @@ static tw_status check_tensors(tw_device device, const tw_moe_route_args *a) {
 }
 
 static tw_status check_options(const tw_moe_route_args *a, const tw_route_problem *p) {
-    if ((unsigned)a->scoring > TW_SCORING_SIGMOID)
-        return TW_FAIL(TW_INVALID_ARGUMENT, "scoring: expected a tw_scoring, got %d",
-                       (int)a->scoring);
-    if (!isfinite(a->scale))
-        return TW_FAIL(TW_INVALID_ARGUMENT, "scale: expected a finite number, got %g", a->scale);
+    TW_TRY(tw_check_enum("scoring", "tw_scoring", a->scoring, TW_SCORING_SIGMOID));
+    TW_TRY(tw_check_finite("scale", a->scale));
     TW_TRY(tw_check_size("groups", "a number", p->groups, 1, TW_MOE_MAX_GROUPS));
     if (!p->sigmoid && (tw_given(&a->bias) || p->groups > 1))
         return TW_FAIL(TW_UNSUPPORTED, "%s: needs sigmoid scoring",

@@ -1,5 +1,4 @@
 /* Softmax's entry point: checks the arguments once, for every backend. */
-#include <math.h>
 
 #include "common/backend.h"
 #include "common/error.h"
@@ -67,8 +66,7 @@ tw_status tw_softmax(tw_context *context, const tw_softmax_args *args) {
     TW_TRY(check_tensors(context->device, &a));
     const int64_t columns = a.x.shape[a.x.rank - 1];
     TW_TRY(tw_check_size("x", "N", columns, 0, TW_SOFTMAX_MAX_COLUMNS));
-    if (!isfinite(a.scale))
-        return TW_FAIL(TW_INVALID_ARGUMENT, "scale: expected a finite number, got %g", a.scale);
+    TW_TRY(tw_check_finite("scale", a.scale));
     if (tw_is_empty(&a.x))
         return TW_OK;
 

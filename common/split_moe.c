@@ -79,7 +79,7 @@ static tw_status check_sources(const tw_split *split, const tw_moe_problem *p) {
 
 tw_status tw_split_moe(tw_context *context, tw_split *split, const tw_moe_problem *p) {
     TW_TRY(check_sources(split, p));
-    const int64_t most = tw_ceil_div(p->tokens, tw_ceil_div(p->tokens, split->pass_tokens));
+    const int64_t most = tw_even_part(p->tokens, split->pass_tokens);
     tw_moe_problem whole = *p;
     whole.tokens = most;
     if (p->choice) {

@@ -37,8 +37,7 @@ static bool suits_scales(tw_format format, const tw_weights_options *o) {
 
 static tw_status choose_format(const tw_weights_options *o, tw_format *format) {
     *format = o->format;
-    if ((unsigned)o->format > TW_LAST_FORMAT)
-        return TW_FAIL(TW_INVALID_ARGUMENT, "format: expected a tw_format, got %d", (int)o->format);
+    TW_TRY(tw_check_enum("format", "tw_format", o->format, TW_LAST_FORMAT));
     if (o->format != TW_FORMAT_FROM_DTYPES)
         return TW_OK;
     if (o->data.dtype == TW_UINT8 && !tw_given(&o->scales))
@@ -217,8 +216,8 @@ tw_status tw_check_weights(tw_device device, const tw_tensor *out, tw_weights_ru
     return TW_OK;
 }
 
-void tw_split_gate_up(const tw_weights *gate, const tw_weights *up, tw_weight_view *gate_view,
-                      tw_weight_view *up_view) {
+void tw_view_gate_up(const tw_weights *gate, const tw_weights *up, tw_weight_view *gate_view,
+                     tw_weight_view *up_view) {
     *gate_view = gate->view;
     *up_view = (up ? up : gate)->view;
     if (!up)

@@ -33,5 +33,5 @@ bool tw_overlaps_weights(const tw_tensor *tensor, const tw_weights *weights);
 tw_status tw_check_weights(tw_device device, const tw_tensor *out, tw_weights_rule rule);
 
 /* Without `up`, those are the last half of gate's rows. */
-void tw_split_gate_up(const tw_weights *gate, const tw_weights *up, tw_weight_view *gate_view,
-                      tw_weight_view *up_view);
+void tw_view_gate_up(const tw_weights *gate, const tw_weights *up, tw_weight_view *gate_view,
+                     tw_weight_view *up_view);

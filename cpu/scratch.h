@@ -12,7 +12,7 @@ typedef struct tw_scratch {
     _Alignas(64) char data[];
 } tw_scratch;
 
-enum { TW_SCRATCH_BUFFERS = 256 };
+enum { TW_SCRATCH_BUFFERS = 256, TW_PAGE = 4096 };
 
 /* All zero is an empty pool. */
 typedef struct tw_scratch_pool {

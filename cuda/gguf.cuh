@@ -5,10 +5,6 @@
 #include "common/formats.h"
 #include "cuda/pairs.cuh"
 
-TW_CONSTANT bool is_gguf(tw_format format) {
-    return tw_layout_of(format).block_bytes;
-}
-
 /* Of every block in a row that is aligned to it. */
 TW_CONSTANT int gguf_alignment(tw_format format) {
     return tw_layout_of(format).block_bytes & -tw_layout_of(format).block_bytes;

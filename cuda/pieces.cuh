@@ -11,7 +11,7 @@
 constexpr int PIECE_BYTES = 16;
 
 TW_CONSTANT int piece_columns(tw_format format) {
-    return is_gguf(format) ? 16 : PIECE_BYTES * 8 / tw_layout_of(format).bits;
+    return tw_is_gguf(format) ? 16 : PIECE_BYTES * 8 / tw_layout_of(format).bits;
 }
 
 TW_CONSTANT int piece_scale_bytes(tw_format format) {
@@ -35,7 +35,8 @@ static inline bool has_pieces(const tw_weight_view &view) {
            view.values.column_stride == tw_dtype_bytes(layout.values) &&
            (!view.scales.data || view.scales.column_stride == tw_dtype_bytes(layout.scales) ||
             view.columns <= layout.block_columns) &&
-           aligned(view.values, is_gguf(view.format) ? gguf_alignment(view.format) : PIECE_BYTES) &&
+           aligned(view.values,
+                   tw_is_gguf(view.format) ? gguf_alignment(view.format) : PIECE_BYTES) &&
            aligned(view.scales, piece_scale_bytes(view.format)) &&
            aligned(view.row_scales, sizeof(float));
 }
@@ -160,7 +161,7 @@ template <tw_format FORMAT> struct plain_piece {
 };
 
 template <tw_format FORMAT>
-using piece = std::conditional_t<is_gguf(FORMAT), gguf_piece<FORMAT>, plain_piece<FORMAT>>;
+using piece = std::conditional_t<tw_is_gguf(FORMAT), gguf_piece<FORMAT>, plain_piece<FORMAT>>;
 
 /* Calls the lambda template `use` with any format but fp32 as a constant. */
 template <typename Use>

@@ -1,4 +1,5 @@
-/* The asynchronous products of sm_90a, by warpgroups. Call them only where IS_HOPPER. */
+/* The asynchronous products of sm_90a, by warpgroups. Call them only where IS_HOPPER;
+ * `swizzled` serves any GPU. */
 #pragma once
 
 #include <cuda_fp16.h>

@@ -179,3 +179,7 @@ class Exporter:
 
     def __dlpack__(self, **options):
         return self.array.__dlpack__(**options)
+
+
+def zeros(*shape, dtype=np.float32):
+    return np.zeros(shape, dtype)

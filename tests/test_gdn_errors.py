@@ -7,11 +7,7 @@ from numpy.lib.stride_tricks import as_strided
 import tilewright as tw
 
 from .gdn_support import inputs
-from .support import same_bits
-
-
-def zeros(*shape):
-    return np.zeros(shape, np.float32)
+from .support import same_bits, zeros
 
 
 def read_only(array):

@@ -11,7 +11,7 @@ import tilewright as tw
 
 from . import reference
 from .attention_support import FORMATS, LAYOUTS, STORED, append, make_cache, poison
-from .support import gpu_context, needs, same_bits, scattered, untouched_around
+from .support import gpu_context, needs, same_bits, scattered, untouched_around, zeros
 
 
 @pytest.fixture(params=[1, pytest.param(3, marks=needs("openmp")), "cuda"])
@@ -105,10 +105,6 @@ def test_a_nan_survives_nvfp4(place):
     (k, v), scales = np.zeros((2, 1, 1, 16), np.uint8), np.zeros((2, 1, 1, 2), float8_e4m3fn)
     append(place, x, x, k, v, k_block_scales=scales[0], v_block_scales=scales[1])
     assert np.isnan(reference.from_nvfp4(k, scales[0]))[0, 0].tolist() == [False] * 16 + [True] * 16
-
-
-def zeros(*shape, dtype=np.float32):
-    return np.zeros(shape, dtype)
 
 
 def repeated(*shape):

@@ -9,7 +9,7 @@ from ml_dtypes import bfloat16
 import tilewright as tw
 
 from .linear_support import matrix, tokens
-from .support import Exporter, gpu_context, same_bits
+from .support import Exporter, gpu_context, same_bits, zeros
 
 WEIGHTS = matrix("q8_0", 6, 32).weights()
 OPS = {
@@ -17,10 +17,6 @@ OPS = {
     "glu": lambda x, **options: tw.glu(x, WEIGHTS, None, **options),
 }
 both_ops = pytest.mark.parametrize("op", OPS.values(), ids=OPS)
-
-
-def zeros(*shape, dtype=np.float32):
-    return np.zeros(shape, dtype)
 
 
 @both_ops

@@ -13,18 +13,18 @@ FLOATS = [np.float32, np.float16, bfloat16]
 
 
 @pytest.fixture(params=["cpu", "cuda"])
-def device(request):
+def router(request):
     """Routing has no kernel per ISA."""
     return gpu_context() if request.param == "cuda" else tw.default_context()
 
 
-def route(device, logits, top_k, **options):
+def route(router, logits, top_k, **options):
     out = np.full((len(logits), top_k), -7, np.int32), np.ones((len(logits), top_k), np.float32)
-    return on(device, tw.moe_route, logits, top_k, out=out, **options)
+    return on(router, tw.moe_route, logits, top_k, out=out, **options)
 
 
 @pytest.mark.parametrize("seed", range(48))
-def test_random_calls(device, seed):
+def test_random_calls(router, seed):
     rng = np.random.default_rng(seed)
     groups, size = [(1, 1), (1, 60), (8, 32), (4, 3), (64, 16), (16, 1)][seed % 6]
     experts, tokens = groups * size, rng.integers(1, 20)
@@ -32,7 +32,7 @@ def test_random_calls(device, seed):
     eligible = experts
 
     def move(array):
-        return scattered(array, rng, for_torch=device.info.isa.startswith("sm_"))
+        return scattered(array, rng, for_torch=router.info.isa.startswith("sm_"))
 
     if seed // 6 % 2:
         top_groups = int(rng.integers(1, groups + 1))
@@ -44,7 +44,7 @@ def test_random_calls(device, seed):
     ids = move(np.zeros((tokens, top_k), [np.int32, np.int64][rng.integers(2)]))
     weights = move(np.zeros((tokens, top_k), FLOATS[rng.integers(3)]))
 
-    on(device, tw.moe_route, logits, top_k, out=(ids, weights), **options)
+    on(router, tw.moe_route, logits, top_k, out=(ids, weights), **options)
     right_ids, right_weights = reference.moe_route(logits, top_k, **options)
     np.testing.assert_array_equal(ids, right_ids)
     rounding = float(finfo(weights.dtype).eps) / 2
@@ -53,24 +53,24 @@ def test_random_calls(device, seed):
 
 
 @pytest.mark.parametrize("scoring", ["softmax", "sigmoid"])
-def test_ties_go_to_the_lower_number(device, scoring):
+def test_ties_go_to_the_lower_number(router, scoring):
     logits = np.zeros((2, 100), np.float32)
     logits[0, ::2], logits[1, [70, 5, 37]] = -0.0, 1
-    ids, _ = route(device, logits, 4, scoring=scoring)
+    ids, _ = route(router, logits, 4, scoring=scoring)
     assert ids.tolist() == [[0, 1, 2, 3], [5, 37, 70, 0]]
 
 
-def test_tied_groups_go_to_the_lower_number(device):
+def test_tied_groups_go_to_the_lower_number(router):
     logits = np.array([[0, 0, 1, 2, 2, 1, 2, 1]], np.float32)
-    ids, _ = route(device, logits, 3, scoring="sigmoid", groups=4, top_groups=2)
+    ids, _ = route(router, logits, 3, scoring="sigmoid", groups=4, top_groups=2)
     assert ids.tolist() == [[3, 4, 2]]
 
 
 @pytest.mark.parametrize("renormalize", [False, True])
 @pytest.mark.parametrize("scoring", ["softmax", "sigmoid"])
-def test_special_values_still_give_distinct_experts(device, scoring, renormalize):
+def test_special_values_still_give_distinct_experts(router, scoring, renormalize):
     logits = np.array([[-np.inf] * 3, [np.nan] * 3, [1, 2, np.nan], [-1e30, 1e30, 0]], np.float32)
-    ids, weights = route(device, logits, 2, scoring=scoring, renormalize=renormalize)
+    ids, weights = route(router, logits, 2, scoring=scoring, renormalize=renormalize)
     assert ids.tolist() == [[0, 1], [0, 1], [2, 1], [1, 2]]
     assert not weights[0].any() and np.isnan(weights[1:3, 0]).all() and weights[3, 0] > 0.6
 

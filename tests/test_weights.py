@@ -11,14 +11,10 @@ from ml_dtypes import bfloat16
 
 import tilewright as tw
 
-from .support import Exporter, same_bits
+from .support import Exporter, same_bits, zeros
 from .weights_support import ALL_FORMATS, E4M3, E8M0, FORMATS, random_weights
 
 RNG = np.random.default_rng(0)
-
-
-def zeros(*shape, dtype=np.float32):
-    return np.zeros(shape, dtype)
 
 
 def weights(*shape):

@@ -81,8 +81,8 @@ static inline void load_gates(float *g, float *beta, int count, const gdn_span *
         g[i] = beta[i] = 0;
 }
 
-/* The two forms of the rule. Each takes a span of at most its `tokens`, from the state in the job's
- * carry, or at first in the initial slot, to the span's checkpoints and the carry. */
+/* The two forms of the rule. Each takes a span of at most the tokens named above it, from the state
+ * in the job's carry, or at first in the initial slot, to the span's checkpoints and the carry. */
 enum { RECURRENT_TOKENS = 16 };
 void TW_PER_ISA(tw_gdn_recurrent)(const gdn_span *span);
 

@@ -19,8 +19,8 @@
  * product_*.h, by execution unit:
  *     product_begin(), product_end()               bracket a thread's products
  *     product(c, a, lda, b, m, n, depth, side)     C = A B
- *     product_deep(p, side)                        for operands in L2, a step aside each 32 deep
  *     product_lower(c, a, b, n)                    the same, A lower triangular and BLOCK x BLOCK
+ *     product_deep(p, side)                        for operands in L2, a step aside each 32 deep
  *     product_add(c, decay, a, b, m, n, side)      C = decay C + A B, with depth BLOCK
  *     BLOCK_PRODUCT_STORES_LAST                    whether C may overlay B when m = n = BLOCK
  */

@@ -177,7 +177,7 @@ static int job_heads_for(const tw_cache *cache, int64_t jobs, int threads) {
     const int64_t most =
         tw_min(JOB_HEAD_BYTES / tw_value_bytes(cache->k.format, cache->dim),
                tw_min(MOST_JOB_HEADS, jobs * cache->heads / (2 * (int64_t)threads)));
-    return (int)tw_ceil_div(cache->heads, tw_ceil_div(cache->heads, tw_max(most, 1)));
+    return (int)tw_even_part(cache->heads, tw_max(most, 1));
 }
 
 static attention_plan plan_call(const tw_cpu *cpu, const tw_attention_problem *p) {

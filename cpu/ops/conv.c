@@ -45,7 +45,7 @@ tw_status tw_cpu_causal_conv1d(void *self, const tw_conv_problem *problem) {
     int64_t bytes;
     tw_scratch *scratch;
     TW_TRY(tw_list_bytes(&problem->sequences, &bytes));
-    TW_TRY(tw_scratch_borrow(&cpu->scratch, tw_round_up(bytes, 4096), &scratch));
+    TW_TRY(tw_scratch_borrow(&cpu->scratch, tw_round_up(bytes, TW_PAGE), &scratch));
     int count;
     const tw_status status = tw_list_sequences(&problem->sequences, scratch->data, &count);
     if (status == TW_OK && count > 0) {

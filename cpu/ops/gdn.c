@@ -17,7 +17,6 @@
 #include "cpu/ops/sequences.h"
 
 enum {
-    PAGE = 4096,
     FEWEST_TOKENS_TO_SHARE = 256,
 
 };
@@ -230,7 +229,7 @@ tw_status tw_cpu_gdn(void *self, const tw_gdn_problem *problem) {
             : 0;
     plan.worker_bytes = tw_round_up((int64_t)sizeof(gdn_worker) + *plan.kernels->gdn_scratch_bytes +
                                         plan.carry_bytes + buffer_bytes,
-                                    PAGE);
+                                    TW_PAGE);
 
     /* Scratch holds the workers, their desks and the list of sequences. */
     const int64_t desks_at = plan.threads * plan.worker_bytes;
@@ -238,7 +237,7 @@ tw_status tw_cpu_gdn(void *self, const tw_gdn_problem *problem) {
     int64_t list_bytes;
     tw_scratch *scratch;
     TW_TRY(tw_list_bytes(&problem->sequences, &list_bytes));
-    TW_TRY(tw_scratch_borrow(&cpu->scratch, tw_round_up(list_at + list_bytes, PAGE), &scratch));
+    TW_TRY(tw_scratch_borrow(&cpu->scratch, tw_round_up(list_at + list_bytes, TW_PAGE), &scratch));
     plan.workers = scratch->data;
     plan.desks = (tw_desk *)(scratch->data + desks_at);
     plan.sequences = (tw_sequence *)(scratch->data + list_at);

@@ -4,7 +4,7 @@
 #include "cpu/ops/products.h"
 #include "cpu/ops/widen.h"
 
-enum { PAGE = 4096, PASS_TOKENS = 4 * TW_JOB_TOKENS };
+enum { PASS_TOKENS = 4 * TW_JOB_TOKENS };
 
 typedef struct linear_pass {
     const tw_linear_problem *problem;
@@ -84,10 +84,10 @@ tw_status tw_cpu_linear(void *self, const tw_linear_problem *p) {
                                multiplier == choice.gemv ? TW_KERNEL_GEMV : TW_KERNEL_TILES);
         return TW_OK;
     }
-    const int most = (int)tw_ceil_div(p->tokens, tw_ceil_div(p->tokens, PASS_TOKENS));
+    const int most = (int)tw_even_part(p->tokens, PASS_TOKENS);
     linear_pass pass = {p,
                         {{&p->weights, up}, .count = p->weights.rows},
-                        .worker_bytes = tw_round_up(multiplier->scratch_bytes, PAGE)};
+                        .worker_bytes = tw_round_up(multiplier->scratch_bytes, TW_PAGE)};
     const int64_t packed_at = cpu->team.threads * pass.worker_bytes;
     const int64_t widened_at = packed_at + tw_packed_bytes(multiplier, most, p->weights.columns);
     const bool widens = tw_widened(p->x.dtype) != p->x.dtype;

@@ -9,7 +9,7 @@
 #include "cpu/ops/expert_groups.h"
 #include "cpu/ops/products.h"
 
-enum { PAGE = 4096, PASS_TOKENS = 2048, MOST_OUTPUTS = 128, JOB_LOGITS = 32 };
+enum { PASS_TOKENS = 2048, MOST_OUTPUTS = 128, JOB_LOGITS = 32 };
 enum { GATE_UP, DOWN, STAGES };
 
 typedef struct moe_pass {
@@ -114,11 +114,8 @@ static void run_stage(moe_pass *pass, int stage, char *packed) {
 static void take_logits(void *shared, tw_seat *seat) {
     const moe_pass *pass = shared;
     const tw_block *x = &pass->x;
-    const tw_format format = x->dtype == TW_FLOAT32   ? TW_FORMAT_FP32
-                             : x->dtype == TW_FLOAT16 ? TW_FORMAT_FP16
-                                                      : TW_FORMAT_BF16;
     const tw_weight_view view = {{x->data, 0, x->row_stride, x->column_stride},
-                                 .format = format,
+                                 .format = tw_plain_format(x->dtype),
                                  .rows = x->rows,
                                  .columns = x->columns};
     for (int first; (first = (int)tw_claim_job(seat) * JOB_LOGITS) < x->rows;) {
@@ -171,13 +168,13 @@ static int64_t choose_kernels(moe_pass *pass, int tokens) {
 
 static int64_t reserve(int64_t *used, int64_t bytes) {
     const int64_t at = *used;
-    *used = tw_round_up(at + bytes, PAGE);
+    *used = tw_round_up(at + bytes, TW_PAGE);
     return at;
 }
 
 tw_status tw_cpu_moe(void *self, const tw_moe_problem *p) {
     tw_cpu *cpu = self;
-    const int most = (int)tw_ceil_div(p->tokens, tw_ceil_div(p->tokens, PASS_TOKENS));
+    const int most = (int)tw_even_part(p->tokens, PASS_TOKENS);
     const int64_t picks = tw_most_picks(p, most), groups = tw_most_groups(p, most);
     int64_t neurons = 0; /* Of a token. */
     for (int b = 0; b < TW_BANKS; b++)
@@ -195,7 +192,7 @@ tw_status tw_cpu_moe(void *self, const tw_moe_problem *p) {
         return TW_OK;
     }
     pass.worker_bytes =
-        tw_round_up(pass.kernel_bytes + (int64_t)sizeof(float) * most * pass.job_outputs, PAGE);
+        tw_round_up(pass.kernel_bytes + (int64_t)sizeof(float) * most * pass.job_outputs, TW_PAGE);
 
     int64_t used = cpu->team.threads * pass.worker_bytes;
     const int64_t packed_at = reserve(&used, packed_bytes);

@@ -1,17 +1,13 @@
 #include "cpu/ops/products.h"
 
-static bool is_gguf(const tw_weight_view *view) {
-    return tw_layout_of(view->format).block_bytes;
-}
-
 static bool may_round(const tw_weight_view *view, tw_dtype x) {
-    return is_gguf(view) ||
+    return tw_is_gguf(view->format) ||
            (x == TW_BFLOAT16 && view->format != TW_FORMAT_FP32 && view->format != TW_FORMAT_FP16);
 }
 
 /* Words come from dense GGUF blocks. */
 static bool has_words(const tw_weight_view *view) {
-    return is_gguf(view) && view->values.column_stride == 1;
+    return tw_is_gguf(view->format) && view->values.column_stride == 1;
 }
 
 /* GEMV decodes the weights again for every 4 tokens. Tiles do it once, but through memory. */

@@ -3,9 +3,9 @@
  * A block keeps a strip of rows of one head's state in registers for the whole sequence. A row is
  * spread over 8 lanes, or 16 if K is above 128. Each warp prepares one of the next 8 tokens in
  * shared memory, and writes that token's output once all have taken them. */
-#include "cuda/gdn/norm.cuh"
 #include "cuda/gdn/rule.cuh"
 #include "cuda/launch.cuh"
+#include "cuda/norm.cuh"
 #include "cuda/pairs.cuh"
 
 constexpr int WARPS = CONV_WARPS, THREADS = WARPS * WARP, RESIDENT = 3;

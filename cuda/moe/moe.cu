@@ -13,7 +13,7 @@ static bool is_in_pieces(const tw_moe_problem &p) {
 
 /* Tiles take 3 us longer to start. They win that back as soon as tokens share experts, or when
  * there is much to decode: on the tensor cores a weight takes half the instructions. */
-static bool suits_tiles(const moe_pass &p) {
+static bool suits_warp_tiles(const moe_pass &p) {
     for (const tw_expert_bank &bank : p.banks)
         if ((int64_t)bank.gate.rows * bank.gate.columns >
             INT32_MAX) /* They count steps in 32 bits. */
@@ -25,8 +25,8 @@ static bool suits_tiles(const moe_pass &p) {
 
 template <typename X> static tw_status run_pass(const tw_gpu *gpu, const moe_pass &pass) {
     if constexpr (!std::is_same_v<X, float>)
-        if (suits_tiles(pass))
-            return tw_moe_by_tiles<X>(gpu, pass);
+        if (suits_warp_tiles(pass))
+            return tw_moe_by_warp_tiles<X>(gpu, pass);
     return tw_moe_by_warps<X>(gpu, pass);
 }
 
@@ -35,7 +35,7 @@ template <typename X> static tw_status run_passes(const tw_gpu *gpu, const tw_mo
     moe_pass pass = {p};
     if (p.choice) {
         pass.tokens = most;
-        const bool general = std::is_same_v<X, float>, tiles = !general && suits_tiles(pass);
+        const bool general = std::is_same_v<X, float>, tiles = !general && suits_warp_tiles(pass);
         TW_EXPLAIN(p.choice, general ? TW_KERNEL_GENERAL : TW_KERNEL_GEMV, tiles, "warp decode, %s",
                    general ? "element by element for these dtypes, layouts or options"
                    : tiles ? "which reads each distinct expert once for 32 tokens"
@@ -62,7 +62,7 @@ tw_status tw_cuda_moe(const tw_gpu *gpu, const tw_moe_problem *p) {
                        "and operands that may all be rounded to one 16-bit dtype");
     if (can_group && p->kernel != TW_KERNEL_GEMV &&
         (p->kernel == TW_KERNEL_TILES || p->tokens > PASS_TOKENS || !in_pieces))
-        return tw_moe_by_groups(gpu, *p);
+        return tw_moe_by_sorting(gpu, *p);
     return !in_pieces                 ? run_passes<float>(gpu, *p)
            : p->x.dtype == TW_FLOAT16 ? run_passes<half>(gpu, *p)
                                       : run_passes<nv_bfloat16>(gpu, *p);

@@ -4,7 +4,7 @@
  *     down      out[t]  = sum over j of weights[t, j] down[e] a[t, j]
  *
  * Only `a` passes between them. Each output has one owner, which sums over the experts, so nothing
- * is gathered, scattered or added atomically. There are two such pairs: warps.cu and tiles.cu.
+ * is gathered, scattered or added atomically. There are two such pairs: warps.cu and warp_tiles.cu.
  *
  * Each kernel starts while the one before it ends. gate_up reads nothing until it has waited for
  * that one, and only then allows down to start, which may therefore read the call's inputs at once.
@@ -24,11 +24,11 @@ struct moe_pass : tw_moe_problem {
 /* Their type X is that of x and of the activations: half or nv_bfloat16, with everything in aligned
  * pieces. Warps also take float, which stands for any dtype and any layout. */
 template <typename X> tw_status tw_moe_by_warps(const tw_gpu *gpu, const moe_pass &pass);
-template <typename X> tw_status tw_moe_by_tiles(const tw_gpu *gpu, const moe_pass &pass);
+template <typename X> tw_status tw_moe_by_warp_tiles(const tw_gpu *gpu, const moe_pass &pass);
 
-/* The other way, in grouped.cu. It needs operands other than TW_DTYPE_NONE. */
+/* The other way, in sorted.cu. It needs operands other than TW_DTYPE_NONE. */
 tw_dtype tw_moe_grouped_operands(const tw_moe_problem &p);
-tw_status tw_moe_by_groups(const tw_gpu *gpu, const tw_moe_problem &p);
+tw_status tw_moe_by_sorting(const tw_gpu *gpu, const tw_moe_problem &p);
 
 template <typename X>
 static __device__ __forceinline__ X *activations_of(const moe_pass &p, int bank, int pair) {

@@ -26,7 +26,7 @@ TW_CONSTANT step_layout step_layout_of(tw_format format) {
     s.scale_bytes = layout.scales == TW_DTYPE_NONE
                         ? 0
                         : (int)tw_dtype_bytes(layout.scales) * s.columns / layout.block_columns;
-    s.alignment = is_gguf(format) ? gguf_alignment(format) : 16;
+    s.alignment = tw_is_gguf(format) ? gguf_alignment(format) : 16;
     s.copied_bytes = (int)tw_round_up(s.value_bytes + 16 - s.alignment, 16);
     s.is_swizzled = s.copied_bytes == 128;
     s.pitch = s.is_swizzled ? 128 : s.copied_bytes | 16;
@@ -90,7 +90,7 @@ template <tw_format FORMAT> struct row_step {
     __device__ __forceinline__ uint2 pairs(int column) const {
         if constexpr (FORMAT == TW_FORMAT_Q8_0)
             return gguf_pairs(values + tw_value_bytes(FORMAT, column), column);
-        else if constexpr (is_gguf(FORMAT))
+        else if constexpr (tw_is_gguf(FORMAT))
             return gguf_pairs(header, column);
         else if constexpr (tw_layout_of(FORMAT).bits == 8)
             return {byte_pair(column, 0), byte_pair(column, 1)};

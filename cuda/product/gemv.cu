@@ -22,7 +22,7 @@ TW_CONSTANT slab_layout slab_layout_of(tw_format format) {
     const step_layout step = step_layout_of(format);
     slab_layout s = {WARPS * step.columns, WARPS * step.value_bytes, WARPS * step.scale_bytes};
     s.copied_bytes = s.value_bytes + (step.alignment < 16 ? 16 : 0);
-    const int unit = is_gguf(format) ? 16 : 64;
+    const int unit = tw_is_gguf(format) ? 16 : 64;
     s.pitch = unit * (int)(tw_ceil_div(s.copied_bytes + s.scale_bytes, unit) | 1);
     return s;
 }

@@ -149,4 +149,4 @@ template <tw_format FORMAT> struct gguf_gemv_step {
 
 template <tw_format FORMAT>
 using gemv_step =
-    std::conditional_t<is_gguf(FORMAT), gguf_gemv_step<FORMAT>, piece_gemv_step<FORMAT>>;
+    std::conditional_t<tw_is_gguf(FORMAT), gguf_gemv_step<FORMAT>, piece_gemv_step<FORMAT>>;

@@ -1,6 +1,8 @@
 /* Tokens to dense rows of floats. A thread makes 16 bytes. */
+#include "cuda/elements.cuh"
 #include "cuda/launch.cuh"
-#include "cuda/product/decode.cuh"
+#include "cuda/product/product.cuh"
+#include "cuda/ptx.cuh"
 
 constexpr int WARPS = 4;
 
@@ -52,28 +54,4 @@ tw_status tw_cuda_pack(const tw_gpu *gpu, void *stream, const packing &p) {
                         : p.to.dtype == TW_FLOAT16 ? pack_kernel<half>
                                                    : pack_kernel<nv_bfloat16>;
     return launch_early(gpu, stream, kernel, {grid, WARPS}, p);
-}
-
-static bool has_steps(const tw_weight_view &view) {
-    const tw_format_layout layout = tw_layout_of(view.format);
-    const auto aligned = [](tw_weight_plane plane, int64_t bytes) {
-        return ((intptr_t)plane.data | plane.expert_stride | plane.row_stride) % bytes == 0;
-    };
-    return view.format != TW_FORMAT_FP32 &&
-           view.values.column_stride == tw_dtype_bytes(layout.values) &&
-           aligned(view.values, step_layout_of(view.format).alignment) &&
-           (layout.scales == TW_DTYPE_NONE ||
-            (aligned(view.scales, 4) &&
-             (view.scales.column_stride == tw_dtype_bytes(layout.scales) ||
-              view.columns <= layout.block_columns)));
-}
-
-tw_dtype tw_cuda_operands(const tw_weight_view &view, tw_dtype x) {
-    const tw_format_layout layout = tw_layout_of(view.format);
-    x = tw_widened(x);
-    if (!has_steps(view))
-        return TW_DTYPE_NONE;
-    if (layout.bits == 16)
-        return x == layout.values ? x : TW_DTYPE_NONE;
-    return layout.block_bytes || x != TW_FLOAT32 ? TW_BFLOAT16 : TW_DTYPE_NONE;
 }

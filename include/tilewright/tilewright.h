@@ -7,7 +7,8 @@
  *   enqueues work there, so it can be captured in a graph. The CPU ignores it.
  * - A call that does not return TW_OK has written nothing, and tw_last_error() says why.
  * - Any number of threads may call at once, on one context or on several.
- * - The same inputs on the same ISA give the same bits, whatever the thread count.
+ * - The same inputs on the same ISA give the same bits, whatever the thread count, except through
+ *   oneDNN.
  */
 #ifndef TILEWRIGHT_TILEWRIGHT_H
 #define TILEWRIGHT_TILEWRIGHT_H

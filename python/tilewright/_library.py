@@ -43,5 +43,10 @@ def error(status: int) -> Exception:
     return _EXCEPTIONS[status](library.tw_last_error().decode(errors="replace"))
 
 
+def check(status: int) -> None:
+    if status:
+        raise error(status)
+
+
 def version() -> str:
     return str(library.tw_version().decode())

@@ -1,7 +1,6 @@
 """Reads NumPy arrays, torch tensors and DLPack exporters without copying them."""
 
 import ctypes
-import math
 import struct
 import sys
 from collections.abc import Hashable
@@ -36,7 +35,6 @@ _DTYPES = {
     "float4_e2m1fn_x2": 10,
     "int8": 11,
 }
-_CACHE_LINE = 64
 
 # NumPy's ABI puts the data pointer right after the object header (PyArray_DATA). Reading it there
 # is five times as fast as `array.ctypes.data`, which would be half of a call's overhead.
@@ -125,66 +123,6 @@ def indices(name: str, values: Array, beside: Array) -> Array:
     if _family[type(beside)] == "torch" and beside.is_cuda and array.dtype.kind in "bi":
         return sys.modules["torch"].from_numpy(array).to(beside.device)
     return array
-
-
-def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-    """Starts on a cache line, so that threads which write neighbouring heads share none."""
-    buffer = np.empty(math.prod(shape) * dtype.itemsize + _CACHE_LINE, np.uint8)
-    address = _address_at(id(buffer) + _DATA_OFFSET).value
-    return np.ndarray(shape, dtype, buffer, -address % _CACHE_LINE)
-
-
-def _empty_on_gpu(array: Array, **options: Any) -> Array:
-    """NumPy hands the call to libraries such as CuPy."""
-    if not hasattr(array, "__array_function__"):
-        raise TypeError(f"out: is needed, since no new {type(array).__name__} can be made")
-    return np.empty_like(array, order="C", **options)
-
-
-def empty_like(name: str, array: Array) -> Array:
-    """A new row-major array of the same kind; a NumPy array if that kind has no way to make one."""
-    family = _family[type(array)]
-    if family == "numpy":
-        return aligned_empty(array.shape, array.dtype)
-    if family == "torch":
-        torch = sys.modules["torch"]
-        if array.is_contiguous():  # The keyword would double the time.
-            return torch.empty_like(array)
-        return torch.empty_like(array, memory_format=torch.contiguous_format)
-    view = _dlpack.borrow(name, array)
-    if view.gpu is not None:
-        return _empty_on_gpu(array)
-    if hasattr(array, "__array_namespace__"):
-        return array.__array_namespace__().empty_like(array)
-    encode(name, (view.dtype, view.shape, view.strides, True, None), written=False)
-    return aligned_empty(view.shape, np.dtype(getattr(ml_dtypes, view.dtype, view.dtype)))
-
-
-def empty_beside(name: str, array: Array, shape: tuple[int, ...], dtype: str) -> Array:
-    """A new array of another shape and dtype: torch's for torch, and else NumPy's on the CPU."""
-    if _family[type(array)] == "torch":
-        return array.new_empty(shape, dtype=getattr(sys.modules["torch"], dtype))
-    if _family[type(array)] == "other" and _dlpack.borrow(name, array).gpu is not None:
-        return _empty_on_gpu(array, shape=shape, dtype=dtype)
-    return np.empty(shape, dtype)
-
-
-def empty_columns(name: str, array: Array, columns: int) -> Array:
-    """A new array with the leading axes of `array`, and its dtype or for 8 bits bfloat16."""
-    family = _family[type(array)]
-    if family == "torch" and array.element_size() > 1:
-        *leading, _ = array.shape or (1,)  # A slice of it, or a tuple of sizes, is slower.
-        return array.new_empty(*leading, columns)
-    if family == "numpy" and not array.dtype.hasobject:
-        wide = array.dtype if array.itemsize > 1 else np.dtype(ml_dtypes.bfloat16)
-        return aligned_empty((*array.shape[:-1], columns), wide)
-    layout = read((name,), [array])[1][0]
-    if layout is None:
-        return None
-    dtype = str(layout[0])
-    dtype = "bfloat16" if "8" in dtype or family == "torch" else dtype
-    kind = dtype if family == "torch" else getattr(ml_dtypes, dtype, dtype)
-    return empty_beside(name, array, (*layout[1][:-1], columns), kind)
 
 
 def bytes_as(name: str, array: Array, dtype: str) -> Array:

@@ -4,7 +4,8 @@ from typing import TYPE_CHECKING, Any, TypedDict
 
 from ._library import library
 from ._op import FLAG, ArgumentStruct, Bound, Op, choice, nonzero_float
-from ._tensor import Array, empty_columns, indices, shape_of
+from ._outputs import empty_columns
+from ._tensor import Array, indices, shape_of
 from .context import Context, handle_of
 
 if TYPE_CHECKING:

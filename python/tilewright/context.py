@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ._dlpack import current_stream
-from ._library import error, library
+from ._library import check, library
 from ._op import Traceable, integer
 from ._tensor import Array, host_extent
 
@@ -121,8 +121,7 @@ class Context(Traceable):
         self._gpu = device_index if device_type else None
         self._has_own_nodes = nodes is not None or near is not None
         self._handle: ctypes.c_void_p = ctypes.c_void_p()
-        if status := library.tw_context_create(ctypes.byref(options), ctypes.byref(self._handle)):
-            raise error(status)
+        check(library.tw_context_create(ctypes.byref(options), ctypes.byref(self._handle)))
         # Bound calls hold the handle, so it is the handle's life that counts. At exit, a daemon
         # thread may still be inside an op.
         destroy = weakref.finalize(
@@ -133,8 +132,7 @@ class Context(Traceable):
     @property
     def info(self) -> ContextInfo:
         info = _Info(size=ctypes.sizeof(_Info))
-        if status := library.tw_context_get_info(self._handle, ctypes.byref(info)):
-            raise error(status)
+        check(library.tw_context_get_info(self._handle, ctypes.byref(info)))
         return ContextInfo(
             isa=info.isa.decode(),
             isa_reason=info.isa_reason.decode(),
@@ -154,15 +152,13 @@ class Context(Traceable):
     def bind_memory(self, array: Array) -> None:
         """Moves the array's pages to this context's NUMA nodes, in stripes if it has several."""
         first, size = map(ctypes.c_size_t, host_extent("array", array))
-        if status := library.tw_bind_memory(self._handle, first, size):
-            raise error(status)
+        check(library.tw_bind_memory(self._handle, first, size))
 
     def check_batches(self) -> None:
         """An op on a GPU returns before its `cu_seqlens`, `slots` and the like are read, and writes
         nothing if they are wrong. This waits for torch's current stream, and raises the first such
         error on this GPU since the last check. On the CPU the op itself raises it."""
-        if status := library.tw_batch_status(self._handle, self._stream()):
-            raise error(status)
+        check(library.tw_batch_status(self._handle, self._stream()))
 
     def _stream(self) -> ctypes.c_void_p:
         return ctypes.c_void_p(0 if self._gpu is None else current_stream(self._gpu))

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Literal
 from . import _batch
 from ._library import library
 from ._op import ArgumentStruct, Bound, Op, choice
-from ._tensor import Array, empty_like
+from ._outputs import empty_like
+from ._tensor import Array
 from .context import Context, handle_of
 
 if TYPE_CHECKING:

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Any, Literal
 from . import _batch
 from ._library import library
 from ._op import FLAG, ArgumentStruct, Bound, Op, choice, nonzero_float
-from ._tensor import Array, empty_columns, empty_like, shape_of
+from ._outputs import empty_columns, empty_like
+from ._tensor import Array, shape_of
 from .context import Context, handle_of
 from .norm import GATE_ACTIVATIONS, GateActivation
 
@@ -83,7 +84,7 @@ def _rule(name: str, summary: str) -> Any:
             a_log, dt_bias: [Hv]. The gate becomes -exp(a_log) * softplus(g + dt_bias).
             beta_activation: Apply sigmoid, or twice the sigmoid, to `beta`.
             out: Where to write, which may be `v`. By default a new array of v's kind and dtype.
-            context: By default `default_context()`.
+            context: By default one that is shared by all calls on q's device.
             batch: cu_seqlens, slots and the other keywords of `Batch`.
         """
         if out is None and v is not None:

@@ -5,9 +5,10 @@ import math
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
-from ._library import error, library
+from ._library import check, library
 from ._op import FLAG, ArgumentStruct, Bound, Layouts, Op, choice, finite_float, nonzero_float
-from ._tensor import Array, Layout, empty_columns
+from ._outputs import empty_columns
+from ._tensor import Array, Layout
 from .context import Context, handle_of
 from .weights import Weights
 
@@ -42,8 +43,7 @@ def explain(call: Bound) -> KernelChoice:
     if op not in ("linear", "glu", "moe"):
         raise TypeError("call: expected the result of linear.bind, glu.bind or moe.bind")
     found = _Choice(ctypes.sizeof(_Choice))
-    if status := library[f"tw_explain_{op}"](call._context, call._arguments, ctypes.byref(found)):
-        raise error(status)
+    check(library[f"tw_explain_{op}"](call._context, call._arguments, ctypes.byref(found)))
     return KernelChoice(list(_KERNELS)[found.kernel], found.matrix_units, found.reason.decode())
 
 

@@ -4,7 +4,8 @@ from typing import Any, Literal
 
 from ._library import UnsupportedError, library
 from ._op import FLAG, ArgumentStruct, Bound, Op, choice, integer, nonzero_float
-from ._tensor import Array, empty_beside, empty_like, indices, shape_of
+from ._outputs import empty_beside, empty_like
+from ._tensor import Array, indices, shape_of
 from .context import Context, handle_of
 from .linear import Kernel, product_scalars
 from .split import SplitExperts

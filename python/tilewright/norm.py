@@ -4,7 +4,8 @@ from typing import Literal
 
 from ._library import library
 from ._op import ArgumentStruct, Bound, Op, choice, finite_float, nonzero_float
-from ._tensor import Array, empty_like
+from ._outputs import empty_like
+from ._tensor import Array
 from .context import Context, handle_of
 
 GateActivation = Literal["silu", "sigmoid"]

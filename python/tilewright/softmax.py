@@ -4,7 +4,8 @@ from typing import Any
 
 from ._library import library
 from ._op import FLAG, ArgumentStruct, Bound, Op, choice, nonzero_float
-from ._tensor import Array, empty_like
+from ._outputs import empty_like
+from ._tensor import Array
 from .context import Context, handle_of
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ._library import error, library
+from ._library import check, library
 from ._op import Traceable, integer
 from .context import Context, as_context, default_context
 from .weights import Experts, handles_of
@@ -95,16 +95,12 @@ class SplitExperts(Traceable):
         )
         self._handle = ctypes.c_void_p()
         arguments = self._context._handle, ctypes.byref(options), ctypes.byref(self._handle)
-        if status := library.tw_split_create(*arguments):
-            raise error(status)
+        check(library.tw_split_create(*arguments))
         weakref.finalize(self, _destroy, self._handle, self._context, host, experts).atexit = False
 
     def _info(self) -> _Info:
         info = _Info(size=ctypes.sizeof(_Info))
-        if status := library.tw_split_get_info(
-            self._handle, self._context._stream(), ctypes.byref(info)
-        ):
-            raise error(status)
+        check(library.tw_split_get_info(self._handle, self._context._stream(), ctypes.byref(info)))
         return info
 
     @property
@@ -129,8 +125,7 @@ class SplitExperts(Traceable):
         `forget` then zeroes the counts. It waits, and graphs that were captured stay valid."""
         stream = self._context._stream()
         args = _PlaceArgs(ctypes.sizeof(_PlaceArgs), stream, forget=forget, **_listed(resident))
-        if status := library.tw_split_place(self._handle, ctypes.byref(args)):
-            raise error(status)
+        check(library.tw_split_place(self._handle, ctypes.byref(args)))
 
     def __reduce__(self) -> tuple[object, ...]:
         raise TypeError("SplitExperts cannot be copied or pickled: make them again")

@@ -12,9 +12,10 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 
-from ._library import UnsupportedError, error, library
+from ._library import UnsupportedError, check, library
 from ._op import FLAG, ArgumentStruct, Traceable, choice, integer
-from ._tensor import Array, bytes_as, empty_beside, shape_of
+from ._outputs import empty_beside
+from ._tensor import Array, bytes_as, shape_of
 from .context import handle_of
 
 Format = Literal[
@@ -138,15 +139,13 @@ class Weights(Traceable):
         arrays = [data, scales, tensor_scale]
         options, gpu = _OPTIONS.pack(arrays, code, repack)
         handle = ctypes.c_void_p()
-        if status := library.tw_weights_create(handle_of(None, gpu), options, ctypes.byref(handle)):
-            raise error(status)
+        check(library.tw_weights_create(handle_of(None, gpu), options, ctypes.byref(handle)))
         self._address = handle.value
         self._arrays = [] if repack else arrays
         weakref.finalize(self, library.tw_weights_destroy, handle).atexit = False
 
         info = _Info(size=ctypes.sizeof(_Info))
-        if status := library.tw_weights_get_info(handle, ctypes.byref(info)):
-            raise error(status)
+        check(library.tw_weights_get_info(handle, ctypes.byref(info)))
         self.format: Format = _FORMATS[info.format]
         self.shape: tuple[int, ...] = (info.experts, info.rows, info.columns)[not info.experts :]
         self.owned_bytes: int = info.owned_bytes

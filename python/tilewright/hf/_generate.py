@@ -72,8 +72,12 @@ def _run(model: Module, tokenizer: Any, prompt: Any, most: int) -> _Run:
     prompt = prompt.to(model.device)
     # A model from a config alone does not know the token that ends a chat's turn.
     ends = [tokenizer.eos_token_id, *np.ravel(model.generation_config.eos_token_id).tolist()]
-    ends = [token for token in ends if token is not None] or None
-    options = {"do_sample": False, "eos_token_id": ends, "pad_token_id": tokenizer.eos_token_id}
+    ends = [token for token in ends if token is not None]
+    options = {
+        "do_sample": False,
+        "eos_token_id": ends or None,
+        "pad_token_id": tokenizer.eos_token_id,
+    }
     # Two tokens bring in mapped weights, start the threads and show which experts are used.
     model.generate(
         **{name: part[:, :8] for name, part in prompt.items()}, max_new_tokens=2, **options

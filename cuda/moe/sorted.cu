@@ -154,7 +154,7 @@ static tw_status run_pass(const tw_gpu *gpu, const grouped_pass &p) {
     return launch_early(gpu, p.stream, combine, {(unsigned)p.tokens, COMBINE_WARPS}, p);
 }
 
-tw_status tw_moe_by_groups(const tw_gpu *gpu, const tw_moe_problem &p) {
+tw_status tw_moe_by_sorting(const tw_gpu *gpu, const tw_moe_problem &p) {
     const tw_expert_bank &routed = p.banks[TW_ROUTED], &shared = p.banks[TW_SHARED];
     const tw_matrix rows = packed_rows(tw_moe_grouped_operands(p), p.hidden);
     const int64_t activation_bytes = 2 * tw_max(routed.top_k * tw_round_up(routed.gate.rows, OCTET),
@@ -162,8 +162,7 @@ tw_status tw_moe_by_groups(const tw_gpu *gpu, const tw_moe_problem &p) {
     const int64_t token_bytes = activation_bytes + (routed.top_k + shared.top_k) * rows.row_stride;
     const int64_t limit =
         tw_max(tw_min(MOST_BUFFER_BYTES / token_bytes, MOST_PICKS / (routed.top_k + 1)), 1);
-    const int64_t most = tw_ceil_div(p.tokens, tw_ceil_div(p.tokens, limit)),
-                  picks = most * routed.top_k;
+    const int64_t most = tw_even_part(p.tokens, limit), picks = most * routed.top_k;
     grouped_pass pass = {p};
     pass.rows[TW_ROUTED] = pass.rows[TW_SHARED] = pass.activations = rows;
     pass.tile_tokens =

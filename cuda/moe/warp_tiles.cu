@@ -210,7 +210,7 @@ static __global__ void __launch_bounds__(WARPS *WARP, 1)
     }
 }
 
-template <typename X> tw_status tw_moe_by_tiles(const tw_gpu *gpu, const moe_pass &p) {
+template <typename X> tw_status tw_moe_by_warp_tiles(const tw_gpu *gpu, const moe_pass &p) {
     constexpr int TOKEN_BYTES = WARPS * TILE_ROWS * sizeof(float);
     const dim3 blocks(tw_max(gpu->multiprocessors, 2)), outputs(tw_ceil_div(p.hidden, TILE_ROWS));
     TW_TRY(allow_shared_bytes(down_kernel<X>, PASS_TOKENS * TOKEN_BYTES));
@@ -219,5 +219,5 @@ template <typename X> tw_status tw_moe_by_tiles(const tw_gpu *gpu, const moe_pas
                         {outputs, WARPS, (size_t)p.tokens * TOKEN_BYTES}, p);
 }
 
-template tw_status tw_moe_by_tiles<half>(const tw_gpu *, const moe_pass &);
-template tw_status tw_moe_by_tiles<nv_bfloat16>(const tw_gpu *, const moe_pass &);
+template tw_status tw_moe_by_warp_tiles<half>(const tw_gpu *, const moe_pass &);
+template tw_status tw_moe_by_warp_tiles<nv_bfloat16>(const tw_gpu *, const moe_pass &);

@@ -1,0 +1,38 @@
+/* Wrong values in index tensors and scales, which only the device that holds them can find. */
+#pragma once
+
+#include <stdint.h>
+
+#include <tilewright/status.h>
+
+typedef enum tw_fault_kind {
+    TW_NO_FAULT,
+    TW_BAD_FIRST_BOUND,
+    TW_BAD_BOUND, /* `other` is the bound before it. */
+    TW_BAD_FIRST_KEY_BOUND,
+    TW_BAD_KEY_BOUND,
+    TW_BAD_LENGTH,
+    TW_SHORT_LENGTH, /* `other` is the sequence's tokens. */
+    TW_BAD_PAGE,     /* `other` is the column of the table. */
+    TW_BAD_SCALE,    /* `value` is its bits, and `other` is 1 for that of the values. */
+    TW_BAD_ACCEPTED,
+    TW_BAD_SLOT, /* In these three, `other` is the padding slot. */
+    TW_BAD_INITIAL_SLOT,
+    TW_BAD_CHECKPOINT,
+    TW_SLOT_WRITTEN_TWICE, /* In these two, `index` and `other` are sequences. */
+    TW_SLOT_READ_AND_WRITTEN
+} tw_fault_kind;
+
+/* A wrong value in an index tensor. */
+typedef struct tw_batch_fault {
+    tw_fault_kind kind;
+    int64_t index, value, other, limit;
+} tw_batch_fault;
+
+/* Sets the message, if there is a fault. */
+tw_status tw_report_fault(tw_batch_fault fault);
+
+typedef struct tw_fault_query {
+    void *stream;
+    tw_batch_fault *fault; /* Written */
+} tw_fault_query;
