@@ -4,6 +4,8 @@
 #include <stdbool.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #include "common/error.h"
 #include "config.h"
@@ -11,7 +13,7 @@
 #if TW_HAVE_HWLOC
 #include <hwloc.h>
 
-enum { MOST_NODES = 64, STRIPE = 2 << 20 };
+enum { MOST_NODES = 64, STRIPE = 2 << 20, WINDOW = 1 << 30 };
 
 /* The n-th CPU of `object` that is allowed, or -1. */
 static int nth_allowed_cpu(hwloc_obj_t object, const tw_cpu_mask *allowed, int n) {
@@ -120,6 +122,14 @@ static tw_status move_stripes(const tw_topology *topology, const char *data, siz
     }
     return TW_OK;
 }
+
+/* Only pages that are present are moved, and those of a mapped file would later come from wherever
+ * the page cache has them. Linux before 5.14 refuses this, and a bad address fails in bind_to. */
+static void make_present(const char *data, size_t bytes) {
+    enum { POPULATE_READ = 22 }; /* Older headers have no name for it. */
+    const size_t before = (uintptr_t)data % (size_t)sysconf(_SC_PAGESIZE);
+    madvise((void *)(data - before), before + bytes, POPULATE_READ);
+}
 #endif
 
 tw_status tw_topology_read(const tw_cpu_mask *allowed, tw_node_choice nodes,
@@ -145,9 +155,17 @@ tw_status tw_topology_bind(const tw_topology *topology, const void *data, size_t
 #if TW_HAVE_HWLOC
     if (!topology->node_mask)
         return TW_FAIL(TW_UNSUPPORTED, "context: hwloc found no NUMA node in the affinity mask");
-    if (topology->numa_nodes > 1)
-        TW_TRY(move_stripes(topology, data, bytes));
-    return bind_to(topology, topology->node_mask, data, bytes);
+    /* Each stripe is a mapping of its own until the last step joins them, and a process may have
+     * only 65530. */
+    for (size_t done = 0, length; done < bytes; done += length) {
+        const char *window = (const char *)data + done;
+        length = bytes - done < WINDOW ? bytes - done : WINDOW;
+        make_present(window, length);
+        if (topology->numa_nodes > 1)
+            TW_TRY(move_stripes(topology, window, length));
+        TW_TRY(bind_to(topology, topology->node_mask, window, length));
+    }
+    return TW_OK;
 #else
     (void)topology, (void)data, (void)bytes;
     return TW_FAIL(TW_UNSUPPORTED, "context: this library was built without hwloc");

@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -183,3 +184,9 @@ class Exporter:
 
 def zeros(*shape, dtype=np.float32):
     return np.zeros(shape, dtype)
+
+
+def resident_kib(path):
+    """Of this process's mappings of a file."""
+    pattern = re.escape(str(path)) + r"\n(?:.*\n)*?Rss: +(\d+)"
+    return sum(map(int, re.findall(pattern, Path("/proc/self/smaps").read_text())))

@@ -9,7 +9,7 @@ import pytest
 import tilewright as tw
 from tilewright._tensor import host_extent
 
-from .support import built, gpu_context, needs, run, run_python
+from .support import built, gpu_context, needs, resident_kib, run, run_python
 
 pytestmark = needs("hwloc")
 CPUS = sorted(os.sched_getaffinity(0))[:2]
@@ -90,6 +90,15 @@ def test_binding_real_memory():
     numa.hwloc_topology_destroy(machine)
 
 
+def test_a_mapped_file_is_read_in_so_that_it_can_move(tmp_path):
+    if tuple(map(int, os.uname().release.split(".")[:2])) < (5, 14):
+        pytest.skip("needs Linux 5.14")
+    np.ones(1 << 23, np.uint8).tofile(tmp_path / "weights")
+    mapped = np.memmap(tmp_path / "weights", mode="c")
+    tw.Context(nodes=tw.default_context().info.nodes[:1]).bind_memory(mapped[5:])
+    assert resident_kib(tmp_path / "weights") == 8192
+
+
 def test_the_extent_of_an_array():
     array = np.zeros((4, 6), np.float32)
     assert host_extent("a", array[::-1, 1:3]) == (array.ctypes.data + 4, 80)
@@ -113,3 +122,12 @@ def test_refusals(options, message):
 def test_a_gpu_binds_no_memory():
     with pytest.raises(ValueError, match=r"^context: expected a CPU's"):
         gpu_context().bind_memory(np.zeros(1))
+
+
+def test_threads_near_a_real_gpu():
+    gpu = gpu_context()
+    try:
+        info = tw.Context(near=gpu).info
+    except tw.UnsupportedError as problem:  # Virtual machines may hide the PCI bus.
+        pytest.skip(str(problem))
+    assert info.pin_threads and set() < set(info.nodes) <= set(tw.default_context().info.nodes)
