@@ -48,6 +48,11 @@ def distance(ours, theirs):
     return float((ours.double() - theirs.double()).norm() / theirs.double().norm())
 
 
+def typical_distance(ours, theirs):
+    """That of the median token."""
+    return float(((ours.double() - theirs).norm(dim=-1) / theirs.double().norm(dim=-1)).median())
+
+
 ARCHITECTURES = {"llama": "llama", "qwen2": "qwen2", "qwen3": "qwen3", "qwen3_moe": "qwen3moe"}
 ARCHITECTURES |= {"qwen3_next": "qwen3next", "qwen3_5_text": "qwen35"}
 ARCHITECTURES["qwen3_5_moe_text"] = "qwen35moe"

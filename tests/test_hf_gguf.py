@@ -12,8 +12,10 @@ from .hf_support import (
     tiny_model,
     torch,
     transformers,
+    typical_distance,
     write_gguf,
 )
+from .support import gpu_context
 
 accelerate = pytest.importorskip("accelerate")
 MOE = "qwen3_5_moe_text"
@@ -80,6 +82,39 @@ def test_types_without_a_kernel_are_widened(tmp_path, format):
     assert hf.patch(model, gguf=path, weights=format).widened == {"lm_head.weight": "Q5_0"}
     assert getattr(model.lm_head.weight, "format", None) == format
     assert 1e-2 < distance(model.lm_head.weight, before) < 6e-2
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_next", MOE])
+def test_a_file_on_a_gpu(tmp_path, family):
+    gpu_context()
+    model = model_of(family, initializer_range=0.05)
+    path, loaded = (
+        write_gguf(model, tmp_path / "model.gguf", lambda name: "Q8_0"),
+        empty_like(model),
+    )
+    hf.patch(model, gguf=path)
+    hf.patch(loaded, gguf=path, device="cuda")
+    assert typical_distance(logits_of(loaded), logits_of(model)) < 0.03
+
+
+def test_the_config_has_the_files_sizes(tmp_path):
+    def describe(writer):
+        writer.add_block_count(3)
+        writer.add_key_length(16)
+        writer.add_expert_feed_forward_length(32)
+
+    from tilewright.hf._gguf import config_of
+
+    config = config_of(write_gguf(model_of("qwen3_moe"), tmp_path / "m.gguf", describe=describe))
+    assert (config.num_hidden_layers, config.head_dim, config.moe_intermediate_size) == (3, 16, 32)
+
+
+def test_a_vision_tower_without_weights_is_refused(tmp_path):
+    model = model_of("llama")
+    path = write_gguf(model, tmp_path / "model.gguf")
+    model.visual = torch.nn.Linear(2, 2, device="meta")
+    with pytest.raises(ValueError, match=r"^gguf: has no vision tower"):
+        hf.patch(model, gguf=path)
 
 
 def test_split_experts_from_a_file(tmp_path):

@@ -1,6 +1,7 @@
 """tilewright.hf.patch on whole models: linears, MLPs, norms and experts, in 8 bits and split."""
 
 import copy
+import gc
 import weakref
 from collections import Counter
 
@@ -8,8 +9,17 @@ import pytest
 
 import tilewright as tw
 
-from .hf_support import HYBRIDS, distance, hf, logits_of, tiny_model, torch, transformers
-from .support import gpu_context, needs
+from .hf_support import (
+    HYBRIDS,
+    distance,
+    hf,
+    logits_of,
+    tiny_model,
+    torch,
+    transformers,
+    typical_distance,
+)
+from .support import gpu_context, needs, resident_kib
 
 MOE = "qwen3_5_moe_text"
 
@@ -147,10 +157,24 @@ def test_8_bits(device, calls, format):
     assert calls["moe"] == 3 and calls["linear"] >= 15
     hf.unpatch(model)
     assert {type(weight) for weight in model.parameters()} == {torch.nn.Parameter}
-    # Beside q8_0 the tokens are rounded too: to 16-bit integers, or on a GPU to bfloat16.
-    assert distance(ours, logits_of(model)) < (
-        2e-5 if format != "q8_0" else 2e-3 if model.device.type == "cpu" else 0.1
-    )
+    # Beside q8_0 the tokens are rounded too: to 16-bit integers, or on a GPU to bfloat16, which
+    # may change some token's experts.
+    if format == "q8_0" and model.device.type == "cuda":
+        assert typical_distance(ours, logits_of(model)) < 0.05
+    else:
+        assert distance(ours, logits_of(model)) < (2e-3 if format == "q8_0" else 2e-5)
+
+
+def test_quantising_lets_go_of_the_checkpoint(tmp_path):
+    tiny_model("llama").save_pretrained(tmp_path)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path).requires_grad_(False)
+    logits_of(model)
+    assert resident_kib(tmp_path / "model.safetensors")
+    hf.patch(model, weights="q8_0")
+    gc.collect()
+    assert not resident_kib(tmp_path / "model.safetensors")
+    hf.unpatch(model)
+    assert not any(weight.requires_grad for weight in model.parameters())
 
 
 @pytest.fixture
@@ -160,12 +184,32 @@ def quantised():
     return model
 
 
+def test_patching_in_inference_mode(quantised):
+    model = tiny_model(MOE, tie_word_embeddings=True)
+    with torch.inference_mode():
+        hf.patch(model, weights="int8", device="cpu", expert_budget=20000)
+        assert distance(logits_of(model), logits_of(quantised)) < 2e-5
+    assert distance(logits_of(model), logits_of(quantised)) < 2e-5
+
+
 def test_a_quantised_model_is_saved_dense(quantised, tmp_path):
     quantised.save_pretrained(tmp_path)
     loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
     assert distance(logits_of(quantised), logits_of(loaded)) < 2e-5
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda model: model.load_state_dict(model.state_dict()),
+        lambda model: model.lm_head.weight.__setitem__(3, 0),
+        lambda model: model.lm_head.weight.data.zero_(),
+        lambda model: model.resize_token_embeddings(104, mean_resizing=False),
+    ],
+)
+def test_quantised_weights_are_not_written(quantised, write):
     with pytest.raises(RuntimeError, match="quantised weights cannot be written"):
-        quantised.load_state_dict(loaded.state_dict())
+        write(quantised)
 
 
 def test_a_quantised_model_is_copied_converted_and_differentiated(quantised):
@@ -214,8 +258,39 @@ def test_split_experts(calls, place, format):
     assert split.resident != [0, 1] and distance(logits_of(model), expected) < 2e-5
     assert model(torch.tensor([[5, 6]], device=place)).logits.requires_grad
     model.to(place, torch.float16)
-    stayed = bool(format) and place == "cpu"
-    assert logits_of(model).isfinite().all() and bool(hf._moe.split_of(experts)) == stayed
+    assert logits_of(model).isfinite().all() and bool(hf._moe.split_of(experts)) == (place == "cpu")
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: model.load_state_dict({k: -w for k, w in model.state_dict().items()}),
+        lambda model: hf.patch(model, weights="int8"),
+    ],
+    ids=["load", "quantise"],
+)
+@pytest.mark.parametrize("place", ["cpu", "cuda"])
+def test_a_split_follows_its_weights(place, change):
+    if place == "cuda":
+        gpu_context()
+    whole, split = tiny_model(MOE), tiny_model(MOE)
+    hf.patch(split, device=place, expert_budget=3 * 2 * 12288)
+    change(whole), change(split)
+    assert distance(logits_of(split), logits_of(whole)) < 2e-5
+    assert hf._moe.split_of(split.model.layers[0].mlp.experts).experts.counts.sum() == 80
+
+
+@pytest.mark.parametrize("place", ["cpu", "cuda"])
+def test_a_split_model_generates_in_bfloat16(place):
+    if place == "cuda":
+        gpu_context()
+    model = tiny_model(MOE, initializer_range=0.05).bfloat16()
+    expected = logits_of(model, 100)
+    hf.patch(model, device=place, expert_budget=3 * 2 * 6144)
+    assert typical_distance(logits_of(model, 100), expected) < 0.03
+    model.generate(torch.tensor([[5, 6, 7]], device=place), max_new_tokens=4)
+    counts = hf._moe.split_of(model.model.layers[0].mlp.experts).experts.counts
+    assert counts.sum() == 2 * (200 + 3 + 3)
 
 
 @needs("hwloc")

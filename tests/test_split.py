@@ -30,10 +30,11 @@ def assert_close(out, expected, bound):
     assert (errors <= bound * np.linalg.norm(expected, axis=1)).all()
 
 
+@pytest.mark.parametrize("tokens", [7, 70])
 @pytest.mark.parametrize("format", ALL_FORMATS)
-def test_every_format(near, format):
+def test_every_format(near, format, tokens):
     rng = np.random.default_rng(0)
-    bank, (x, ids, weights) = Bank(rng, format, 5, 256, 256), inputs(rng, 7, 256, 5, 2)
+    bank, (x, ids, weights) = Bank(rng, format, 5, 256, 256), inputs(rng, tokens, 256, 5, 2)
     split = tw.SplitExperts(bank.experts(), near, resident=[4, 1])
     expected = reference.moe(x, bank.values(), ids, weights)
     assert_close(run(near, split, x, ids, weights), expected, ROUNDED_BOUNDS["bfloat16"])

@@ -27,16 +27,19 @@ tw_status tw_cuda_open_split(const tw_gpu *, tw_split_memory *memory) {
     });
 }
 
-/* Takes whatever part was opened. cudaFree comes first, since it waits for the passes. */
+/* Takes whatever part was opened. Waiting for the whole device would end a capture, so it waits
+ * for the host's passes, and leaves the kernels to cudaFree. */
 tw_status tw_cuda_close_split(const tw_gpu *, tw_split_memory *memory) {
     far_lane *lane = (far_lane *)memory->lane;
     if (!lane)
         return TW_OK;
     const tw_status status = tw_despite_captures([&] {
+        if (lane->stream) {
+            cudaStreamSynchronize(lane->stream);
+            cudaStreamDestroy(lane->stream);
+        }
         cudaFree(memory->device);
         cudaFreeHost(memory->pinned);
-        if (lane->stream)
-            cudaStreamDestroy(lane->stream);
         for (const cudaEvent_t event : {lane->dealt, lane->done})
             if (event)
                 cudaEventDestroy(event);

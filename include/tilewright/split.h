@@ -28,7 +28,7 @@ typedef struct tw_split_options {
 TW_API tw_status tw_split_create(tw_context *context, const tw_split_options *options,
                                  tw_split **split);
 
-/* No graph that uses the handle may be replayed afterwards. NULL is ignored. */
+/* No graph that uses the handle may be running, or be replayed afterwards. NULL is ignored. */
 TW_API void tw_split_destroy(tw_split *split);
 
 /* Changes which experts have copies: first those named, and then those that were routed to most.

@@ -41,6 +41,16 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def gibibytes(text: str) -> int:
+    if not 0 <= float(text) < 2**32:
+        raise ValueError
+    return int(float(text) * 2**30)
+
+
+def nodes(text: str) -> list[int] | str:
+    return text if text == "near" else [int(node) for node in text.split(",")]
+
+
 def parser() -> argparse.ArgumentParser:
     whole = argparse.ArgumentParser(prog="python -m tilewright")
     commands = whole.add_subparsers(dest="command", required=True)
@@ -63,12 +73,16 @@ def parser() -> argparse.ArgumentParser:
     add("--device", default="cpu", help="cpu, cuda or cuda:N")
     add(
         "--expert-budget",
-        type=float,
+        type=gibibytes,
         metavar="GIB",
         help="GPU memory for experts; the others run on the CPU",
     )
     add("--threads", type=positive, metavar="N", help="default: the physical cores")
-    add("--nodes", help="NUMA nodes for threads and weights, such as 0,1; or 'near' the GPU")
+    add(
+        "--nodes",
+        type=nodes,
+        help="NUMA nodes for threads and weights, such as 0,1; or 'near' the GPU",
+    )
     return whole
 
 

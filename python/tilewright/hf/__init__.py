@@ -73,6 +73,9 @@ def _quantise(model: Module, format: EightBits) -> None:
         plain = type(weight) is torch.nn.Parameter and weight.ndim > 1 and weight.numel()
         if wanted and plain and _packed.can_quantise(weight, format):
             _packed.replace(holders, _packed.quantise(weight, format))
+    for weight in model.parameters():  # Any of them would keep the whole checkpoint mapped.
+        if type(weight) is torch.nn.Parameter and weight.is_cpu:
+            weight.data = weight.data.clone()
 
 
 def _move(model: Module, device: Any, budget: int | None, host: Context | None) -> None:
@@ -88,7 +91,7 @@ def _move(model: Module, device: Any, budget: int | None, host: Context | None) 
         for layer, parameters in zip(layers, kept, strict=True):
             layer._parameters = parameters
     for layer in layers:
-        vars(layer)[_moe.SPLIT] = _moe.split(layer, device, (budget or 0) // len(layers), host)
+        _moe.split(layer, device, (budget or 0) // len(layers), host)
 
 
 def _replace_layers(model: Module, report: Report) -> None:
@@ -100,7 +103,7 @@ def _replace_layers(model: Module, report: Report) -> None:
         elif rule:
             report.replaced[name] = _RULES[rule]
         packed = any(type(weight) is Packed for weight in module._parameters.values())
-        _swap.apply(module, rule, opaque=packed or _moe.SPLIT in vars(module))
+        _swap.apply(module, rule, opaque=packed or _moe.split_of(module) is not None)
     for name, obstacle in _attention.route(model).items():
         (report.left if obstacle else report.replaced)[name] = obstacle or "attention"
 
@@ -184,9 +187,10 @@ def rebalance(model: Module) -> None:
 def unpatch(model: Module) -> None:
     """Quantised weights become dense again, with the values that they were rounded to. Nothing
     changes device, so move a model whose experts were split before running it."""
+    trains = any(weight.requires_grad for weight in model.parameters())
     for holders in _packed.owners(model):
         if type(weight := getattr(*holders[0])) is Packed:
-            _packed.replace(holders, weight.dense())
+            _packed.replace(holders, weight.dense(), trains)
     _attention.restore(model)
     for module in model.modules():
         _swap.apply(module, None)

@@ -42,18 +42,12 @@ def _note(text: object) -> None:
     print(text, file=sys.stderr)
 
 
-def _source(model: str) -> dict[str, Any]:
-    if not model.endswith(".gguf"):
-        return {"pretrained_model_name_or_path": model}
-    return {"pretrained_model_name_or_path": Path(model).parent, "gguf_file": Path(model).name}
-
-
 def _tokenizer(model: str) -> Any:
+    if not model.endswith(".gguf"):
+        return AutoTokenizer.from_pretrained(model)
     try:
-        return AutoTokenizer.from_pretrained(**_source(model))
+        return AutoTokenizer.from_pretrained(Path(model).parent, gguf_file=Path(model).name)
     except ValueError as cause:
-        if not model.endswith(".gguf"):
-            raise
         raise ValueError(f"{cause} Name the model itself, and give the file to --gguf.") from None
 
 
@@ -63,7 +57,10 @@ def _load(args: argparse.Namespace, dtype: Any) -> Module:
         return AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype or "auto")
     from accelerate import init_empty_weights
 
-    config = AutoConfig.from_pretrained(**_source(args.model)).get_text_config()
+    from ._gguf import config_of
+
+    read = config_of if args.model.endswith(".gguf") else AutoConfig.from_pretrained
+    config = read(args.model).get_text_config()
     with init_empty_weights():
         return AutoModelForCausalLM.from_config(config, dtype=dtype or torch.bfloat16).eval()
 
@@ -117,12 +114,11 @@ def generate(args: argparse.Namespace) -> None:
         args.gguf = args.gguf or args.model
     if args.gguf and not Path(args.gguf).is_file():
         raise ValueError(f"there is no file {args.gguf}")
-    near = args.device if args.nodes == "near" else None
-    nodes = None if args.nodes in (None, "near") else [int(node) for node in args.nodes.split(",")]
-    context = Context(threads=args.threads, nodes=nodes, near=near)
+    where = {"near": args.device} if args.nodes == "near" else {"nodes": args.nodes}
+    context = Context(threads=args.threads, **where)
     torch.set_num_threads(context.info.threads)
     dtype = args.dtype and getattr(torch, args.dtype)
-    budget = None if args.expert_budget is None else int(args.expert_budget * 2**30)
+    budget = args.expert_budget
     tokenizer = _tokenizer(args.model)
     prompt = _encode(tokenizer, args.prompt, args.raw)
 

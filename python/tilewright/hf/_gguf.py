@@ -4,11 +4,13 @@ converter does to them."""
 import os
 import re
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import gguf
 import numpy as np
 import torch
+from transformers import AutoConfig
 
 from .._library import UnsupportedError
 from ..weights import GGUF_TYPES
@@ -168,6 +170,20 @@ def _open(path: str | os.PathLike[str], config: Any) -> _File:
     return _File(tensors, expected, config, names, needed)
 
 
+def config_of(path: str | os.PathLike[str]) -> Any:
+    """transformers reads it, except for these sizes, which it leaves at their defaults."""
+    config = AutoConfig.from_pretrained(Path(path).parent, gguf_file=Path(path).name)
+    config, fields = config.get_text_config(), gguf.GGUFReader(path).fields
+    sizes = {
+        "head_dim": "attention.key_length",
+        "moe_intermediate_size": "expert_feed_forward_length",
+    }
+    for name, key in sizes.items():
+        if field := fields.get(f"{_ARCHITECTURES.get(config.model_type)}.{key}"):
+            setattr(config, name, field.contents())
+    return config
+
+
 def _check_shape(name: str, sources: list[Any], like: Tensor) -> None:
     shapes = [_shape(source) for source in sources]
     got = list(shapes[0])
@@ -187,6 +203,8 @@ def load(model: Module, path: str | os.PathLike[str], multiplied: set[Module]) -
     widened = {}
     for name, weight in model.named_parameters(remove_duplicate=False):
         if "visual." in name:  # A vision tower has a file of its own.
+            if weight.is_meta:
+                raise ValueError("gguf: has no vision tower; use the model's class for causal LM")
             continue
         owner, _, own_name = name.rpartition(".")
         module, sources = model.get_submodule(owner), file.sources(name)
@@ -213,5 +231,5 @@ def load(model: Module, path: str | os.PathLike[str], multiplied: set[Module]) -
     if file.unused:
         raise ValueError(f"gguf: the model has no place for {min(file.unused)}")
     for holders, values in made.values():
-        replace(holders, values)
+        replace(holders, values, getattr(*holders[0]).requires_grad)
     return widened

@@ -9,12 +9,13 @@ from ..context import Context
 from ..moe import MAX_EXPERTS, MAX_TOP_K, moe, moe_route
 from ..split import SplitExperts
 from ..weights import Experts, Weights
-from ._calls import Module, Tensor, can_replace, context_for
+from ._calls import DTYPES, Module, Tensor, can_replace, context_for
 from ._dense import MLP, activation_of, bare_weight, can_multiply, multiply
 from ._packed import Packed, handle, stored
 from ._swap import Rule, is_bare, is_copy_of, stock_class
 
 SPLIT = "_tilewright_split"
+_PASS_TOKENS = 2048  # As in the CPU's own passes. Each reads the host's experts once.
 _ROUTERS = (
     "qwen3_5_moe.Qwen3_5MoeTopKRouter",
     "qwen3_moe.Qwen3MoeTopKRouter",
@@ -61,31 +62,36 @@ def _owning_handle(weight: Tensor) -> Weights:
     return Weights(weight.detach())
 
 
-def _places(module: Module) -> list[int]:
-    own = module.gate_up_proj, module.down_proj
-    return [stored(weight)[0].data_ptr() for weight in own]
+def _stamps(module: Module) -> list[tuple[int, int]]:
+    own = (stored(weight)[0] for weight in (module.gate_up_proj, module.down_proj))
+    return [(part.data_ptr(), 0 if part.is_inference() else part._version) for part in own]
 
 
 @dataclass(frozen=True)
 class Split:
     experts: SplitExperts
     device: Any
-    places: list[int]  # Of the weights that it was made from.
+    budget: int
+    host: Context | None
+    stamps: list[tuple[int, int]]  # Of the weights that it was made from.
 
 
 def split(module: Module, device: Any, budget: int, host: Context | None) -> Split:
-    experts = SplitExperts(
-        _experts_of(module, _owning_handle), str(device), budget=budget, host=host
-    )
-    return Split(experts, device, _places(module))
+    options = {"budget": budget, "host": host, "pass_tokens": _PASS_TOKENS}
+    experts = SplitExperts(_experts_of(module, _owning_handle), str(device), **options)  # type: ignore[arg-type]
+    made = module.__dict__[SPLIT] = Split(experts, device, budget, host, _stamps(module))
+    return made
 
 
 def split_of(module: Module) -> Split | None:
-    """It ends when the weights are moved or replaced."""
+    """It is made again when the weights have changed, and ends when they leave the CPU."""
     own: Split | None = module.__dict__.get(SPLIT)
-    if own is None or own.places == _places(module):
+    if own is None or own.stamps == _stamps(module):
         return own
-    del module.__dict__[SPLIT]
+    terms = own.device, own.budget, own.host
+    del own, module.__dict__[SPLIT]  # The old copies make room for the new.
+    if all(w.is_cpu and w.dtype in DTYPES for w in (module.gate_up_proj, module.down_proj)):
+        return split(module, *terms)
     return None
 
 
@@ -93,9 +99,9 @@ def _runnable(module: Module, x: Tensor) -> Experts | SplitExperts | None:
     if torch.compiler.is_compiling() or x.ndim != 2 or activation_of(module) != "silu":
         return None
     weights = module.gate_up_proj, module.down_proj
-    if own := split_of(module):
+    if (own := split_of(module)) and x.device == own.device:
         trains = torch.is_grad_enabled() and any(weight.requires_grad for weight in weights)
-        return own.experts if x.device == own.device and can_replace(x) and not trains else None
+        return own.experts if can_replace(x) and not trains else None
     return _experts_of(module) if can_multiply(x, *weights) else None
 
 

@@ -12,6 +12,7 @@ from ._calls import Module, Tensor
 EightBits = Literal["int8", "q8_0"]
 _Q8_BLOCK, _PIECE = 32, 1 << 22
 _INNER = ("codes", "scales", "tail", "row_order", "column_order")
+_READ_ONLY = "quantised weights cannot be written: call tilewright.hf.unpatch"
 aten = torch.ops.aten
 
 
@@ -49,6 +50,10 @@ class Packed(torch.Tensor):  # type: ignore[misc]
         codes = self.codes[index]
         if self.scales is not None:
             return (codes.float() * self.scales[index]).to(self.dtype)
+        if self.format == "q8_0":  # Here, so that an embedding on a GPU stays there.
+            blocks = codes.unflatten(-1, (-1, 2 + _Q8_BLOCK))
+            scales = blocks[..., :2].contiguous().view(torch.float16).float()
+            return (blocks[..., 2:].view(torch.int8) * scales).flatten(-2).to(self.dtype)
         import gguf
 
         kind = gguf.GGMLQuantizationType[self.format.upper().replace("FP", "F")]
@@ -84,9 +89,17 @@ class Packed(torch.Tensor):  # type: ignore[misc]
         if op.overloadpacket is aten.to:  # In inference mode it arrives whole.
             return op.decompose(*args, **kwargs)
         if op._schema.is_mutable and (type(first) is Packed or type(kwargs.get("out")) is Packed):
-            raise RuntimeError("quantised weights cannot be written: call tilewright.hf.unpatch")
+            raise RuntimeError(_READ_ONLY)
         args, kwargs = tree_map_only(Packed, Packed.dense, (args, kwargs))
         return op(*args, **kwargs)
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        raise RuntimeError(_READ_ONLY)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "data":
+            raise RuntimeError(_READ_ONLY)
+        super().__setattr__(name, value)
 
     def __repr__(self) -> str:
         return f"Packed({list(self.shape)}, {self.dtype}, {self.format!r}, device={self.device})"
@@ -140,8 +153,8 @@ def owners(model: Module) -> Iterator[list[tuple[Module, str]]]:
     return iter(found.values())
 
 
-def replace(holders: list[tuple[Module, str]], weight: Tensor) -> None:
-    parameter = torch.nn.Parameter(weight, requires_grad=type(weight) is not Packed)
+def replace(holders: list[tuple[Module, str]], weight: Tensor, trains: bool = False) -> None:
+    parameter = torch.nn.Parameter(weight, requires_grad=trains and type(weight) is not Packed)
     for module, name in holders:
         module._parameters[name] = parameter
 
