@@ -95,6 +95,8 @@ static tw_status moe(tw_context *context, const tw_moe_args *args, tw_kernel_cho
         .stream = a.stream,
     };
     TW_TRY(read_banks(context->device, &a, problem.banks));
+    if (a.split)
+        TW_TRY(tw_check_split_sources(a.split, &a.out));
     problem.hidden = problem.banks[TW_ROUTED].down.rows;
     if (!problem.tokens)
         return TW_OK;

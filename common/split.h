@@ -79,6 +79,9 @@ TW_PORTABLE void tw_deal_pick(const tw_split_pass *p, int token, int choice) {
         tw_load_float(tw_matrix_at(&whole->weights, token, choice), whole->weights.dtype);
 }
 
+/* A call is checked against the copies, but the host reads the weights themselves. */
+tw_status tw_check_split_sources(const tw_split *split, const tw_tensor *out);
+
 /* Runs a checked problem whose routed experts are the split's copies. */
 tw_status tw_split_moe(tw_context *context, tw_split *split, const tw_moe_problem *problem);
 

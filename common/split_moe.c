@@ -64,21 +64,16 @@ static tw_moe_problem near_side(const tw_split *split, tw_moe_problem p) {
     return p;
 }
 
-/* The problem was checked against the copies, but the host reads the weights themselves. */
-static tw_status check_sources(const tw_split *split, const tw_moe_problem *p) {
-    const int64_t bytes = tw_dtype_bytes(p->out.dtype);
-    const tw_tensor out = {p->out.data, p->out.dtype, 2, .shape = {p->tokens, p->hidden},
-                           .strides = {p->out.row_stride / bytes, p->out.column_stride / bytes}};
+tw_status tw_check_split_sources(const tw_split *split, const tw_tensor *out) {
     const tw_weights *sources[] = {split->source.gate, split->source.up, split->source.down};
     for (int i = 0; i < TW_COUNT(sources); i++)
-        if (sources[i] && tw_overlaps_weights(&out, sources[i]))
+        if (sources[i] && tw_overlaps_weights(out, sources[i]))
             return TW_FAIL(TW_INVALID_ARGUMENT,
                            "out: is written, but its memory overlaps split's weights");
     return TW_OK;
 }
 
 tw_status tw_split_moe(tw_context *context, tw_split *split, const tw_moe_problem *p) {
-    TW_TRY(check_sources(split, p));
     const int64_t most = tw_even_part(p->tokens, split->pass_tokens);
     tw_moe_problem whole = *p;
     whole.tokens = most;

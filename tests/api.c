@@ -78,7 +78,7 @@ static void test_bad_fields(tw_context *context) {
 static void test_endless_pool(tw_context *context) {
     const int64_t slots[] = {INT64_MAX - 1, 0};
     const int32_t bounds[] = {0, 1, 2};
-    float x[] = {2, 4}, y[2];
+    float x[] = {2, 4}, y[2] = {0};
     const tw_causal_conv1d_args args = {
         .size = sizeof args,
         .x = tw_dense_tensor(x, TW_FLOAT32, 2, (int64_t[]){2, 1}),

@@ -46,8 +46,8 @@ static shape draw_pages(fuzz_call *c, tw_kv_cache *a, sequences *s) {
     for (int i = 0; i < s->count; i++)
         longest = tw_max(longest, s->keys[i]);
     const bool has_table = !one_in(3);
-    const int64_t P =
-        has_table ? tw_max(size_up_to(64), tw_ceil_div(longest, MOST_PAGES)) : longest;
+    const int64_t P = has_table ? tw_max(size_up_to(64), longest / MOST_PAGES + 1) : longest;
+    CHECK(P > 0 || !has_table);
     const int64_t M = has_table ? tw_ceil_div(longest, P) : 1, pages = s->count * M;
     for (int64_t i = 0, turn = between(0, pages); i < pages; i++)
         table[i] = (pages - i + turn) % pages;
