@@ -37,22 +37,18 @@ def two_sockets(tmp_path):
     return {"HWLOC_XMLFILE": tmp_path / "machine.xml"}
 
 
-def test_threads_keep_to_their_node(two_sockets):
-    code = """
-import os, threading, numpy as np, tilewright as tw
-print(tw.Context().info.nodes)
-for node in 0, 1:
-    info = tw.Context(nodes=[node]).info
-    before = set(os.listdir("/proc/self/task"))
-    def work():
-        tw.softmax(np.ones((4096, 256), "f"), context=tw.Context(threads=2, nodes=[node]))
-        (worker,) = set(os.listdir("/proc/self/task")) - before - {str(threading.get_native_id())}
-        print(info.nodes, info.threads, info.pin_threads, os.sched_getaffinity(int(worker)))
-    thread = threading.Thread(target=work)
-    thread.start()
-    thread.join()
+@pytest.mark.parametrize("node", [0, 1])
+def test_threads_keep_to_their_node(two_sockets, node):
+    code = f"""
+import os, numpy as np, tilewright as tw
+info = tw.Context(nodes=[{node}]).info
+before = set(os.listdir("/proc/self/task"))
+tw.softmax(np.ones((4096, 256), "f"), context=tw.Context(threads=2, nodes=[{node}]))
+(worker,) = set(os.listdir("/proc/self/task")) - before
+print(tw.Context().info.nodes, info.nodes, info.threads, info.pin_threads)
+print(os.sched_getaffinity(int(worker)))
 """
-    expected = ["(0, 1)", *(f"({n},) 1 True {{{CPUS[n]}}}" for n in (0, 1))]
+    expected = [f"(0, 1) ({node},) 1 True", str({CPUS[node]})]
     assert run_python(code, **two_sockets).splitlines() == expected
 
 
