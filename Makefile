@@ -4,6 +4,7 @@
 #   make sanitize   the same under AddressSanitizer and UndefinedBehaviorSanitizer
 #   make bench      the benchmark; ARGS go to `python -m bench`
 #   make peers      installs torch, transformers and onnxruntime for the tests and the benchmark
+#   make newest    the tests of hf.patch on the last transformers that is allowed
 #   make lint       formatters in check mode, linters and the type checker
 #   make interface  adds what is new in the public interface to tests/interface.txt
 #   make aarch64    the portable path cross-compiled and run under qemu-user; ARGS go to pytest
@@ -26,7 +27,7 @@ build = meson setup --reconfigure $1 -Ddevelopment=true $(ONEDNN_OPTION) $(OPTIO
 	{ cat $1.log; exit 1; }; rm $1.log; meson compile -C $1
 python = TILEWRIGHT_LIBRARY="$(CURDIR)/$1" PYTHONPATH="$(CURDIR)/python" "$(BIN)/python"
 
-.PHONY: demo test sanitize bench peers lint interface aarch64 library test-library clean
+.PHONY: demo test sanitize bench peers newest lint interface aarch64 library test-library clean
 .PRECIOUS: .venv/has-%
 .NOTPARALLEL:
 
@@ -72,6 +73,11 @@ aarch64: library
 	tests/aarch64.sh build build-aarch64 $(ARGS)
 
 peers: .venv/has-peers
+
+newest: test-library .venv/has-test peers
+	rm .venv/has-peers
+	"$(BIN)/python" -m pip install --quiet --group newest
+	$(call python,build) -m pytest $(addprefix tests/test_hf_,attention.py gdn.py gguf.py model.py) $(ARGS)
 
 library: .venv/has-demo
 	@$(call build,build)

@@ -190,3 +190,8 @@ def resident_kib(path):
     """Of this process's mappings of a file."""
     pattern = re.escape(str(path)) + r"\n(?:.*\n)*?Rss: +(\d+)"
     return sum(map(int, re.findall(pattern, Path("/proc/self/smaps").read_text())))
+
+
+def jit_tracer():
+    jit = pytest.importorskip("torch").jit
+    return jit.trace if hasattr(jit, "trace") else pytest.skip("this torch has no jit.trace")

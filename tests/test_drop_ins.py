@@ -9,7 +9,7 @@ import pytest
 import tilewright as tw
 
 from . import reference
-from .support import JIT_WARNINGS, gpu_context
+from .support import JIT_WARNINGS, gpu_context, jit_tracer
 
 torch = pytest.importorskip("torch")
 fla = importlib.import_module("tilewright.fla")
@@ -175,4 +175,4 @@ def test_compiled_code_takes_changing_scalars_and_numpy_indices():
 @JIT_WARNINGS
 def test_ops_refuse_jit_trace():
     with pytest.raises(tw.UnsupportedError, match=r"^softmax: torch\.jit\.trace"):
-        torch.jit.trace(lambda x: tw.softmax(x), torch.randn(2, 8))
+        jit_tracer()(lambda x: tw.softmax(x), torch.randn(2, 8))

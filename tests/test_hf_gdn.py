@@ -7,7 +7,7 @@ import pytest
 import tilewright as tw
 
 from .hf_support import hf, tiny_model, torch
-from .support import JIT_WARNINGS, gpu_context
+from .support import JIT_WARNINGS, gpu_context, jit_tracer
 
 
 @pytest.fixture(params=["qwen3_next", "qwen3_5_text", "qwen3_5_moe_text", "olmo_hybrid"])
@@ -72,6 +72,21 @@ def test_either_model_continues_from_the_others_cache(models):
 
 
 @torch.no_grad()
+def test_every_field_of_the_cache_is_that_of_the_stock_model(models, calls):
+    caches = [None, None]
+    for piece in torch.randint(1, 99, (2, 12)).split([2, 1, 9], 1):
+        caches = [
+            model(piece, past_key_values=cache, use_cache=True).past_key_values
+            for model, cache in zip(models, caches, strict=True)
+        ]
+        theirs, ours = (dict(vars(cache.layers[0])) for cache in caches)
+        for name in "device", "dtype":
+            assert ours.pop(name) == theirs.pop(name)
+        torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
+    assert len(calls) == 2 * 3
+
+
+@torch.no_grad()
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_a_16_bit_layer_is_no_further_from_float32_than_the_stock_one(models, dtype):
     stock, patched = (model.model.layers[0].linear_attn.to(dtype) for model in models)
@@ -132,12 +147,21 @@ def test_a_model_whose_layers_run_on_the_cpu_and_on_a_gpu(calls):
     assert len(calls) == 4 and states[0].is_cpu and states[1].is_cuda
 
 
+def packed(layer, x, **bounds):
+    """Later versions of transformers refuse that, unless fla is installed."""
+    try:
+        return layer(x[:1], **bounds)
+    except ValueError as refusal:
+        assert "can't keep packed sequences apart" in str(refusal)
+        return None
+
+
 def packed_by_bounds(layer, x, cache):
-    return layer(x[:1], cu_seq_lens_q=torch.tensor([0, 2, 5]))
+    return packed(layer, x, cu_seq_lens_q=torch.tensor([0, 2, 5]))
 
 
 def packed_by_index(layer, x, cache):
-    return layer(x[:1], seq_idx=torch.tensor([[0, 0, 1, 1, 1]]))
+    return packed(layer, x, seq_idx=torch.tensor([[0, 0, 1, 1, 1]]))
 
 
 def recorded_past(layer, x, cache):
@@ -169,7 +193,7 @@ def dual_input(layer, x, cache):
 
 
 def jit_trace(layer, x, cache):
-    return torch.jit.trace(layer, x, check_trace=False)(-x)
+    return jit_tracer()(layer, x, check_trace=False)(-x)
 
 
 def norm_of(layer):
@@ -198,7 +222,10 @@ def hooked_convolution(layer, x, cache):
 
 
 def hook_on_every_module(layer, x, cache):
-    with torch.nn.modules.module.register_module_forward_hook(lambda module, inputs, out: out / 2):
+    def halve(module, inputs, out):
+        return out / 2 if torch.is_tensor(out) else out
+
+    with torch.nn.modules.module.register_module_forward_hook(halve):
         return layer(x)
 
 
@@ -235,6 +262,14 @@ def test_the_report_names_what_was_left():
     assert report.replaced["model.layers.0.linear_attn"] == "GDN"
     assert str(report).startswith("replaced 1 GDN, 24 linear, 3 MLP, 9 norm, 1 attention\n")
     assert "left model.layers.2.linear_attn: its convolution's activation is gelu" in str(report)
+
+
+def test_a_cache_with_unknown_fields_is_left_to_the_stock_code(monkeypatch):
+    kind = hf._gdn.LinearAttentionLayer
+    start = kind.__init__
+    monkeypatch.setattr(kind, "__init__", lambda self: start(self) or setattr(self, "newer", 0))
+    report = hf.patch(tiny_model("qwen3_5_text"))
+    assert report.left["model.layers.0.linear_attn"].endswith("transformers also holds newer")
 
 
 def test_the_report_leaves_layers_that_would_never_run_on_tilewright(layer_and_cache):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from transformers.cache_utils import Cache, LinearAttentionLayer
 
 from ..gdn import gdn_layer
 from ._calls import Module, Tensor, context_for, has_backend, has_global_hooks, is_plain_inference
@@ -94,6 +95,11 @@ def _can_take(layer: Module, x: Tensor, cache: Any, options: dict[str, Any]) -> 
     return cache is None or _can_update(cache, layer.layer_idx, x)
 
 
+def _count_tokens(own: Any, tokens: int) -> None:
+    if hasattr(own, "cumulative_length_linear"):  # Not in older versions.
+        own.cumulative_length_linear.add_(tokens)
+
+
 def _states(layer: Module, cache: Any, batch: int, like: Tensor) -> tuple[Tensor, Tensor]:
     """The conv state, and the recurrent one as [B, Hv, V, K]. The cache holds that transposed."""
     own = None if cache is None else cache.layers[layer.layer_idx]
@@ -105,6 +111,7 @@ def _states(layer: Module, cache: Any, batch: int, like: Tensor) -> tuple[Tensor
             return window, state
         own.update_conv_state(window, conv_kernel_size=layer.conv_kernel_size)
         own.update_recurrent_state(state.mT)
+        _count_tokens(own, -layer.conv_kernel_size)  # The empty window is not among them.
     return own.conv_states[0], own.recurrent_states[0].mT
 
 
@@ -131,25 +138,34 @@ def _run(layer: Module, x: Tensor, cache: Any, mask: Tensor) -> Tensor:
             cu_seqlens=None if batch == 1 else torch.arange(batch + 1, device=x.device) * tokens,
             context=context_for(layer, x),
         )
+    if cache is not None:
+        _count_tokens(cache.layers[layer.layer_idx], tokens)
     return getattr(layer, family.output)(out.view(batch, tokens, out.shape[1]))
 
 
-def _forward(
-    self: Module,
-    hidden_states: Tensor,
-    cache_params: Any = None,
-    attention_mask: Tensor = None,
-    **options: Any,
-) -> Tensor:
-    if _can_take(self, hidden_states, cache_params, options):
-        return _run(self, hidden_states, cache_params, attention_mask)
-    return self._stock.forward(self, hidden_states, cache_params, attention_mask, **options)
+def _forward(self: Module, hidden_states: Tensor, *args: Any, **options: Any) -> Tensor:
+    """The cache is found by its type, since its name differs between versions of transformers."""
+    cache = next((given for given in (*args, *options.values()) if isinstance(given, Cache)), None)
+    mask = args[1] if len(args) > 1 else options.get("attention_mask")
+    if _can_take(self, hidden_states, cache, options):
+        return _run(self, hidden_states, cache, mask)
+    return self._stock.forward(self, hidden_states, *args, **options)
+
+
+# A cache that held anything else would not be kept up to date.
+_CACHE_FIELDS = {
+    "conv_states", "recurrent_states", "is_conv_states_initialized",
+    "is_recurrent_states_initialized", "has_previous_state", "conv_kernel_size", "number_of_states",
+    "device", "dtype", "record_past", "cumulative_length_linear",
+}  # fmt: skip
 
 
 def _obstacle(layer: Module) -> str | None:
     kind = stock_class(layer)
     if kind.__name__ not in _FAMILIES or not kind.__module__.startswith("transformers.models."):
         return f"{kind.__name__} is not a known layer"
+    if unknown := vars(LinearAttentionLayer()).keys() - _CACHE_FIELDS:
+        return f"the cache of this version of transformers also holds {min(unknown)}"
     if layer.activation not in ("silu", "swish"):
         return f"its convolution's activation is {layer.activation}"
     if max(layer.head_k_dim, layer.head_v_dim) > 256 or layer.conv_kernel_size > 16:

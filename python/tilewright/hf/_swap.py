@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import MethodType
@@ -36,7 +37,7 @@ def is_copy_of(kind: type, original: str, *methods: str) -> bool:
     module = importlib.import_module(f"transformers.models.{model}.modeling_{model}")
 
     def code(owner: type, method: str) -> object:
-        found = getattr(getattr(owner, method, None), "__code__", None)
+        found = getattr(inspect.unwrap(getattr(owner, method, object)), "__code__", None)
         return found and (found.co_code, found.co_names, found.co_consts)
 
     return all(code(kind, m) == code(getattr(module, name), m) for m in ("forward", *methods))
