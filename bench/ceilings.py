@@ -51,6 +51,7 @@ def measure(isa: str, threads: int) -> Ceilings:
     )
 
 
+@functools.cache
 def copy_of_one_byte() -> Contender:
     """Its time is for a byte read or written. A memcpy would be slower than this kernel."""
     import torch

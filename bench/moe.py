@@ -111,7 +111,6 @@ def contender(name: str, layers: list[Layer], inputs: list[Any], expected: Any) 
     return Contender(name, in_graph(run), error, len(inputs))
 
 
-@functools.cache
 def _measure(case: str, model: Model, batch: int, settings: Settings) -> Result:
     inputs = model.inputs(batch)
     x, ids, weights = (a[:CHECKED].float().cpu().numpy() for a in inputs[0])

@@ -1,5 +1,6 @@
 """That the benchmark runs and adds up. Nothing here asserts a speed."""
 
+import dataclasses
 import json
 import sys
 from importlib.util import find_spec
@@ -10,10 +11,10 @@ import pytest
 
 import tilewright as tw
 from bench import attention, linear, matrices, model, moe_cpu, moe_cpu_workload, products, split
-from bench.__main__ import measure
+from bench.__main__ import OPS, measure
 from bench.harness import OURS, Contender, Result, Settings, race
 
-from .support import built, run
+from .support import built, gpu_context, run
 from .weights_support import GGUF, import_gguf
 
 
@@ -107,6 +108,25 @@ def test_models_and_split_experts_pass_their_checks(monkeypatch):
     assert peers == [["transformers"], ["transformers"], ["copy_pageable"]]
     figures = dict(model.figures(settings("random accuracy")))
     assert 0 < figures["small patched: error of logits"] < 1e-4
+
+
+@pytest.mark.toolchain
+@pytest.mark.parametrize(
+    ("op", "case", "peer"),
+    [
+        ("attention_gpu", "prefill 32/4/128 T=512", "cudnn"),
+        ("gdn_gpu", "prefill 2/8 T=64", None),
+        ("glu_gpu", "glu bf16 4096x14336 T=64", "cublas"),
+        ("moe", "256/8/512 bf16 T=2", "grouped_mm"),
+        ("softmax", "float32 1 x 248320", "torch"),
+    ],
+)
+def test_the_gpu_benchmarks_pass_their_checks(op, case, peer):
+    gpu_context()
+    built("bench/libunfused.so")
+    chosen = settings(f"^{case}$", peers=[peer] if peer else [])
+    (result,) = OPS[op].results(dataclasses.replace(chosen, devices=["cuda"]))
+    assert result.seconds.keys() >= {OURS, *chosen.peers}
 
 
 @pytest.mark.toolchain
