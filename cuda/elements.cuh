@@ -9,12 +9,17 @@
 #include "common/formats.h"
 #include "common/matrix.h"
 
-/* Tensors need no alignment, so an element alone moves by bytes if it has to. */
+/* Tensors need no alignment, so an element alone moves by bytes if it has to. Those loads are
+ * volatile, or nvcc may merge the two ways into the aligned one. */
 template <typename T> static __device__ __forceinline__ T load_element(const char *from) {
     if ((uintptr_t)from % sizeof(T) == 0)
         return *(const T *)from;
     T x;
-    memcpy(&x, from, sizeof x);
+    char bytes[sizeof x];
+#pragma unroll
+    for (unsigned i = 0; i < sizeof x; i++)
+        bytes[i] = ((const volatile char *)from)[i];
+    memcpy(&x, bytes, sizeof x);
     return x;
 }
 
