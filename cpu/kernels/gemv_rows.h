@@ -4,7 +4,9 @@
 #include "cpu/kernels/decode.h"
 #include "cpu/kernels/multiplier.h"
 
-enum { TOKENS = TW_GEMV_TOKENS, STRETCHES = 4, BYTES_AHEAD = 1024 };
+enum { TOKENS = TW_GEMV_TOKENS, STRETCHES = 4 };
+/* Pairs without tiles are mostly Zen's, where a longer reach holds up the loads themselves. */
+enum { BYTES_AHEAD = TW_PAIRS && !TW_TILES ? 256 : 1024 };
 
 /* One matrix's rows of a job, times some tokens. */
 typedef struct dots {
