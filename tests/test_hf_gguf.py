@@ -6,6 +6,7 @@ import tilewright as tw
 
 from .hf_support import (
     ARCHITECTURES,
+    assert_same_but_for_tokens,
     distance,
     hf,
     logits_of,
@@ -41,7 +42,7 @@ def test_a_file_of_floats_gives_the_model_back(tmp_path, family):
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_next", "qwen3_5_text", MOE])
-def test_quantised_weights_stay_in_the_file(tmp_path, family):
+def test_quantised_weights_stay_in_the_file(tmp_path, family, context):
     """Up and z are of another type than the rows that they follow."""
     model = model_of(family, tie_word_embeddings=True)
     path = write_gguf(
@@ -50,7 +51,7 @@ def test_quantised_weights_stay_in_the_file(tmp_path, family):
         lambda name: "F16" if "_up" in name or "attn_gate" in name else "Q8_0",
     )
     loaded = empty_like(model)
-    assert not hf.patch(loaded, gguf=path).widened
+    assert not hf.patch(loaded, gguf=path, context=context).widened
     head = loaded.lm_head.weight
     assert head is loaded.model.embed_tokens.weight and head.format == "q8_0"
     with open("/proc/self/maps") as maps:
@@ -60,7 +61,7 @@ def test_quantised_weights_stay_in_the_file(tmp_path, family):
         assert distance(loaded.get_parameter(name), weight) < 7e-3, name
     ours = logits_of(loaded)
     hf.unpatch(loaded)
-    assert distance(ours, logits_of(loaded)) < 2e-3
+    assert_same_but_for_tokens(ours, logits_of(loaded), context.info.isa)
 
 
 def test_transformers_reads_the_same_from_a_qwen3_5_file(tmp_path):

@@ -11,6 +11,7 @@ import tilewright as tw
 
 from .hf_support import (
     HYBRIDS,
+    assert_same_but_for_tokens,
     distance,
     hf,
     logits_of,
@@ -157,12 +158,10 @@ def test_8_bits(device, calls, format):
     assert calls["moe"] == 3 and calls["linear"] >= 15
     hf.unpatch(model)
     assert {type(weight) for weight in model.parameters()} == {torch.nn.Parameter}
-    # Beside q8_0 the tokens are rounded too: to 16-bit integers, or on a GPU to bfloat16, which
-    # may change some token's experts.
-    if format == "q8_0" and model.device.type == "cuda":
-        assert typical_distance(ours, logits_of(model)) < 0.05
+    if format == "q8_0":
+        assert_same_but_for_tokens(ours, logits_of(model), tw.Context(model.device.type).info.isa)
     else:
-        assert distance(ours, logits_of(model)) < (2e-3 if format == "q8_0" else 2e-5)
+        assert distance(ours, logits_of(model)) < 2e-5
 
 
 def test_quantising_lets_go_of_the_checkpoint(tmp_path):
@@ -328,3 +327,24 @@ def test_other_kinds_of_experts_are_left():
     assert report.left["model.layers.0.mlp.experts"].startswith("its weights are not gate_up_proj")
     assert report.left["model.layers.0.mlp.router"] == "its way of routing is not a known one"
     assert distance(logits_of(model), expected) < 2e-5
+
+
+@torch.no_grad()
+def test_a_repeated_call_follows_its_arguments():
+    """The second pass finds every call packed already, and then each thing changes in turn."""
+    stock = tiny_model("qwen2")
+    ours = copy.deepcopy(stock)
+    hf.patch(ours)
+    changes = [
+        lambda layer: None,
+        lambda layer: None,
+        lambda layer: layer.self_attn.q_proj.bias.neg_(),
+        lambda layer: setattr(layer.self_attn.q_proj, "bias", None),
+        lambda layer: setattr(layer.mlp.up_proj.weight, "data", layer.mlp.up_proj.weight.data.T),
+        lambda layer: setattr(layer.mlp, "act_fn", transformers.activations.GELUActivation()),
+        lambda layer: setattr(layer.input_layernorm, "variance_epsilon", 1.0),
+    ]
+    for change in changes:
+        for model in ours, stock:
+            change(model.model.layers[0])
+        assert distance(logits_of(ours), logits_of(stock)) < 2e-5

@@ -121,9 +121,9 @@ def test_a_gpu_binds_no_memory():
 
 
 def test_threads_near_a_real_gpu():
-    gpu = gpu_context()
+    gpu_context()
     try:
-        info = tw.Context(near=gpu).info
+        info = tw.Context(near="cuda").info
     except tw.UnsupportedError as problem:  # Virtual machines may hide the PCI bus.
         pytest.skip(str(problem))
     assert info.pin_threads and set() < set(info.nodes) <= set(tw.default_context().info.nodes)

@@ -68,6 +68,11 @@ class ArgumentStruct:
         return self._struct.pack(*fields), first[4] if first else None
 
 
+def address_offset(tensor: int) -> int:
+    """Of that tensor's address, in an argument struct with a stream."""
+    return struct.calcsize("NP" + _tensor.FORMAT * tensor)
+
+
 class Bound:
     """An op with its arguments packed once. Each call runs it on what the arrays then hold, on
     torch's current stream if they are on a GPU, and returns `out`. It keeps the arrays alive; they

@@ -10,11 +10,13 @@ from torch.nn.modules import module as torch_module
 
 from .._library import UnsupportedError
 from ..context import Context, handle_of
+from ._packed import Packed
 
 Module = Any
 Tensor = Any
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 CONTEXT = "_tilewright_context"
+_WEIGHT_TYPES = (torch.nn.Parameter, Packed)
 
 
 def is_plain_inference(x: Tensor, others: Iterable[Tensor]) -> bool:
@@ -38,18 +40,23 @@ def has_backend(device: Any) -> bool:
     return True
 
 
-def can_replace(x: Tensor, *weights: Tensor) -> bool:
-    """For the ops that torch has too. Its compiler fuses those itself, and autocast gives them
-    other dtypes."""
+def is_ordinary(x: Tensor, weights: tuple[Tensor, ...]) -> bool:
+    """Whether modes and types let an op stand in for one that torch has too. Its compiler fuses
+    those itself, and autocast gives them other dtypes."""
     if torch.compiler.is_compiling() or torch._C._is_any_autocast_enabled():
         return False
-    if type(x) is not torch.Tensor or x.layout != torch.strided or x.is_nested or not x.numel():
+    if type(x) is not torch.Tensor or x.layout != torch.strided or x.is_nested or x.is_neg():
         return False
-    device = x.device
     for weight in weights:
-        if weight.dtype != x.dtype or weight.device != device:
+        if type(weight) not in _WEIGHT_TYPES:
             return False
-    return has_backend(device) and is_plain_inference(x, weights)
+    return is_plain_inference(x, weights)
+
+
+def can_replace(x: Tensor, *weights: Tensor) -> bool:
+    if not (is_ordinary(x, weights) and x.numel() and has_backend(device := x.device)):
+        return False
+    return all(weight.dtype == x.dtype and weight.device == device for weight in weights)
 
 
 def has_global_hooks() -> bool:

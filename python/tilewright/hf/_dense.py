@@ -4,9 +4,10 @@ from typing import Any
 
 import torch
 
-from ..context import Context
+from .._op import Bound
 from ..linear import glu, linear
 from ..norm import rmsnorm
+from . import _repeat
 from ._calls import Module, Tensor, can_replace, context_for
 from ._packed import Packed, handle
 from ._swap import Rule, is_bare, is_copy_of
@@ -15,7 +16,6 @@ _ACTIVATIONS = {
     "SiLU": "silu", "SiLUActivation": "silu", "GELUActivation": "gelu",
     "GELUTanh": "gelu_tanh", "NewGELUActivation": "gelu_tanh",
 }  # fmt: skip
-_WEIGHT_TYPES = (torch.nn.Parameter, Packed)
 
 
 def activation_of(module: Module) -> Any:
@@ -27,30 +27,37 @@ def activation_of(module: Module) -> Any:
 
 
 def can_multiply(x: Tensor, weight: Tensor, *others: Tensor) -> bool:
-    if type(weight) not in _WEIGHT_TYPES or not can_replace(x, weight, *others):
+    if not can_replace(x, weight, *others):
         return False
     shape = weight.shape
     return bool(x.ndim and x.shape[-1] == shape[-1] and 0 not in shape and max(shape) <= 1 << 20)
 
 
-def multiply(x: Tensor, weight: Tensor, context: Context | None, bias: Tensor = None) -> Tensor:
-    if type(weight) is not Packed:
-        return linear.bind(x.contiguous(), handle(weight), bias=bias, context=context)()
-    x = x.contiguous() if weight.column_order is None else x.index_select(-1, weight.column_order)
-    if weight.tail is None:
-        return linear.bind(x, handle(weight), bias=bias, context=context)()
-    parts = [linear(x, handle(part), context=context) for part in (weight, weight.tail)]
-    out = torch.cat(parts, -1).index_select(-1, weight.row_order)
-    return out if bias is None else out + bias
+def _bind_linear(x: Tensor, weight: Tensor, *bias: Tensor) -> Bound | None:
+    if not can_multiply(x, weight, *bias):
+        return None
+    return linear.bind(x, handle(weight), bias=bias[0] if bias else None)
+
+
+def multiply(module: Module, x: Tensor, weight: Tensor, *bias: Tensor) -> Tensor:
+    """None if the stock code must run."""
+    if type(weight) is Packed and (weight.column_order is not None or weight.tail is not None):
+        if not can_multiply(x, weight, *bias):
+            return None
+        x = x if weight.column_order is None else x.index_select(-1, weight.column_order)
+        if weight.tail is not None:
+            x, context = x.contiguous(), context_for(module, x)
+            parts = [linear(x, handle(part), context=context) for part in (weight, weight.tail)]
+            return sum(bias, torch.cat(parts, -1).index_select(-1, weight.row_order))
+    return _repeat.run(_bind_linear, module, x, (weight, *bias))
 
 
 def _linear(self: Module, input: Tensor) -> Tensor:
-    weight, bias = self.weight, self.bias
+    weight, bias, out = self.weight, self.bias, None
     # For dense weights on a GPU, torch makes the same call of cuBLAS with less Python.
-    if input.is_cpu or type(weight) is Packed:  # noqa: SIM102
-        if can_multiply(input, weight) if bias is None else can_multiply(input, weight, bias):
-            return multiply(input, weight, context_for(self, input), bias)
-    return self._stock.forward(self, input)
+    if input.is_cpu or type(weight) is Packed:
+        out = multiply(self, input, weight) if bias is None else multiply(self, input, weight, bias)
+    return self._stock.forward(self, input) if out is None else out
 
 
 LINEAR = Rule(lambda kind: kind is torch.nn.Linear, lambda module: None, _linear)
@@ -63,20 +70,16 @@ def bare_weight(module: Module) -> Tensor:
     return module.weight
 
 
+def _bind_glu(x: Tensor, gate: Tensor, up: Tensor, activation: Any) -> Bound | None:
+    if not (activation and can_multiply(x, gate) and can_multiply(x, up)):
+        return None
+    return glu.bind(x, handle(gate), handle(up), activation=activation)
+
+
 def _mlp(self: Module, x: Tensor) -> Tensor:
-    gate, up, activation = (
-        bare_weight(self.gate_proj),
-        bare_weight(self.up_proj),
-        activation_of(self),
-    )
-    if (
-        gate is None
-        or up is None
-        or not (activation and can_multiply(x, gate) and can_multiply(x, up))
-    ):
-        return self._stock.forward(self, x)
-    options = {"activation": activation, "context": context_for(self, x)}
-    return self.down_proj(glu.bind(x.contiguous(), handle(gate), handle(up), **options)())
+    weights = bare_weight(self.gate_proj), bare_weight(self.up_proj)
+    inner = _repeat.run(_bind_glu, self, x, weights, activation_of(self))
+    return self._stock.forward(self, x) if inner is None else self.down_proj(inner)
 
 
 MLP = Rule(
@@ -86,14 +89,17 @@ MLP = Rule(
 )
 
 
+def _bind_norm(x: Tensor, weight: Tensor, eps: float, offset: float) -> Bound | None:
+    if type(weight) is Packed or not (can_multiply(x, weight) and eps > 1e-37):
+        return None
+    return rmsnorm.bind(x, weight, eps=eps, weight_offset=offset)
+
+
 def _norm_rule(matches: Any, eps_name: str, offset: float) -> Rule:
     def forward(self: Module, hidden_states: Tensor) -> Tensor:
-        x, weight, eps = hidden_states, self.weight, getattr(self, eps_name)
-        if type(weight) is torch.nn.Parameter and can_multiply(x, weight) and eps > 1e-37:
-            return rmsnorm.bind(
-                x, weight, eps=eps, weight_offset=offset, context=context_for(self, x)
-            )()
-        return self._stock.forward(self, x)
+        eps = getattr(self, eps_name)
+        out = _repeat.run(_bind_norm, self, hidden_states, (self.weight,), eps, offset)
+        return self._stock.forward(self, hidden_states) if out is None else out
 
     return Rule(matches, lambda norm: None, forward)
 

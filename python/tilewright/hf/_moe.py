@@ -8,10 +8,10 @@ import torch
 from ..context import Context
 from ..moe import MAX_EXPERTS, MAX_TOP_K, moe, moe_route
 from ..split import SplitExperts
-from ..weights import Experts, Weights
+from ..weights import Experts
 from ._calls import DTYPES, Module, Tensor, can_replace, context_for
 from ._dense import MLP, activation_of, bare_weight, can_multiply, multiply
-from ._packed import Packed, handle, stored
+from ._packed import Packed, handle, owning_handle, stored
 from ._swap import Rule, is_bare, is_copy_of, stock_class
 
 SPLIT = "_tilewright_split"
@@ -25,10 +25,10 @@ _ROUTERS = (
 
 def _route(self: Module, hidden_states: Tensor) -> Any:
     x = hidden_states.reshape(-1, self.hidden_dim)
-    if not can_multiply(x, self.weight):
+    logits = multiply(self, x, self.weight)
+    if logits is None:
         return self._stock.forward(self, hidden_states)
     context = context_for(self, x)
-    logits = multiply(x, self.weight, context)
     shape, wide = (len(x), self.top_k), is_copy_of(self._stock, _ROUTERS[2])
     ids = x.new_empty(shape, dtype=torch.int64)
     weights = x.new_empty(shape, dtype=torch.float32 if wide else x.dtype)
@@ -56,12 +56,6 @@ def _experts_of(module: Module, describe: Any = handle) -> Experts:
     return Experts(describe(gate), None if up is None else describe(up), describe(down))
 
 
-def _owning_handle(weight: Tensor) -> Weights:
-    if type(weight) is Packed:
-        return Weights(weight.codes, weight.format, scales=weight.scales)
-    return Weights(weight.detach())
-
-
 def _stamps(module: Module) -> list[tuple[int, int]]:
     own = (stored(weight)[0] for weight in (module.gate_up_proj, module.down_proj))
     return [(part.data_ptr(), 0 if part.is_inference() else part._version) for part in own]
@@ -78,7 +72,7 @@ class Split:
 
 def split(module: Module, device: Any, budget: int, host: Context | None) -> Split:
     options = {"budget": budget, "host": host, "pass_tokens": _PASS_TOKENS}
-    experts = SplitExperts(_experts_of(module, _owning_handle), str(device), **options)  # type: ignore[arg-type]
+    experts = SplitExperts(_experts_of(module, owning_handle), str(device), **options)  # type: ignore[arg-type]
     made = module.__dict__[SPLIT] = Split(experts, device, budget, host, _stamps(module))
     return made
 

@@ -7,8 +7,9 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from ..weights import Weights
-from ._calls import Module, Tensor
 
+Module = Any
+Tensor = Any
 EightBits = Literal["int8", "q8_0"]
 _Q8_BLOCK, _PIECE = 32, 1 << 22
 _INNER = ("codes", "scales", "tail", "row_order", "column_order")
@@ -163,19 +164,28 @@ _handles: dict[tuple[Any, ...], Weights] = {}
 _MOST_HANDLES = 16384
 
 
+def description(weight: Tensor) -> tuple[Any, ...]:
+    """Where and how it is stored, without its tail."""
+    if type(weight) is not Packed:
+        return weight.data_ptr(), weight.shape, weight.stride(), weight.dtype, weight.device
+    scales = None if weight.scales is None else description(weight.scales)
+    return description(weight.codes), weight.format, scales, weight.dtype
+
+
+def owning_handle(weight: Tensor) -> Weights:
+    if type(weight) is Packed:
+        return Weights(weight.codes, weight.format, scales=weight.scales)
+    return Weights(weight.detach())
+
+
 def handle(weight: Tensor) -> Weights:
     """Of a dense tensor, or of a packed one without its tail. A handle only describes memory, so it
     is found by that description and owns nothing: weights may move or be freed between calls."""
-    data, format, scales = weight, None, None
-    if type(weight) is Packed:
-        data, format, scales = weight.codes, weight.format, weight.scales
-    key = data.data_ptr(), data.shape, data.stride(), data.dtype, data.device, format
-    if scales is not None:
-        key += (scales.data_ptr(), scales.stride())  # type: ignore[assignment]
+    key = description(weight)
     found = _handles.get(key)
     if found is None:
         if len(_handles) >= _MOST_HANDLES:
             _handles.clear()
-        found = _handles[key] = Weights(data, format, scales=scales)
+        found = _handles[key] = owning_handle(weight)
         found._arrays.clear()
     return found
