@@ -13,7 +13,7 @@ from .harness import OURS, Contender, Result, Settings, race
 PEERS = ["transformers"]
 DEVICES = ["cpu"]
 PROMPT, CACHED, STEPS, CHECKED, RANDOM_TOKENS = 4096, 512, 4, 32, 256
-BOUNDS = {"bfloat16": 0.1, "float32": 1e-3}  # Between the two sides' logits.
+DTYPES = ["bfloat16", "float32"]
 TRAINED, TRAINED_TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", 2048
 
 # Of the second, a tenth of the layers and so a tenth of the vocabulary.
@@ -82,6 +82,17 @@ def _decode(model: Any, ids: Any) -> Callable[[], object]:
     ]
 
 
+def _exact_logits(model: Any, ids: Any) -> Any:
+    """With the same weights in float32."""
+    dtype = model.dtype
+    for weight in model.parameters():
+        weight.data = weight.data.float()
+    logits = model(ids).logits
+    for weight in model.parameters():
+        weight.data = weight.data.to(dtype)
+    return logits
+
+
 def _results(cases: dict[str, bool], stock: Any, settings: Settings) -> Iterator[Result]:
     import torch
 
@@ -92,30 +103,34 @@ def _results(cases: dict[str, bool], stock: Any, settings: Settings) -> Iterator
     for way in ["eager", "grouped_mm"][: 1 + hasattr(stock.config, "num_experts")]:
         peers[f"transformers {way}"] = _on_same_weights(stock)
         peers[f"transformers {way}"].config._experts_implementation = way
-    expected, (layers, head) = stock(ids[:, :CHECKED]).logits.float(), _used_weights(stock)
+    exact, (layers, head) = _exact_logits(stock, ids[:, :CHECKED]), _used_weights(stock)
+
+    def error(model: Any) -> float:
+        return float((model(ids[:, :CHECKED]).logits - exact).norm() / exact.norm())
+
+    bound = 1e-3 + 1.5 * error(stock)  # Deep random models amplify rounding.
     for context, (case, decodes) in itertools.product(settings.contexts(), cases.items()):
         info, ours = context.info, _on_same_weights(stock)
         torch.set_num_threads(info.threads)
         hf.patch(ours, context=context)
         contenders = []
         for name, model in ({OURS: ours} | (peers if settings.peers else {})).items():
-            error = float((model(ids[:, :CHECKED]).logits - expected).norm() / expected.norm())
             run = (_decode if decodes else _prefill)(model, ids)
-            contenders.append(Contender(name, run, error, STEPS if decodes else 1))
+            contenders.append(Contender(name, run, error(model), STEPS if decodes else 1))
         flops = 2 * (layers * (1 if decodes else PROMPT) + head)
         isa = ceilings.float32_isa(info.isa) if dtype == "float32" else info.isa
         floor = ceilings.measure(isa, info.threads).floor(
             flops, (layers + head) * stock.dtype.itemsize
         )
         result = Result("model", case, info.isa, info.threads, flops, floor, {})
-        result.keep_fastest(contenders, race(contenders, settings.rounds, BOUNDS[dtype]))
+        result.keep_fastest(contenders, race(contenders, settings.rounds, bound))
         yield result
 
 
 def results(settings: Settings) -> Iterator[Result]:
     import torch
 
-    for (name, sizes), dtype in itertools.product(MODELS.items(), BOUNDS):
+    for (name, sizes), dtype in itertools.product(MODELS.items(), DTYPES):
         cases = {f"{name} {dtype} decode": True, f"{name} {dtype} prefill T={PROMPT}": False}
         if wanted := {case: cases[case] for case in filter(settings.wants, cases)}:
             with torch.no_grad():
