@@ -18,7 +18,11 @@ typedef struct tw_backend {
     void (*destroy)(void *self);
     tw_status (*describe)(const void *self, tw_context_info *info);
     const char *(*bus_id)(const void *self); /* As in "0000:3b:00.0". NULL for the CPU. */
-    tw_status (*bind_memory)(const void *self, const void *data, size_t bytes); /* Only the CPU. */
+
+    /* Only the CPU. Stopping takes any bell. */
+    tw_status (*bind_memory)(const void *self, const void *data, size_t bytes);
+    tw_status (*listen)(void *self, tw_bell *bell);
+    void (*stop_listening)(void *self, tw_bell *bell);
 
     /* NULL if ops report bad indices themselves. */
     tw_status (*take_fault)(void *self, const tw_fault_query *query);
@@ -33,7 +37,8 @@ typedef struct tw_backend {
     tw_status (*attention)(void *self, const tw_attention_problem *problem);
     tw_status (*kv_append)(void *self, const tw_append_problem *problem);
 
-    /* Opening allocates the bytes asked for. Closing follows even if that failed. */
+    /* Opening allocates the device's bytes and pins the host's. Closing follows even if that
+     * failed, and waits for the passes. */
     tw_status (*open_split)(void *self, tw_split_memory *memory);
     tw_status (*close_split)(void *self, tw_split_memory *memory);
     tw_status (*upload)(void *self, const tw_upload *upload);

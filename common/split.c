@@ -8,7 +8,8 @@
 #include "common/integers.h"
 #include "common/tensor.h"
 
-enum { ALIGNMENT = 256, PLANES = 3, DEFAULT_PASS_TOKENS = 512, MOST_PASS_TOKENS = 65536 };
+enum { ALIGNMENT = 256, LARGEST_PAGE = 64 << 10, PLANES = 3 };
+enum { DEFAULT_PASS_TOKENS = 512, MOST_PASS_TOKENS = 65536 };
 
 /* One of the tensors behind gate, up and down, and its copies. */
 typedef struct plane {
@@ -56,7 +57,7 @@ static void *carve(char *base, int64_t *used, int64_t bytes) {
     return at;
 }
 
-/* The pinned memory also stages the copies, while no pass is running. */
+/* From the label on, the pinned memory also stages the copies, while no pass is running. */
 static void lay_out(tw_split *split, const plane planes[], int count) {
     tw_split_memory *m = &split->memory;
     tw_split_buffers *b = &split->buffers;
@@ -67,6 +68,7 @@ static void lay_out(tw_split *split, const plane planes[], int count) {
     b->slots = carve(m->device, &m->device_bytes, sizeof split->slots);
     b->near_ids = carve(m->device, &m->device_bytes, picks);
     b->near_sums = carve(m->device, &m->device_bytes, rows);
+    b->rung = carve(m->pinned, &m->pinned_bytes, sizeof *b->rung);
     b->label = carve(m->pinned, &m->pinned_bytes, sizeof *b->label);
     b->x = carve(m->pinned, &m->pinned_bytes, rows);
     b->far_ids = carve(m->pinned, &m->pinned_bytes, picks);
@@ -79,8 +81,9 @@ static void lay_out(tw_split *split, const plane planes[], int count) {
             tw_dense_tensor(carve(m->device, &m->device_bytes, split->copy_count * p->expert_bytes),
                             shaped.dtype, shaped.rank, shaped.shape);
         p->to->device = split->context->device;
-        m->pinned_bytes = tw_max(m->pinned_bytes, p->expert_bytes);
+        m->pinned_bytes = tw_max(m->pinned_bytes, ALIGNMENT + p->expert_bytes);
     }
+    m->pinned_bytes = tw_round_up(m->pinned_bytes, LARGEST_PAGE);
 }
 
 static const tw_weights *describe_copy(tw_split *split, int matrix, const tw_weights *source) {
@@ -101,13 +104,14 @@ static tw_status upload(const tw_split *split, tw_upload what) {
 static tw_status copy_expert(tw_split *split, int expert, int slot, void *stream) {
     plane planes[TW_EXPERT_MATRICES * PLANES];
     const int count = list_planes(split, planes);
+    char *staged = (char *)split->buffers.label;
     for (const plane *p = planes; p < planes + count; p++) {
         tw_tensor one = p->from;
         one.data = tw_element(&p->from, expert);
         one.shape[0] = 1;
-        tw_gather(split->memory.pinned, &one);
-        TW_TRY(upload(split, (tw_upload){(char *)p->to->data + slot * p->expert_bytes,
-                                         split->memory.pinned, p->expert_bytes, stream}));
+        tw_gather(staged, &one);
+        TW_TRY(upload(split, (tw_upload){(char *)p->to->data + slot * p->expert_bytes, staged,
+                                         p->expert_bytes, stream}));
     }
     return TW_OK;
 }
@@ -194,13 +198,23 @@ static tw_status fill(tw_split *split, const tw_split_options *o) {
     TW_TRY(check_room(split, o->resident_count));
 
     lay_out(split, planes, count);
-    TW_TRY(split->context->backend->open_split(split->context->self, &split->memory));
+    tw_split_memory *memory = &split->memory;
+    memory->pinned = aligned_alloc(LARGEST_PAGE, (size_t)memory->pinned_bytes);
+    if (!memory->pinned)
+        return TW_FAIL(TW_OUT_OF_MEMORY, "split: no memory for %" PRId64 " bytes",
+                       memory->pinned_bytes);
+    TW_TRY(split->context->backend->open_split(split->context->self, memory));
     lay_out(split, planes, count);
     split->copied = (tw_experts){describe_copy(split, 0, o->experts.gate),
                                  describe_copy(split, 1, o->experts.up),
                                  describe_copy(split, 2, o->experts.down)};
     memset(split->slots, -1, sizeof split->slots);
-    return place(split, chosen, o->resident_count, NULL);
+    TW_TRY(place(split, chosen, o->resident_count, NULL));
+    if (split->context->device.type == TW_DEVICE_CPU)
+        return TW_OK;
+    *split->buffers.rung = 0;
+    split->bell = (tw_bell){split->buffers.rung, tw_run_far, split};
+    return split->host->backend->listen(split->host->self, &split->bell);
 }
 
 tw_status tw_split_create(tw_context *context, const tw_split_options *options, tw_split **split) {
@@ -229,8 +243,11 @@ tw_status tw_split_create(tw_context *context, const tw_split_options *options, 
 }
 
 void tw_split_destroy(tw_split *split) {
-    if (split)
-        split->context->backend->close_split(split->context->self, &split->memory);
+    if (!split)
+        return;
+    split->context->backend->close_split(split->context->self, &split->memory);
+    split->host->backend->stop_listening(split->host->self, &split->bell);
+    free(split->memory.pinned);
     free(split);
 }
 

@@ -6,6 +6,7 @@
 
 #include <tilewright/split.h>
 
+#include "common/bell.h"
 #include "common/moe.h"
 #include "common/weights.h"
 
@@ -22,6 +23,7 @@ typedef struct tw_split_label {
 typedef struct tw_split_buffers {
     int32_t *slots, *near_ids; /* On the device, like `near_sums`. The rest is pinned. */
     float *near_sums;
+    int32_t *rung;
     tw_split_label *label;
     char *x;
     int32_t *far_ids; /* Of a pick that is near, -2 - id: that adds nothing, but can be counted. */
@@ -30,8 +32,9 @@ typedef struct tw_split_buffers {
 
 typedef struct tw_split_memory {
     int64_t device_bytes, pinned_bytes;
-    char *device, *pinned;
-    void *lane; /* The backend's own. */
+    char *device;
+    char *pinned; /* From the heap, so that it can be polled even while CUDA shuts down. */
+    bool is_pinned;
 } tw_split_memory;
 
 /* Follows all that is queued on the stream, and is done on return. It may be of no bytes. */
@@ -52,6 +55,7 @@ struct tw_split {
     int64_t expert_bytes;
     tw_split_memory memory;
     tw_split_buffers buffers;
+    tw_bell bell;
     tw_status far_status; /* Atomic: a failure of the far side that nobody has been told of. */
     int32_t slots[TW_MOE_MAX_EXPERTS];
     int64_t counts[TW_MOE_MAX_EXPERTS];
@@ -64,7 +68,6 @@ typedef struct tw_split_pass {
     tw_split_buffers buffers;
     int experts;
     tw_split *split;
-    void (*run_far)(void *split); /* On any thread. A failure makes the sums NaN. */
 } tw_split_pass;
 
 TW_PORTABLE void tw_deal_pick(const tw_split_pass *p, int token, int choice) {
@@ -84,6 +87,9 @@ tw_status tw_check_split_sources(const tw_split *split, const tw_tensor *out);
 
 /* Runs a checked problem whose routed experts are the split's copies. */
 tw_status tw_split_moe(tw_context *context, tw_split *split, const tw_moe_problem *problem);
+
+/* The far side of the pass that is in the buffers. On any thread. A failure makes the sums NaN. */
+void tw_run_far(void *split);
 
 /* Reports a failure of the far side, once. */
 tw_status tw_take_far_status(tw_split *split);

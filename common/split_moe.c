@@ -19,7 +19,7 @@ static bool count_picks(tw_split *split, int picks) {
     return any_far;
 }
 
-static void run_far(void *handle) {
+void tw_run_far(void *handle) {
     tw_split *split = handle;
     const tw_split_buffers *b = &split->buffers;
     const tw_split_label label = *b->label;
@@ -97,7 +97,6 @@ tw_status tw_split_moe(tw_context *context, tw_split *split, const tw_moe_proble
             split->buffers,
             split->experts,
             split,
-            run_far,
         };
         TW_TRY(context->backend->split_pass(context->self, &pass));
     }

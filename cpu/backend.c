@@ -17,6 +17,7 @@ static tw_status create(const tw_context_options *options, void **self) {
     tw_cpu *cpu = calloc(1, sizeof *cpu);
     if (!cpu)
         return TW_FAIL(TW_OUT_OF_MEMORY, "context: out of memory");
+    cpu->listener = (tw_listener){&cpu->team, PTHREAD_MUTEX_INITIALIZER};
     tw_status status = tw_choose_isa(options->isa, &cpu->choice);
     if (status == TW_OK)
         status = tw_team_init(&cpu->team, options);
@@ -48,11 +49,21 @@ static tw_status bind_memory(const void *self, const void *data, size_t bytes) {
     return tw_topology_bind(&cpu->team.topology, data, bytes);
 }
 
+static tw_status listen_to(void *self, tw_bell *bell) {
+    return tw_listen(&((tw_cpu *)self)->listener, bell);
+}
+
+static void stop_listening(void *self, tw_bell *bell) {
+    tw_stop_listening(&((tw_cpu *)self)->listener, bell);
+}
+
 const tw_backend tw_cpu_backend = {
     .create = create,
     .destroy = destroy,
     .describe = describe,
     .bind_memory = bind_memory,
+    .listen = listen_to,
+    .stop_listening = stop_listening,
     .gdn = tw_cpu_gdn,
     .causal_conv1d = tw_cpu_causal_conv1d,
     .rmsnorm = tw_cpu_rmsnorm,

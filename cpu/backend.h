@@ -3,6 +3,7 @@
 
 #include "common/backend.h"
 #include "cpu/isa.h"
+#include "cpu/listener.h"
 #include "cpu/scratch.h"
 #include "cpu/threads.h"
 
@@ -10,6 +11,7 @@ typedef struct tw_cpu {
     tw_isa_choice choice;
     tw_team team;
     tw_scratch_pool scratch;
+    tw_listener listener;
     struct tw_onednn_plan *onednn_plans;
 } tw_cpu;
 

@@ -1,4 +1,4 @@
-# The example is built here too, so that the compiler's warnings and the linter see it.
+# Examples are built here too, so that the compiler's warnings and the linter see them.
 executable(
   'prefill',
   '../examples/prefill.c',
@@ -6,6 +6,17 @@ executable(
   dependencies: dependencies,
   link_with: core,
 )
+
+cuda_runtime = dependency('cuda', static: true, include_type: 'system', required: false)
+if have_cuda and cuda_runtime.found() and not get_option('python_package')
+  executable(
+    'split',
+    '../examples/split.c',
+    include_directories: includes,
+    dependencies: cuda_runtime,
+    link_with: library,
+  )
+endif
 
 executable('gpu_plan', 'gpu_plan.c', '../cuda/product/plan.c', include_directories: includes, link_with: core)
 

@@ -8,6 +8,7 @@
  *     system handoff           fails unless an idle thread is given work, and then leaves
  *     system float-mode        fails unless workers flush denormals and the caller's mode survives
  *     system executor          fails unless an executor's parts claim each job once, on its thread
+ *     system listener          fails unless each ring is answered once, and no thread is left over
  *     system onednn            fails unless oneDNN keeps to OpenMP and leaves its settings alone
  */
 #include <errno.h>
@@ -19,6 +20,7 @@
 #include <sys/prctl.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
+#include <unistd.h>
 
 #include "config.h"
 #include "cpu/backend.h"
@@ -182,6 +184,61 @@ static void test_executor(void) {
     CHECK(count_threads() == threads_before);
 }
 
+typedef struct caller {
+    tw_listener *listener;
+    int32_t rung;
+    int claims[JOBS];
+} caller;
+
+static void answer(void *own) {
+    caller *c = own;
+    tw_team_run(c->listener->team, JOBS, count_claims, c->claims);
+    tw_team_run(c->listener->team, 1, count_claims, c->claims);
+}
+
+/* Its bell comes and goes while the others ring. */
+static void *keep_ringing(void *listener) {
+    caller c = {listener};
+    tw_bell bell = {&c.rung, answer, &c};
+    for (int visit = 0, rings = 0; visit < 20; visit++) {
+        CHECK(tw_listen(listener, &bell) == TW_OK);
+        for (int i = 0; i < 10; i++) {
+            if (visit == 19 && i == 5)
+                usleep(50000); /* The crew is dismissed meanwhile. */
+            __atomic_store_n(&c.rung, 1, __ATOMIC_RELEASE);
+            while (__atomic_load_n(&c.rung, __ATOMIC_ACQUIRE))
+                sched_yield();
+            rings++;
+            for (int job = 0; job < JOBS; job++)
+                CHECK(c.claims[job] == 2 * rings);
+        }
+        tw_stop_listening(listener, &bell);
+    }
+    return NULL;
+}
+
+static void test_listener(void) {
+    const nlink_t threads_before = count_threads();
+    const tw_context_options hosts[] = {{.threads = 1},
+                                        {.threads = TW_HAVE_OPENMP ? 4 : 1},
+                                        {.threads = 3, .executor = run_backwards}};
+    for (int host = 0; host < 3; host++) {
+        tw_team team;
+        CHECK(tw_team_init(&team, &hosts[host]) == TW_OK);
+        team.topology.cpus = 4; /* So one of four threads is left out of the crew. */
+        tw_listener listener = {&team, PTHREAD_MUTEX_INITIALIZER};
+        pthread_t callers[3];
+        for (int i = 0; i < 3; i++)
+            CHECK(pthread_create(&callers[i], NULL, keep_ringing, &listener) == 0);
+        for (int i = 0; i < 3; i++)
+            pthread_join(callers[i], NULL);
+        tw_stop_listening(&listener, &(tw_bell){0});
+        tw_team_free(&team);
+    }
+    while (count_threads() != threads_before) /* They leave /proc a little after they are joined. */
+        sched_yield();
+}
+
 #if TW_HAVE_ONEDNN
 #include <omp.h>
 
@@ -240,6 +297,8 @@ int main(int count, char **words) {
         test_float_mode();
     else if (strcmp(command, "executor") == 0)
         test_executor();
+    else if (strcmp(command, "listener") == 0)
+        test_listener();
 #if TW_HAVE_ONEDNN
     else if (strcmp(command, "onednn") == 0)
         test_onednn();

@@ -46,6 +46,10 @@ def test_the_choice_among_a_gpus_kernels():
     run(built("tests/gpu_plan"), **LEAK_CHECK)
 
 
+def test_listener():
+    run(built("tests/system"), "listener", timeout=60)
+
+
 def test_handoff():
     run(built("tests/system"), "handoff", timeout=60)
 

@@ -10,7 +10,7 @@ from ml_dtypes import bfloat16
 
 import tilewright as tw
 
-from . import reference
+from . import reference, support
 from .moe_support import BOUNDS, ROUNDED_BOUNDS, Bank, inputs
 from .support import Mirror, gpu_context, on, same_bits, scattered
 from .weights_support import ALL_FORMATS
@@ -169,3 +169,34 @@ def test_a_graph_replays_with_other_routing_and_other_copies():
         assert_close(out.float().cpu().numpy(), expected, ROUNDED_BOUNDS["bfloat16"])
         assert split.counts.sum() == step * 6 * 4
         split.place()
+
+
+def test_the_example_in_c():
+    gpu_context()
+    lines = support.run(support.built("tests/split")).splitlines()
+    assert lines == [f"expert {e} is on the GPU, and was chosen 2 times" for e in (1, 5)]
+
+
+def test_splits_come_and_go_while_passes_are_queued(layer):
+    near, torch = gpu_context(), pytest.importorskip("torch")
+    bank, *given = layer
+    expected, args = reference.moe(given[0], bank.values(), *given[1:]), [*map(Mirror(near), given)]
+    lasting, outs = tw.SplitExperts(bank.experts(), near, resident=[0]), []
+    for _ in range(3):
+        brief = tw.SplitExperts(bank.experts(), near)
+        torch.cuda._sleep(50_000_000)  # Long enough for the host's threads to go to sleep.
+        outs += [tw.moe(args[0], split, *args[1:]) for split in (lasting, brief)]
+        del brief
+    for out in outs:
+        assert_close(out.float().cpu().numpy(), expected, ROUNDED_BOUNDS["bfloat16"])
+
+
+def test_a_process_ends_with_a_split_in_use():
+    gpu_context()
+    code = """
+import torch, tilewright as tw
+experts = tw.Experts(tw.Weights(torch.ones(2, 16, 8)), None, tw.Weights(torch.ones(2, 8, 8)))
+split, x = tw.SplitExperts(experts), torch.ones(1, 8).cuda()
+print(round(tw.moe(x, split, [[1]], x[:, :1])[0, 0].item()))
+"""
+    assert support.run_python(code) == "512\n"

@@ -8,11 +8,10 @@
 
 tw_status tw_cpu_open_split(void *self, tw_split_memory *memory) {
     (void)self;
-    const int64_t bytes = tw_round_up(memory->device_bytes + memory->pinned_bytes, CACHE_LINE);
+    const int64_t bytes = tw_round_up(memory->device_bytes, CACHE_LINE);
     memory->device = aligned_alloc(CACHE_LINE, (size_t)bytes);
     if (!memory->device)
         return TW_FAIL(TW_OUT_OF_MEMORY, "split: no memory for %" PRId64 " bytes", bytes);
-    memory->pinned = memory->device + memory->device_bytes;
     return TW_OK;
 }
 
@@ -46,7 +45,7 @@ tw_status tw_cpu_split_pass(void *self, const tw_split_pass *p) {
     const bool has_near = p->near.banks[TW_ROUTED].experts;
     if (has_near)
         TW_TRY(tw_cpu_moe(self, &p->near));
-    p->run_far(p->split);
+    tw_run_far(p->split);
     TW_TRY(tw_take_far_status(p->split));
     for (int64_t i = 0; has_near && i < (int64_t)tokens * hidden; i++)
         b->far_sums[i] += b->near_sums[i];

@@ -1,53 +1,33 @@
-/* Split experts. One kernel deals a pass into pinned memory, a host function on a second stream
- * runs the far side while the near side runs here, and one kernel adds the sums. All of that can be
- * captured. Neither kernel starts early, since a host function gives no such signal. */
-#include <stdlib.h>
-
+/* Split experts. A pass is dealt into pinned memory and a bell is rung for the host. The near side
+ * runs, one thread waits for the host, and the sums are added. Those are all kernels on one stream,
+ * so a graph holds them. */
 #include "cuda/elements.cuh"
 #include "cuda/scratch.cuh"
 
 constexpr int THREADS = 256;
 
-struct far_lane {
-    cudaStream_t stream;
-    cudaEvent_t dealt, done;
-};
-
 tw_status tw_cuda_open_split(const tw_gpu *, tw_split_memory *memory) {
-    far_lane *lane = (far_lane *)(memory->lane = calloc(1, sizeof *lane));
-    if (!lane)
-        return TW_FAIL(TW_OUT_OF_MEMORY, "split: out of memory");
     return tw_despite_captures([&] {
         TW_TRY_CUDA(cudaMalloc(&memory->device, memory->device_bytes));
-        TW_TRY_CUDA(cudaMallocHost(&memory->pinned, memory->pinned_bytes));
-        TW_TRY_CUDA(cudaStreamCreateWithFlags(&lane->stream, cudaStreamNonBlocking));
-        TW_TRY_CUDA(cudaEventCreateWithFlags(&lane->dealt, cudaEventDisableTiming));
-        TW_TRY_CUDA(cudaEventCreateWithFlags(&lane->done, cudaEventDisableTiming));
-        return TW_OK;
+        TW_TRY_CUDA(cudaHostRegister(memory->pinned, memory->pinned_bytes, cudaHostRegisterMapped));
+        memory->is_pinned = true;
+        char *mapped;
+        TW_TRY_CUDA(cudaHostGetDevicePointer(&mapped, memory->pinned, 0));
+        return mapped == memory->pinned
+                   ? TW_OK
+                   : TW_FAIL(TW_UNSUPPORTED, "split: this GPU cannot use the host's addresses");
     });
 }
 
-/* Takes whatever part was opened. Waiting for the whole device would end a capture, so it waits
- * for the host's passes, and leaves the kernels to cudaFree. */
+/* Waiting for the whole device would end a capture, so that is left to cudaFree. */
 tw_status tw_cuda_close_split(const tw_gpu *, tw_split_memory *memory) {
-    far_lane *lane = (far_lane *)memory->lane;
-    if (!lane)
-        return TW_OK;
-    const tw_status status = tw_despite_captures([&] {
-        if (lane->stream) {
-            cudaStreamSynchronize(lane->stream);
-            cudaStreamDestroy(lane->stream);
-        }
+    return tw_despite_captures([&] {
         cudaFree(memory->device);
-        cudaFreeHost(memory->pinned);
-        for (const cudaEvent_t event : {lane->dealt, lane->done})
-            if (event)
-                cudaEventDestroy(event);
+        if (memory->is_pinned)
+            cudaHostUnregister(memory->pinned);
         cudaGetLastError(); /* Nobody can be told, and it must not surface in the next call. */
         return TW_OK;
     });
-    free(lane);
-    return status;
 }
 
 tw_status tw_cuda_upload(const tw_gpu *, const tw_upload *upload) {
@@ -88,26 +68,30 @@ static __global__ void __launch_bounds__(THREADS)
                 p.buffers.far_sums[at] + near);
 }
 
-static tw_status launch(void (*kernel)(tw_split_pass), const tw_split_pass *p) {
-    const cudaLaunchConfig_t config = {
-        .gridDim = {(unsigned)p->label.tokens, (unsigned)tw_ceil_div(p->whole.hidden, THREADS)},
-        .blockDim = THREADS,
-        .stream = (cudaStream_t)p->whole.stream,
-    };
-    TW_TRY_CUDA(cudaLaunchKernelEx(&config, kernel, *p));
-    return TW_OK;
+static __global__ void ring_kernel(const __grid_constant__ tw_split_pass p) {
+    __threadfence_system();
+    *(volatile int32_t *)p.buffers.rung = 1;
+}
+
+static __global__ void wait_kernel(const __grid_constant__ tw_split_pass p) {
+    while (*(volatile int32_t *)p.buffers.rung) {
+    }
+    __threadfence_system();
 }
 
 tw_status tw_cuda_split_pass(const tw_gpu *gpu, const tw_split_pass *p) {
-    const far_lane *lane = (const far_lane *)p->split->memory.lane;
     const cudaStream_t stream = (cudaStream_t)p->whole.stream;
-    TW_TRY(launch(deal_kernel, p));
-    TW_TRY_CUDA(cudaEventRecord(lane->dealt, stream));
-    TW_TRY_CUDA(cudaStreamWaitEvent(lane->stream, lane->dealt));
-    TW_TRY_CUDA(cudaLaunchHostFunc(lane->stream, p->run_far, p->split));
-    TW_TRY_CUDA(cudaEventRecord(lane->done, lane->stream));
+    const cudaLaunchConfig_t one_thread = {.gridDim = 1, .blockDim = 1, .stream = stream};
+    const cudaLaunchConfig_t elements = {
+        .gridDim = {(unsigned)p->label.tokens, (unsigned)tw_ceil_div(p->whole.hidden, THREADS)},
+        .blockDim = THREADS,
+        .stream = stream,
+    };
+    TW_TRY_CUDA(cudaLaunchKernelEx(&elements, deal_kernel, *p));
+    TW_TRY_CUDA(cudaLaunchKernelEx(&one_thread, ring_kernel, *p));
     const tw_status near = p->near.banks[TW_ROUTED].experts ? tw_cuda_moe(gpu, &p->near) : TW_OK;
-    TW_TRY_CUDA(cudaStreamWaitEvent(stream, lane->done)); /* Even so: a capture must be joined. */
+    TW_TRY_CUDA(cudaLaunchKernelEx(&one_thread, wait_kernel, *p)); /* Even if that failed. */
     TW_TRY(near);
-    return launch(add_kernel, p);
+    TW_TRY_CUDA(cudaLaunchKernelEx(&elements, add_kernel, *p));
+    return TW_OK;
 }

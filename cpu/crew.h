@@ -1,0 +1,11 @@
+/* A team that stays awake between runs. OpenMP's threads do not when the process has more of them
+ * than CPUs, as it has once a second thread opens regions. */
+#pragma once
+
+#include "cpu/threads.h"
+
+/* Calls lead(job) on this thread. Meanwhile the team's other threads spin, and share its runs. */
+void tw_lead_crew(const tw_team *team, void (*lead)(void *job), void *job);
+
+/* As tw_team_run, if this thread leads a crew of that team. Otherwise it returns false. */
+bool tw_crew_run(const tw_team *team, int64_t jobs, tw_worker *worker, void *shared);

@@ -1,0 +1,103 @@
+/* It polls, since waking threads takes as long as a small pass. While bells keep ringing it holds
+ * the team as a crew. When they stop it lets the team's threads end, and naps between rounds. */
+#include "cpu/listener.h"
+
+#include <string.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "common/error.h"
+#include "common/integers.h"
+#include "cpu/crew.h"
+
+/* A nap is a part of the silence so far, so it delays an answer by no more than that part. */
+enum { SPIN_MICROSECONDS = 10000, LONGEST_NAP_MICROSECONDS = 2000, SILENCE_PER_NAP = 64 };
+
+static int64_t microseconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * 1000000 + now.tv_nsec / 1000;
+}
+
+static tw_bell *follow(tw_bell *const *link) {
+    return __atomic_load_n(link, __ATOMIC_SEQ_CST);
+}
+
+static bool any_rung(tw_listener *listener, bool answer) {
+    bool any = false;
+    for (tw_bell *bell = follow(&listener->first); bell; bell = follow(&bell->next)) {
+        if (!__atomic_load_n(bell->rung, __ATOMIC_ACQUIRE))
+            continue;
+        any = true;
+        if (answer) {
+            bell->work(bell->job);
+            __atomic_store_n(bell->rung, 0, __ATOMIC_RELEASE);
+        }
+    }
+    listener->rounds++;
+    return any;
+}
+
+static void answer_until_silent(void *own) {
+    tw_listener *listener = own;
+    int64_t last = microseconds();
+    while (!listener->ends) {
+        if (any_rung(listener, true))
+            last = microseconds();
+        else if (microseconds() - last > SPIN_MICROSECONDS)
+            return;
+        else
+            sched_yield();
+    }
+}
+
+static void *listen_until_ended(void *own) {
+    tw_listener *listener = own;
+    int64_t last = microseconds();
+    while (!listener->ends) {
+        if (any_rung(listener, false)) {
+            tw_lead_crew(listener->team, answer_until_silent, listener);
+            tw_retire_workers();
+            last = microseconds();
+        }
+        const int64_t silence = SPIN_MICROSECONDS + microseconds() - last;
+        usleep((useconds_t)tw_min(silence / SILENCE_PER_NAP, LONGEST_NAP_MICROSECONDS));
+    }
+    return NULL;
+}
+
+tw_status tw_listen(tw_listener *listener, tw_bell *bell) {
+    pthread_mutex_lock(&listener->changes);
+    int error = 0;
+    if (!listener->first) {
+        listener->ends = false;
+        listener->process = getpid();
+        error = pthread_create(&listener->thread, NULL, listen_until_ended, listener);
+    }
+    bell->next = listener->first;
+    if (!error)
+        __atomic_store_n(&listener->first, bell, __ATOMIC_SEQ_CST);
+    pthread_mutex_unlock(&listener->changes);
+    return error ? TW_FAIL(TW_OUT_OF_MEMORY, "host: cannot start a thread: %s", strerror(error))
+                 : TW_OK;
+}
+
+void tw_stop_listening(tw_listener *listener, tw_bell *bell) {
+    pthread_mutex_lock(&listener->changes);
+    tw_bell **link = &listener->first;
+    while (*link && *link != bell)
+        link = &(*link)->next;
+    const bool was_listed = *link;
+    if (was_listed)
+        __atomic_store_n(link, bell->next, __ATOMIC_SEQ_CST);
+    if (was_listed && listener->process == getpid()) { /* A forked child has no such thread. */
+        const uint64_t round = listener->rounds;       /* The last that may still reach the bell. */
+        while (listener->rounds == round)
+            sched_yield();
+        if (!listener->first) {
+            listener->ends = true;
+            pthread_join(listener->thread, NULL);
+        }
+    }
+    pthread_mutex_unlock(&listener->changes);
+}
