@@ -1,8 +1,9 @@
 """What is measured of split experts: half of a bfloat16 layer's are on the GPU. The ceiling is the
-slower side alone. The peer copies the chosen experts that the GPU lacks and runs them all there; it
-is told the routing beforehand, so that it never waits for it."""
+slower side alone, which streaming can pass. The peer copies the chosen experts that the GPU lacks
+and runs them all there; it is told the routing beforehand, so that it never waits for it."""
 
 import functools
+import itertools
 import statistics
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -15,6 +16,7 @@ PEERS = ["copy_pinned", "copy_pageable"]
 DEVICES = ["cuda"]
 EXPERTS, TOP_K, INNER, HIDDEN = 256, 8, 512, 2048
 BATCHES = [1, 2, 4, 8]
+STREAMED = [0, 0.3]
 CALLS = 32  # Each has its own routing, and together they read more than a cache holds.
 
 Call = Callable[[], Any]
@@ -43,18 +45,19 @@ def _all_of(calls: list[Call], on_gpu: bool, captured: bool) -> Call:
 
 
 def _measure(
-    case: str, host: list[Any], batch: int, context: tw.Context, settings: Settings
+    case: str,
+    sources: dict[str, Any],
+    split: tw.SplitExperts,
+    batch: int,
+    context: tw.Context,
+    settings: Settings,
 ) -> Result:
     import torch
 
-    device, half = settings.devices[0], EXPERTS // 2
-    near = [stack.to(device, copy=True) for stack in host]
+    device, half, host = settings.devices[0], EXPERTS // 2, sources["copy_pageable"]
+    near = [stack.to(device, copy=True) for stack in sources["copy_pinned"]]
     on_host, on_device = _experts(host), _experts(near)
-    split = tw.SplitExperts(on_host, device, resident=range(half), host=context)
-    sources = {"copy_pageable": host}
-    if "copy_pinned" in settings.peers:
-        sources["copy_pinned"] = [stack.pin_memory() for stack in host]
-
+    torch.manual_seed(batch)
     calls: dict[str, list[Call]] = {name: [] for name in (OURS, "near", "far", *settings.peers)}
     for _ in range(CALLS):
         x = torch.randn(batch, HIDDEN).bfloat16()
@@ -88,10 +91,15 @@ def results(settings: Settings) -> Iterator[Result]:
     torch.manual_seed(0)
     originals = torch.randn(4, 2 * INNER, HIDDEN), torch.randn(4, HIDDEN, INNER)
     host = [(stack / 40).bfloat16().repeat(EXPERTS // 4, 1, 1) for stack in originals]
-    for context in settings.contexts():
+    device = settings.devices[0]
+    pinned = host if device == "cpu" else [stack.pin_memory() for stack in host]
+    sources = {"copy_pageable": host, "copy_pinned": pinned}
+    for context, share in itertools.product(settings.contexts(), STREAMED):
+        experts, resident = _experts(pinned if share else host), range(EXPERTS // 2)
+        split = tw.SplitExperts(experts, device, resident=resident, host=context, streamed=share)
         for batch in BATCHES:
-            if settings.wants(case := f"{EXPERTS}/{TOP_K}/{INNER} T={batch}"):
-                yield _measure(case, host, batch, context, settings)
+            if settings.wants(case := f"{EXPERTS}/{TOP_K}/{INNER} streamed={share} T={batch}"):
+                yield _measure(case, sources, split, batch, context, settings)
 
 
 def figures(settings: Settings) -> Iterator[tuple[str, float]]:

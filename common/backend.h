@@ -41,6 +41,7 @@ typedef struct tw_backend {
      * failed, and waits for the passes. */
     tw_status (*open_split)(void *self, tw_split_memory *memory);
     tw_status (*close_split)(void *self, tw_split_memory *memory);
+    tw_status (*check_pinned)(void *self, const char *address); /* NULL if it reads any memory. */
     tw_status (*upload)(void *self, const tw_upload *upload);
     tw_status (*split_pass)(void *self, const tw_split_pass *pass);
 } tw_backend;

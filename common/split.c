@@ -68,6 +68,8 @@ static void lay_out(tw_split *split, const plane planes[], int count) {
     b->slots = carve(m->device, &m->device_bytes, sizeof split->slots);
     b->near_ids = carve(m->device, &m->device_bytes, picks);
     b->near_sums = carve(m->device, &m->device_bytes, rows);
+    b->streamed_ids = carve(m->device, &m->device_bytes, picks);
+    b->streamed_sums = carve(m->device, &m->device_bytes, split->streamed > 0 ? rows : 0);
     b->rung = carve(m->pinned, &m->pinned_bytes, sizeof *b->rung);
     b->label = carve(m->pinned, &m->pinned_bytes, sizeof *b->label);
     b->x = carve(m->pinned, &m->pinned_bytes, rows);
@@ -181,8 +183,19 @@ static tw_status check_options(const tw_split_options *o) {
     TW_TRY(tw_check_experts(o->host->device, o->experts));
     if (!o->experts.down->experts)
         return TW_FAIL(TW_INVALID_ARGUMENT, "experts: expected stacks [E, N, K], got matrices");
+    if (!(o->streamed >= 0 && o->streamed <= 1))
+        return TW_FAIL(TW_INVALID_ARGUMENT, "streamed: expected 0 to 1, got %g", o->streamed);
     TW_TRY(tw_check_size("budget", "bytes", o->budget, 0, INT64_MAX));
     return tw_check_size("pass_tokens", "T", o->pass_tokens, 0, MOST_PASS_TOKENS);
+}
+
+static tw_status check_pinned(const tw_context *context, const tw_tensor *tensor) {
+    const char *ends[] = {tensor->data, tensor->data}; /* Its lowest and highest elements. */
+    for (int axis = 0; axis < tensor->rank; axis++)
+        ends[tensor->strides[axis] > 0] += (tensor->shape[axis] - 1) * tw_byte_stride(tensor, axis);
+    for (int i = 0; i < TW_COUNT(ends) && context->backend->check_pinned; i++)
+        TW_TRY(context->backend->check_pinned(context->self, ends[i]));
+    return TW_OK;
 }
 
 static tw_status fill(tw_split *split, const tw_split_options *o) {
@@ -190,8 +203,11 @@ static tw_status fill(tw_split *split, const tw_split_options *o) {
     TW_TRY(read_resident(o->resident, o->resident_count, split->experts, chosen));
     plane planes[TW_EXPERT_MATRICES * PLANES];
     const int count = list_planes(split, planes);
-    for (int i = 0; i < count; i++)
+    for (int i = 0; i < count; i++) {
         split->expert_bytes += planes[i].expert_bytes;
+        if (split->streamed > 0)
+            TW_TRY(check_pinned(split->context, &planes[i].from));
+    }
     split->copy_count =
         o->budget ? (int)tw_min(o->budget / tw_max(split->expert_bytes, 1), split->experts)
                   : o->resident_count;
@@ -231,6 +247,7 @@ tw_status tw_split_create(tw_context *context, const tw_split_options *options, 
         return TW_FAIL(TW_OUT_OF_MEMORY, "split: out of memory");
     made->context = context;
     made->host = o.host;
+    made->streamed = o.streamed;
     made->source = o.experts;
     made->experts = (int)o.experts.down->experts;
     made->pass_tokens = o.pass_tokens ? o.pass_tokens : DEFAULT_PASS_TOKENS;

@@ -1,7 +1,8 @@
 /* Split experts, and what they ask of a backend. Also compiled as CUDA.
  *
  * The near side is the context's device, which has the copies and the shared expert. The far side
- * is the host. A pass deals its picks to the two, runs both, and adds their sums. */
+ * is the host. A pass deals its picks to the two, runs both, and adds their sums. The near side may
+ * also stream some experts from where the far side keeps them. */
 #pragma once
 
 #include <tilewright/split.h>
@@ -21,8 +22,9 @@ typedef struct tw_split_label {
 
 /* Dense rows for a pass's tokens. */
 typedef struct tw_split_buffers {
-    int32_t *slots, *near_ids; /* On the device, like `near_sums`. The rest is pinned. */
-    float *near_sums;
+    int32_t *slots, *near_ids, *streamed_ids; /* On the device, like the next two. */
+    float *near_sums, *streamed_sums;
+    /* Pinned. */
     int32_t *rung;
     tw_split_label *label;
     char *x;
@@ -52,6 +54,7 @@ struct tw_split {
     tw_experts source, copied;
     tw_weights copies[TW_EXPERT_MATRICES];
     int experts, copy_count, pass_tokens;
+    float streamed;
     int64_t expert_bytes;
     tw_split_memory memory;
     tw_split_buffers buffers;
@@ -62,24 +65,58 @@ struct tw_split {
 };
 
 typedef struct tw_split_pass {
-    tw_moe_problem whole; /* The caller's tensors. */
-    tw_moe_problem near;  /* It has no experts if there are neither copies nor a shared one. */
+    tw_moe_problem whole;    /* The caller's tensors. */
+    tw_moe_problem near;     /* It has no experts if there are neither copies nor a shared one. */
+    tw_moe_problem streamed; /* It has no experts if the share is 0. */
+    float streamed_share;
     tw_split_label label;
     tw_split_buffers buffers;
     int experts;
     tw_split *split;
 } tw_split_pass;
 
-TW_PORTABLE void tw_deal_pick(const tw_split_pass *p, int token, int choice) {
+/* -1 if the id names none. */
+TW_PORTABLE int tw_picked_expert(const tw_split_pass *p, int token, int choice) {
+    const tw_matrix *ids = &p->whole.ids;
+    const int64_t id = tw_load_integer(tw_matrix_at(ids, token, choice), ids->dtype);
+    return id >= 0 && id < p->experts ? (int)id : -1;
+}
+
+/* Before dealing, `lacking` marks the experts that are picked but have no copy. */
+TW_PORTABLE void tw_mark_pick(const tw_split_pass *p, int pick, bool lacking[]) {
+    const int id = tw_picked_expert(p, pick / p->label.top_k, pick % p->label.top_k);
+    if (id >= 0 && p->buffers.slots[id] < 0)
+        lacking[id] = true;
+}
+
+/* Of n, the k-th is streamed if the bus is done with k before the host would be with n + 1 - k. */
+TW_PORTABLE bool tw_is_streamed(const tw_split_pass *p, const bool lacking[], int id) {
+    int n = 0, k = 0;
+    for (int e = 0; e < p->experts; e++) {
+        n += lacking[e];
+        k += lacking[e] & (e <= id);
+    }
+    return (float)k < p->streamed_share * (float)(n + 1);
+}
+
+TW_PORTABLE void tw_deal_pick(const tw_split_pass *p, int token, int choice, const bool lacking[]) {
     const tw_moe_problem *whole = &p->whole;
     const tw_split_buffers *to = &p->buffers;
-    const int64_t id = tw_load_integer(tw_matrix_at(&whole->ids, token, choice), whole->ids.dtype);
-    const bool valid = id >= 0 && id < p->experts;
-    const int slot = valid ? to->slots[id] : -1, at = token * p->label.top_k + choice;
+    const int id = tw_picked_expert(p, token, choice), at = token * p->label.top_k + choice;
+    const int slot = id < 0 ? -1 : to->slots[id];
+    const bool streams =
+        id >= 0 && slot < 0 && p->streamed_share > 0 && tw_is_streamed(p, lacking, id);
     to->near_ids[at] = slot;
-    to->far_ids[at] = !valid ? -1 : (int)(slot < 0 ? id : -2 - id);
+    to->streamed_ids[at] = streams ? id : -1;
+    to->far_ids[at] = slot >= 0 || streams ? -2 - id : id;
     to->weights[at] =
         tw_load_float(tw_matrix_at(&whole->weights, token, choice), whole->weights.dtype);
+}
+
+TW_PORTABLE float tw_total_of_sides(const tw_split_pass *p, int64_t at) {
+    const tw_split_buffers *b = &p->buffers;
+    return b->far_sums[at] + (p->near.banks[TW_ROUTED].experts ? b->near_sums[at] : 0) +
+           (p->streamed.banks[TW_ROUTED].experts ? b->streamed_sums[at] : 0);
 }
 
 /* A call is checked against the copies, but the host reads the weights themselves. */

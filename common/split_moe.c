@@ -50,13 +50,26 @@ tw_status tw_take_far_status(tw_split *split) {
                    status == TW_OUT_OF_MEMORY ? "had no memory for scratch" : "were refused");
 }
 
+static tw_moe_problem with_buffers(tw_moe_problem p, int32_t *ids, float *sums) {
+    const int64_t top_k = p.banks[TW_ROUTED].top_k;
+    p.ids = (tw_matrix){(char *)ids, top_k * (int64_t)sizeof *ids, sizeof *ids, TW_INT32};
+    p.out = (tw_matrix){(char *)sums, p.hidden * (int64_t)sizeof *sums, sizeof *sums, TW_FLOAT32};
+    return p;
+}
+
+static tw_moe_problem streamed_side(const tw_split *split, tw_moe_problem p) {
+    tw_expert_bank *bank = &p.banks[TW_ROUTED];
+    tw_view_gate_up(split->source.gate, split->source.up, &bank->gate, &bank->up);
+    bank->down = split->source.down->view;
+    bank->experts = split->streamed > 0 ? split->experts : 0;
+    p.banks[TW_SHARED] = (tw_expert_bank){0};
+    p.shared_gate = (tw_matrix){0};
+    return with_buffers(p, split->buffers.streamed_ids, split->buffers.streamed_sums);
+}
+
 static tw_moe_problem near_side(const tw_split *split, tw_moe_problem p) {
-    const tw_split_buffers *b = &split->buffers;
     const int top_k = p.banks[TW_ROUTED].top_k;
-    p.ids = (tw_matrix){(char *)b->near_ids, top_k * (int64_t)sizeof(int32_t), sizeof(int32_t),
-                        TW_INT32};
-    p.out = (tw_matrix){(char *)b->near_sums, p.hidden * (int64_t)sizeof(float), sizeof(float),
-                        TW_FLOAT32};
+    p = with_buffers(p, split->buffers.near_ids, split->buffers.near_sums);
     if (!split->copy_count) { /* Kernels expect routed experts, even if no id names one. */
         p.banks[TW_ROUTED] = p.banks[TW_SHARED];
         p.banks[TW_ROUTED].top_k = top_k;
@@ -92,6 +105,8 @@ tw_status tw_split_moe(tw_context *context, tw_split *split, const tw_moe_proble
         const tw_split_pass pass = {
             whole,
             near_side(split, whole),
+            streamed_side(split, whole),
+            split->streamed,
             {(int)whole.tokens, p->banks[TW_ROUTED].top_k, p->x.dtype, p->kernel, p->precise,
              .reserves = first == 0 && most < p->tokens && split->copy_count < split->experts},
             split->buffers,

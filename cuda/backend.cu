@@ -153,6 +153,7 @@ TW_API const tw_backend *tw_cuda_backend_v1(const char *version, tw_error_setter
         .kv_append = on_device<tw_cuda_kv_append>,
         .open_split = on_device<tw_cuda_open_split>,
         .close_split = on_device<tw_cuda_close_split>,
+        .check_pinned = on_device<tw_cuda_check_pinned>,
         .upload = on_device<tw_cuda_upload>,
         .split_pass = on_device<tw_cuda_split_pass>,
     };

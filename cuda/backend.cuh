@@ -47,5 +47,6 @@ tw_status tw_cuda_linear(const tw_gpu *gpu, const tw_linear_problem *problem);
 
 tw_status tw_cuda_open_split(const tw_gpu *gpu, tw_split_memory *memory);
 tw_status tw_cuda_close_split(const tw_gpu *gpu, tw_split_memory *memory);
+tw_status tw_cuda_check_pinned(const tw_gpu *gpu, const char *address);
 tw_status tw_cuda_upload(const tw_gpu *gpu, const tw_upload *upload);
 tw_status tw_cuda_split_pass(const tw_gpu *gpu, const tw_split_pass *pass);

@@ -85,6 +85,53 @@ def test_each_side_reads_its_own_weights(near, layer):
     assert same_bits(after[:2], before[:2]) and np.isnan(reference.wide(after[2])).all()
 
 
+def pinned(near):
+    """Moves an array to where `near` can stream it from."""
+    if not support.is_gpu(near):
+        return lambda array: array
+    torch = pytest.importorskip("torch")
+
+    def move(array):
+        memory = torch.empty(array.nbytes, dtype=torch.uint8, pin_memory=True).numpy()
+        moved = memory.view(array.dtype).reshape(array.shape)
+        moved[...] = array
+        return moved
+
+    return move
+
+
+@pytest.mark.parametrize("tokens", [1, 8, 70])
+@pytest.mark.parametrize("share", [0.3, 1])
+@pytest.mark.parametrize("format", ["bf16", "fp32", "block_fp8", "nvfp4", "q4_k"])
+def test_streamed_experts(near, format, share, tokens):
+    rng = np.random.default_rng(3)
+    bank, shared = Bank(rng, format, 9, 256, 256), Bank(rng, "bf16", None, 256, 64)
+    x, ids, weights = inputs(rng, tokens, 256, 9, 4, bfloat16)
+    ids[0, 0] = 9
+    split = tw.SplitExperts(bank.experts(pinned(near)), near, resident=[4], streamed=share)
+    out = run(near, split, x, ids, weights, shared=shared.experts(Mirror(near)))
+    expected = reference.moe(x, bank.values(), ids, weights, shared=shared.values())
+    assert_close(out, expected, ROUNDED_BOUNDS["bfloat16"])
+    assert split.counts.tolist() == [(ids == expert).sum() for expert in range(9)]
+
+
+@pytest.mark.parametrize(("share", "on_host"), [(0, True), (0.3, True), (0.8, False), (1, False)])
+def test_the_host_runs_only_what_is_not_streamed(near, layer, share, on_host):
+    """Three experts lack a copy, and a host that has run any has taken scratch."""
+    bank, x, _, weights = layer
+    host = tw.Context()
+    split = tw.SplitExperts(
+        bank.experts(pinned(near)), near, resident=[2], host=host, streamed=share
+    )
+    run(near, split, x, np.array([[2, 5], [5, 0], [7, 2]]), weights)
+    assert (host.info.scratch_bytes > 0) == on_host
+
+
+def test_a_gpu_streams_only_from_pinned_memory(layer):
+    with pytest.raises(ValueError, match=r"^streamed: needs experts in pinned memory"):
+        tw.SplitExperts(layer[0].experts(), gpu_context(), streamed=0.3)
+
+
 def test_hot_experts_move(near, layer):
     bank, x, _, weights = layer
     size = 3 * 64 * 32 * 2
@@ -119,6 +166,7 @@ def test_budgets_at_the_ends(near, layer, budget, copies):
         ({"resident": [8]}, "resident: expected distinct"),
         ({"resident": [1], "budget": 0}, "resident: there is room for 0 experts of 12288 bytes"),
         ({"budget": -1}, "budget: "),
+        ({"streamed": 1.5}, "streamed: expected 0 to 1, got 1.5"),
         ({"pass_tokens": 1 << 20}, "pass_tokens: "),
     ],
 )

@@ -38,17 +38,21 @@ tw_status tw_cpu_split_pass(void *self, const tw_split_pass *p) {
                    sums = tw_dense_block(b->far_sums, TW_FLOAT32, hidden, tokens, hidden);
     *b->label = p->label;
     kernels->copy(&sent, &x);
+    bool lacking[TW_MOE_MAX_EXPERTS] = {0};
+    for (int pick = 0; pick < tokens * p->label.top_k; pick++)
+        tw_mark_pick(p, pick, lacking);
     for (int token = 0; token < tokens; token++)
         for (int choice = 0; choice < p->label.top_k; choice++)
-            tw_deal_pick(p, token, choice);
+            tw_deal_pick(p, token, choice, lacking);
 
-    const bool has_near = p->near.banks[TW_ROUTED].experts;
-    if (has_near)
+    if (p->near.banks[TW_ROUTED].experts)
         TW_TRY(tw_cpu_moe(self, &p->near));
+    if (p->streamed.banks[TW_ROUTED].experts)
+        TW_TRY(tw_cpu_moe(self, &p->streamed));
     tw_run_far(p->split);
     TW_TRY(tw_take_far_status(p->split));
-    for (int64_t i = 0; has_near && i < (int64_t)tokens * hidden; i++)
-        b->far_sums[i] += b->near_sums[i];
+    for (int64_t i = 0; i < (int64_t)tokens * hidden; i++)
+        b->far_sums[i] = tw_total_of_sides(p, i);
     kernels->copy(&out, &sums);
     return TW_OK;
 }

@@ -1,6 +1,8 @@
 /* Split experts. A pass is dealt into pinned memory and a bell is rung for the host. The near side
  * runs, one thread waits for the host, and the sums are added. Those are all kernels on one stream,
  * so a graph holds them. */
+#include <initializer_list>
+
 #include "cuda/elements.cuh"
 #include "cuda/scratch.cuh"
 
@@ -30,6 +32,14 @@ tw_status tw_cuda_close_split(const tw_gpu *, tw_split_memory *memory) {
     });
 }
 
+tw_status tw_cuda_check_pinned(const tw_gpu *, const char *address) {
+    cudaPointerAttributes memory;
+    TW_TRY_CUDA(cudaPointerGetAttributes(&memory, address));
+    return memory.type == cudaMemoryTypeHost && memory.devicePointer == address
+               ? TW_OK
+               : TW_FAIL(TW_INVALID_ARGUMENT, "streamed: needs experts in pinned memory");
+}
+
 tw_status tw_cuda_upload(const tw_gpu *, const tw_upload *upload) {
     const cudaStream_t stream = (cudaStream_t)upload->stream;
     if (upload->bytes)
@@ -45,8 +55,17 @@ static __global__ void __launch_bounds__(THREADS)
     const int token = blockIdx.x, column = blockIdx.y * THREADS + threadIdx.x;
     if (token == 0 && column == 0)
         *p.buffers.label = p.label;
+    __shared__ bool lacking[TW_MOE_MAX_EXPERTS];
+    if (p.streamed_share > 0 && blockIdx.y == 0) {
+        for (int e = threadIdx.x; e < p.experts; e += THREADS)
+            lacking[e] = false;
+        __syncthreads();
+        for (int pick = threadIdx.x; pick < p.label.tokens * p.label.top_k; pick += THREADS)
+            tw_mark_pick(&p, pick, lacking);
+        __syncthreads();
+    }
     if (column < p.label.top_k)
-        tw_deal_pick(&p, token, column);
+        tw_deal_pick(&p, token, column, lacking);
     if (column >= p.whole.hidden)
         return;
     const char *from = tw_matrix_at(&p.whole.x, token, column);
@@ -62,10 +81,8 @@ static __global__ void __launch_bounds__(THREADS)
     const int token = blockIdx.x, column = blockIdx.y * THREADS + threadIdx.x;
     if (column >= p.whole.hidden)
         return;
-    const int64_t at = (int64_t)token * p.whole.hidden + column;
-    const float near = p.near.banks[TW_ROUTED].experts ? p.buffers.near_sums[at] : 0;
     store_float(tw_matrix_at(&p.whole.out, token, column), p.whole.out.dtype,
-                p.buffers.far_sums[at] + near);
+                tw_total_of_sides(&p, (int64_t)token * p.whole.hidden + column));
 }
 
 static __global__ void ring_kernel(const __grid_constant__ tw_split_pass p) {
@@ -89,7 +106,10 @@ tw_status tw_cuda_split_pass(const tw_gpu *gpu, const tw_split_pass *p) {
     };
     TW_TRY_CUDA(cudaLaunchKernelEx(&elements, deal_kernel, *p));
     TW_TRY_CUDA(cudaLaunchKernelEx(&one_thread, ring_kernel, *p));
-    const tw_status near = p->near.banks[TW_ROUTED].experts ? tw_cuda_moe(gpu, &p->near) : TW_OK;
+    tw_status near = TW_OK;
+    for (const tw_moe_problem *side : {&p->near, &p->streamed})
+        if (near == TW_OK && side->banks[TW_ROUTED].experts)
+            near = tw_cuda_moe(gpu, side);
     TW_TRY_CUDA(cudaLaunchKernelEx(&one_thread, wait_kernel, *p)); /* Even if that failed. */
     TW_TRY(near);
     TW_TRY_CUDA(cudaLaunchKernelEx(&elements, add_kernel, *p));

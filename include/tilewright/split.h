@@ -20,6 +20,11 @@ typedef struct tw_split_options {
      * the budget. 0: 512 */
     int32_t pass_tokens;
     int64_t budget; /* Bytes for copies. Room that `resident` leaves goes to the first experts. */
+
+    /* From 0 to 1: the share of a pass's chosen experts without a copy that the GPU reads in place,
+     * across the bus, while the host reads the others. The best is the bus's part of their two
+     * rates. Above 0 the weights must be pinned, and a token takes 4 H more bytes on the GPU. */
+    float streamed;
 } tw_split_options;
 
 /* `context` is the GPU's, and must outlive the handle. Waits for the copies. Sets *split to NULL on

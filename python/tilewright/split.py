@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ._library import check, library
-from ._op import Traceable, integer
+from ._op import Traceable, finite_float, integer
 from .context import Context, as_context, default_context
 from .weights import Experts, handles_of
 
@@ -24,6 +24,7 @@ class _Options(ctypes.Structure):
         ("resident_count", ctypes.c_int32),
         ("pass_tokens", ctypes.c_int32),
         ("budget", ctypes.c_int64),
+        ("streamed", ctypes.c_float),
     )
 
 
@@ -71,6 +72,8 @@ class SplitExperts(Traceable):
         host: The CPU context that runs the others.
         pass_tokens: How many tokens cross at once. Each takes 8 H bytes of pinned memory, and 4 H
             on the GPU beside the budget.
+        streamed: The share of the chosen experts without a copy that the GPU reads in place,
+            across the bus, while the host reads the others. The weights must then be pinned.
     """
 
     def __init__(
@@ -82,6 +85,7 @@ class SplitExperts(Traceable):
         resident: Iterable[int] = (),
         host: Context | None = None,
         pass_tokens: int = 512,
+        streamed: float = 0.0,
     ) -> None:
         self._context, host = as_context(device), host or default_context()
         budget = None if budget is None else integer("budget", budget, bits=64)
@@ -91,6 +95,7 @@ class SplitExperts(Traceable):
             *handles_of("experts", experts),
             pass_tokens=integer("pass_tokens", pass_tokens, bits=32),
             budget=0 if budget is None else budget or 1,  # In C, 0 is no budget.
+            streamed=finite_float("streamed", streamed),
             **_listed(resident),
         )
         self._handle = ctypes.c_void_p()

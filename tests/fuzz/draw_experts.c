@@ -87,6 +87,7 @@ static void draw_options(fuzz_call *c, tw_split_options *a, int64_t E, int64_t H
     a->size = sizeof *a;
     draw_experts(c, &a->experts, E, neurons_for(H), H);
     INTEGER(pass_tokens, (int32_t)tokens_up_to(MOST_TOKENS));
+    FLOAT(streamed, 0.5f);
     /* What an expert takes is not known yet, so only a large budget is sure to hold any. */
     INTEGER(budget, one_in(2) ? 0 : any_resident ? INT64_MAX : size_up_to(1 << 17));
 }
