@@ -8,7 +8,6 @@
 #include "common/integers.h"
 #include "config.h"
 #include "cpu/cgroup.h"
-#include "cpu/crew.h"
 #include "cpu/float_mode.h"
 
 #if TW_HAVE_OPENMP
@@ -16,8 +15,12 @@
 
 /* libgomp's workers do not survive a fork, and the child would wait for them for ever. Retiring
  * them first lets both processes start new ones. */
+static void retire_workers(void) {
+    omp_pause_resource_all(omp_pause_soft);
+}
+
 __attribute__((constructor)) static void prepare_for_fork(void) {
-    pthread_atfork(tw_retire_workers, NULL, NULL);
+    pthread_atfork(retire_workers, NULL, NULL);
 }
 
 /* Under OMP_PROC_BIND the runtime has narrowed this thread to one place; its team has them all. */
@@ -32,12 +35,6 @@ static void add_openmp_places(tw_cpu_mask *mask) {
     }
 }
 #endif
-
-void tw_retire_workers(void) {
-#if TW_HAVE_OPENMP
-    omp_pause_resource_all(omp_pause_soft);
-#endif
-}
 
 static void cap_threads(tw_team *team, long limit, const char *reason) {
     if (limit > 0 && limit < team->threads) {
@@ -155,8 +152,6 @@ static void run_for_executor(void *job, int32_t thread) {
 }
 
 void tw_team_run(const tw_team *team, int64_t jobs, tw_worker *worker, void *shared) {
-    if (tw_crew_run(team, jobs, worker, shared))
-        return;
     team_run run = {team, worker, shared, (int)tw_min(jobs, team->threads)};
     if (team->threads == 1 || jobs <= 1) {
         run_as(&run, 0, 1);

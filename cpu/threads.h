@@ -46,9 +46,6 @@ typedef void tw_worker(void *shared, tw_seat *seat);
  * arithmetic rounds to nearest and flushes denormals, whatever the caller had set. */
 void tw_team_run(const tw_team *team, int64_t jobs, tw_worker *worker, void *shared);
 
-/* Ends the OpenMP threads that this thread's runs have started. The next run starts others. */
-void tw_retire_workers(void);
-
 /* Why a library that opens OpenMP regions of its own cannot have the team now, or NULL. */
 const char *tw_lending_obstacle(const tw_team *team);
 

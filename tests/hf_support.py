@@ -53,13 +53,16 @@ def typical_distance(ours, theirs):
     return float(((ours.double() - theirs).norm(dim=-1) / theirs.double().norm(dim=-1)).median())
 
 
-def assert_same_but_for_tokens(ours, theirs, isa):
+def assert_same_but_for_tokens(ours, model, isa):
     """Beside GGUF weights the tokens are rounded: to 16-bit integers, or else to bfloat16, which
     may change some token's experts."""
-    if isa.startswith(("amx", "avx512bf16", "sm_")):
-        assert typical_distance(ours, theirs) < 0.05
-    else:
+    theirs = logits_of(model)
+    if not isa.startswith(("amx", "avx512bf16", "sm_")):
         assert distance(ours, theirs) < 2e-3
+    elif model.config.model_type == "qwen3_5_moe_text":
+        assert typical_distance(ours, theirs) < 0.04
+    else:
+        assert distance(ours, theirs) < 0.04
 
 
 ARCHITECTURES = {"llama": "llama", "qwen2": "qwen2", "qwen3": "qwen3", "qwen3_moe": "qwen3moe"}

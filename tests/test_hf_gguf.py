@@ -61,7 +61,7 @@ def test_quantised_weights_stay_in_the_file(tmp_path, family, context):
         assert distance(loaded.get_parameter(name), weight) < 7e-3, name
     ours = logits_of(loaded)
     hf.unpatch(loaded)
-    assert_same_but_for_tokens(ours, logits_of(loaded), context.info.isa)
+    assert_same_but_for_tokens(ours, loaded, context.info.isa)
 
 
 def test_transformers_reads_the_same_from_a_qwen3_5_file(tmp_path):

@@ -159,7 +159,7 @@ def test_8_bits(device, calls, format):
     hf.unpatch(model)
     assert {type(weight) for weight in model.parameters()} == {torch.nn.Parameter}
     if format == "q8_0":
-        assert_same_but_for_tokens(ours, logits_of(model), tw.Context(model.device.type).info.isa)
+        assert_same_but_for_tokens(ours, model, tw.Context(model.device.type).info.isa)
     else:
         assert distance(ours, logits_of(model)) < 2e-5
 
@@ -329,6 +329,7 @@ def test_other_kinds_of_experts_are_left():
     assert distance(logits_of(model), expected) < 2e-5
 
 
+@pytest.mark.filterwarnings("ignore:Sparse CSR")
 @torch.no_grad()
 def test_a_repeated_call_follows_its_arguments():
     """The second pass finds every call packed already, and then each thing changes in turn."""
@@ -343,6 +344,11 @@ def test_a_repeated_call_follows_its_arguments():
         lambda layer: setattr(layer.mlp.up_proj.weight, "data", layer.mlp.up_proj.weight.data.T),
         lambda layer: setattr(layer.mlp, "act_fn", transformers.activations.GELUActivation()),
         lambda layer: setattr(layer.input_layernorm, "variance_epsilon", 1.0),
+        lambda layer: setattr(
+            layer.mlp.down_proj,
+            "weight",
+            torch.nn.Parameter(layer.mlp.down_proj.weight.to_sparse_csr()),
+        ),
     ]
     for change in changes:
         for model in ours, stock:

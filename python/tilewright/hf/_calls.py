@@ -10,10 +10,10 @@ from torch.nn.modules import module as torch_module
 
 from .._library import UnsupportedError
 from ..context import Context, handle_of
+from ._packed import Module as Module
 from ._packed import Packed
+from ._packed import Tensor as Tensor
 
-Module = Any
-Tensor = Any
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 CONTEXT = "_tilewright_context"
 _WEIGHT_TYPES = (torch.nn.Parameter, Packed)
@@ -48,7 +48,7 @@ def is_ordinary(x: Tensor, weights: tuple[Tensor, ...]) -> bool:
     if type(x) is not torch.Tensor or x.layout != torch.strided or x.is_nested or x.is_neg():
         return False
     for weight in weights:
-        if type(weight) not in _WEIGHT_TYPES:
+        if type(weight) not in _WEIGHT_TYPES or weight.layout != torch.strided:
             return False
     return is_plain_inference(x, weights)
 

@@ -48,7 +48,8 @@ def multiply(module: Module, x: Tensor, weight: Tensor, *bias: Tensor) -> Tensor
         if weight.tail is not None:
             x, context = x.contiguous(), context_for(module, x)
             parts = [linear(x, handle(part), context=context) for part in (weight, weight.tail)]
-            return sum(bias, torch.cat(parts, -1).index_select(-1, weight.row_order))
+            out = torch.cat(parts, -1).index_select(-1, weight.row_order)
+            return out + bias[0] if bias else out
     return _repeat.run(_bind_linear, module, x, (weight, *bias))
 
 
@@ -98,7 +99,9 @@ def _bind_norm(x: Tensor, weight: Tensor, eps: float, offset: float) -> Bound | 
 def _norm_rule(matches: Any, eps_name: str, offset: float) -> Rule:
     def forward(self: Module, hidden_states: Tensor) -> Tensor:
         eps = getattr(self, eps_name)
-        out = _repeat.run(_bind_norm, self, hidden_states, (self.weight,), eps, offset)
+        out = _repeat.run(
+            _bind_norm, self, hidden_states, (self.weight,), eps, offset, takes_strides=True
+        )
         return self._stock.forward(self, hidden_states) if out is None else out
 
     return Rule(matches, lambda norm: None, forward)

@@ -41,13 +41,14 @@ def run(
     x: Tensor,
     weights: tuple[Tensor, ...],
     *options: Any,
+    takes_strides: bool = False,
 ) -> Tensor:
     """The result of `bind(x, *weights, *options)` on the module's context, or None if that is None
     or the stock code must run. The op's first tensor is x, and its output has x's dtype."""
     if not is_ordinary(x, weights):
         return None
-    x = x.contiguous()
-    key = bind, x.shape, x.dtype, x.device, options, *map(description, weights)
+    x = x if takes_strides else x.contiguous()
+    key = bind, x.shape, x.stride(), x.dtype, x.device, options, *map(description, weights)
     call = _calls.get(key)
     if call is None:
         first = bind(x, *weights, *options)
