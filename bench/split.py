@@ -54,8 +54,8 @@ def _measure(
 ) -> Result:
     import torch
 
-    device, half, host = settings.devices[0], EXPERTS // 2, sources["copy_pageable"]
-    near = [stack.to(device, copy=True) for stack in sources["copy_pinned"]]
+    device, half, host = settings.devices[0], EXPERTS // 2, sources["copy_pinned"]
+    near = [stack.to(device, copy=True) for stack in host]
     on_host, on_device = _experts(host), _experts(near)
     torch.manual_seed(batch)
     calls: dict[str, list[Call]] = {name: [] for name in (OURS, "near", "far", *settings.peers)}
@@ -95,7 +95,7 @@ def results(settings: Settings) -> Iterator[Result]:
     pinned = host if device == "cpu" else [stack.pin_memory() for stack in host]
     sources = {"copy_pageable": host, "copy_pinned": pinned}
     for context, share in itertools.product(settings.contexts(), STREAMED):
-        experts, resident = _experts(pinned if share else host), range(EXPERTS // 2)
+        experts, resident = _experts(pinned), range(EXPERTS // 2)
         split = tw.SplitExperts(experts, device, resident=resident, host=context, streamed=share)
         for batch in BATCHES:
             if settings.wants(case := f"{EXPERTS}/{TOP_K}/{INNER} streamed={share} T={batch}"):

@@ -203,11 +203,8 @@ static tw_status fill(tw_split *split, const tw_split_options *o) {
     TW_TRY(read_resident(o->resident, o->resident_count, split->experts, chosen));
     plane planes[TW_EXPERT_MATRICES * PLANES];
     const int count = list_planes(split, planes);
-    for (int i = 0; i < count; i++) {
+    for (int i = 0; i < count; i++)
         split->expert_bytes += planes[i].expert_bytes;
-        if (split->streamed > 0)
-            TW_TRY(check_pinned(split->context, &planes[i].from));
-    }
     split->copy_count =
         o->budget ? (int)tw_min(o->budget / tw_max(split->expert_bytes, 1), split->experts)
                   : o->resident_count;
@@ -220,6 +217,8 @@ static tw_status fill(tw_split *split, const tw_split_options *o) {
         return TW_FAIL(TW_OUT_OF_MEMORY, "split: no memory for %" PRId64 " bytes",
                        memory->pinned_bytes);
     TW_TRY(split->context->backend->open_split(split->context->self, memory));
+    for (int i = 0; i < count && split->streamed > 0; i++)
+        TW_TRY(check_pinned(split->context, &planes[i].from));
     lay_out(split, planes, count);
     split->copied = (tw_experts){describe_copy(split, 0, o->experts.gate),
                                  describe_copy(split, 1, o->experts.up),

@@ -90,10 +90,13 @@ tw_status tw_split_moe(tw_context *context, tw_split *split, const tw_moe_proble
     const int64_t most = tw_even_part(p->tokens, split->pass_tokens);
     tw_moe_problem whole = *p;
     whole.tokens = most;
-    if (p->choice) {
-        const tw_moe_problem near = near_side(split, whole);
+    if (p->choice) { /* The copies' choice, or without any that of the streamed experts. */
+        const tw_moe_problem sides[] = {streamed_side(split, whole), near_side(split, whole)};
         TW_EXPLAIN(p->choice, TW_KERNEL_AUTOMATIC, false, "every expert is on the host");
-        return near.banks[TW_ROUTED].experts ? context->backend->moe(context->self, &near) : TW_OK;
+        for (int i = 0; i < TW_COUNT(sides); i++)
+            if (sides[i].banks[TW_ROUTED].experts)
+                TW_TRY(context->backend->moe(context->self, &sides[i]));
+        return TW_OK;
     }
     TW_TRY(tw_take_far_status(split));
     for (int64_t first = 0; first < p->tokens; first += most) {

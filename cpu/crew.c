@@ -57,7 +57,8 @@ bool tw_crew_run(const tw_team *team, int64_t jobs, tw_worker *worker, void *sha
     if (!c || c->team != team)
         return false;
     if (jobs <= 1) {
-        worker(shared, &(tw_seat){0, 1, .claims = &(_Atomic int64_t){0}});
+        _Atomic int64_t claims = 0;
+        worker(shared, &(tw_seat){0, 1, .claims = &claims});
         return true;
     }
     c->worker = worker;

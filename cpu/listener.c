@@ -51,13 +51,23 @@ static void answer_until_silent(void *own) {
     }
 }
 
+static void *lead_crew(void *own) {
+    tw_listener *listener = own;
+    tw_lead_crew(listener->team, answer_until_silent, listener);
+    return NULL;
+}
+
+/* OpenMP's workers end with the thread that started them, so the crew's leader is a new one. */
 static void *listen_until_ended(void *own) {
     tw_listener *listener = own;
     int64_t last = microseconds();
     while (!listener->ends) {
         if (any_rung(listener, false)) {
-            tw_lead_crew(listener->team, answer_until_silent, listener);
-            tw_retire_workers();
+            pthread_t leader;
+            if (pthread_create(&leader, NULL, lead_crew, listener) == 0)
+                pthread_join(leader, NULL);
+            else
+                any_rung(listener, true);
             last = microseconds();
         }
         const int64_t silence = SPIN_MICROSECONDS + microseconds() - last;

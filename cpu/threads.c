@@ -8,6 +8,7 @@
 #include "common/integers.h"
 #include "config.h"
 #include "cpu/cgroup.h"
+#include "cpu/crew.h"
 #include "cpu/float_mode.h"
 
 #if TW_HAVE_OPENMP
@@ -152,6 +153,8 @@ static void run_for_executor(void *job, int32_t thread) {
 }
 
 void tw_team_run(const tw_team *team, int64_t jobs, tw_worker *worker, void *shared) {
+    if (tw_crew_run(team, jobs, worker, shared))
+        return;
     team_run run = {team, worker, shared, (int)tw_min(jobs, team->threads)};
     if (team->threads == 1 || jobs <= 1) {
         run_as(&run, 0, 1);

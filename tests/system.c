@@ -235,7 +235,12 @@ static void test_listener(void) {
         tw_stop_listening(&listener, &(tw_bell){0});
         tw_team_free(&team);
     }
-    while (count_threads() != threads_before) /* They leave /proc a little after they are joined. */
+#ifdef __clang__
+    const nlink_t kept = 3; /* libomp keeps its workers for any later team. */
+#else
+    const nlink_t kept = 0;
+#endif
+    while (count_threads() > threads_before + kept) /* /proc shows them for a moment longer. */
         sched_yield();
 }
 

@@ -21,7 +21,9 @@ tw_status tw_cuda_open_split(const tw_gpu *, tw_split_memory *memory) {
     });
 }
 
-/* Waiting for the whole device would end a capture, so that is left to cudaFree. */
+/* Waiting for the whole device would end a capture, so that is left to cudaFree. It waits for the
+ * kernels that use its memory, as every pass does. CUDA promises only that it may; a test holds it.
+ */
 tw_status tw_cuda_close_split(const tw_gpu *, tw_split_memory *memory) {
     return tw_despite_captures([&] {
         cudaFree(memory->device);
@@ -85,13 +87,13 @@ static __global__ void __launch_bounds__(THREADS)
                 tw_total_of_sides(&p, (int64_t)token * p.whole.hidden + column));
 }
 
-static __global__ void ring_kernel(const __grid_constant__ tw_split_pass p) {
+static __global__ void ring_kernel(volatile int32_t *rung) {
     __threadfence_system();
-    *(volatile int32_t *)p.buffers.rung = 1;
+    *rung = 1;
 }
 
-static __global__ void wait_kernel(const __grid_constant__ tw_split_pass p) {
-    while (*(volatile int32_t *)p.buffers.rung) {
+static __global__ void wait_kernel(volatile int32_t *rung) {
+    while (*rung) {
     }
     __threadfence_system();
 }
@@ -105,13 +107,14 @@ tw_status tw_cuda_split_pass(const tw_gpu *gpu, const tw_split_pass *p) {
         .stream = stream,
     };
     TW_TRY_CUDA(cudaLaunchKernelEx(&elements, deal_kernel, *p));
-    TW_TRY_CUDA(cudaLaunchKernelEx(&one_thread, ring_kernel, *p));
-    tw_status near = TW_OK;
+    TW_TRY_CUDA(cudaLaunchKernelEx(&one_thread, ring_kernel, p->buffers.rung));
+    tw_status status = TW_OK;
     for (const tw_moe_problem *side : {&p->near, &p->streamed})
-        if (near == TW_OK && side->banks[TW_ROUTED].experts)
-            near = tw_cuda_moe(gpu, side);
-    TW_TRY_CUDA(cudaLaunchKernelEx(&one_thread, wait_kernel, *p)); /* Even if that failed. */
-    TW_TRY(near);
+        if (status == TW_OK && side->banks[TW_ROUTED].experts)
+            status = tw_cuda_moe(gpu, side);
+    TW_TRY_CUDA(
+        cudaLaunchKernelEx(&one_thread, wait_kernel, p->buffers.rung)); /* Even if that failed. */
+    TW_TRY(status);
     TW_TRY_CUDA(cudaLaunchKernelEx(&elements, add_kernel, *p));
     return TW_OK;
 }
