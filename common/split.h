@@ -126,7 +126,7 @@ tw_status tw_check_split_sources(const tw_split *split, const tw_tensor *out);
 tw_status tw_split_moe(tw_context *context, tw_split *split, const tw_moe_problem *problem);
 
 /* The far side of the pass that is in the buffers. On any thread. A failure makes the sums NaN. */
-void tw_run_far(void *split);
+void tw_run_far(void *handle);
 
 /* Reports a failure of the far side, once. */
 tw_status tw_take_far_status(tw_split *split);
