@@ -28,7 +28,7 @@ TW_INLINE void dot_float_block(tw_format format, shape s, const dots *d, const t
     for (int r = 0; r < s.rows; r++) {
         open_groups(format, rows[r], first, &groups[r]);
         blocks[r] = open_block(format, d->view, rows[r], first);
-        prefetch_block(format, &blocks[r]);
+        prefetch_block(format, s, &blocks[r]);
         scales[r] = blocks[r].scales[0];
         if (scales_last)
             blocks[r].scales[0] = blocks[r].scales[1] = vec_splat(1);
@@ -66,7 +66,8 @@ TW_INLINE int rows_at_once(tw_format format, bool in_words, int tokens) {
 
 TW_INLINE void take_rows(tw_format format, bool in_words, int tokens, const dots *given) {
     const dots d = *given;
-    const shape s = {rows_at_once(format, in_words, tokens), tokens};
+    const int at_once = rows_at_once(format, in_words, tokens);
+    const shape s = {at_once, tokens, bytes_ahead(in_words, at_once)};
     const int count = d.rows->count, stretch = (int)tw_ceil_div(count, s.rows);
     const int columns = vector_columns(d.view);
     for (int i = 0; i < stretch; i++) {

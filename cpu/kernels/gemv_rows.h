@@ -5,8 +5,6 @@
 #include "cpu/kernels/multiplier.h"
 
 enum { TOKENS = TW_GEMV_TOKENS, STRETCHES = 4 };
-/* Pairs without tiles are mostly Zen's, where a longer reach holds up the loads themselves. */
-enum { BYTES_AHEAD = TW_PAIRS && !TW_TILES ? 256 : 1024 };
 
 /* One matrix's rows of a job, times some tokens. */
 typedef struct dots {
@@ -17,13 +15,25 @@ typedef struct dots {
     float (*sums)[TW_JOB_ROWS]; /* [tokens] */
 } dots;
 
-/* How many rows and tokens are in registers at once. */
+/* How many rows and tokens are in registers at once, and how far ahead each row is prefetched. */
 typedef struct shape {
-    int rows, tokens;
+    int rows, tokens, bytes_ahead;
 } shape;
 
-TW_INLINE void prefetch_block(tw_format format, const weight_block *block) {
+#if TW_NATIVE && !TW_TILES
+#define IS_ZEN __builtin_cpu_is("amd")
+#else
+#define IS_ZEN false
+#endif
+
+/* On Zen, more than a KiB over all the rows holds up the loads themselves. Words without VNNI are
+ * too slow to notice. */
+TW_INLINE int bytes_ahead(bool in_words, int rows) {
+    return (!in_words || TW_PAIRS) && IS_ZEN ? 1024 / rows : 1024;
+}
+
+TW_INLINE void prefetch_block(tw_format format, shape s, const weight_block *block) {
     TW_UNROLL
     for (int at = 0; at < tw_value_bytes(format, block_columns(format)); at += CACHE_LINE)
-        __builtin_prefetch((const char *)((uintptr_t)block->values + BYTES_AHEAD + at), 0, 3);
+        __builtin_prefetch((const char *)((uintptr_t)block->values + s.bytes_ahead + at), 0, 3);
 }

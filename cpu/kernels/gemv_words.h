@@ -88,8 +88,8 @@ TW_INLINE void dot_joined_block(shape s, const dots *d, const tw_weight_row rows
     for (int r = 0; r < s.rows; r += 2) {
         const weight_block first = {rows[r].values + at}, second = {rows[r + 1].values + at};
         if (offset % 64 == 0 || offset == WORD_SPAN - 32) { /* Every cache line, but not twice. */
-            prefetch_block(format, &first);
-            prefetch_block(format, &second);
+            prefetch_block(format, s, &first);
+            prefetch_block(format, s, &second);
         }
         words w[2];
         TW_UNROLL
@@ -123,7 +123,7 @@ TW_INLINE void dot_word_block(tw_format format, shape s, const dots *d, const tw
         blocks[r] = open_block(format, d->view, span, offset);
         if (format == TW_FORMAT_Q8_0)
             blocks[r].scales[0] = vec_broadcast(&factors[r].q8_0_scales[offset / 32]);
-        prefetch_block(format, &blocks[r]);
+        prefetch_block(format, s, &blocks[r]);
     }
     UNROLL_RUNS
     for (int column = 0; column < block_columns(format); column += RUN) {
