@@ -20,6 +20,7 @@ typedef struct tw_moe_problem {
     int hidden;
     tw_product_kernel kernel;
     bool precise;
+    bool across_bus;          /* A GPU reads the weights from the host's memory. */
     tw_kernel_choice *choice; /* As in tw_linear_problem. */
     void *stream;
 } tw_moe_problem;

@@ -62,6 +62,7 @@ static tw_moe_problem streamed_side(const tw_split *split, tw_moe_problem p) {
     tw_view_gate_up(split->source.gate, split->source.up, &bank->gate, &bank->up);
     bank->down = split->source.down->view;
     bank->experts = split->streamed > 0 ? split->experts : 0;
+    p.across_bus = true;
     p.banks[TW_SHARED] = (tw_expert_bank){0};
     p.shared_gate = (tw_matrix){0};
     return with_buffers(p, split->buffers.streamed_ids, split->buffers.streamed_sums);

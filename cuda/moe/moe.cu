@@ -12,13 +12,16 @@ static bool is_in_pieces(const tw_moe_problem &p) {
 }
 
 /* Tiles take 3 us longer to start. They win that back as soon as tokens share experts, or when
- * there is much to decode: on the tensor cores a weight takes half the instructions. */
+ * there is much to decode: on the tensor cores a weight takes half the instructions. Across the bus
+ * their short runs are a fifth slower, which takes more sharing to win back. */
 static bool suits_warp_tiles(const moe_pass &p) {
     for (const tw_expert_bank &bank : p.banks)
         if ((int64_t)bank.gate.rows * bank.gate.columns >
             INT32_MAX) /* They count steps in 32 bits. */
             return false;
     const tw_expert_bank &routed = p.banks[TW_ROUTED];
+    if (p.across_bus)
+        return 3 * p.tokens * routed.top_k > routed.experts;
     const bool rarely_shared = routed.experts >= 16 * routed.top_k;
     return p.tokens > tw_min(tw_layout_of(routed.gate.format).bits / 8, 1 + rarely_shared);
 }
