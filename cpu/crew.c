@@ -52,6 +52,10 @@ void tw_lead_crew(const tw_team *team, void (*lead)(void *job), void *job) {
     tw_team_run(team, c.threads, serve, &c);
 }
 
+int tw_threads_at_hand(const tw_team *team) {
+    return led && led->team == team ? led->threads : team->threads;
+}
+
 bool tw_crew_run(const tw_team *team, int64_t jobs, tw_worker *worker, void *shared) {
     crew *c = led;
     if (!c || c->team != team)

@@ -7,5 +7,8 @@
 /* Calls lead(job) on this thread. Meanwhile the team's other threads spin, and share its runs. */
 void tw_lead_crew(const tw_team *team, void (*lead)(void *job), void *job);
 
+/* How many threads a run from this thread gets, which in a crew may be fewer than the team's. */
+int tw_threads_at_hand(const tw_team *team);
+
 /* As tw_team_run, if this thread leads a crew of that team. Otherwise it returns false. */
 bool tw_crew_run(const tw_team *team, int64_t jobs, tw_worker *worker, void *shared);

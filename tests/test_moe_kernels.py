@@ -45,7 +45,7 @@ def test_crowded_rare_and_unused_experts(context, formats, kernel):
 def test_more_tokens_than_one_pass_takes(context, format, kernel):
     rng = np.random.default_rng(2)
     bank, shared = Bank(rng, format, 5, 64, 32), Bank(rng, "bf16", None, 64, 32)
-    x, ids, weights = inputs(rng, 2100, 64, 5, 2)
+    x, ids, weights = inputs(rng, 4200, 64, 5, 2)
     ids[:, 0] = 3
     check(context, bank, x, ids, weights, shared=shared, out=x, kernel=kernel)
 
@@ -90,3 +90,20 @@ def test_the_same_bits_for_any_thread_count_and_when_repacked(isa, tokens):
         call()
         scratch = context.info.scratch_bytes
         assert same_bits(call(), outs[0]) and context.info.scratch_bytes == scratch
+
+
+@needs("openmp")
+@pytest.mark.parametrize(("format", "inner"), [("bf16", 40), ("q8_0", 544)])
+def test_whole_groups_give_the_bits_of_shared_ones(isa, format, inner):
+    """Only the smaller teams have groups enough to take them whole. One expert is crowded, and
+    one has a single token."""
+    rng = np.random.default_rng(5)
+    bank, shared = Bank(rng, format, 9, 96, inner), Bank(rng, "bf16", None, 96, 64)
+    x, ids, weights = inputs(rng, 700, 96, 7, 2)
+    ids[:600, 0], ids[0, 1], ids[1, 1] = 3, 8, -1
+    options = {"shared": shared, "shared_gate": x[0] / bfloat16(32)}
+    first, *others = (
+        check(tw.Context(isa=isa, threads=threads), bank, x, ids, weights, **options)
+        for threads in (1, 2, 3)
+    )
+    assert all(same_bits(first, other) for other in others)

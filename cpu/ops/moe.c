@@ -1,15 +1,17 @@
 /* The MoE layer. Tokens are grouped by expert, so that each expert is read once, and each group
  * takes the kernel that suits its size.
  *
- * Gate and up are shared out by group and rows. The down product is organised around outputs: a
- * job owns some of them for all tokens, and goes through the groups in order, adding each result
- * times its routing weight. So no expert has an output buffer, and no sum depends on the threads.
+ * Gate and up are shared out by group and rows, or in a long prompt by whole groups. The down
+ * product is organised around outputs: a job owns some of them for all tokens, and goes through the
+ * groups in order, adding each result times its routing weight. So no expert has an output buffer,
+ * and no sum depends on the threads.
  */
 #include "common/error.h"
+#include "cpu/crew.h"
 #include "cpu/ops/expert_groups.h"
 #include "cpu/ops/products.h"
 
-enum { PASS_TOKENS = 2048, MOST_OUTPUTS = 128, JOB_LOGITS = 32 };
+enum { PASS_TOKENS = 4096, MOST_OUTPUTS = 160, JOB_LOGITS = 32 };
 enum { GATE_UP, DOWN, STAGES };
 
 typedef struct moe_pass {
@@ -19,10 +21,11 @@ typedef struct moe_pass {
     tw_block x, out;
     tw_expert_groups sorted;
     tw_token_group *tokens; /* Of each group, in the current stage. */
-    float *activations;     /* [picks][their I] */
+    float *activations;     /* [picks][their I], unless by groups. */
+    bool by_groups;
     int job_outputs;
-    char *workers; /* The kernel's scratch, and then the sums of a job's outputs. */
-    int64_t kernel_bytes, worker_bytes;
+    char *workers; /* The kernel's scratch, and then what a job keeps for itself. */
+    int64_t kernel_bytes, group_bytes, worker_bytes;
 } moe_pass;
 
 static tw_weight_rows rows_of(const moe_pass *pass, int stage, int number) {
@@ -39,8 +42,10 @@ static tw_token_rows activations_of(const moe_pass *pass, int number) {
     const int inner = banks[group->bank].gate.rows;
     const int64_t shared_before =
         group->bank == TW_ROUTED ? pass->x.rows * banks[TW_SHARED].top_k : 0;
-    float *first = pass->activations + shared_before * banks[TW_SHARED].gate.rows +
-                   (group->first - shared_before) * inner;
+    float *first = pass->by_groups
+                       ? NULL
+                       : pass->activations + shared_before * banks[TW_SHARED].gate.rows +
+                             (group->first - shared_before) * inner;
     return (tw_token_rows){tw_dense_block(first, TW_FLOAT32, inner, group->count, inner), NULL,
                            group->count};
 }
@@ -50,9 +55,24 @@ static tw_token_rows picked_from(const moe_pass *pass, tw_block block, int numbe
     return (tw_token_rows){block, &pass->sorted.picks[group->first], group->count};
 }
 
+static tw_token_group tokens_of(const moe_pass *pass, int stage, int number, tw_token_rows x) {
+    const tw_multipliers *choice = &pass->multipliers[stage][pass->sorted.groups[number].bank];
+    return (tw_token_group){tw_multiplier_for(choice, x.count), x};
+}
+
+/* Up to `count` of a group's neurons. */
+static void activate(tw_weight_rows rows, int first, int count, const tw_token_group *tokens,
+                     tw_token_rows activations, char *scratch) {
+    static const tw_gating swiglu = {TW_GLU_SILU, INFINITY, 1, 0};
+    tw_product_job job = {rows, .packed = tokens->packed, .out = activations, .gating = &swiglu};
+    job.out.block = tw_block_columns(activations.block, first, count);
+    job.rows.first = first;
+    job.rows.count = job.out.block.columns;
+    tokens->multiplier->multiply(&job, scratch);
+}
+
 /* Jobs are numbered through the groups in order. */
 static void take_neurons(void *shared, tw_seat *seat) {
-    static const tw_gating swiglu = {TW_GLU_SILU, INFINITY, 1, 0};
     const moe_pass *pass = shared;
     int64_t claimed = tw_claim_job(seat), first = 0;
     for (int i = 0; i < pass->sorted.count; i++) {
@@ -61,15 +81,28 @@ static void take_neurons(void *shared, tw_seat *seat) {
         const int rows = tw_job_rows(&pass->cpu->team, tokens->multiplier, &all, tokens->x.count,
                                      pass->sorted.count);
         const int64_t end = first + tw_ceil_div(all.count, rows);
-        for (; claimed < end; claimed = tw_claim_job(seat)) {
-            tw_product_job job = {all, .packed = tokens->packed, activations_of(pass, i),
-                                  .gating = &swiglu};
-            job.rows.first = (int)(claimed - first) * rows;
-            job.out.block = tw_block_columns(job.out.block, job.rows.first, rows);
-            job.rows.count = job.out.block.columns;
-            tokens->multiplier->multiply(&job, pass->workers + seat->thread * pass->worker_bytes);
-        }
+        for (; claimed < end; claimed = tw_claim_job(seat))
+            activate(all, (int)(claimed - first) * rows, rows, tokens, activations_of(pass, i),
+                     pass->workers + seat->thread * pass->worker_bytes);
         first = end;
+    }
+}
+
+/* A job is a whole group, from its tokens to its packed activations. Only those leave the thread's
+ * cache. */
+static void take_groups(void *shared, tw_seat *seat) {
+    const moe_pass *pass = shared;
+    char *scratch = pass->workers + seat->thread * pass->worker_bytes;
+    char *own = scratch + pass->kernel_bytes;
+    for (int i; (i = (int)tw_claim_job(seat)) < pass->sorted.count;) {
+        const tw_weight_rows all = rows_of(pass, GATE_UP, i);
+        tw_token_group in = tokens_of(pass, GATE_UP, i, picked_from(pass, pass->x, i));
+        tw_token_group out = pass->tokens[i];
+        out.x.block.data = own + tw_place_groups(&in, 1, own);
+        tw_pack_own_group(&in);
+        for (int first = 0; first < all.count; first += TW_JOB_ROWS)
+            activate(all, first, TW_JOB_ROWS, &in, out.x, scratch);
+        tw_pack_own_group(&out);
     }
 }
 
@@ -98,16 +131,27 @@ static void take_outputs(void *shared, tw_seat *seat) {
     }
 }
 
-static void run_stage(moe_pass *pass, int stage, char *packed) {
-    for (int i = 0; i < pass->sorted.count; i++) {
-        const tw_expert_group *group = &pass->sorted.groups[i];
-        pass->tokens[i] = (tw_token_group){
-            tw_multiplier_for(&pass->multipliers[stage][group->bank], group->count),
-            stage == DOWN ? activations_of(pass, i) : picked_from(pass, pass->x, i)};
-    }
+static void list_tokens(moe_pass *pass, int stage) {
+    for (int i = 0; i < pass->sorted.count; i++)
+        pass->tokens[i] =
+            tokens_of(pass, stage, i,
+                      stage == DOWN ? activations_of(pass, i) : picked_from(pass, pass->x, i));
+}
+
+static void run_stages(moe_pass *pass, char *packed) {
     const tw_team *team = &pass->cpu->team;
-    tw_pack_groups(team, pass->tokens, pass->sorted.count, packed);
-    tw_team_run(team, team->threads, stage == DOWN ? take_outputs : take_neurons, pass);
+    if (pass->by_groups) {
+        list_tokens(pass, DOWN);
+        tw_place_groups(pass->tokens, pass->sorted.count, packed);
+        tw_team_run(team, pass->sorted.count, take_groups, pass);
+    } else {
+        list_tokens(pass, GATE_UP);
+        tw_pack_groups(team, pass->tokens, pass->sorted.count, packed);
+        tw_team_run(team, team->threads, take_neurons, pass);
+        list_tokens(pass, DOWN);
+        tw_pack_groups(team, pass->tokens, pass->sorted.count, packed);
+    }
+    tw_team_run(team, team->threads, take_outputs, pass);
 }
 
 /* The shared gate's logits: it is the one token, and the tokens are the weights. */
@@ -136,6 +180,14 @@ static void find_logits(moe_pass *pass, char *packed) {
     tw_team_run(&pass->cpu->team, tw_ceil_div(pass->x.rows, JOB_LOGITS), take_logits, pass);
 }
 
+/* Of the largest group's packed tokens and its activations. */
+static int64_t group_bytes(const tw_multipliers *choice, const tw_weight_view *gate) {
+    const int64_t for_gemv = tw_min(choice->most_gemv_tokens, TW_JOB_TOKENS);
+    return tw_max(tw_packed_bytes(choice->gemv, for_gemv, gate->columns),
+                  tw_packed_bytes(choice->tiles, TW_JOB_TOKENS, gate->columns)) +
+           (int64_t)sizeof(float) * TW_JOB_TOKENS * gate->rows;
+}
+
 /* Chooses the kernels, and returns the most that a stage packs, whatever the routing. */
 static int64_t choose_kernels(moe_pass *pass, int tokens) {
     const tw_moe_problem *p = pass->problem;
@@ -157,13 +209,40 @@ static int64_t choose_kernels(moe_pass *pass, int tokens) {
             if (ragged)
                 bytes += tw_packed_bytes(choice.tiles, picks + ragged * choice.tiles->token_block,
                                          view->columns);
+            if (stage == GATE_UP && pass->by_groups)
+                pass->group_bytes = tw_max(pass->group_bytes, group_bytes(&choice, view));
             pass->kernel_bytes =
                 tw_max(pass->kernel_bytes, tw_max(choice.gemv->scratch_bytes,
                                                   ragged ? choice.tiles->scratch_bytes : 0));
         }
-        most = tw_max(most, bytes);
+        if (stage == DOWN || !pass->by_groups)
+            most = tw_max(most, bytes);
     }
     return most;
+}
+
+/* Whether there are jobs enough whatever the routing, and a usual one's tokens fit a cache. */
+static bool suits_whole_groups(const tw_moe_problem *p, int tokens, int threads) {
+    enum { MOST_NEURONS = 2048 };
+    return tw_most_picks(p, tokens) >= 2 * TW_JOB_TOKENS * threads &&
+           p->banks[TW_ROUTED].experts >= 4 * threads &&
+           tw_max(p->banks[TW_ROUTED].gate.rows, p->banks[TW_SHARED].gate.rows) <= MOST_NEURONS;
+}
+
+/* Every job reads all the packed activations, so it is the widest with which the threads end
+ * soonest. Few tokens get two jobs a thread or more. */
+static int choose_job_outputs(int hidden, int tokens, int threads) {
+    const int step = tokens > 16 ? 32 : 16, jobs = threads * (tokens > 16 ? 1 : 2);
+    int64_t best = 0, soonest = INT64_MAX;
+    for (int64_t outputs = tw_min(tw_round_up(tw_ceil_div(hidden, jobs), 32), MOST_OUTPUTS);
+         outputs >= 32; outputs -= step) {
+        const int64_t end = tw_round_up(tw_ceil_div(hidden, threads), outputs);
+        if (end < soonest) {
+            soonest = end;
+            best = outputs;
+        }
+    }
+    return (int)best;
 }
 
 static int64_t reserve(int64_t *used, int64_t bytes) {
@@ -179,11 +258,9 @@ tw_status tw_cpu_moe(void *self, const tw_moe_problem *p) {
     int64_t neurons = 0; /* Of a token. */
     for (int b = 0; b < TW_BANKS; b++)
         neurons += (int64_t)p->banks[b].top_k * p->banks[b].gate.rows;
-    /* Every job reads all the packed activations, so with many tokens there is one a thread. */
-    const int jobs = cpu->team.threads * (most > 16 ? 1 : 2);
-    moe_pass pass = {p, cpu,
-                     .job_outputs =
-                         (int)tw_min(tw_round_up(tw_ceil_div(p->hidden, jobs), 32), MOST_OUTPUTS)};
+    const int threads = tw_threads_at_hand(&cpu->team);
+    moe_pass pass = {p, cpu, .by_groups = suits_whole_groups(p, most, threads),
+                     .job_outputs = choose_job_outputs(p->hidden, most, threads)};
     const int64_t packed_bytes = choose_kernels(&pass, most);
     if (p->choice) {
         const tw_multipliers *routed = &pass.multipliers[GATE_UP][TW_ROUTED];
@@ -191,12 +268,14 @@ tw_status tw_cpu_moe(void *self, const tw_moe_problem *p) {
                                most <= routed->most_gemv_tokens ? TW_KERNEL_GEMV : p->kernel);
         return TW_OK;
     }
+    const int64_t sums_bytes = (int64_t)sizeof(float) * most * pass.job_outputs;
     pass.worker_bytes =
-        tw_round_up(pass.kernel_bytes + (int64_t)sizeof(float) * most * pass.job_outputs, TW_PAGE);
+        tw_round_up(pass.kernel_bytes + tw_max(sums_bytes, pass.group_bytes), TW_PAGE);
 
     int64_t used = cpu->team.threads * pass.worker_bytes;
     const int64_t packed_at = reserve(&used, packed_bytes);
-    const int64_t activations_at = reserve(&used, most * neurons * (int64_t)sizeof(float));
+    const int64_t activations_at =
+        reserve(&used, !pass.by_groups * most * neurons * (int64_t)sizeof(float));
     const int64_t tokens_at = reserve(&used, groups * (int64_t)sizeof(tw_token_group));
     const int64_t groups_at = reserve(&used, groups * (int64_t)sizeof(tw_expert_group));
     const int64_t picks_at = reserve(&used, picks * (int64_t)sizeof(int32_t));
@@ -216,8 +295,7 @@ tw_status tw_cpu_moe(void *self, const tw_moe_problem *p) {
         if (p->shared_gate.data)
             find_logits(&pass, base + packed_at);
         tw_group_by_expert(p, first, pass.x.rows, &pass.sorted);
-        for (int stage = 0; stage < STAGES; stage++)
-            run_stage(&pass, stage, base + packed_at);
+        run_stages(&pass, base + packed_at);
     }
     tw_scratch_return(&cpu->scratch, scratch);
     return TW_OK;

@@ -53,33 +53,52 @@ static int64_t column_cuts(const tw_token_group *group) {
     return tw_ceil_div(group->x.block.columns, TW_PACK_COLUMNS);
 }
 
+static int64_t packing_jobs(const tw_token_group *group) {
+    return tw_ceil_div(group->x.count, group->multiplier->token_block) * column_cuts(group);
+}
+
+static void pack_part(const tw_token_group *group, int64_t job) {
+    const tw_multiplier *multiplier = group->multiplier;
+    const int64_t cuts = column_cuts(group);
+    const int first = (int)(job / cuts) * multiplier->token_block;
+    const tw_token_rows x = tw_some_tokens(group->x, first, multiplier->token_block);
+    multiplier->pack(group->packed + tw_packed_bytes(multiplier, first, x.block.columns), &x,
+                     (int)(job % cuts) * TW_PACK_COLUMNS);
+}
+
 static void pack(void *shared, tw_seat *seat) {
     const packing *plan = shared;
     const tw_token_group *group = plan->groups;
     for (int64_t job; (job = tw_claim_job(seat)) < plan->jobs;) {
         while (group + 1 < plan->groups + plan->count && job >= group[1].first_job)
             group++;
-        const tw_multiplier *multiplier = group->multiplier;
-        const int64_t own = job - group->first_job, cuts = column_cuts(group);
-        const int first = (int)(own / cuts) * multiplier->token_block;
-        const tw_token_rows x = tw_some_tokens(group->x, first, multiplier->token_block);
-        multiplier->pack(group->packed + tw_packed_bytes(multiplier, first, x.block.columns), &x,
-                         (int)(own % cuts) * TW_PACK_COLUMNS);
+        pack_part(group, job - group->first_job);
     }
+}
+
+int64_t tw_place_groups(tw_token_group *groups, int count, char *packed) {
+    int64_t bytes = 0;
+    for (tw_token_group *group = groups; group < groups + count; group++) {
+        group->packed = packed + bytes;
+        bytes += tw_packed_bytes(group->multiplier, group->x.count, group->x.block.columns);
+    }
+    return bytes;
 }
 
 void tw_pack_groups(const tw_team *team, tw_token_group *groups, int count, char *packed) {
     enum { BYTES_WORTH_THREADS = 24 << 10 };
+    const int64_t bytes = tw_place_groups(groups, count, packed);
     packing plan = {groups, count};
-    int64_t bytes = 0;
     for (tw_token_group *group = groups; group < groups + count; group++) {
-        group->packed = packed + bytes;
         group->first_job = plan.jobs;
-        bytes += tw_packed_bytes(group->multiplier, group->x.count, group->x.block.columns);
-        plan.jobs +=
-            tw_ceil_div(group->x.count, group->multiplier->token_block) * column_cuts(group);
+        plan.jobs += packing_jobs(group);
     }
     tw_team_run(team, bytes < BYTES_WORTH_THREADS ? 1 : plan.jobs, pack, &plan);
+}
+
+void tw_pack_own_group(const tw_token_group *group) {
+    for (int64_t job = 0; job < packing_jobs(group); job++)
+        pack_part(group, job);
 }
 
 /* With few tokens, jobs are small so that threads end together, yet long enough for prefetching to

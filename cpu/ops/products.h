@@ -34,8 +34,14 @@ static inline int64_t tw_packed_bytes(const tw_multiplier *multiplier, int64_t t
     return tw_ceil_div(tokens, multiplier->token_block) * multiplier->packed_bytes(columns);
 }
 
-/* Packs the groups one after another at `packed`, and fills in where. */
+/* Gives the groups their places, one after another at `packed`. Returns the bytes. */
+int64_t tw_place_groups(tw_token_group *groups, int count, char *packed);
+
+/* Places and packs them. */
 void tw_pack_groups(const tw_team *team, tw_token_group *groups, int count, char *packed);
+
+/* On this thread alone, so that they stay in its cache. The group has its place. */
+void tw_pack_own_group(const tw_token_group *group);
 
 /* How many of `rows` a job takes, when `parts` such sets of rows are shared among the threads. */
 int tw_job_rows(const tw_team *team, const tw_multiplier *multiplier, const tw_weight_rows *rows,

@@ -15,7 +15,7 @@ from ._packed import Packed, handle, owning_handle, stored
 from ._swap import Rule, is_bare, is_copy_of, stock_class
 
 SPLIT = "_tilewright_split"
-_PASS_TOKENS = 2048  # As in the CPU's own passes. Each reads the host's experts once.
+_PASS_TOKENS = 2048  # Each pass reads the host's experts once, and its buffers grow with this.
 _ROUTERS = (
     "qwen3_5_moe.Qwen3_5MoeTopKRouter",
     "qwen3_moe.Qwen3MoeTopKRouter",
