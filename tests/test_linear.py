@@ -95,6 +95,10 @@ def test_the_chosen_kernel_at_any_number_of_tokens(context, format):
         ("block_fp8", 35, 260, 1100),
         ("fp16", 3, 34, 9001),
         ("nvfp4", 18, 1100, 80),
+        # Too many tokens for low panels on a matrix unit.
+        ("bf16", 130, 270, 4100),
+        ("block_fp8", 500, 40, 1100),
+        ("q4_k", 260, 40, 2048),
     ],
 )
 def test_sizes_past_the_blocking(context, format, count, rows, columns):
@@ -297,6 +301,19 @@ def test_the_same_bits_when_threads_share_the_tokens(isa):
     for kernel in KERNELS:
         contexts = (tw.Context(isa=isa, threads=threads) for threads in (1, 2))
         assert same_bits(*(tw.linear(x, weights, kernel=kernel, context=c) for c in contexts))
+
+
+@needs("openmp")
+@pytest.mark.parametrize("shape", [(2100, 600, 32), (33000, 8, 32), (2050, 4, 1100)])
+def test_long_prompts_on_any_threads(isa, shape):
+    """There are fewer cuts of the tokens than threads, and more, and more than one pass takes."""
+    count, rows, columns = shape
+    x, stored = tokens(count, columns), matrix("bf16", rows, columns)
+    options = {"bias": tokens(1, rows)[0], "x_scales": np.linspace(1, 2, count, dtype="f")}
+    contexts = [tw.Context(isa=isa, threads=threads) for threads in (1, 3, 20)]
+    first, *others = (check_linear(context, x, stored, **options) for context in contexts)
+    assert all(same_bits(first, other) for other in others)
+    check_glu(contexts[1], x, stored, None)
 
 
 @every_format

@@ -52,6 +52,7 @@ enum {
     TW_JOB_TOKENS = 512,
     TW_GEMV_TOKENS = 4, /* It takes so many at a time, and sums fewer in another order. */
     TW_PACK_COLUMNS = 1024,
+    TW_L2_OPERANDS = 512 << 10, /* Half of the L2 beside a matrix unit. */
 };
 
 typedef struct tw_multiplier {
@@ -66,7 +67,7 @@ typedef struct tw_multiplier {
 
 /* Whether a job waits for its weights, while its packed tokens stay in L2. */
 static inline bool tw_are_few(int64_t tokens, const tw_weight_rows *rows, bool on_matrix_unit) {
-    return tokens <= (on_matrix_unit && rows->views[0]->columns <= 4096 ? 128 : 64);
+    return tokens <= 64 || (on_matrix_unit && tokens * rows->views[0]->columns <= TW_L2_OPERANDS);
 }
 
 #ifdef TW_ISA
