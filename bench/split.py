@@ -16,7 +16,7 @@ PEERS = ["copy_pinned", "copy_pageable"]
 DEVICES = ["cuda"]
 EXPERTS, TOP_K, INNER, HIDDEN = 256, 8, 512, 2048
 BATCHES = [1, 2, 4, 8]
-STREAMED = [0, 0.25]
+STREAMED = [0, 0.25, 0.3]
 CALLS = 32  # Each has its own routing, and together they read more than a cache holds.
 
 Call = Callable[[], Any]
