@@ -310,7 +310,7 @@ def test_long_prompts_on_any_threads(isa, shape):
     count, rows, columns = shape
     x, stored = tokens(count, columns), matrix("bf16", rows, columns)
     options = {"bias": tokens(1, rows)[0], "x_scales": np.linspace(1, 2, count, dtype="f")}
-    contexts = [tw.Context(isa=isa, threads=threads) for threads in (1, 3, 20)]
+    contexts = [tw.Context(isa=isa, threads=threads) for threads in (1, 3, 70)]
     first, *others = (check_linear(context, x, stored, **options) for context in contexts)
     assert all(same_bits(first, other) for other in others)
     check_glu(contexts[1], x, stored, None)

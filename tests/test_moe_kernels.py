@@ -40,12 +40,12 @@ def test_crowded_rare_and_unused_experts(context, formats, kernel):
 
 
 @pytest.mark.parametrize(
-    ("format", "kernel"), [("q8_0", "gemv"), ("q8_0", "tiles"), ("bf16", None)]
+    ("format", "kernel", "count"), [("q8_0", "gemv", 5), ("q8_0", "tiles", 5), ("bf16", None, 17)]
 )
-def test_more_tokens_than_one_pass_takes(context, format, kernel):
+def test_more_tokens_than_one_pass_takes(context, format, kernel, count):
     rng = np.random.default_rng(2)
-    bank, shared = Bank(rng, format, 5, 64, 32), Bank(rng, "bf16", None, 64, 32)
-    x, ids, weights = inputs(rng, 4200, 64, 5, 2)
+    bank, shared = Bank(rng, format, count, 64, 32), Bank(rng, "bf16", None, 64, 32)
+    x, ids, weights = inputs(rng, 4200, 64, count, 2)
     ids[:, 0] = 3
     check(context, bank, x, ids, weights, shared=shared, out=x, kernel=kernel)
 

@@ -101,10 +101,10 @@ static void work_on_own_tokens(void *shared, tw_seat *seat) {
 static void plan_jobs(const tw_team *team, linear_pass *pass) {
     const tw_multiplier *multiplier = pass->tokens.multiplier;
     const int tokens = pass->out.rows, block = multiplier->token_block;
-    const int64_t for_threads =
-        tw_min(team->threads / tw_ceil_div(pass->rows.count, 64), tokens / 64);
-    const int64_t cuts = pass->own_tokens ? tw_ceil_div(tokens, pass->own_tokens)
-                                          : tw_max(tw_ceil_div(tokens, TW_JOB_TOKENS), for_threads);
+    const int64_t for_threads = tw_min(team->threads / tw_ceil_div(pass->rows.count, 64),
+                                       tw_min(tokens / 64, MOST_OWN_CUTS));
+    const int most = pass->own_tokens ? pass->own_tokens : TW_JOB_TOKENS;
+    const int64_t cuts = tw_max(tw_ceil_div(tokens, most), for_threads);
     pass->job_tokens = (int)tw_round_up(tw_ceil_div(tokens, cuts), tw_max(block, TW_GEMV_TOKENS));
     const int64_t token_cuts = tw_ceil_div(tokens, pass->job_tokens);
     pass->job_rows = tw_job_rows(team, multiplier, &pass->rows, pass->job_tokens, token_cuts);

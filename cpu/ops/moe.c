@@ -11,7 +11,7 @@
 #include "cpu/ops/expert_groups.h"
 #include "cpu/ops/products.h"
 
-enum { PASS_TOKENS = 4096, MOST_OUTPUTS = 160, JOB_LOGITS = 32 };
+enum { MOST_OUTPUTS = 160, JOB_LOGITS = 32 };
 enum { GATE_UP, DOWN, STAGES };
 
 typedef struct moe_pass {
@@ -221,7 +221,13 @@ static int64_t choose_kernels(moe_pass *pass, int tokens) {
     return most;
 }
 
-/* Whether there are jobs enough whatever the routing, and a usual one's tokens fit a cache. */
+/* A pass reads every expert, so it is longer where each gets few of the tokens. It must not depend
+ * on the threads, since a group's size chooses its kernel. */
+static int pass_tokens(const tw_expert_bank *routed) {
+    return routed->experts > 8 * routed->top_k ? 4096 : 2048;
+}
+
+/* Whether the picks make jobs enough, and a usual one's tokens fit a cache. */
 static bool suits_whole_groups(const tw_moe_problem *p, int tokens, int threads) {
     enum { MOST_NEURONS = 2048 };
     return tw_most_picks(p, tokens) >= 2 * TW_JOB_TOKENS * threads &&
@@ -229,14 +235,15 @@ static bool suits_whole_groups(const tw_moe_problem *p, int tokens, int threads)
            tw_max(p->banks[TW_ROUTED].gate.rows, p->banks[TW_SHARED].gate.rows) <= MOST_NEURONS;
 }
 
-/* Every job reads all the packed activations, so it is the widest with which the threads end
- * soonest. Few tokens get two jobs a thread or more. */
+/* The width with which the threads end soonest. Every job reads all the packed activations, which
+ * with many tokens takes about as long as 128 outputs. Few get two jobs a thread or more. */
 static int choose_job_outputs(int hidden, int tokens, int threads) {
-    const int step = tokens > 16 ? 32 : 16, jobs = threads * (tokens > 16 ? 1 : 2);
+    const bool many = tokens > 16;
+    const int step = many ? 32 : 16, jobs = threads * (many ? 1 : 2), reading = many ? 128 : 0;
     int64_t best = 0, soonest = INT64_MAX;
     for (int64_t outputs = tw_min(tw_round_up(tw_ceil_div(hidden, jobs), 32), MOST_OUTPUTS);
          outputs >= 32; outputs -= step) {
-        const int64_t end = tw_round_up(tw_ceil_div(hidden, threads), outputs);
+        const int64_t end = tw_ceil_div(hidden, threads * outputs) * (outputs + reading);
         if (end < soonest) {
             soonest = end;
             best = outputs;
@@ -253,7 +260,7 @@ static int64_t reserve(int64_t *used, int64_t bytes) {
 
 tw_status tw_cpu_moe(void *self, const tw_moe_problem *p) {
     tw_cpu *cpu = self;
-    const int most = (int)tw_even_part(p->tokens, PASS_TOKENS);
+    const int most = (int)tw_even_part(p->tokens, pass_tokens(&p->banks[TW_ROUTED]));
     const int64_t picks = tw_most_picks(p, most), groups = tw_most_groups(p, most);
     int64_t neurons = 0; /* Of a token. */
     for (int b = 0; b < TW_BANKS; b++)
