@@ -105,7 +105,7 @@ def test_models_and_split_experts_pass_their_checks(monkeypatch):
     results = [*model.results(settings("float32", peers=["transformers"]))]
     results += split.results(settings(peers=["copy_pageable"]))
     peers = [sorted(result.seconds.keys() - {OURS}) for result in results]
-    assert peers == [["transformers"], ["transformers"], ["copy_pageable"], ["copy_pageable"]]
+    assert peers == [["transformers"]] * 2 + [["copy_pageable"]] * 3
     figures = dict(model.figures(settings("random accuracy")))
     assert 0 < figures["small patched: error of logits"] < 1e-4
 
