@@ -28,7 +28,11 @@
 #endif
 #if IS_SPECIALISED
 #define TW_INLINE static inline __attribute__((always_inline))
+#ifdef __clang__ /* It would apply a count before inlining, and leave the arrays in memory. */
+#define TW_UNROLL _Pragma("clang loop unroll(full)")
+#else
 #define TW_UNROLL _Pragma("GCC unroll 32")
+#endif
 #else
 #define TW_INLINE static inline
 #define TW_UNROLL
