@@ -1,5 +1,6 @@
 """Each way of installing, used from outside the checkout."""
 
+import os
 import shutil
 import sys
 
@@ -12,6 +13,7 @@ from . import reference
 from .support import ROOT, run
 
 pytestmark = pytest.mark.toolchain
+CC = os.environ.get("CC", "cc")
 CLEAN = {"TILEWRIGHT_LIBRARY": None, "PYTHONPATH": None}
 SOME_KERNELS, FEWEST_KERNELS = (
     [f"--config-settings=setup-args=-D{option}" for option in options]
@@ -144,7 +146,7 @@ def test_c_example(installed, tmp_path, linkage):
     if linkage == "static":
         flags[flags.index("-ltilewright")] = "-l:libtilewright.a"
     strict = ["-std=c11", "-Wall", "-Wextra", "-pedantic", "-Werror"]
-    run("cc", *strict, ROOT / "examples" / "prefill.c", *flags, "-o", tmp_path / "prefill")
+    run(CC, *strict, ROOT / "examples" / "prefill.c", *flags, "-o", tmp_path / "prefill")
     text = run(tmp_path / "prefill", LD_LIBRARY_PATH=lib if linkage == "shared" else None)
     printed = np.array(text.splitlines()[1:], float)
     assert reference.relative_error(printed, example_output()) < 1e-2
@@ -199,7 +201,7 @@ def test_the_serving_example(installed, tmp_path):
     prefix = installed[1]
     flags = ["-std=c11", "-Wall", "-Wextra", "-pedantic", "-Werror", f"-I{prefix}/include"]
     libraries = [f"-L{prefix}/lib", "-ltilewright", "-pthread"]
-    run("cc", *flags, ROOT / "examples" / "serve.c", *libraries, "-o", tmp_path / "serve")
+    run(CC, *flags, ROOT / "examples" / "serve.c", *libraries, "-o", tmp_path / "serve")
     assert "12 requests" in run(tmp_path / "serve", LD_LIBRARY_PATH=prefix / "lib")
 
 
