@@ -93,6 +93,19 @@ def test_the_same_bits_for_any_thread_count_and_when_repacked(isa, tokens):
 
 
 @needs("openmp")
+@pytest.mark.parametrize("longest", [17, 512, 2049])
+def test_a_shorter_call_needs_no_more_scratch(isa, longest):
+    """Jobs are whole groups from 512 tokens, and 2049 are two short passes."""
+    rng, context = np.random.default_rng(0), tw.Context(isa=isa, threads=2)
+    experts, sizes = Bank(rng, "bf16", 8, 512, 32).experts(), set()
+    x, ids, weights = inputs(rng, longest, 512, 8, 4)
+    for n in longest, longest - 1, 511, 16, 1:
+        tw.moe(x[:n], experts, np.full_like(ids[:n], -1), weights[:n], context=context)
+        sizes.add(context.info.scratch_bytes)
+    assert len(sizes) == 1
+
+
+@needs("openmp")
 @pytest.mark.parametrize(("format", "inner"), [("bf16", 40), ("q8_0", 544)])
 def test_whole_groups_give_the_bits_of_shared_ones(isa, format, inner):
     """Only the smaller teams have groups enough to take them whole. One expert is crowded, and

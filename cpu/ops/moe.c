@@ -11,7 +11,7 @@
 #include "cpu/ops/expert_groups.h"
 #include "cpu/ops/products.h"
 
-enum { MOST_OUTPUTS = 160, JOB_LOGITS = 32 };
+enum { MOST_OUTPUTS = 160, FEW_TOKENS = 16, JOB_LOGITS = 32 };
 enum { GATE_UP, DOWN, STAGES };
 
 typedef struct moe_pass {
@@ -227,18 +227,20 @@ static int pass_tokens(const tw_expert_bank *routed) {
     return routed->experts > 8 * routed->top_k ? 4096 : 2048;
 }
 
-/* Whether the picks make jobs enough, and a usual one's tokens fit a cache. */
-static bool suits_whole_groups(const tw_moe_problem *p, int tokens, int threads) {
+/* From how many tokens jobs are whole groups: the picks must make jobs enough, and a usual one's
+ * tokens fit a cache. */
+static int64_t fewest_for_groups(const tw_moe_problem *p, int threads) {
     enum { MOST_NEURONS = 2048 };
-    return tw_most_picks(p, tokens) >= 2 * TW_JOB_TOKENS * threads &&
-           p->banks[TW_ROUTED].experts >= 4 * threads &&
-           tw_max(p->banks[TW_ROUTED].gate.rows, p->banks[TW_SHARED].gate.rows) <= MOST_NEURONS;
+    if (p->banks[TW_ROUTED].experts < 4 * threads || !tw_most_picks(p, 1) ||
+        tw_max(p->banks[TW_ROUTED].gate.rows, p->banks[TW_SHARED].gate.rows) > MOST_NEURONS)
+        return INT64_MAX;
+    return tw_ceil_div(2 * TW_JOB_TOKENS * threads, tw_most_picks(p, 1));
 }
 
 /* The width with which the threads end soonest. Every job reads all the packed activations, which
  * with many tokens takes about as long as 128 outputs. Few get two jobs a thread or more. */
 static int choose_job_outputs(int hidden, int tokens, int threads) {
-    const bool many = tokens > 16;
+    const bool many = tokens > FEW_TOKENS;
     const int step = many ? 32 : 16, jobs = threads * (many ? 1 : 2), reading = many ? 128 : 0;
     int64_t best = 0, soonest = INT64_MAX;
     for (int64_t outputs = tw_min(tw_round_up(tw_ceil_div(hidden, jobs), 32), MOST_OUTPUTS);
@@ -258,51 +260,76 @@ static int64_t reserve(int64_t *used, int64_t bytes) {
     return at;
 }
 
-tw_status tw_cpu_moe(void *self, const tw_moe_problem *p) {
-    tw_cpu *cpu = self;
-    const int most = (int)tw_even_part(p->tokens, pass_tokens(&p->banks[TW_ROUTED]));
-    const int64_t picks = tw_most_picks(p, most), groups = tw_most_groups(p, most);
+/* Offsets in scratch, which starts with the workers' parts. */
+typedef struct scratch_layout {
+    int64_t packed, activations, tokens, groups, picks, shares, end;
+} scratch_layout;
+
+static scratch_layout plan_pass(moe_pass *pass, int tokens, int threads) {
+    const tw_moe_problem *p = pass->problem;
+    const int64_t picks = tw_most_picks(p, tokens), groups = tw_most_groups(p, tokens);
     int64_t neurons = 0; /* Of a token. */
     for (int b = 0; b < TW_BANKS; b++)
         neurons += (int64_t)p->banks[b].top_k * p->banks[b].gate.rows;
+    pass->by_groups = tokens >= fewest_for_groups(p, threads);
+    pass->job_outputs = choose_job_outputs(p->hidden, tokens, threads);
+    const int64_t packed_bytes = choose_kernels(pass, tokens);
+    const int64_t sums = tw_max((int64_t)tokens * pass->job_outputs, FEW_TOKENS * MOST_OUTPUTS);
+    pass->worker_bytes = tw_round_up(
+        pass->kernel_bytes + tw_max(sums * (int64_t)sizeof(float), pass->group_bytes), TW_PAGE);
+
+    scratch_layout at = {.end = pass->cpu->team.threads * pass->worker_bytes};
+    at.packed = reserve(&at.end, packed_bytes);
+    at.activations = reserve(&at.end, !pass->by_groups * tokens * neurons * (int64_t)sizeof(float));
+    at.tokens = reserve(&at.end, groups * (int64_t)sizeof(tw_token_group));
+    at.groups = reserve(&at.end, groups * (int64_t)sizeof(tw_expert_group));
+    at.picks = reserve(&at.end, picks * (int64_t)sizeof(int32_t));
+    at.shares = reserve(&at.end, picks * (int64_t)sizeof(float));
+    return at;
+}
+
+/* A shorter call may need more: its passes may be longer, or too short for whole groups. Borrowing
+ * for it now means that it never allocates, which split experts rely on between their passes. */
+static int64_t scratch_of_shorter_calls(const moe_pass *pass, int tokens, int threads) {
+    const tw_moe_problem *p = pass->problem;
+    const int64_t longest = tw_min(p->tokens, pass_tokens(&p->banks[TW_ROUTED]));
+    const int64_t peaks[] = {longest, tw_min(longest, fewest_for_groups(p, threads) - 1)};
+    int64_t most = 0;
+    for (int i = 0; i < TW_COUNT(peaks); i++)
+        if (peaks[i] != tokens)
+            most = tw_max(most, plan_pass(&(moe_pass){p, pass->cpu}, (int)peaks[i], threads).end);
+    return most;
+}
+
+tw_status tw_cpu_moe(void *self, const tw_moe_problem *p) {
+    tw_cpu *cpu = self;
+    const int most = (int)tw_even_part(p->tokens, pass_tokens(&p->banks[TW_ROUTED]));
     const int threads = tw_threads_at_hand(&cpu->team);
-    moe_pass pass = {p, cpu, .by_groups = suits_whole_groups(p, most, threads),
-                     .job_outputs = choose_job_outputs(p->hidden, most, threads)};
-    const int64_t packed_bytes = choose_kernels(&pass, most);
+    moe_pass pass = {p, cpu};
+    const scratch_layout at = plan_pass(&pass, most, threads);
     if (p->choice) {
         const tw_multipliers *routed = &pass.multipliers[GATE_UP][TW_ROUTED];
         tw_explain_multipliers(p->choice, routed,
                                most <= routed->most_gemv_tokens ? TW_KERNEL_GEMV : p->kernel);
         return TW_OK;
     }
-    const int64_t sums_bytes = (int64_t)sizeof(float) * most * pass.job_outputs;
-    pass.worker_bytes =
-        tw_round_up(pass.kernel_bytes + tw_max(sums_bytes, pass.group_bytes), TW_PAGE);
-
-    int64_t used = cpu->team.threads * pass.worker_bytes;
-    const int64_t packed_at = reserve(&used, packed_bytes);
-    const int64_t activations_at =
-        reserve(&used, !pass.by_groups * most * neurons * (int64_t)sizeof(float));
-    const int64_t tokens_at = reserve(&used, groups * (int64_t)sizeof(tw_token_group));
-    const int64_t groups_at = reserve(&used, groups * (int64_t)sizeof(tw_expert_group));
-    const int64_t picks_at = reserve(&used, picks * (int64_t)sizeof(int32_t));
-    const int64_t shares_at = reserve(&used, picks * (int64_t)sizeof(float));
+    const int64_t bytes = tw_max(at.end, scratch_of_shorter_calls(&pass, most, threads));
     tw_scratch *scratch;
-    TW_TRY(tw_scratch_borrow(&cpu->scratch, used, &scratch));
+    TW_TRY(tw_scratch_borrow(&cpu->scratch, bytes, &scratch));
     char *base = pass.workers = scratch->data;
-    pass.activations = (float *)(base + activations_at);
-    pass.tokens = (tw_token_group *)(base + tokens_at);
-    pass.sorted = (tw_expert_groups){(tw_expert_group *)(base + groups_at),
-                                     (int32_t *)(base + picks_at), (float *)(base + shares_at)};
+    pass.activations = (float *)(base + at.activations);
+    pass.tokens = (tw_token_group *)(base + at.tokens);
+    pass.sorted = (tw_expert_groups){(tw_expert_group *)(base + at.groups),
+                                     (int32_t *)(base + at.picks), (float *)(base + at.shares)};
 
     for (int64_t first = 0; first < p->tokens; first += most) {
         pass.x = tw_block_rows(tw_matrix_block(&p->x, (int)p->tokens, p->hidden), (int)first, most);
         pass.out =
             tw_block_rows(tw_matrix_block(&p->out, (int)p->tokens, p->hidden), (int)first, most);
         if (p->shared_gate.data)
-            find_logits(&pass, base + packed_at);
+            find_logits(&pass, base + at.packed);
         tw_group_by_expert(p, first, pass.x.rows, &pass.sorted);
-        run_stages(&pass, base + packed_at);
+        run_stages(&pass, base + at.packed);
     }
     tw_scratch_return(&cpu->scratch, scratch);
     return TW_OK;
