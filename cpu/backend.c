@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "common/error.h"
+#include "cpu/migrate.h"
 #include "cpu/onednn.h"
 
 static void destroy(void *self) {
@@ -46,7 +47,7 @@ static tw_status describe(const void *self, tw_context_info *info) {
 
 static tw_status bind_memory(const void *self, const void *data, size_t bytes) {
     const tw_cpu *cpu = self;
-    return tw_topology_bind(&cpu->team.topology, data, bytes);
+    return tw_migrate(&cpu->team.topology, data, bytes);
 }
 
 static tw_status listen_to(void *self, tw_bell *bell) {

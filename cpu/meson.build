@@ -5,6 +5,7 @@ sources += files(
   'crew.c',
   'isa.c',
   'listener.c',
+  'migrate.c',
   'onednn.c',
   'ops/attention.c',
   'ops/conv.c',

@@ -30,6 +30,3 @@ typedef struct tw_node_choice {
 /* Call tw_topology_free even if this fails. */
 tw_status tw_topology_read(const tw_cpu_mask *allowed, tw_node_choice nodes, tw_topology *topology);
 void tw_topology_free(tw_topology *topology);
-
-/* Moves the pages to the topology's nodes. */
-tw_status tw_topology_bind(const tw_topology *topology, const void *data, size_t bytes);
