@@ -329,6 +329,12 @@ def test_other_kinds_of_experts_are_left():
     assert distance(logits_of(model), expected) < 2e-5
 
 
+def test_experts_with_a_norm_after_each_are_left():
+    model = tiny_model("qwen3_moe")
+    model.model.layers[0].mlp.experts.has_post_expert_norm = True
+    assert hf.patch(model).left == {"model.layers.0.mlp.experts": "it has a norm after each expert"}
+
+
 @pytest.mark.filterwarnings("ignore:Sparse CSR")
 @torch.no_grad()
 def test_a_repeated_call_follows_its_arguments():

@@ -114,6 +114,8 @@ def _experts_obstacle(module: Module) -> str | None:
     layout = {"has_gate": True, "is_concatenated": True, "has_bias": False, "is_transposed": False}
     if any(getattr(module, name, None) != value for name, value in layout.items()):
         return "its weights are not gate_up_proj [E, 2 I, H] and down_proj [E, H, I] alone"
+    if getattr(module, "has_post_expert_norm", False):
+        return "it has a norm after each expert"
     if module._apply_gate.__name__ != "_default_apply_gate" or activation_of(module) != "silu":
         return "its activation is not SwiGLU"
     return "it has too many experts" if len(module.down_proj) > MAX_EXPERTS else None
