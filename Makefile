@@ -4,7 +4,7 @@
 #   make sanitize   the same under AddressSanitizer and UndefinedBehaviorSanitizer
 #   make bench      the benchmark; ARGS go to `python -m bench`
 #   make peers      installs torch, transformers and onnxruntime for the tests and the benchmark
-#   make newest    the tests of hf.patch on the last transformers that is allowed
+#   make newest     the tests of hf.patch on the last transformers that is allowed
 #   make lint       formatters in check mode, linters and the type checker
 #   make interface  adds what is new in the public interface to tests/interface.txt
 #   make aarch64    the portable path cross-compiled and run under qemu-user; ARGS go to pytest
@@ -77,7 +77,7 @@ peers: .venv/has-peers
 newest: test-library .venv/has-test peers
 	rm .venv/has-peers
 	"$(BIN)/python" -m pip install --quiet --group newest
-	$(call python,build) -m pytest $(addprefix tests/test_hf_,attention.py gdn.py gguf.py model.py) $(ARGS)
+	$(call python,build) -m pytest $(addprefix tests/test_hf_,attention.py gdn.py generate.py gguf.py model.py) $(ARGS)
 
 library: .venv/has-demo
 	@$(call build,build)

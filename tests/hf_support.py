@@ -1,10 +1,15 @@
 """Small transformers models with random weights, and GGUF files of them."""
 
+import contextlib
 import importlib
+import io
 import re
+from unittest import mock
 
 import numpy as np
 import pytest
+
+from tilewright.__main__ import main
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -77,6 +82,18 @@ def _tiled(array, config, axis=0):
     return np.concatenate(
         [heads[h % keys * (values // keys) + h // keys] for h in range(values)], axis
     )
+
+
+def generate(*words):
+    """The command's standard output and standard error."""
+    text, notes, threads = io.StringIO(), io.StringIO(), torch.get_num_threads()
+    command = mock.patch("sys.argv", ["tilewright", "generate", *map(str, words)])
+    try:
+        with command, contextlib.redirect_stdout(text), contextlib.redirect_stderr(notes):
+            main()
+    finally:
+        torch.set_num_threads(threads)
+    return text.getvalue(), notes.getvalue()
 
 
 def _converted(name, array, config):

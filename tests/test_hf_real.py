@@ -2,14 +2,11 @@
 Hub, and the tests are skipped if that fails."""
 
 import re
-import sys
 from pydoc_data.topics import topics
 
 import pytest
 
-from tilewright.__main__ import main
-
-from .hf_support import distance, hf, torch, transformers, write_gguf
+from .hf_support import distance, generate, hf, torch, transformers, write_gguf
 
 pytestmark = pytest.mark.long
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -48,24 +45,10 @@ def test_logits_and_perplexity(folder, text_and_stock, format, logits, perplexit
     assert abs((ours.loss - stock.loss).exp() - 1) < perplexity
 
 
-@pytest.fixture
-def generate(monkeypatch, capsys):
-    def run(*words):
-        monkeypatch.setattr(sys, "argv", ["tilewright", "generate", *map(str, words)])
-        threads = torch.get_num_threads()
-        try:
-            main()
-        finally:
-            torch.set_num_threads(threads)
-        return capsys.readouterr()
-
-    return run
-
-
 QUESTION = "What is the capital of France?", "--max-new-tokens", 7
 
 
-def test_greedy_text_is_that_of_the_stock_model(folder, generate):
+def test_greedy_text_is_that_of_the_stock_model(folder):
     text, notes = generate(folder, *QUESTION, "--dtype", "float32", "--compare")
     assert text == "The capital of France is Paris.\n" * 2
     assert re.search(
@@ -74,19 +57,6 @@ def test_greedy_text_is_that_of_the_stock_model(folder, generate):
     assert notes.endswith("after it; the texts are the same\n")
 
 
-def test_text_from_a_gguf_file(folder, generate, tmp_path):
+def test_text_from_a_gguf_file(folder, tmp_path):
     path = write_gguf(load(folder), tmp_path / "model.gguf", lambda name: "Q8_0")
-    assert generate(folder, *QUESTION, "--gguf", path).out == "The capital of France is Paris.\n"
-
-
-@pytest.mark.parametrize(
-    ("words", "message"),
-    [
-        (["", "--raw"], "prompt: has no tokens"),
-        (["a", "--gguf", "missing.gguf"], "there is no file missing.gguf"),
-        (["a", "--expert-budget", 1], "expert_budget: the model has no experts"),
-    ],
-)
-def test_errors_are_one_line(folder, generate, words, message):
-    with pytest.raises(SystemExit, match=f"^tilewright: {message}"):
-        generate(folder, *words)
+    assert generate(folder, *QUESTION, "--gguf", path)[0] == "The capital of France is Paris.\n"

@@ -1,6 +1,7 @@
 """`python -m tilewright generate`: loads a model, streams its greedy text and times it."""
 
 import argparse
+import copy
 import gc
 import sys
 import time
@@ -10,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, TextStreamer
 
 from ..context import Context
@@ -42,25 +44,27 @@ def _note(text: object) -> None:
     print(text, file=sys.stderr)
 
 
-def _tokenizer(model: str) -> Any:
-    if not model.endswith(".gguf"):
-        return AutoTokenizer.from_pretrained(model)
-    try:
-        return AutoTokenizer.from_pretrained(Path(model).parent, gguf_file=Path(model).name)
-    except ValueError as cause:
-        raise ValueError(f"{cause} Name the model itself, and give the file to --gguf.") from None
+def _config_and_tokenizer(model: str) -> tuple[Any, Any]:
+    if model.endswith(".gguf"):
+        from ._gguf import config_of, tokenizer_of
+
+        return config_of(model), tokenizer_of(model)
+    if model.startswith((".", "/")) and not Path(model).is_dir():  # No name on the Hub starts so.
+        raise ValueError(f"there is no folder {model}")
+    return AutoConfig.from_pretrained(model), AutoTokenizer.from_pretrained(model)
 
 
-def _load(args: argparse.Namespace, dtype: Any) -> Module:
+def _load(args: argparse.Namespace, config: Any) -> Module:
     """With a GGUF file the weights are left for `patch` to fill in."""
+    dtype = args.dtype and getattr(torch, args.dtype)
     if args.gguf is None:
-        return AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype or "auto")
+        try:
+            return AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype or "auto")
+        except SafetensorError as cause:
+            raise ValueError(f"the weights of {args.model} are damaged: {cause}") from None
     from accelerate import init_empty_weights
 
-    from ._gguf import config_of
-
-    read = config_of if args.model.endswith(".gguf") else AutoConfig.from_pretrained
-    config = read(args.model).get_text_config()
+    config = copy.deepcopy(config.get_text_config())
     with init_empty_weights():
         return AutoModelForCausalLM.from_config(config, dtype=dtype or torch.bfloat16).eval()
 
@@ -104,7 +108,8 @@ def _encode(tokenizer: Any, text: str, raw: bool) -> Any:
             chat, add_generation_prompt=True, return_tensors="pt"
         )
     if not prompt["input_ids"].numel():
-        raise ValueError("prompt: has no tokens")
+        hint = "; are the model's tokenizer files missing?" if text.strip() else ""
+        raise ValueError(f"prompt: has no tokens{hint}")
     return prompt
 
 
@@ -117,12 +122,11 @@ def generate(args: argparse.Namespace) -> None:
     where = {"near": args.device} if args.nodes == "near" else {"nodes": args.nodes}
     context = Context(threads=args.threads, **where)
     torch.set_num_threads(context.info.threads)
-    dtype = args.dtype and getattr(torch, args.dtype)
     budget = args.expert_budget
-    tokenizer = _tokenizer(args.model)
+    config, tokenizer = _config_and_tokenizer(args.model)
     prompt = _encode(tokenizer, args.prompt, args.raw)
 
-    model = _load(args, dtype)
+    model = _load(args, config)
     options = {"weights": args.weights, "device": args.device, "expert_budget": budget}
     _note(patch(model, gguf=args.gguf, context=context, **options))
     _note(f"{prompt['input_ids'].shape[1]} prompt tokens, {model.dtype}, {context}")
@@ -133,7 +137,7 @@ def generate(args: argparse.Namespace) -> None:
 
     del model
     gc.collect()
-    model = _load(args, dtype)
+    model = _load(args, config)
     if args.gguf:
         patch(model, gguf=args.gguf)
         unpatch(model)

@@ -10,7 +10,7 @@ from typing import Any
 import gguf
 import numpy as np
 import torch
-from transformers import AutoConfig
+from transformers import AutoConfig, AutoTokenizer
 
 from .._library import UnsupportedError
 from ..weights import GGUF_TYPES
@@ -21,6 +21,7 @@ _ARCHITECTURES = {
     "llama": "llama", "qwen2": "qwen2", "qwen3": "qwen3", "qwen3_moe": "qwen3moe",
     "qwen3_next": "qwen3next", "qwen3_5_text": "qwen35", "qwen3_5_moe_text": "qwen35moe",
 }  # fmt: skip
+_ADVICE = "Name the model itself, and give the file to --gguf."
 _HYBRIDS = ("qwen3next", "qwen35", "qwen35moe")
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 # A parameter that the file may hold as two tensors.
@@ -143,20 +144,28 @@ def _dense(
     return values.to(like.dtype)
 
 
-def _open(path: str | os.PathLike[str], config: Any) -> _File:
-    expected = _ARCHITECTURES.get(config.model_type)
-    if expected is None:
-        raise UnsupportedError(
-            f"gguf: expected a model of {', '.join(_ARCHITECTURES)}, got {config.model_type}"
-        )
+def _read(path: str | os.PathLike[str]) -> Any:
     try:
         reader = gguf.GGUFReader(path, "c")  # What is written stays out of the file.
     except (ValueError, IndexError) as cause:
         raise ValueError(f"gguf: {path} is truncated or is not a GGUF file: {cause}") from None
     if reader.byte_order != "I":
         raise UnsupportedError(f"gguf: {path} is of the other byte order")
-    fields = {name: reader.fields.get(name) for name in ("general.architecture", "split.count")}
-    found, parts = (field and field.contents() for field in fields.values())
+    return reader
+
+
+def _entry(reader: Any, key: str) -> Any:
+    return reader.fields[key].contents() if key in reader.fields else None
+
+
+def _open(path: str | os.PathLike[str], config: Any) -> _File:
+    expected = _ARCHITECTURES.get(config.model_type)
+    if expected is None:
+        raise UnsupportedError(
+            f"gguf: expected a model of {', '.join(_ARCHITECTURES)}, got {config.model_type}"
+        )
+    reader = _read(path)
+    found, parts = _entry(reader, "general.architecture"), _entry(reader, "split.count")
     if found != expected:
         raise ValueError(f"gguf: expected the architecture {expected}, got {found}")
     if (parts or 1) > 1:
@@ -170,18 +179,35 @@ def _open(path: str | os.PathLike[str], config: Any) -> _File:
     return _File(tensors, expected, config, names, needed)
 
 
+def _by_transformers(auto: Any, path: str | os.PathLike[str], what: str) -> Any:
+    try:
+        return auto.from_pretrained(Path(path).parent, gguf_file=Path(path).name)
+    except (ValueError, KeyError) as cause:
+        message = f"gguf: transformers reads no {what} from it ({cause!r}). {_ADVICE}"
+        raise ValueError(message) from None
+
+
 def config_of(path: str | os.PathLike[str]) -> Any:
-    """transformers reads it, except for these sizes, which it leaves at their defaults."""
-    config = AutoConfig.from_pretrained(Path(path).parent, gguf_file=Path(path).name)
-    config, fields = config.get_text_config(), gguf.GGUFReader(path).fields
+    """transformers reads it, except for these sizes and the scaling of RoPE, which it leaves at
+    their defaults."""
+    reader = _read(path)
+    architecture = _entry(reader, "general.architecture")
+    scaling = _entry(reader, f"{architecture}.rope.scaling.type")
+    if scaling not in (None, "none") or any(t.name == "rope_freqs.weight" for t in reader.tensors):
+        raise UnsupportedError(f"gguf: transformers does not read its scaling of RoPE. {_ADVICE}")
+    config = _by_transformers(AutoConfig, path, "config").get_text_config()
     sizes = {
         "head_dim": "attention.key_length",
         "moe_intermediate_size": "expert_feed_forward_length",
     }
     for name, key in sizes.items():
-        if field := fields.get(f"{_ARCHITECTURES.get(config.model_type)}.{key}"):
-            setattr(config, name, field.contents())
+        if size := _entry(reader, f"{architecture}.{key}"):
+            setattr(config, name, size)
     return config
+
+
+def tokenizer_of(path: str | os.PathLike[str]) -> Any:
+    return _by_transformers(AutoTokenizer, path, "tokenizer")
 
 
 def _check_shape(name: str, sources: list[Any], like: Tensor) -> None:
