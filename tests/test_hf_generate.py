@@ -9,7 +9,7 @@ import pytest
 from .hf_support import generate, tiny_model, torch, transformers, write_gguf
 
 pytest.importorskip("accelerate")
-TOKENS = ["<|endoftext|>", *string.ascii_lowercase, "ab"]
+TOKENS = ["<|endoftext|>", *string.ascii_lowercase, "ab", "yz"]
 
 
 def model_of(family):
@@ -32,7 +32,7 @@ def whole_gguf(model, path, add=lambda writer: None):
         writer.add_tokenizer_model("gpt2")
         writer.add_token_list(TOKENS)
         writer.add_token_types([3] + [1] * (len(TOKENS) - 1))
-        writer.add_token_merges(["a b"])
+        writer.add_token_merges(["a b", "y z"])
         writer.add_bos_token_id(0)
         writer.add_eos_token_id(0)
         add(writer)
