@@ -68,6 +68,8 @@ def test_a_gguf_file_alone_gives_the_models_text(tmp_path):
     "scale",
     [
         lambda writer: writer.add_string("qwen3.rope.scaling.type", "yarn"),
+        lambda writer: writer.add_rope_scaling_factor(4),
+        lambda writer: writer.add_float32("qwen3.rope.scale_linear", 2),
         lambda writer: writer.add_tensor("rope_freqs.weight", np.ones(8, np.float32)),
     ],
 )

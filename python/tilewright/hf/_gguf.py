@@ -182,9 +182,17 @@ def _open(path: str | os.PathLike[str], config: Any) -> _File:
 def _by_transformers(auto: Any, path: str | os.PathLike[str], what: str) -> Any:
     try:
         return auto.from_pretrained(Path(path).parent, gguf_file=Path(path).name)
-    except (ValueError, KeyError) as cause:
+    except (ValueError, KeyError, TypeError) as cause:
         message = f"gguf: transformers reads no {what} from it ({cause!r}). {_ADVICE}"
         raise ValueError(message) from None
+
+
+def _scales_rope(reader: Any, architecture: str) -> bool:
+    """A factor with no type is linear scaling."""
+    keys = "scaling.type", "scaling.factor", "scale_linear"
+    kind, *factors = (_entry(reader, f"{architecture}.rope.{key}") for key in keys)
+    by_keys = kind != "none" if kind else any(factor not in (None, 0, 1) for factor in factors)
+    return by_keys or any(tensor.name == "rope_freqs.weight" for tensor in reader.tensors)
 
 
 def config_of(path: str | os.PathLike[str]) -> Any:
@@ -192,8 +200,7 @@ def config_of(path: str | os.PathLike[str]) -> Any:
     their defaults."""
     reader = _read(path)
     architecture = _entry(reader, "general.architecture")
-    scaling = _entry(reader, f"{architecture}.rope.scaling.type")
-    if scaling not in (None, "none") or any(t.name == "rope_freqs.weight" for t in reader.tensors):
+    if _scales_rope(reader, architecture):
         raise UnsupportedError(f"gguf: transformers does not read its scaling of RoPE. {_ADVICE}")
     config = _by_transformers(AutoConfig, path, "config").get_text_config()
     sizes = {
