@@ -58,6 +58,8 @@ def cached_tokens(layers: list[Any], shapes: Shapes, batch: int) -> int:
             _check(layer.recurrent_states[0], (batch, *states[1]))
     if not length:
         raise Declined("the cache holds no keys")
+    if any(getattr(layer, "cumulative_length_linear", length) != length for layer in layers):
+        raise Declined("the cache's layers differ in length")
     return int(length)
 
 
@@ -82,7 +84,7 @@ class Buffers:
             dicts += [layer.conv_states, layer.recurrent_states, layer.has_previous_state]
             if hasattr(layer, "cumulative_length_linear"):  # Not in older versions.
                 self._counts.append(layer.cumulative_length_linear)
-        self.states, self._tensors = states, self._fronts + states
+        self._states, self._tensors = states, self._fronts + states
         self._storages = [front.untyped_storage()._cdata for front in self._fronts]
         self._shape, self._strides = self._fronts[0].shape, self._fronts[0].stride()
         self._watch = Watch(dicts, self._layers, self._tensors)
@@ -110,14 +112,15 @@ class Buffers:
             and self._count_references() == self._references
         )
 
-    def count_token(self) -> None:
-        """Shows the cache the token that the program has written."""
-        self.length += 1
-        shape = *self._shape[:2], self.length, self._shape[3]
+    def set_length(self, length: int) -> None:
+        """Shows the cache the tokens that the program has written. It may be called again."""
+        self.length = length
+        shape = *self._shape[:2], length, self._shape[3]
         layout = itertools.repeat(shape), itertools.repeat(self._strides)
         list(map(torch.Tensor.as_strided_, self._fronts, *layout))
+        torch._C._increment_version(self._states)
         if self._counts:
             with torch._C._InferenceMode(True):  # In it, tensors from either mode may be written.
-                torch._foreach_add_(self._counts, 1)
+                list(map(torch.Tensor.fill_, self._counts, itertools.repeat(length)))
         self._watch.accept_layouts()
         self._references = self._references or self._count_references()

@@ -8,6 +8,7 @@ import contextvars
 import dataclasses
 import functools
 import inspect
+import struct
 import threading
 from collections import OrderedDict
 from typing import Any
@@ -20,10 +21,12 @@ from ._cache import cached_tokens
 from ._calls import CONTEXT, Declined, Module, Tensor, has_global_hooks, is_ordinary
 from ._plan import OTHER_OUTPUTS, Plan, Replay
 from ._report import Report
-from ._step import Kind, Step
+from ._step import Kind, Step, StepProgram
 
-_UNUSED = ("cache_position",)  # Older callers still pass it.
-_CACHE_NAMES = ("past_key_values", "cache")  # Before and after it was renamed.
+_INPUTS = "input_ids", "inputs_embeds", "position_ids", "attention_mask"
+# The model ignores the last two. Older callers pass one, and `generate` the other for stop strings.
+_KNOWN = (*_INPUTS, "cache_position", "tokenizer")
+CACHE_NAMES = ("past_key_values", "cache")  # Before and after it was renamed.
 _INDEX_DTYPES = (torch.int64, torch.int32)
 _ANY_FLOATS = torch.zeros(1, dtype=torch.float32, device="cpu")
 in_beam_search = contextvars.ContextVar("in_beam_search", default=False)
@@ -45,7 +48,7 @@ def _output_class(forward: Any) -> tuple[Any, dict[str, None], str]:
     name = next(name for name in forward.__code__.co_names if name.endswith("OutputWithPast"))
     kind = forward.__globals__[name]
     fields = dict.fromkeys(field.name for field in dataclasses.fields(kind))
-    return kind, fields, next(name for name in fields if name in _CACHE_NAMES)
+    return kind, fields, next(name for name in fields if name in CACHE_NAMES)
 
 
 def _output(forward: Any, step: Step, cache: DynamicCache, hidden_states: bool) -> Any:
@@ -77,7 +80,7 @@ def _check_options(given: dict[str, Any], config: Any) -> tuple[bool, bool]:
     if hidden_states and getattr(config, "tie_last_hidden_states", None) is False:
         raise Declined("its config unties the last hidden state")
     for name, value in given.items():
-        if not (value is None or name in _UNUSED or (value is False and name in OTHER_OUTPUTS)):
+        if not (value is None or name in _KNOWN or (value is False and name in OTHER_OUTPUTS)):
             raise Declined(f"the call has {name}")
     return bool(hidden_states), config.return_dict if as_dict is None else as_dict
 
@@ -123,16 +126,72 @@ def _padding(mask: Tensor, batch: int, length: int) -> Tensor:
     return mask.detach()
 
 
+def _check_surroundings(cache: Any) -> None:
+    if type(cache) is not DynamicCache or cache.offloading or "update" in vars(cache):
+        raise Declined(f"the cache is a {type(cache).__name__}, or is offloaded or wrapped")
+    if has_global_hooks():
+        raise Declined("a module has a hook")
+    if torch._C._len_torch_dispatch_stack() or not is_ordinary(_ANY_FLOATS, ()):
+        raise Declined("the call is under autocast, a dispatch mode or a transform")
+
+
+class Run:
+    """Steps in one cache that follow each other. The first has passed all of a call's checks, and
+    each later one differs from it only in its tokens, and in that its positions have advanced."""
+
+    def __init__(
+        self, decoder: "Decoder", cache: Any, replay: Replay, program: StepProgram
+    ) -> None:
+        self._decoder, self._plan, self._cache = decoder, decoder._plan, cache
+        self._replay, self._program, self._step = replay, program, replay.step
+        self._first_length, self.count = replay.buffers.length, 0
+        self._first_positions = self._step.positions.ravel().tolist()
+        indices = self._step.indices
+        self._fill = functools.partial(struct.Struct(f"{indices.size}q").pack_into, indices.data, 0)
+
+    def _is_current(self, model: Module) -> bool:
+        try:
+            _check_surroundings(self._cache)
+        except Declined:
+            return False
+        if self._plan is None or self._plan.is_stale(model) or torch.is_grad_enabled():
+            return False
+        self._step.update_inv_freq()
+        return self._replay.buffers.can_append(self._cache.layers)
+
+    def step(self, model: Module, tokens: list[int], greedy: bool, checks: bool) -> Any:
+        """Returns the float32 logits, or with `greedy` a list of their argmax. Returns None if the
+        run is over. `checks` looks for changes to the model and the cache since the last step."""
+        decoder, step, buffers, count = self._decoder, self._step, self._replay.buffers, self.count
+        length = self._first_length + count
+        with decoder._lock:
+            if decoder._plan is not self._plan or not buffers.length == length < buffers.capacity:
+                return None
+            if min(tokens) < 0 or max(tokens) >= step.vocabulary:
+                return None
+            if checks and not self._is_current(model):
+                return None
+            positions = [position + count for position in self._first_positions]
+            self._fill(*tokens, *[length + 1] * len(tokens), *positions)
+            self._replay.run(self._program)
+            self.count += 1
+            decoder.report.replayed += 1
+            decoder.report.looped += 1
+            if greedy:
+                return step.argmax(is_chosen=not self._program.statuses[-1])
+            return step.out[:, 0].to(torch.float32, copy=True)
+
+
 class Decoder:
     """A model's programs. They share their buffers, so threads take turns."""
 
     def __init__(self, report: Report) -> None:
-        self._report, self._lock = report, threading.RLock()
+        self.report, self._lock = report, threading.RLock()
         self._plan: Plan | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the model records its own programs."""
-        return Decoder, (self._report,)
+        return Decoder, (self.report,)
 
     def forget(self) -> None:
         self._plan = None
@@ -156,12 +215,12 @@ class Decoder:
         with self._lock:
             if is_well_formed and is_step and cache is not None:
                 try:
-                    output = self._step(model, cache, tokens, given)
+                    output = self._step(model, cache, given)
                 except Declined as reason:
                     if model._stock is model._code.base:  # A causal LM goes on to its base model.
-                        self._report.declined[str(reason)] += 1
+                        self.report.declined[str(reason)] += 1
                 else:
-                    self._report.replayed += 1
+                    self.report.replayed += 1
                     return output
             # Old weights and old keys are not kept alive until the next step.
             if (plan := self._plan) is not None and plan.is_stale(model):
@@ -170,20 +229,35 @@ class Decoder:
                 plan.replays.pop(cache, None)
         return None
 
-    def _step(self, model: Module, cache: Any, tokens: Tensor, given: dict[str, Any]) -> Any:
-        names = "input_ids", "inputs_embeds", "position_ids", "attention_mask"
-        ids, embeddings, positions, mask = (given.pop(name, None) for name in names)
+    def begin(self, model: Module, inputs: dict[str, Any]) -> Run | None:
+        """Returns the run whose first step is `model(**inputs)`, or None if that must be called."""
+        given = inputs.copy()
+        cache = given.pop(_output_class(model._stock.forward)[2], None)
+        with self._lock:
+            try:
+                _check_options(given, model.config)
+                return Run(self, cache, *self._prepare(model, cache, given, False))
+            except Declined:
+                return None
+
+    def _step(self, model: Module, cache: Any, given: dict[str, Any]) -> Any:
         hidden_states, as_dict = _check_options(given, model.config)
+        replay, program = self._prepare(model, cache, given, hidden_states)
+        replay.run(program)
+        output = _output(model._stock.forward, replay.step, cache, hidden_states)
+        return output if as_dict else output.to_tuple()
+
+    def _prepare(
+        self, model: Module, cache: Any, given: dict[str, Any], hidden_states: bool
+    ) -> tuple[Replay, StepProgram]:
+        """Checks a call, and fills its step's inputs."""
+        ids, embeddings, positions, mask = map(given.get, _INPUTS)
+        tokens: Tensor = embeddings if ids is None else ids
         if in_beam_search.get():
             raise Declined("beam search reorders the cache at each step")
-        if type(cache) is not DynamicCache or cache.offloading or "update" in vars(cache):
-            raise Declined(f"the cache is a {type(cache).__name__}, or is offloaded or wrapped")
-        if has_global_hooks():
-            raise Declined("a module has a hook")
+        _check_surroundings(cache)
         if not (tokens.is_cpu and (batch := len(tokens))):
             raise Declined("the tokens are not on the CPU, or there are none")
-        if torch._C._len_torch_dispatch_stack() or not is_ordinary(_ANY_FLOATS, ()):
-            raise Declined("the call is under autocast, a dispatch mode or a transform")
         plan, context = self.plan(model), vars(model).get(CONTEXT) or default_context()
         step = plan.step(model, Kind(batch, ids is not None, hidden_states, context))
         if torch.is_grad_enabled() and torch._C._any_requires_grad(tokens, plan.weights):
@@ -200,13 +274,10 @@ class Decoder:
             raise Declined("the cache's layers differ in length")
         _fill_positions(step, positions, length)
         mask = _padding(mask, batch, length)
-        if step.inv_freq is not step.source_inv_freq:
-            step.inv_freq.copy_(step.source_inv_freq)
+        step.lengths[:] = length + 1
+        step.update_inv_freq()
         if replay is None:
             plan.replays.pop(cache, None)
             with torch.inference_mode(False), torch.no_grad():
                 replay = plan.replays[cache] = Replay(step, cache, batch, length)
-        replay.run(mask)
-
-        output = _output(model._stock.forward, step, cache, hidden_states)
-        return output if as_dict else output.to_tuple()
+        return replay, replay.program(mask)

@@ -10,7 +10,7 @@ import hashlib
 import inspect
 import sys
 import textwrap
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from types import CodeType
 from typing import Any
@@ -89,14 +89,8 @@ class Code:
         return [getattr(owner, name, None) for owner, name in self._places + self._helpers]
 
     def digest(self) -> str | None:
-        """Returns None if a function has no source, or is replaced or wrapped."""
-        try:
-            inner = [_unwrapped(function) for function in self.functions() if function]
-            if any(map(_is_foreign, inner)):
-                return None
-            return digest_of(_definition(f.__code__) for f in inner[: -len(self._helpers)])
-        except (AttributeError, OSError, SyntaxError, ValueError):
-            return None
+        helpers = len(self._helpers)
+        return digest_of_functions([*filter(None, self.functions())], helpers)
 
     def is_known(self) -> bool:
         return self.digest() in self.family.digests.split()
@@ -114,6 +108,18 @@ def code_of(kind: type) -> Code | None:
 def has_vision_tower(kind: type) -> bool:
     """Returns whether this is a family's model that generates from images and text."""
     return kind.__module__ in _BY_MODULE and kind.__name__.endswith("ForConditionalGeneration")
+
+
+def digest_of_functions(functions: Sequence[Any], left_out: int = 0) -> str | None:
+    """Returns None if a function has no source, or is replaced or wrapped. The last `left_out` of
+    them are checked for that, but are no part of the digest."""
+    try:
+        inner = [*map(_unwrapped, functions)]
+        if any(map(_is_foreign, inner)):
+            return None
+        return digest_of(_definition(f.__code__) for f in inner[: len(inner) - left_out])
+    except (AttributeError, OSError, SyntaxError, ValueError):
+        return None
 
 
 def _is_foreign(function: Any) -> bool:

@@ -9,6 +9,7 @@ import torch
 from transformers import TopPLogitsWarper
 
 from ..context import default_context
+from . import _loop
 from ._calls import CONTEXT, Declined, Module, Tensor
 from ._decode import Decoder, in_beam_search
 from ._families import code_of, has_vision_tower
@@ -50,14 +51,26 @@ def _generation_methods(stock: Any) -> dict[str, Any]:
 
     @functools.wraps(stock._sample)
     def sample(
-        self: Module, input_ids: Tensor, logits_processor: Any, *args: Any, **options: Any
+        self: Module,
+        input_ids: Tensor,
+        logits_processor: Any,
+        stopping_criteria: Any,
+        generation_config: Any,
+        *args: Any,
+        **options: Any,
     ) -> Any:
         processors = copy.copy(logits_processor)
         for place, processor in enumerate(processors):
             if type(processor) is TopPLogitsWarper:
                 processors[place] = copy.copy(processor)
                 processors[place].__class__ = _TopPOfTheRest
-        return stock._sample(self, input_ids, processors, *args, **options)
+        call = input_ids, processors, stopping_criteria, generation_config
+        is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
+        if not (args or is_traced) and (decoder := vars(self).get(DECODER)):
+            if not (why := _loop.obstacle(self, *call, options)):
+                return _loop.sample(self, decoder, *call, options)
+            decoder.report.stock_loops[why] += 1
+        return stock._sample(self, *call, *args, **options)
 
     return {"_beam_search": beam_search, "_sample": sample}
 
@@ -81,7 +94,7 @@ def _subclass(stock: Any) -> type:
 
     # transformers looks a model's properties up by its class's module and name.
     members = {"__module__": stock.__module__, "_stock": stock, "_code": code_of(stock)}
-    members |= {"forward": forward, "_apply": convert}
+    members |= {"forward": forward, "_forward": forward, "_apply": convert}
     members["__reduce_ex__"] = lambda self, protocol: (_new, (stock,), self.__getstate__())
     if hasattr(stock, "_beam_search"):
         members |= _generation_methods(stock)

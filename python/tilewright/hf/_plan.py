@@ -19,7 +19,7 @@ from ._calls import Declined, Module, Tensor
 from ._changes import Watch
 from ._families import Code
 from ._packed import Packed, stored
-from ._step import Kind, Step
+from ._step import Kind, Step, StepProgram
 from ._swap import stock_class
 
 OTHER_OUTPUTS = ("output_attentions", "output_router_logits")
@@ -43,10 +43,11 @@ class Replay:
 
     def __init__(self, step: Step, cache: DynamicCache, batch: int, length: int) -> None:
         self.step, self.buffers = step, Buffers(cache.layers, length)
-        self._key_mask = step.x.new_zeros(batch, self.buffers.capacity, dtype=torch.bool)
-        self._programs: dict[bool, Any] = {}
+        self._key_mask = step.x.new_ones(batch, self.buffers.capacity, dtype=torch.bool)
+        self._programs: dict[bool, StepProgram] = {}
 
-    def run(self, mask: Tensor) -> None:
+    def program(self, mask: Tensor) -> StepProgram:
+        """Returns the program for the keys that `mask` leaves, and any that are appended."""
         padded = mask is not None
         if padded not in self._programs:
             try:
@@ -56,9 +57,19 @@ class Replay:
             self._programs[padded] = program
         if padded:
             self._key_mask[:, : mask.shape[1]] = mask
-        self.step.lengths[:] = self.buffers.length + 1
-        self._programs[padded]()
-        self.buffers.count_token()
+        return self._programs[padded]
+
+    def run(self, program: StepProgram) -> None:
+        """Appends a token. After Ctrl-C, either all of the cache's layers have it or none has."""
+        length = self.buffers.length + 1
+        program.statuses.clear()
+        try:
+            program()
+            self.buffers.set_length(length)
+        except KeyboardInterrupt:
+            if program.statuses:
+                self.buffers.set_length(length)
+            raise
 
 
 class Plan:

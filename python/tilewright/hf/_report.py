@@ -15,7 +15,8 @@ class Report:
 
     `no_program` says why decode steps will run layer by layer, or is None if each will replay one
     program. `replayed` and `declined` go on counting as the model runs: the steps that replayed a
-    program, and by reason those that did not."""
+    program, and by reason those that did not. `looped` counts the replayed steps that Tilewright's
+    own loop ran for `generate`, and `stock_loops` by reason the calls that took transformers'."""
 
     replaced: dict[str, str] = field(default_factory=dict)
     left: dict[str, str] = field(default_factory=dict)
@@ -23,16 +24,21 @@ class Report:
     no_program: str | None = None
     replayed: int = 0
     declined: Counter[str] = field(default_factory=Counter)
+    looped: int = 0
+    stock_loops: Counter[str] = field(default_factory=Counter)
 
     def decode_steps(self) -> str:
         """Returns the lines of the report that say how decode steps run."""
-        if not self.replayed and not self.declined:
-            how = (
-                f"run layer by layer: {self.no_program}" if self.no_program else "replay a program"
-            )
-            return f"decode steps {how}"
-        lines = [f"decode steps that replayed a program: {self.replayed}"]
+        if self.replayed or self.declined:
+            lines = [f"decode steps that replayed a program: {self.replayed}"]
+            lines[0] += f", {self.looped} of them in Tilewright's loop" * bool(self.looped)
+        elif self.no_program:
+            return f"decode steps run layer by layer: {self.no_program}"
+        else:
+            lines = ["decode steps replay a program"]
         lines += [f"and that ran layer by layer: {n}, as {why}" for why, n in self.declined.items()]
+        for why, n in self.stock_loops.items():
+            lines.append(f"calls of generate that ran transformers' loop: {n}, as {why}")
         return "\n".join(lines)
 
     def __str__(self) -> str:

@@ -4,12 +4,13 @@
     for each layer:
         x = add_rmsnorm(y, residual);  y = attention or GDN of x
         x = add_rmsnorm(y, residual);  y = MLP or MoE of x
-    x = add_rmsnorm(y, residual);  logits = linear(x)
+    x = add_rmsnorm(y, residual);  logits = linear(x);  choices = sample(logits)
 
 All layers share the activations' buffers. The calls that touch a cache are bound for each cache,
 and the others only once. Whatever the ops cannot do raises `Declined`."""
 
 import contextlib
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -37,6 +38,7 @@ from .. import (
     output_gate,
     qk_rope,
     rmsnorm,
+    sample,
 )
 from . import _attention, _dense, _gdn, _moe
 from ._cache import Buffers, Shapes
@@ -60,18 +62,24 @@ class Kind:
     context: Context
 
 
-class _WatchedProgram(Program):
-    """A program whose arrays are private, or are in a `Watch` that is asked before each replay. So
-    its calls take no holds, and it does not check their memory again."""
+class StepProgram(Program):
+    """A program whose arrays are private, or are in a `Watch` that is asked before a replay. So
+    its calls take no holds, and a replay checks nothing. `statuses` gets the C library's status."""
 
-    def __init__(self, calls: list[Bound], written: list[Tensor], context: Context) -> None:
+    def __init__(self, calls: list[Bound], *, context: Context) -> None:
         super().__init__(calls, context=context)
-        self._targets, self._tensors = written, []  # Autograd can see no others.
+        self.statuses: list[int] = []
 
     def _check_memory(self) -> None:
-        calls, self._calls = self._calls, ()
-        super()._check_memory()
-        self._calls = calls
+        pass
+
+    def _replay(self, function: Any, *arguments: Any) -> None:
+        # KeyboardInterrupt cannot come between the call and this record of it.
+        self.statuses.extend(itertools.starmap(function, [(self._handle, None, *arguments)]))
+        if status := self.statuses[-1]:
+            cause = self._failure(status)
+            if not str(cause).startswith(f"op {len(self) - 1} (sample)"):  # It refuses NaN.
+                raise cause
 
 
 def _expect(module: Module, kind: type) -> Module:
@@ -101,8 +109,8 @@ def _sections(rotary: Module) -> tuple[int, int, int]:
 
 class Step:
     """The inputs are `ids` or `residual`, `positions`, `lengths` and `inv_freq`. The outputs are
-    the last norm's `x`, `out` with the logits or without a head x, and each layer's input in
-    `hidden_states` if those are kept."""
+    the last norm's `x`, `out` with the logits or without a head x, `argmax()`, and each layer's
+    input in `hidden_states` if those are kept. `indices` is the ids, lengths and positions."""
 
     def __init__(self, code: Code, base: Module, head: Module, kind: Kind) -> None:
         self._code, self._kind, self._config = code, kind, base.config
@@ -119,7 +127,9 @@ class Step:
         self.vocabulary = len(table.weight)
         self.residual, self.x, self._y = (self._buffer(n, size) for n in ("residual", "x", "y"))
         # With cold caches, NumPy fills a few indices several times as fast as torch.
-        self.ids, self.lengths = np.zeros((2, kind.batch), np.int64)
+        self.indices = np.zeros((5 if code.family.sections else 3, kind.batch), np.int64)
+        self.ids, self.lengths = self.indices[:2]
+        self.positions = self.indices[2:] if code.family.sections else self.indices[2]
         self._cu_seqlens = torch.arange(kind.batch + 1, device="cpu")
         self._rope = self._rope_options(_expect(base.rotary_emb, code.rotary))
         if kind.takes_ids:
@@ -132,11 +142,13 @@ class Step:
             self._layer(index, _expect(layer, code.layer))
         self._norm(base.norm)
         self.out = (self.x if head is None else self._project("logits", self.x, head)[0])[:, None]
+        if head is not None:
+            self._choose(self.out[:, 0])
         if len(self._heads) != 1:
             raise Declined("it has no attention layer, or their KV heads differ")
         self.shapes = Shapes(self._dtype, self._heads.pop(), self._states)
 
-    def record(self, buffers: Buffers, key_mask: Tensor) -> Program:
+    def record(self, buffers: Buffers, key_mask: Tensor) -> StepProgram:
         calls: list[Bound] = []
         for call in self._calls:
             if isinstance(call, Bound):
@@ -144,12 +156,32 @@ class Step:
             else:
                 index, bind = call
                 calls += bind(*buffers.pairs[index], key_mask)
-        program = _WatchedProgram(calls, buffers.states, self._kind.context)
+        program = StepProgram(calls, context=self._kind.context)
         if self._places_weights:
             self._places_weights = False
             with contextlib.suppress(UnsupportedError):
                 program.place_weights()
         return program
+
+    def update_inv_freq(self) -> None:
+        if self.inv_freq is not self._source_inv_freq:
+            self.inv_freq.copy_(self._source_inv_freq)
+
+    def argmax(self, is_chosen: bool) -> list[int]:
+        """Returns torch's argmax of the logits. `sample` has chosen the same unless it has refused
+        them, or the largest is one of the denormals, which it takes for 0."""
+        tokens: list[int] = self._choices.tolist()
+        if is_chosen and all(self._bits[at] & self._exponent for at in enumerate(tokens)):
+            return tokens
+        return self.out[:, 0].float().argmax(-1).tolist()  # type: ignore[no-any-return]
+
+    def _choose(self, logits: Tensor) -> None:
+        choices = np.zeros(len(logits), np.int64)
+        self._add(sample, logits, temperature=0, out=choices)
+        integers = torch.int32 if logits.itemsize == 4 else torch.int16
+        self._choices: Any = choices.data
+        self._bits = logits.view(integers).numpy().data
+        self._exponent = int(logits.new_full((), math.inf).view(integers))
 
     def _add(self, op: Any, *arguments: Any, **options: Any) -> Any:
         self._calls.append(call := op._bind(*arguments, **options, context=self._kind.context))
@@ -270,13 +302,10 @@ class Step:
         if rotary.rope_type not in ("default", "linear", "yarn", "llama3"):
             raise Declined(f"its RoPE is of the type {rotary.rope_type}")
         options = {"attention_factor": rotary.attention_scaling}
-        shape = [self._kind.batch]
         if self._code.family.sections:
             options |= {"sections": _sections(rotary), "interleaved_sections": True}
-            shape.insert(0, 3)
-        self.positions = np.zeros(shape, np.int64)
-        self.source_inv_freq = rotary.inv_freq.detach()
-        self.inv_freq = self.source_inv_freq.float()  # A copy only if `model.to` has rounded it.
+        self._source_inv_freq = rotary.inv_freq.detach()
+        self.inv_freq = self._source_inv_freq.float()  # A copy only if `model.to` has rounded it.
         return options
 
     def _attention(self, index: int, layer: Module) -> None:
