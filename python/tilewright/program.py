@@ -57,16 +57,7 @@ class Program:
         check(library.tw_program_create(handle, ctypes.byref(made)))
         self._handle = owned_pointer(library.tw_program_destroy, made.value, handle)
         self._numbers = self._record()
-        self._gpu = calls[0]._gpu if calls else None
-        self._torch = next((call._torch for call in calls if call._torch), None)
-        self._targets = _distinct(target for call in calls for target in call._targets)
-        self._tensors = _distinct(t for call in calls if call._torch for t in call._gather())
-        self._exported = [
-            array
-            for call in calls
-            if call._roles.exported
-            for array in call._roles.exported(call._owners)
-        ]
+        self._find_arrays()
 
     def __len__(self) -> int:
         return len(self._calls)
@@ -104,6 +95,19 @@ class Program:
                 raise _at_call(number, call, error(status))
             numbers += [number] * (library.tw_program_length(self._handle) - len(numbers))
         return numbers
+
+    def _find_arrays(self) -> None:
+        calls = self._calls
+        self._gpu = calls[0]._gpu if calls else None
+        self._torch = next((call._torch for call in calls if call._torch), None)
+        self._targets = _distinct(target for call in calls for target in call._targets)
+        self._tensors = _distinct(t for call in calls if call._torch for t in call._gather())
+        self._exported = [
+            array
+            for call in calls
+            if call._roles.exported
+            for array in call._roles.exported(call._owners)
+        ]
 
     def _check_memory(self) -> None:
         """Asks each call whether its memory has moved, and takes one snapshot for all that can."""

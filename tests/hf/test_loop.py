@@ -188,6 +188,7 @@ CHANGES = SERVED | DECLINED
 CHANGES |= {
     "hook on the model": lambda m: m.register_forward_hook(flip),
     "method": shift_the_tokens,
+    "autocast": lambda m: torch.set_autocast_enabled("cpu", True),
     "unpatch": hf.unpatch,
     "another cache": lambda m: decode(m, prefill(m)),
 }
@@ -196,7 +197,8 @@ CHANGES |= {
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_streamer_changes_the_model(hybrid, change):
     def run(model):
-        return generate(model, streamer=Streamer(lambda: CHANGES[change](model)))
+        with torch.autocast("cpu", enabled=False):
+            return generate(model, streamer=Streamer(lambda: CHANGES[change](model)))
 
     assert assert_as_in_stocks_loop(hybrid, run).looped >= 2
 
@@ -220,6 +222,21 @@ def test_a_streamer_changes_the_callers_cache(hybrid, edit):
         action = EDITS.get(edit, lambda cache: held.append(cache.layers[1].keys))
         streamer = Streamer(lambda: action(cache))
         return generate(model, past_key_values=cache, streamer=streamer), held
+
+    assert assert_as_in_stocks_loop(hybrid, run).looped == NEW - 1
+
+
+def test_a_hook_keeps_the_cache_for_a_streamer(hybrid):
+    def run(model):
+        def keep(module, args, output):
+            caches.append([*output.values()][-1])
+            hook.remove()
+
+        caches, lengths, hook = [], [], model.model.register_forward_hook(keep)
+        generate(
+            model, streamer=Streamer(lambda: lengths.append(caches[0].layers[1].keys.shape[2]))
+        )
+        return lengths
 
     assert assert_as_in_stocks_loop(hybrid, run).looped == NEW - 1
 

@@ -29,6 +29,12 @@ _KNOWN = (*_INPUTS, "cache_position", "tokenizer")
 CACHE_NAMES = ("past_key_values", "cache")  # Before and after it was renamed.
 _INDEX_DTYPES = (torch.int64, torch.int32)
 _ANY_FLOATS = torch.zeros(1, dtype=torch.float32, device="cpu")
+# The modes that a streamer could enter and leave on.
+_MODES = (
+    torch.is_grad_enabled,
+    torch._C._is_any_autocast_enabled,
+    torch._C._len_torch_dispatch_stack,
+)
 in_beam_search = contextvars.ContextVar("in_beam_search", default=False)
 
 
@@ -126,18 +132,15 @@ def _padding(mask: Tensor, batch: int, length: int) -> Tensor:
     return mask.detach()
 
 
-def _check_surroundings(cache: Any) -> None:
-    if type(cache) is not DynamicCache or cache.offloading or "update" in vars(cache):
-        raise Declined(f"the cache is a {type(cache).__name__}, or is offloaded or wrapped")
-    if has_global_hooks():
-        raise Declined("a module has a hook")
-    if torch._C._len_torch_dispatch_stack() or not is_ordinary(_ANY_FLOATS, ()):
-        raise Declined("the call is under autocast, a dispatch mode or a transform")
+def _is_plain_cache(cache: Any) -> bool:
+    return type(cache) is DynamicCache and not cache.offloading and "update" not in vars(cache)
 
 
 class Run:
     """Steps in one cache that follow each other. The first has passed all of a call's checks, and
-    each later one differs from it only in its tokens, and in that its positions have advanced."""
+    each later one differs from it only in its tokens, and in that its positions have advanced.
+
+    `cache` is None if nobody can see it before `end`, which then shows it all the new tokens."""
 
     def __init__(
         self, decoder: "Decoder", cache: Any, replay: Replay, program: StepProgram
@@ -150,14 +153,17 @@ class Run:
         self._fill = functools.partial(struct.Struct(f"{indices.size}q").pack_into, indices.data, 0)
 
     def _is_current(self, model: Module) -> bool:
-        try:
-            _check_surroundings(self._cache)
-        except Declined:
+        if self._plan is None or self._plan.is_stale(model) or has_global_hooks():
             return False
-        if self._plan is None or self._plan.is_stale(model) or torch.is_grad_enabled():
+        if any(is_on() for is_on in _MODES):
             return False
         self._step.update_inv_freq()
-        return self._replay.buffers.can_append(self._cache.layers)
+        cache, buffers = self._cache, self._replay.buffers
+        return cache is None or (_is_plain_cache(cache) and buffers.can_append(cache.layers))
+
+    def end(self) -> None:
+        if self._cache is None:
+            self._replay.buffers.set_length(self._first_length + self.count)
 
     def step(self, model: Module, tokens: list[int], greedy: bool, checks: bool) -> Any:
         """Returns the float32 logits, or with `greedy` a list of their argmax. Returns None if the
@@ -173,12 +179,16 @@ class Run:
                 return None
             positions = [position + count for position in self._first_positions]
             self._fill(*tokens, *[length + 1] * len(tokens), *positions)
-            self._replay.run(self._program)
-            self.count += 1
+            if self._cache is None:
+                self._program()
+                buffers.length += 1
+            else:
+                self._replay.run(self._program)
+            self.count, status = count + 1, self._program.statuses.pop()
             decoder.report.replayed += 1
             decoder.report.looped += 1
             if greedy:
-                return step.argmax(is_chosen=not self._program.statuses[-1])
+                return step.argmax(is_chosen=not status)
             return step.out[:, 0].to(torch.float32, copy=True)
 
 
@@ -229,14 +239,15 @@ class Decoder:
                 plan.replays.pop(cache, None)
         return None
 
-    def begin(self, model: Module, inputs: dict[str, Any]) -> Run | None:
+    def begin(self, model: Module, inputs: dict[str, Any], is_private: bool) -> Run | None:
         """Returns the run whose first step is `model(**inputs)`, or None if that must be called."""
         given = inputs.copy()
         cache = given.pop(_output_class(model._stock.forward)[2], None)
         with self._lock:
             try:
                 _check_options(given, model.config)
-                return Run(self, cache, *self._prepare(model, cache, given, False))
+                replay, program = self._prepare(model, cache, given, False)
+                return Run(self, None if is_private else cache, replay, program)
             except Declined:
                 return None
 
@@ -255,9 +266,14 @@ class Decoder:
         tokens: Tensor = embeddings if ids is None else ids
         if in_beam_search.get():
             raise Declined("beam search reorders the cache at each step")
-        _check_surroundings(cache)
+        if not _is_plain_cache(cache):
+            raise Declined(f"the cache is a {type(cache).__name__}, or is offloaded or wrapped")
+        if has_global_hooks():
+            raise Declined("a module has a hook")
         if not (tokens.is_cpu and (batch := len(tokens))):
             raise Declined("the tokens are not on the CPU, or there are none")
+        if torch._C._len_torch_dispatch_stack() or not is_ordinary(_ANY_FLOATS, ()):
+            raise Declined("the call is under autocast, a dispatch mode or a transform")
         plan, context = self.plan(model), vars(model).get(CONTEXT) or default_context()
         step = plan.step(model, Kind(batch, ids is not None, hidden_states, context))
         if torch.is_grad_enabled() and torch._C._any_requires_grad(tokens, plan.weights):

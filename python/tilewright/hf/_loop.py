@@ -21,14 +21,17 @@ from transformers import (
 )
 from transformers.generation import utils
 
-from ._calls import Module, Tensor
+from ._calls import Module, Tensor, has_global_hooks
 from ._decode import CACHE_NAMES, Decoder, Run
 from ._families import digest_of_functions
 
 # One for each form that the code in `digest` has in the supported versions of transformers.
 DIGESTS = "c80f7301 20f65b70 de22d0ba f1606292 626fd838 5b17e55f 64f1af94"
-_METHODS = "prepare_inputs_for_generation", "_update_model_kwargs_for_generation"
-_METHODS += ("_has_unfinished_sequences",)
+_METHODS = (
+    "prepare_inputs_for_generation",
+    "_update_model_kwargs_for_generation",
+    "_has_unfinished_sequences",
+)
 _get_methods = operator.attrgetter("__class__", "forward", "_compiled_call_impl", *_METHODS)
 _digest = functools.lru_cache(8)(digest_of_functions)
 
@@ -42,6 +45,10 @@ def digest(stock: Any = GenerationMixin) -> str | None:
 
 def _has_hooks(model: Module) -> bool:
     return bool(model._forward_hooks or model._forward_pre_hooks)
+
+
+def _cache_in(options: dict[str, Any]) -> Any:
+    return next((options[name] for name in CACHE_NAMES if name in options), None)
 
 
 def _pads(criteria: Any) -> bool:
@@ -67,7 +74,7 @@ def obstacle(
         return "the call has synced_gpus"
     if config.output_attentions or config.output_hidden_states:
         return "the call returns attentions or hidden states"
-    cache = next((options[name] for name in CACHE_NAMES if name in options), None)
+    cache = _cache_in(options)
     if type(cache) is not DynamicCache or cache.is_compileable or not options.get("use_cache"):
         return "the call has no DynamicCache"
     if type(processors) is not LogitsProcessorList or type(criteria) is not StoppingCriteriaList:
@@ -119,13 +126,15 @@ def _still_open(
 
 class _Steps:
     """Runs the model on the last tokens. `options` are the model's, as transformers updates them,
-    except that they lag behind while a `Run` lasts."""
+    except that they lag behind while a `Run` lasts. So does a cache that nobody else can see."""
 
     def __init__(self, model: Module, decoder: Decoder, options: dict[str, Any]) -> None:
         self._model, self._decoder, self.options = model, decoder, options
         self._methods = _get_methods(model)
         self._catch_up = functools.partial(model._update_model_kwargs_for_generation, {})
         self._run: Run | None = None
+        is_callers = getattr(_cache_in(options), "_is_user_defined", False)
+        self._is_private = not (is_callers or has_global_hooks() or decoder.plan(model).obstacle)
 
     def logits_of(self, outputs: Any) -> Tensor:
         self.options = self._model._update_model_kwargs_for_generation(
@@ -136,23 +145,28 @@ class _Steps:
     def _is_plain(self) -> bool:
         return _get_methods(self._model) == self._methods and not _has_hooks(self._model)
 
+    def end_run(self) -> None:
+        if self._run is not None:
+            self._run.end()
+            self.options = self._catch_up(self.options, num_new_tokens=self._run.count)
+            self._run = None
+
     def next(self, sequences: _Sequences, greedy: bool, checks: bool) -> Any:
         """Returns the float32 logits. With `greedy` it may return a list of their argmax."""
         model = self._model
-        if self._run is not None:
-            if not checks or self._is_plain():
-                result = self._run.step(model, sequences.last(), greedy, checks)
-                if result is not None:
-                    return result
-            self.options = self._catch_up(self.options, num_new_tokens=self._run.count)
+        if self._run is not None and (not checks or self._is_plain()):
+            result = self._run.step(model, sequences.last(), greedy, checks)
+            if result is not None:
+                return result
+        self.end_run()
         inputs = model.prepare_inputs_for_generation(
             sequences.joined(), next_sequence_length=1, **self.options
         )
-        self._run = None  # Its buffers are freed as soon as the cache has left them.
         if self._is_plain():
-            self._run = self._decoder.begin(model, inputs)
+            self._run = self._decoder.begin(model, inputs, self._is_private)
         if self._run is not None:
             return self.next(sequences, greedy, False)
+        self._is_private = False  # A hook may keep the cache.
         return self.logits_of(model(**inputs, return_dict=True))
 
 
@@ -205,6 +219,7 @@ def sample(
         streamer.end()
     if not as_dict:
         return sequences.joined()
+    steps.end_run()
     cache = {name: steps.options[name] for name in CACHE_NAMES if name in steps.options}
     return utils.GenerateDecoderOnlyOutput(
         sequences=sequences.joined(), scores=all_scores, logits=all_logits, **cache

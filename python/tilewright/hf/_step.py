@@ -70,6 +70,9 @@ class StepProgram(Program):
         super().__init__(calls, context=context)
         self.statuses: list[int] = []
 
+    def _find_arrays(self) -> None:
+        pass
+
     def _check_memory(self) -> None:
         pass
 
