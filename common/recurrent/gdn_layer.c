@@ -42,6 +42,9 @@ static tw_status check_tensors(tw_device device, const tw_gdn_layer_args *a, tw_
         {"conv_bias", &a->conv_bias, TW_FLOATS, "[C]", 1, {C}, .optional = true},
         {"out", &a->out, TW_FLOATS, "[T, Hv V]", 2, {T, values}, .written = true},
     };
+    if (a->out.rank == 4)
+        rules[OWN_RULES - 1] = (tw_tensor_rule){
+            "out", &a->out, TW_FLOATS, "[T, Hk, Hv / Hk, V]", 4, {T, any, any, V}, .written = true};
     p->sequences = tw_describe_batch(&a->batch, T, slots, false, &rules[OWN_RULES]);
     TW_TRY(tw_check_tensors(device, rules, TW_COUNT(rules)));
     return tw_check_size("qkv", "T", T, 0, TW_MAX_TOKENS);
@@ -61,8 +64,14 @@ static tw_status check_sizes(const tw_gdn_layer_args *a, tw_gdn_problem *p) {
                        2 * K, Hv * V, a->conv_weight.shape[0]);
     if (a->pairing != TW_PAIRING_GROUPED && !(tw_given(&a->z) && tw_given(&a->a)))
         return TW_FAIL(TW_INVALID_ARGUMENT, "pairing: must be grouped without z or a");
-    return tw_gdn_check(p, &a->batch,
-                        (tw_gdn_sizes){"conv_weight", "state", keys / (2 * K), K, Hv, V});
+    const int64_t Hk = keys / (2 * K);
+    TW_TRY(tw_gdn_check(p, &a->batch, (tw_gdn_sizes){"conv_weight", "state", Hk, K, Hv, V}));
+    if (a->out.rank == 4 && (a->out.shape[1] != Hk || a->out.shape[2] != Hv / Hk))
+        return TW_FAIL(TW_INVALID_ARGUMENT,
+                       "out: expected [T, Hk, Hv / Hk, V] with %" PRId64 " x %" PRId64
+                       " heads, got %" PRId64 " x %" PRId64,
+                       Hk, Hv / Hk, a->out.shape[1], a->out.shape[2]);
+    return TW_OK;
 }
 
 /* Heads that start at column `first`, with `group` columns from one key head to the next and
@@ -93,7 +102,12 @@ static void find_heads(const tw_gdn_layer_args *a, tw_gdn_problem *p) {
     const bool has_a = tw_given(&a->a);
     p->beta = has_a ? side_by_side(p, &a->b, 0, 1) : interleaved(&a->b, 0, 2 * members, 1);
     p->g = has_a ? side_by_side(p, &a->a, 0, 1) : interleaved(&a->b, members, 2 * members, 1);
-    p->out = side_by_side(p, &a->out, 0, V);
+    if (a->out.rank == 4) {
+        p->out = tw_key_heads(&a->out, 0, tw_byte_stride(&a->out, 1));
+        p->out.member_stride = tw_byte_stride(&a->out, 2);
+    } else {
+        p->out = side_by_side(p, &a->out, 0, V);
+    }
 }
 
 tw_status tw_gdn_layer(tw_context *context, const tw_gdn_layer_args *args) {

@@ -75,7 +75,7 @@ typedef struct tw_gdn_layer_args {
 
     tw_tensor conv_state; /* [slots, C, L], as for tw_causal_conv1d; updated in place */
     tw_tensor state;      /* [slots, Hv, V, K]; updated in place */
-    tw_tensor out;        /* [T, Hv V]; written */
+    tw_tensor out;        /* [T, Hv V], or by key head [T, Hk, Hv / Hk, V]; written */
 
     tw_tensor conv_weight; /* [C, W] */
     tw_tensor conv_bias;   /* Optional: [C] */

@@ -187,7 +187,8 @@ def gdn_layer(
         norm_weight: [V]. `eps` and `activation` also belong to the norm.
         negative_eigenvalues: Use beta = 2 sigmoid(b) instead of sigmoid(b).
         precise: Never round q, k, v or any GEMM operand to bfloat16.
-        out: By default a new array with qkv's dtype.
+        out: By default a new array with qkv's dtype. It may also be [T, Hk, Hv / Hk, V], whose
+            strides can put the heads in another order.
         batch: cu_seqlens, slots and the other keywords of `Batch`. By default one sequence.
     """
     if out is None:

@@ -117,12 +117,14 @@ def test_8_bits(format):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_gguf(tmp_path, family):
+def test_gguf(monkeypatch, tmp_path, family):
     """Qwen3.5's out_proj has its columns in another order, and Qwen3-Next's in_proj two parts."""
     model = tiny_model(family)
     report = hf.patch(model, gguf=write_gguf(model, tmp_path / "m.gguf", lambda name: "Q8_0"))
     hf.unpatch(stock := copy.deepcopy(model))
+    gathers = spy(monkeypatch, hf._step.Step, "_gather")
     assert distance(logits(model), logits(stock)) < 0.03 and report.replayed == 4
+    assert bool(gathers) == (family == "qwen3_next")
 
 
 @pytest.mark.parametrize("family", FAMILIES)

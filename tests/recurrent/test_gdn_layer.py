@@ -65,6 +65,24 @@ def copied(args):
     return args | {name: args[name].copy() for name in ("conv_state", "state")}
 
 
+@pytest.mark.parametrize("tokens", [1, 70])
+@pytest.mark.parametrize("pairing", ["grouped", "tiled"])
+def test_an_output_by_key_head(backend, tokens, pairing):
+    """It is stored in the order of the other pairing."""
+    args = layer(tokens, heads=(2, 6), pool=1) | {"pairing": pairing}
+    right = advance(args, slice(None), args["conv_state"][0].copy(), args["state"][0].copy())[0]
+    if pairing == "grouped":
+        right = right.reshape(tokens, 2, 3, 32)
+        out = np.full((tokens, 3, 2, 32), np.nan, np.float32).swapaxes(1, 2)
+    else:
+        right = right.reshape(tokens, 3, 2, 32).swapaxes(1, 2)
+        out = np.full((tokens, 2, 3, 32), np.nan, np.float32)
+    got = run_layer(args, backend, out=out, precise=True)
+    np.testing.assert_allclose(got, right, atol=1e-3, rtol=1e-3)
+    with pytest.raises(ValueError, match=r"out: expected .* 2 x 3 heads, got 3 x 2"):
+        run_layer(args, backend, out=out.swapaxes(1, 2))
+
+
 @pytest.mark.parametrize("seed", range(24))
 @pytest.mark.parametrize("gated", [False, True])
 def test_the_norm(backend, seed, gated):

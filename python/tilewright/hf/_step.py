@@ -228,19 +228,19 @@ class Step:
         self._add(embedding, ids, Weights(x.view(-1, run)), out=out.view(-1, run))
         return out
 
-    def _project(self, name: str, x: Tensor, *linears: Module) -> list[Tensor]:
+    def _project(
+        self, name: str, x: Tensor, *linears: Module, is_reordered: bool = False
+    ) -> list[Tensor]:
         """Returns each linear's output, from one op. A GGUF file may hold a matrix in two parts, or
-        with its rows or columns in another order."""
+        with its rows or columns in another order. With `is_reordered`, x already has that one."""
         outs, parts, biases, targets, reordered = [], [], [], [], []
         for number, module in enumerate(linears):
             weight = self._checked(_patched(module, _dense.LINEAR).weight)
             outs.append(
                 out := self._y if name == "y" else self._buffer(f"{name} {number}", len(weight))
             )
-            if type(weight) is Packed and weight.column_order is not None:
-                if linears[1:]:
-                    raise Declined("a projection has permuted columns")
-                x = self._gather(x, weight.column_order, self._buffer("columns", x.shape[1]))
+            if type(weight) is Packed and weight.column_order is not None and not is_reordered:
+                raise Declined("a projection has permuted columns")
             if type(weight) is Packed and weight.tail is not None:
                 if module.bias is not None:
                     raise Declined("a projection in two parts has a bias")
@@ -353,7 +353,13 @@ class Step:
             linears = layer.in_proj_qkv, layer.in_proj_z, layer.in_proj_b, layer.in_proj_a
             qkv, z, b, a = self._project("qkvz", self.x, *linears)
         out = self._buffer("values", layer.value_dim)
-        options = _gdn.options_of(layer) | {"cu_seqlens": self._cu_seqlens, "out": out}
+        # A GGUF file has out_proj's columns in tiled order, so the heads are written that way.
+        heads = layer.num_k_heads, layer.num_v_heads // layer.num_k_heads
+        tiled = torch.arange(layer.value_dim, device="cpu").view(*heads, -1).transpose(0, 1)
+        order = getattr(layer.out_proj.weight, "column_order", None)
+        is_tiled = order is not None and order.equal(tiled.flatten())
+        target = out.unflatten(1, tiled.shape).transpose(1, 2) if is_tiled else out
+        options = _gdn.options_of(layer) | {"cu_seqlens": self._cu_seqlens, "out": target}
         options = {
             name: self._vector(x) if torch.is_tensor(x) else x for name, x in options.items()
         }
@@ -365,7 +371,7 @@ class Step:
         self._calls.append((index, bind))
         state = layer.num_v_heads, layer.head_k_dim, layer.head_v_dim
         self._states.append(((layer.conv_dim, layer.conv_kernel_size), state))
-        self._project("y", out, layer.out_proj)
+        self._project("y", out, layer.out_proj, is_reordered=is_tiled)
 
     def _mlp(self, mlp: Module) -> None:
         gate, up = self._matrix(mlp.gate_proj), self._matrix(mlp.up_proj)
