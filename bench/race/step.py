@@ -58,7 +58,8 @@ def _profile(label: str, model: Any, case: Case) -> Figures:
 
 
 def _outside_the_program(model: Any, rounds: int) -> float:
-    """Returns the seconds of a step that are not spent in the C library's replay."""
+    """Returns the seconds of a step that are not spent in the C library's replay. They include the
+    streamer, the checks that follow it, and a share of the first step's recording."""
     timer, replay, run = generation.timer(model, CASE), tw.Program.__call__, library.tw_program_run
     inside = []
 
