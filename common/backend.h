@@ -73,7 +73,7 @@ extern const tw_backend tw_cpu_backend;
 /* tw_module_entry is the CUDA module's one export, to which the core passes these callbacks. It
  * returns NULL unless the module was built from the same sources as the core. */
 typedef void tw_error_setter(const char *format, ...);
-typedef tw_status tw_fault_reporter(tw_batch_fault of_earlier_op);
+typedef tw_status tw_fault_reporter(tw_device_fault of_earlier_op);
 typedef void tw_stack_provider(size_t bytes, void (*call)(void *argument), void *argument);
 typedef const tw_backend *tw_module_entry(const char *fingerprint, tw_error_setter *set_error,
                                           tw_fault_reporter *report_fault,

@@ -24,14 +24,9 @@ static void *open_module(void) {
     return dlopen(access(path, F_OK) == 0 ? path : MODULE, RTLD_NOW | RTLD_LOCAL);
 }
 
-static tw_status report_earlier_fault(tw_batch_fault fault) {
-    const tw_status status = tw_report_fault(fault);
-    if (status == TW_OK)
-        return TW_OK;
-    char cause[256];
-    snprintf(cause, sizeof cause, "%s", tw_last_error());
-    return TW_FAIL(status, "%s. That was in an earlier op on this GPU; neither it nor this one ran",
-                   cause);
+static tw_status report_earlier_fault(tw_device_fault found) {
+    return tw_report_device_fault(
+        &found, ". That was in an earlier op on this GPU; neither it nor this one ran");
 }
 
 /* The module stays loaded. A program with the static library finds it on the library path. */

@@ -1,6 +1,7 @@
 #include "common/fault.h"
 
 #include <inttypes.h>
+#include <stdio.h>
 
 #include <tilewright/batch.h>
 
@@ -96,10 +97,21 @@ tw_status tw_report_fault(tw_batch_fault f) {
     }
 }
 
+tw_status tw_report_device_fault(const tw_device_fault *found, const char *note) {
+    const tw_status status = tw_report_fault(found->fault);
+    if (status == TW_OK)
+        return TW_OK;
+    char cause[TW_MESSAGE_BYTES];
+    snprintf(cause, sizeof cause, "%s", tw_last_error());
+    const tw_fault_origin *op = &found->origin;
+    return op->name ? TW_FAIL(status, "op " INT " (%s): %s%s", op->number, op->name, cause, note)
+                    : TW_FAIL(status, "%s%s", cause, note);
+}
+
 tw_status tw_batch_status(tw_context *context, void *stream) {
     TW_TRY(tw_check_context(context));
-    tw_batch_fault fault = {TW_NO_FAULT};
+    tw_device_fault found = {.fault = {TW_NO_FAULT}};
     if (context->backend->take_fault)
-        TW_TRY(context->backend->take_fault(context->self, &(tw_fault_query){stream, &fault}));
-    return tw_report_fault(fault);
+        TW_TRY(context->backend->take_fault(context->self, &(tw_fault_query){stream, &found}));
+    return tw_report_device_fault(&found, "");
 }

@@ -43,7 +43,21 @@ typedef struct tw_batch_fault {
 /* Sets the error message and returns the status for a fault, or TW_OK for TW_NO_FAULT. */
 tw_status tw_report_fault(tw_batch_fault fault);
 
+/* The op of a program in which a GPU found a fault. `name` is NULL for a separate call. */
+typedef struct tw_fault_origin {
+    int64_t number;
+    const char *name;
+} tw_fault_origin;
+
+typedef struct tw_device_fault {
+    tw_batch_fault fault;
+    tw_fault_origin origin;
+} tw_device_fault;
+
+/* Like tw_report_fault. The message starts with the program's op, and ends with `note`. */
+tw_status tw_report_device_fault(const tw_device_fault *found, const char *note);
+
 typedef struct tw_fault_query {
     void *stream;
-    tw_batch_fault *fault; /* Written */
+    tw_device_fault *found; /* Written */
 } tw_fault_query;

@@ -10,8 +10,10 @@
 static struct mailbox {
     fault_record *on_host; /* Also read atomically without the lock. */
     fault_record *on_device;
-    tw_batch_fault first; /* The first fault taken since the last tw_batch_status. */
+    tw_device_fault first; /* The first fault taken since the last tw_batch_status. */
 } mailboxes[MOST_GPUS];
+
+thread_local tw_fault_origin tw_enqueued_op;
 
 /* The record is registered heap memory, so it can still be read while CUDA shuts down. */
 static tw_status open_mailbox(mailbox *own) {
@@ -38,24 +40,24 @@ static bool has_fault(const fault_record *record) {
 }
 
 /* Empties the mailbox for the next fault. */
-static tw_batch_fault take_posted(mailbox *own) {
+static tw_device_fault take_posted(mailbox *own) {
     fault_record *record = own->on_host;
     if (!has_fault(record))
         return {};
-    const tw_batch_fault fault = record->fault;
+    const tw_device_fault found = record->found;
     __atomic_store_n(&record->taken, record->taken + 1, __ATOMIC_RELEASE);
-    if (!own->first.kind)
-        own->first = fault;
-    return fault;
+    if (!own->first.fault.kind)
+        own->first = found;
+    return found;
 }
 
-tw_status tw_find_fault_record(fault_record **found) {
+tw_status tw_find_fault_target(fault_target *target) {
     int device;
     TW_TRY_CUDA(cudaGetDevice(&device));
     mailbox *own = &mailboxes[device];
     if (!__atomic_load_n(&own->on_host, __ATOMIC_ACQUIRE))
         TW_TRY(tw_despite_captures([=] { return open_mailbox(own); }));
-    *found = own->on_device;
+    *target = {own->on_device, tw_enqueued_op};
     return TW_OK;
 }
 
@@ -80,7 +82,7 @@ tw_status tw_cuda_take_fault(const tw_gpu *gpu, const tw_fault_query *query) {
         TW_TRY(open_mailbox(own));
         own->on_host->is_watched = true;
         take_posted(own);
-        *query->fault = own->first;
+        *query->found = own->first;
         own->first = {};
         return TW_OK;
     });

@@ -14,18 +14,28 @@ struct fault_record {
     volatile unsigned posted; /* By the GPU, after the fault. */
     volatile unsigned taken;  /* By the host, after reading it. */
     volatile bool is_watched; /* The process has called tw_batch_status. */
-    tw_batch_fault fault;
+    tw_device_fault found;
 };
 
+/* Where an op's kernels post a fault, and the op that they name in it. */
+struct fault_target {
+    fault_record *record;
+    tw_fault_origin origin;
+};
+
+/* The op of a program that this thread is enqueuing, if any. */
+extern thread_local tw_fault_origin tw_enqueued_op;
+
 /* Finds the current device's record, at the address that kernels use. */
-tw_status tw_find_fault_record(fault_record **record);
+tw_status tw_find_fault_target(fault_target *target);
 
 /* Fails once for each fault that was posted, unless the record is watched. */
 tw_status tw_check_earlier_ops(const tw_gpu *gpu);
 
 /* Posts a block's fault, unless the mailbox is full. Every thread must call it, each with its own
  * fault or none. The lowest index wins, since one wrong bound can spoil the next sequence. */
-static __device__ inline void record_lowest(fault_record *record, const tw_batch_fault &fault) {
+static __device__ inline void record_lowest(const fault_target &target,
+                                            const tw_batch_fault &fault) {
     __shared__ unsigned long long lowest;
     const unsigned long long rank = fault.index * blockDim.x + threadIdx.x;
     if (threadIdx.x == 0)
@@ -36,11 +46,12 @@ static __device__ inline void record_lowest(fault_record *record, const tw_batch
     __syncthreads();
     if (!fault.kind || rank != lowest)
         return;
+    fault_record *record = target.record;
     const unsigned taken = record->taken;
     if (atomicCAS(&record->claimed, taken, taken + 1) != taken)
         return;
     __threadfence_system();
-    record->fault = fault;
+    record->found = {fault, target.origin};
     __threadfence_system();
     record->posted = taken + 1;
 }

@@ -21,10 +21,12 @@ static tw_status enqueue_on(tw_status (*op)(const tw_gpu *, const Problem *), co
 static tw_status enqueue_op(const tw_gpu *gpu, tw_replay *replay, int64_t i, cudaStream_t stream) {
     const tw_recorded_op &op = replay->ops[i];
     tw_status status = TW_OK;
+    tw_enqueued_op = {i, op.name};
 #define ENQUEUE(name, problem_type)                                                                \
     if (op.kind == TW_OP_##name)                                                                   \
         status = enqueue_on(tw_cuda_##name, gpu, op.problem, stream);
     TW_OP_LIST(ENQUEUE)
+    tw_enqueued_op = {};
     if (status != TW_OK)
         replay->failed = i;
     return status;

@@ -18,6 +18,8 @@ tw_status tw_gpu_scratch_borrow(const tw_gpu *gpu, cudaStream_t stream, size_t b
                                 tw_gpu_scratch *scratch);
 tw_status tw_gpu_scratch_return(const tw_gpu_scratch *scratch);
 
+constexpr int SCRATCH_ALIGNMENT = 256;
+
 /* A request for `bytes` of scratch. *data receives the address, or NULL for 0 bytes. */
 struct tw_scratch_part {
     char **data;
@@ -29,17 +31,16 @@ struct tw_scratch_part {
 template <typename Work>
 static tw_status tw_with_scratch(const tw_gpu *gpu, void *stream,
                                  std::initializer_list<tw_scratch_part> parts, Work work) {
-    constexpr int ALIGNMENT = 256;
     int64_t bytes = 0;
     for (const tw_scratch_part &part : parts)
-        bytes += tw_round_up(part.bytes, ALIGNMENT);
+        bytes += tw_round_up(part.bytes, SCRATCH_ALIGNMENT);
     tw_gpu_scratch scratch = {};
     if (bytes)
         TW_TRY(tw_gpu_scratch_borrow(gpu, (cudaStream_t)stream, bytes, &scratch));
     char *next = scratch.data;
     for (const tw_scratch_part &part : parts) {
         *part.data = part.bytes ? next : nullptr;
-        next += tw_round_up(part.bytes, ALIGNMENT);
+        next += tw_round_up(part.bytes, SCRATCH_ALIGNMENT);
     }
     const tw_status status = work(), returned = bytes ? tw_gpu_scratch_return(&scratch) : TW_OK;
     return status == TW_OK ? returned : status;

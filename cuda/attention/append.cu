@@ -41,7 +41,8 @@ static __device__ __forceinline__ void append_fragment(const tw_head_rows &rows,
     if (rows.format != TW_FORMAT_FP8 && rows.format != TW_FORMAT_NVFP4) {
 #pragma unroll
         for (int i = 0; i < APPEND_COLUMNS / VEC4; i++)
-            store_vec4(to, column + i * VEC4, widen(fetched[i]));
+            store_vec4(to, column + i * VEC4,
+                       writes_nan ? float4{NAN, NAN, NAN, NAN} : widen(fetched[i]));
         return;
     }
     const float scale = writes_nan ? NAN : tw_head_scale(&rows, head);
@@ -155,7 +156,7 @@ tw_status tw_check_append(const tw_gpu *gpu, const tw_append_problem *p, char *s
     check.state = (check_state *)request.zeroed;
     check.largest = (float *)(request.zeroed + sizeof(check_state));
     check.writes = (tw_page_write *)(request.zeroed + plan.writes_at);
-    TW_TRY(tw_find_fault_record(&check.record));
+    TW_TRY(tw_find_fault_target(&check.faults));
     return launch_pdl(gpu, p->stream, kv_append_check_kernel,
                       {dim3((unsigned)plan.jobs, plan.checks), plan.warps}, check);
 }

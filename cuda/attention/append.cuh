@@ -5,8 +5,7 @@
 #include "cuda/attention/jobs.cuh"
 
 /* A graph's replay cannot raise an error, and attention would read whatever a refused append left
- * in the new rows. Any model may meet numbers out of range, so in that case the rows become NaN,
- * unless the fault record is watched. */
+ * in the new rows. So those rows become NaN, unless the fault record is watched. */
 enum refusal : unsigned { WRITES_NOTHING = 1, WRITES_NAN = 2 };
 
 struct check_state {

@@ -79,15 +79,13 @@ static __global__ void __launch_bounds__(WARPS *WARP)
     const bool refused =
         __syncthreads_or((verdict.index_refusals && verdict.index_refusals[threadIdx.x % WARP]) ||
                          (verdict.checked && verdict.checked->refusals));
-    /* Unless the fault record is watched, a refused call fills its outputs with NaN. It never
-     * overwrites an input. */
+    /* Unless the fault record is watched, a refused call fills its outputs with NaN. */
     if (refused && verdict.record->is_watched)
         return;
 #pragma unroll 1
     for (int i = warp_index(); i < p.q.count + p.k.count; i += WARPS) {
         const tw_rope_heads &heads = i < p.q.count ? p.q : p.k;
-        if (!refused || heads.out.data != heads.x.data)
-            rotate_head(p, heads, i < p.q.count ? i : i - p.q.count, rotations, refused ? NAN : 1);
+        rotate_head(p, heads, i < p.q.count ? i : i - p.q.count, rotations, refused ? NAN : 1);
     }
 }
 
@@ -106,10 +104,10 @@ static tw_status rope_and_append(const tw_gpu *gpu, const tw_rope_problem *p, ch
         TW_TRY(launch_rope(gpu, keys, {}));
     }
     append_call call;
-    fault_record *record;
-    TW_TRY(tw_find_fault_record(&record));
+    fault_target faults;
+    TW_TRY(tw_find_fault_target(&faults));
     TW_TRY(tw_check_append(gpu, &append, scratch, &call));
-    TW_TRY(launch_rope(gpu, *p, {call.list.refusals, call.checked, record}));
+    TW_TRY(launch_rope(gpu, *p, {call.list.refusals, call.checked, faults.record}));
     return tw_write_append(gpu, call);
 }
 

@@ -18,7 +18,7 @@ struct schedule_params {
     int count;
     uint64_t *zeroed;
     int64_t zeroed_words;
-    fault_record *record;
+    fault_target faults;
     refused_output out;
 };
 
@@ -97,8 +97,8 @@ static __global__ void __launch_bounds__(THREADS)
     if (threadIdx.x == 0)
         params.lists->refusals[blockIdx.x] = refuses;
     if (refuses) {
-        record_lowest(params.record, fault);
-        fill_with_nan(params.record, params.out);
+        record_lowest(params.faults, fault);
+        fill_with_nan(params.faults.record, params.out);
     }
 }
 
@@ -131,6 +131,6 @@ tw_status tw_write_job_lists(const tw_gpu *gpu, void *stream, const schedule_req
         params.lists[i] = l.lists[i];
     }
     params.out = l.out;
-    TW_TRY(tw_find_fault_record(&params.record));
+    TW_TRY(tw_find_fault_target(&params.faults));
     return launch_pdl(gpu, stream, attention_schedule_kernel, {BLOCKS, WARPS}, params);
 }

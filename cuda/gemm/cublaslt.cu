@@ -169,15 +169,19 @@ static tw_status describe(cublasLtMatmulDescOpaque_t *op, const gemm_args &p, bo
     return TW_OK;
 }
 
-tw_status tw_cuda_cublaslt(const tw_gpu *gpu, const gemm_args &p, bool tf32, char *workspace) {
-    static cublasLtHandle_t handles[MOST_GPUS];
-    cublasLtHandle_t handle;
-    TW_TRY(tw_despite_captures([&] {
+static cublasLtHandle_t handles[MOST_GPUS];
+
+tw_status tw_cuda_open_cublaslt(const tw_gpu *gpu) {
+    return tw_despite_captures([&] {
         if (!handles[gpu->index])
             TRY_LT(Create, &handles[gpu->index]);
-        handle = handles[gpu->index];
         return TW_OK;
-    }));
+    });
+}
+
+tw_status tw_cuda_cublaslt(const tw_gpu *gpu, const gemm_args &p, bool tf32, char *workspace) {
+    TW_TRY(tw_cuda_open_cublaslt(gpu));
+    const cublasLtHandle_t handle = handles[gpu->index];
     const tw_weight_view &view = p.views[0];
     const tw_matrix weights = matrix_of(view), out = p.direct_rows ? p.out : p.partials;
     cublasLtMatrixLayoutOpaque_t a, b, c;

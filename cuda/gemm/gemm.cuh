@@ -155,5 +155,6 @@ tw_status tw_cuda_epilogue(const tw_gpu *gpu, const gemm_args &p);
 constexpr int64_t LT_WORKSPACE_BYTES = 4 << 20;
 const char *tw_cuda_cublaslt_obstacle(const tw_gpu *gpu, const tw_weight_view &view,
                                       const tw_matrix &x);
+tw_status tw_cuda_open_cublaslt(const tw_gpu *gpu); /* Allocates its handle, on first use. */
 bool tw_cuda_cublaslt_fuses_epilogue(const tw_gpu *gpu, const gemm_args &p);
 tw_status tw_cuda_cublaslt(const tw_gpu *gpu, const gemm_args &p, bool tf32, char *workspace);

@@ -201,77 +201,130 @@ static tw_status run_pass(const tw_gpu *gpu, const dispatch &r, gemm_args whole,
     return partial_rows(whole) ? tw_cuda_epilogue(gpu, whole) : TW_OK;
 }
 
-/* For an explanation: asks cuBLASLt whether it has an algorithm, and launches nothing. */
-static tw_status query_cublaslt(const tw_gpu *gpu, const dispatch &r, gemm_args first_pass,
-                                bool tf32) {
-    first_pass.tokens = r.tokens;
-    return r.plan.kernel == TW_KERNEL_LIBRARY ? tw_cuda_cublaslt(gpu, first_pass, tf32, nullptr)
-                                              : TW_OK;
-}
+/* A product whose kernel has been chosen. Its scratch holds the packed tokens, the partial sums,
+ * their flags and cuBLASLt's workspace. */
+struct product {
+    dispatch r;
+    gemm_args whole;
+    int64_t partials_at, flags_at, workspace_at, bytes;
 
-/* `done` counts the tokens whose passes were launched. */
-static tw_status run_passes(const tw_gpu *gpu, const tw_linear_problem &p, dispatch r,
-                            int64_t &done) {
-    gemm_args whole = gemm_args_for(gpu, p, r);
+    bool uses_cublaslt() const { return r.plan.kernel == TW_KERNEL_LIBRARY; }
+};
+
+static tw_status plan_product(const tw_gpu *gpu, const tw_linear_problem &p, bool no_algorithm,
+                              product *made) {
+    dispatch &r = made->r = {.no_algorithm = no_algorithm};
+    TW_TRY(choose(gpu, p, &r));
+    gemm_args &whole = made->whole = gemm_args_for(gpu, p, r);
     const int64_t token_partial_bytes = whole.splits * whole.partials.row_stride;
     if (token_partial_bytes)
         r.tokens = (int)tw_min(r.tokens, pass_tokens(p, token_partial_bytes));
-    if (p.choice)
-        return query_cublaslt(gpu, r, whole, p.tf32);
     whole.tokens = r.tokens;
     const int64_t flags =
         overlaps_epilogue(whole) ? tw_cuda_partial_blocks(gpu, whole, r.plan.tile_tokens) : 0;
-    tw_matrix packed = packed_rows(r.operands, p.weights.columns);
-    char *workspace;
-    return tw_with_scratch(
-        gpu, p.stream,
-        {{&packed.data, needs_packing(p, r) * r.tokens * packed.row_stride},
-         {&whole.partials.data, r.tokens * token_partial_bytes},
-         {(char **)&whole.flags.per_block, flags * (int64_t)sizeof(uint64_t)},
-         {&workspace, (r.plan.kernel == TW_KERNEL_LIBRARY) * LT_WORKSPACE_BYTES}},
-        [&] {
-            for (; done < p.tokens; done += r.tokens) {
-                whole.tokens = (int)tw_min(r.tokens, p.tokens - done);
-                whole.x.data = p.x.data + done * p.x.row_stride;
-                whole.x_scales = tw_scales_from(p.x_scales, done);
-                whole.out.data = p.out.data + done * p.out.row_stride;
-                TW_TRY(run_pass(gpu, r, whole, packed, p.tf32, workspace));
-            }
-            return TW_OK;
-        });
+    const int64_t packed_bytes =
+        needs_packing(p, r) * r.tokens * packed_rows(r.operands, p.weights.columns).row_stride;
+    made->partials_at = tw_round_up(packed_bytes, SCRATCH_ALIGNMENT);
+    made->flags_at =
+        made->partials_at + tw_round_up(r.tokens * token_partial_bytes, SCRATCH_ALIGNMENT);
+    made->workspace_at = made->flags_at + tw_round_up(flags * sizeof(uint64_t), SCRATCH_ALIGNMENT);
+    made->bytes = made->workspace_at + made->uses_cublaslt() * LT_WORKSPACE_BYTES;
+    return TW_OK;
 }
 
-/* Runs the tokens from `done` on. If that is all of them, it only chooses a kernel and borrows its
- * scratch. */
-static tw_status run_linear(const tw_gpu *gpu, tw_linear_problem p, void *stream, int64_t done) {
+/* Runs the tokens from `done` on, and counts those whose passes were launched. */
+static tw_status run_passes(const tw_gpu *gpu, const tw_linear_problem &p, const product &plan,
+                            char *scratch, int64_t &done) {
+    const auto part = [&](int64_t from, int64_t to) {
+        return from < to ? scratch + from : nullptr;
+    };
+    gemm_args whole = plan.whole;
+    tw_matrix packed = packed_rows(plan.r.operands, p.weights.columns);
+    packed.data = part(0, plan.partials_at);
+    whole.partials.data = part(plan.partials_at, plan.flags_at);
+    whole.flags.per_block = (uint64_t *)part(plan.flags_at, plan.workspace_at);
+    for (; done < p.tokens; done += plan.r.tokens) {
+        whole.tokens = (int)tw_min(plan.r.tokens, p.tokens - done);
+        whole.x.data = p.x.data + done * p.x.row_stride;
+        whole.x_scales = tw_scales_from(p.x_scales, done);
+        whole.out.data = p.out.data + done * p.out.row_stride;
+        TW_TRY(run_pass(gpu, plan.r, whole, packed, p.tf32, part(plan.workspace_at, plan.bytes)));
+    }
+    return TW_OK;
+}
+
+/* Uses the `reserved` scratch, or if that is NULL borrows its own. An explanation only asks
+ * cuBLASLt whether it has an algorithm. */
+static tw_status run_product(const tw_gpu *gpu, const tw_linear_problem &p, const product &plan,
+                             char *reserved, int64_t &done) {
+    if (p.choice)
+        return plan.uses_cublaslt() ? tw_cuda_cublaslt(gpu, plan.whole, p.tf32, nullptr) : TW_OK;
+    if (reserved)
+        return run_passes(gpu, p, plan, reserved, done);
+    char *scratch;
+    return tw_with_scratch(gpu, p.stream, {{&scratch, plan.bytes}},
+                           [&] { return run_passes(gpu, p, plan, scratch, done); });
+}
+
+static tw_status run_linear(const tw_gpu *gpu, tw_linear_problem p, product plan, char *reserved) {
+    int64_t done = 0;
+    const tw_status status = run_product(gpu, p, plan, reserved, done);
+    if (status != TW_UNSUPPORTED || !plan.uses_cublaslt())
+        return status;
+    /* Our own kernels take the rest. A call that named cuBLASLt is refused, unless it has begun. */
+    if (done)
+        p.kernel = TW_KERNEL_AUTOMATIC;
+    TW_TRY(plan_product(gpu, p, true, &plan));
+    return run_product(gpu, p, plan, reserved, done);
+}
+
+/* A refused call must have written nothing. So this first reserves the most scratch that any of
+ * the products needs, even if cuBLASLt turns out to have no algorithm for it. */
+static tw_status run_in_reserved_scratch(const tw_gpu *gpu, const tw_linear_problem problems[],
+                                         const product plans[], int count) {
+    int64_t bytes = 0;
+    for (int i = 0; i < count; i++) {
+        product fallback = {};
+        if (plans[i].uses_cublaslt()) {
+            TW_TRY(tw_cuda_open_cublaslt(gpu));
+            tw_linear_problem automatic = problems[i];
+            automatic.kernel = TW_KERNEL_AUTOMATIC;
+            TW_TRY(plan_product(gpu, automatic, true, &fallback));
+        }
+        bytes = tw_max(bytes, tw_max(plans[i].bytes, fallback.bytes));
+    }
+    char *reserved;
+    return tw_with_scratch(gpu, problems[0].stream, {{&reserved, bytes}}, [&] {
+        for (int i = 0; i < count; i++)
+            TW_TRY(run_linear(gpu, problems[i], plans[i], reserved));
+        return TW_OK;
+    });
+}
+
+static tw_linear_problem on_stream(tw_linear_problem p, void *stream) {
     p.stream = stream;
     if (p.tokens == 1) { /* A lone row may come with any stride. */
         p.x.row_stride = p.weights.columns * p.x.column_stride;
         p.out.row_stride = p.weights.rows * p.out.column_stride;
     }
-    dispatch r = {};
-    TW_TRY(choose(gpu, p, &r));
-    const tw_status status = run_passes(gpu, p, r, done);
-    if (status != TW_UNSUPPORTED || r.plan.kernel != TW_KERNEL_LIBRARY)
-        return status;
-    /* Our own kernels take the rest. A call that named cuBLASLt is refused, unless it has begun. */
-    if (done)
-        p.kernel = TW_KERNEL_AUTOMATIC;
-    r = {.no_algorithm = true};
-    TW_TRY(choose(gpu, p, &r));
-    return run_passes(gpu, p, r, done);
+    return p;
 }
 
-tw_status tw_cuda_linear(const tw_gpu *gpu, const tw_linear_problem *p) {
-    return run_linear(gpu, *p, p->stream, 0);
+tw_status tw_cuda_linear(const tw_gpu *gpu, const tw_linear_problem *given) {
+    const tw_linear_problem p = on_stream(*given, given->stream);
+    product plan;
+    TW_TRY(plan_product(gpu, p, false, &plan));
+    const bool may_stop_midway = plan.uses_cublaslt() && plan.r.tokens < p.tokens && !p.choice;
+    return may_stop_midway ? run_in_reserved_scratch(gpu, &p, &plan, 1)
+                           : run_linear(gpu, p, plan, nullptr);
 }
 
-/* The later projections are first tried with no tokens left, so that a lack of memory is found
- * before any output is written. */
 tw_status tw_cuda_multi_linear(const tw_gpu *gpu, const tw_multi_linear_problem *p) {
-    for (int i = 1; i < p->count; i++)
-        TW_TRY(run_linear(gpu, p->projections[i], p->stream, p->projections[i].tokens));
-    for (int i = 0; i < p->count; i++)
-        TW_TRY(run_linear(gpu, p->projections[i], p->stream, 0));
-    return TW_OK;
+    tw_linear_problem problems[TW_MAX_PROJECTIONS] = {};
+    product plans[TW_MAX_PROJECTIONS];
+    for (int i = 0; i < p->count; i++) {
+        problems[i] = on_stream(p->projections[i], p->stream);
+        TW_TRY(plan_product(gpu, problems[i], false, &plans[i]));
+    }
+    return run_in_reserved_scratch(gpu, problems, plans, p->count);
 }

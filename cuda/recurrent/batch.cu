@@ -10,7 +10,8 @@
 template <tw_dtype DENSE>
 static __global__ void __launch_bounds__(CONV_THREADS, 2)
     batch_check_conv1d_kernel(const __grid_constant__ gpu_batch batch,
-                              const __grid_constant__ convolution conv, fault_record *record,
+                              const __grid_constant__ convolution conv,
+                              const __grid_constant__ fault_target faults,
                               const __grid_constant__ refused_output out) {
     pdl_wait_and_trigger();
     if (blockIdx.x > 0) {
@@ -18,7 +19,7 @@ static __global__ void __launch_bounds__(CONV_THREADS, 2)
         if (!tw_read_sequence(&batch, blockIdx.x - 1, &seq).kind && seq.slot >= 0)
             conv_thread<DENSE>(conv, seq, blockIdx.y).convolve(0, seq.tokens);
     } else if (blockIdx.y == 0 && batch.table) {
-        check_batch(batch, record, out);
+        check_batch(batch, faults, out);
     }
 }
 
@@ -29,8 +30,8 @@ tw_status tw_begin_batch(const tw_gpu *gpu, void *stream, const gpu_batch &batch
     const dim3 grid = conv ? dim3(1 + batch.count, channel_blocks(*conv)) : dim3(1);
     const auto kernel = conv && !is_dense(*conv) ? batch_check_conv1d_kernel<ANY_LAYOUT>
                                                  : batch_check_conv1d_kernel<TW_BFLOAT16>;
-    fault_record *record;
-    TW_TRY(tw_find_fault_record(&record));
+    fault_target faults;
+    TW_TRY(tw_find_fault_target(&faults));
     return launch_pdl(gpu, stream, kernel, {grid, CONV_WARPS}, batch, conv ? *conv : convolution{},
-                      record, out);
+                      faults, out);
 }

@@ -112,16 +112,16 @@ struct batch_checker {
         }
     }
 
-    __device__ void refuse(fault_record *record, const refused_output &out) const {
-        record_lowest(record, fault);
-        fill_with_nan(record, out);
+    __device__ void refuse(const fault_target &faults, const refused_output &out) const {
+        record_lowest(faults, fault);
+        fill_with_nan(faults.record, out);
         for (int i = threadIdx.x; i <= batch.count; i += blockDim.x)
             batch.table[i] = {};
     }
 };
 
-static __device__ __forceinline__ void check_batch(const gpu_batch &batch, fault_record *record,
-                                                   const refused_output &out) {
+static __device__ __forceinline__ void
+check_batch(const gpu_batch &batch, const fault_target &faults, const refused_output &out) {
     batch_checker checker = {batch};
     if (batch.segments && threadIdx.x == 0)
         batch.segments->count = 0;
@@ -129,7 +129,7 @@ static __device__ __forceinline__ void check_batch(const gpu_batch &batch, fault
     const bool names_slots =
         tw_has(&batch.slots) || tw_has(&batch.initial_slots) || tw_has(&batch.checkpoints);
     if (checker.any_fault() || (names_slots && checker.any_clash()))
-        checker.refuse(record, out);
+        checker.refuse(faults, out);
     else if (batch.segments)
         checker.list_segments();
 }

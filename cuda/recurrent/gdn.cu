@@ -87,10 +87,10 @@ static tw_status run_chunks(const tw_gpu *gpu, const chunked_call &c) {
     return tw_gdn_scan_chunks(gpu, c, true);
 }
 
-/* The output that a refusal fills with NaN. A refused call keeps its v, even if that is its out. */
+/* The output that a refusal fills with NaN. */
 static refused_output output_of(const tw_gdn_problem &p) {
     const tw_heads &out = p.out;
-    return {out.data == p.v.data ? nullptr : out.data,
+    return {out.data,
             out.dtype,
             {p.sequences.tokens, p.key_heads, p.value_heads / p.key_heads, p.value_dim},
             {out.token_stride, out.key_head_stride, out.member_stride, out.column_stride}};

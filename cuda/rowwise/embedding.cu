@@ -13,8 +13,8 @@ enum class verdict { GATHER, FILL_WITH_NAN, WRITE_NOTHING };
 
 static __global__ void __launch_bounds__(ROW_WARPS *WARP)
     embedding_check_kernel(const __grid_constant__ tensor_rows rows,
-                           const __grid_constant__ tw_weight_view weights, fault_record *record,
-                           verdict *found) {
+                           const __grid_constant__ tw_weight_view weights,
+                           const __grid_constant__ fault_target faults, verdict *found) {
     tw_batch_fault fault = {};
     pdl_wait_and_trigger();
     for (int64_t row = threadIdx.x; row < rows.count && !fault.kind; row += blockDim.x) {
@@ -24,11 +24,11 @@ static __global__ void __launch_bounds__(ROW_WARPS *WARP)
     }
     const bool refused = __syncthreads_or(fault.kind);
     if (threadIdx.x == 0)
-        *found = !refused             ? verdict::GATHER
-                 : record->is_watched ? verdict::WRITE_NOTHING
-                                      : verdict::FILL_WITH_NAN;
+        *found = !refused                    ? verdict::GATHER
+                 : faults.record->is_watched ? verdict::WRITE_NOTHING
+                                             : verdict::FILL_WITH_NAN;
     if (refused)
-        record_lowest(record, fault);
+        record_lowest(faults, fault);
 }
 
 static __global__ void __launch_bounds__(ROW_WARPS *WARP)
@@ -63,12 +63,12 @@ tw_status tw_cuda_embedding(const tw_gpu *gpu, const tw_embedding_problem *p) {
     const tensor_rows rows = rows_of(p->ids, p->ids, p->out);
     const dim3 grid(row_blocks(rows),
                     tw_min(tw_ceil_div(p->weights.columns, WARP), MOST_COLUMN_BLOCKS));
-    fault_record *record;
-    TW_TRY(tw_find_fault_record(&record));
+    fault_target faults;
+    TW_TRY(tw_find_fault_target(&faults));
     char *found;
     return tw_with_scratch(gpu, p->stream, {{&found, sizeof(verdict)}}, [&] {
         TW_TRY(launch_pdl(gpu, p->stream, embedding_check_kernel, {1, ROW_WARPS}, rows, p->weights,
-                          record, (verdict *)found));
+                          faults, (verdict *)found));
         return launch_pdl(gpu, p->stream, embedding_kernel, {grid, ROW_WARPS}, rows, p->weights,
                           p->scale, (verdict *)found);
     });

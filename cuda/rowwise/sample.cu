@@ -174,28 +174,28 @@ static __global__ void __launch_bounds__(THREADS)
 /* Unless the fault record is watched, a refused call's tokens are all -1. */
 static __global__ void __launch_bounds__(THREADS)
     sample_store_kernel(const __grid_constant__ tw_sample_problem p, const int32_t *results,
-                        fault_record *record) {
+                        const __grid_constant__ fault_target faults) {
     pdl_wait_and_trigger();
     tw_batch_fault fault = {};
     for (int row = threadIdx.x; row < p.rows && !fault.kind; row += THREADS)
         fault = tw_sample_fault(row, results[row]);
     const bool refuses = __syncthreads_or(fault.kind);
     if (refuses)
-        record_lowest(record, fault);
-    if (refuses && record->is_watched)
+        record_lowest(faults, fault);
+    if (refuses && faults.record->is_watched)
         return;
     for (int row = threadIdx.x; row < p.rows; row += THREADS)
         tw_store_token(&p, row, refuses ? -1 : results[row]);
 }
 
 tw_status tw_cuda_sample(const tw_gpu *gpu, const tw_sample_problem *p) {
-    fault_record *record;
-    TW_TRY(tw_find_fault_record(&record));
+    fault_target faults;
+    TW_TRY(tw_find_fault_target(&faults));
     char *results;
     return tw_with_scratch(gpu, p->stream, {{&results, p->rows * (int64_t)sizeof(int32_t)}}, [&] {
         TW_TRY(launch_pdl(gpu, p->stream, sample_kernel, {(unsigned)p->rows, WARPS}, *p,
                           (int32_t *)results));
         return launch_pdl(gpu, p->stream, sample_store_kernel, {1, WARPS}, *p, (int32_t *)results,
-                          record);
+                          faults);
     });
 }
