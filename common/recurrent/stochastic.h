@@ -7,12 +7,27 @@
  * The noise is a 16-bit Weyl sequence along the elements, seeded by a hash of a checksum of their
  * bits, so results are deterministic. A hash of each element alone would not do: under a steady
  * decay, an element that was once rounded back to its old value would keep it for ever. With a
- * checksum, the state sticks only if none of a few hundred elements moves in one step. */
+ * checksum, the state sticks only if none of a few hundred elements moves in one step.
+ *
+ * That can still happen if the decay is very slow, and if the token then repeats, so does the
+ * noise. So in a slow step of the recurrent form, the lowest bits of 16 stored elements hold a
+ * counter that is added to the checksum. Each of its bits is set half of the time, so those
+ * elements stay unbiased, and only lose one bit of precision. */
 #pragma once
+
+#include <stdbool.h>
 
 #include "common/dtype.h"
 
 enum { TW_WEYL_STEP = 40503 }; /* 2^16 over the golden ratio */
+
+enum { TW_COUNTER_BITS = 16 }; /* The counter advances by TW_WEYL_STEP. */
+
+/* Whether the decay may be under a bfloat16's unit in the last place. A step that leaves the state
+ * as it is does not count. */
+TW_PORTABLE bool tw_is_slow_step(float decay, float beta) {
+    return decay > 1 - 0x1p-7f && (decay != 1 || beta != 0);
+}
 
 /* The bits of a float32's significand that a 16-bit dtype drops. */
 TW_CONSTANT int tw_dropped_bits(tw_dtype dtype) {

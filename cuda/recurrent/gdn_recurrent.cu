@@ -150,6 +150,7 @@ template <tw_dtype TOKENS, tw_dtype STATE> struct recurrent_thread {
 
     __device__ void run() {
         __shared__ prepared_token tokens[WARPS];
+        __shared__ uint32_t counters[WARPS];
         const int warp = warp_index();
         const tw_dtype stored = STATE == ANY_LAYOUT ? c.states.first.dtype : STATE;
         for (int r = 0; r < ROWS; r++) { /* Addresses are computed before the PDL wait. */
@@ -166,9 +167,13 @@ template <tw_dtype TOKENS, tw_dtype STATE> struct recurrent_thread {
             const int first = seq.first_token + (seq.tokens - left);
             if (warp < left)
                 prepare(tokens[warp], first + warp);
-            if (left == seq.tokens && stored != TW_FLOAT32)
+            if (left == seq.tokens && stored != TW_FLOAT32) {
                 for_each_vec4(
                     [&](float4 &s, int, int) { s = widen({bit_cast<uint4>(s), stored}); });
+                const uint32_t counter = dither::read_counter(stored, state[0].x);
+                if (lane == 0)
+                    counters[warp] = counter;
+            }
             __syncthreads();
 #pragma unroll 1
             for (int t = 0; t < min(left, WARPS); t++) {
@@ -178,7 +183,9 @@ template <tw_dtype TOKENS, tw_dtype STATE> struct recurrent_thread {
                 for (int64_t slot = tokens[t].checkpoint, last = t + 1 == left ? seq.slot : -1;
                      slot >= 0 || last >= 0; slot = last, last = -1)
                     if (slot >= 0) {
-                        dither rounding(stored, state);
+                        dither rounding(stored, state,
+                                        tw_is_slow_step(tokens[t].decay, tokens[t].beta),
+                                        stored == TW_FLOAT32 ? 0 : counters[warp]);
                         for_each_vec4([&](float4 &s, int r, int column) {
                             rounding.store<STATE>(state_row(slot, r), column, s);
                         });

@@ -9,10 +9,21 @@
 
 struct dither {
     uint32_t noise; /* The next vec4's noise, in the top 16 bits */
+    uint32_t counter_mask = 0,
+             counter_bit = 0; /* Replace a bit of the next vec4's first element. */
 
-    /* A whole warp must call this, each lane with its `vec4s`. A float32 state needs no noise. */
+    /* The counter of a warp's 16-bit state, given each lane's first element as it was loaded. */
+    static __device__ uint32_t read_counter(tw_dtype dtype, float first) {
+        return __ballot_sync(~0u, __float_as_uint(first) >> tw_dropped_bits(dtype) & 1) %
+               (1 << TW_COUNTER_BITS);
+    }
+
+    /* A whole warp must call this, each lane with its `vec4s`. A float32 state needs no noise. If
+     * it `counts`, the state is stored with the successor of `counter`. */
     template <int VEC4S>
-    __device__ dither(tw_dtype dtype, const float4 (&vec4s)[VEC4S]) : noise(0) {
+    __device__ dither(tw_dtype dtype, const float4 (&vec4s)[VEC4S], bool counts = false,
+                      uint32_t counter = 0)
+        : noise(0) {
         if (dtype == TW_FLOAT32)
             return;
         uint32_t sum = 0;
@@ -20,8 +31,10 @@ struct dither {
         for (const float4 &x : vec4s)
             sum += __float_as_uint(x.x) + __float_as_uint(x.y) + __float_as_uint(x.z) +
                    __float_as_uint(x.w);
-        const uint32_t first = threadIdx.x % WARP * VEC4S;
-        noise = (tw_first_noise(__reduce_add_sync(~0u, sum)) + first * TW_WEYL_STEP) << 16;
+        const uint32_t lane = threadIdx.x % WARP, checksum = __reduce_add_sync(~0u, sum) + counter;
+        noise = (tw_first_noise(checksum) + lane * VEC4S * TW_WEYL_STEP) << 16;
+        counter_mask = (uint32_t)(counts && lane < TW_COUNTER_BITS) << tw_dropped_bits(dtype);
+        counter_bit = (counter + TW_WEYL_STEP) >> lane << tw_dropped_bits(dtype);
     }
 
     /* Like store_vec4, with stochastic rounding. The vec4s must come in the same order whatever the
@@ -36,6 +49,8 @@ struct dither {
                 /* A GPU's NaN is 0x7fffffff, which the noise would carry into the sign. */
                 const uint32_t bits = __float_as_uint((&x.x)[i]);
                 noisy[i] = max((int)(bits + (noise >> (32 - dropped))), (int)bits);
+                noisy[i] = (noisy[i] & ~counter_mask) | (counter_bit & counter_mask);
+                counter_mask = 0;
                 (&x.x)[i] = __uint_as_float(noisy[i] >> dropped << dropped);
             }
             noise += (uint32_t)TW_WEYL_STEP << 16;

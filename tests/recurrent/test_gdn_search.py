@@ -200,10 +200,41 @@ def test_a_16_bit_state_does_not_drift(backend, op, dtype, g, beta, steps, dim, 
     assert relative_error(state_after_steps(backend, op, args, dtype), right) <= bound
 
 
+@pytest.mark.parametrize(
+    ("dtype", "g", "beta", "columns"),
+    [
+        (bfloat16, -1e-5, 0, 32),
+        (bfloat16, -1e-5, 0.5, 32),
+        (bfloat16, -1e-4, 0, 1),
+        (bfloat16, 0, 1e-5, 32),
+        (np.float16, -3e-6, 0, 32),
+    ],
+)
+def test_a_16_bit_state_does_not_freeze_on_one_token(backend, dtype, g, beta, columns):
+    """The error of one element is random, so this measures how far they have all gone."""
+    steps, mirror, args = 4000, Mirror(backend), inputs(1, heads=(1, 4), dims=(32, 64))
+    args["g"][:], args["beta"][:], args["state"][..., columns:] = g, beta, 0
+    state = args.pop("state").astype(dtype)
+    start, k = wide(state), wide(args["k"][0, 0])
+    k /= np.linalg.norm(k)
+    arrays = {name: mirror(x) for name, x in args.items()}
+    step = tw.gdn_decode.bind(**arrays, state=mirror(state), context=backend)
+    for _ in range(steps):
+        step()
+    mirror.fetch(state)
+    if g:  # The update never reaches the directions that are orthogonal to k.
+        way = np.expm1(g * steps) * (start - np.sign(beta) * (start @ k)[..., None] * k)
+    else:
+        way = -np.expm1(steps * np.log1p(-beta)) * (wide(args["v"]) - start @ k)[..., None] * k
+    assert abs(((wide(state) - start) * way).sum() / (way * way).sum() - 1) < 0.15
+
+
+@pytest.mark.parametrize("slowing", [1, 1e-3])
 @pytest.mark.parametrize("dtype", [bfloat16, np.float16])
 @pytest.mark.parametrize("op", [tw.gdn_prefill, tw.gdn_decode], ids=["prefill", "decode"])
-def test_a_16_bit_state_has_the_same_bits_in_either_layout(backend, op, dtype):
+def test_a_16_bit_state_has_the_same_bits_in_either_layout(backend, op, dtype, slowing):
     args = inputs(3, dims=(128, 70)) | {"cu_seqlens": [0, 3]}
+    args["g"] *= slowing
     dense = args["state"].astype(dtype)
     transposed = np.ascontiguousarray(dense.swapaxes(2, 3)).swapaxes(2, 3)
     for state in dense, transposed:

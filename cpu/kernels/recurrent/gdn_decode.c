@@ -11,8 +11,8 @@
  * job's carry.
  *
  * A 16-bit state is rounded stochastically (common/recurrent/stochastic.h). The noise for each 4
- * rows is seeded by a checksum of their old values and the token, which is known before the new
- * values are stored.
+ * rows is seeded by a checksum of their old values, the token and the strip's counter, which is
+ * known before the new values are stored.
  *
  * tw_gdn_decode uses this kernel, and so does tw_gdn_layer for sequences of up to
  * TW_GDN_MOST_RECURRENT_TOKENS. It also takes sequences of several tokens that save the state after
@@ -60,11 +60,11 @@ static void load_key(float *to, int depth, tw_matrix_view rows, int token, bool 
 TW_INLINE void recurrent_step_as(const tw_matrix_view to, tw_dtype to_dtype,
                                  const tw_matrix_view from, tw_dtype from_dtype, int depth,
                                  const token_keys *restrict keys, float decay, float beta,
-                                 float *restrict values, bool rounds,
+                                 float *restrict values, bool rounds, uint32_t counter,
                                  uint32_t *restrict checksums) {
     /* NOLINTNEXTLINE(clang-analyzer-core.DivideZero): a state has a dtype. */
     const int ahead = BYTES_AHEAD / (int)(depth * tw_dtype_bytes(from_dtype));
-    const uint32_t token_checksum = (tw_float_bits){keys->k_dot_q}.bits +
+    const uint32_t token_checksum = counter + (tw_float_bits){keys->k_dot_q}.bits +
                                     (tw_float_bits){decay}.bits + (tw_float_bits){beta}.bits;
     for (int first = 0; first < to.rows; first += 4) {
         vec s_dot_k[4] = {{0}}, s_dot_q[4] = {{0}};
@@ -123,10 +123,10 @@ TW_INLINE void recurrent_step_as(const tw_matrix_view to, tw_dtype to_dtype,
  * new state will be rounded to 16 bits. */
 static void gdn_recurrent_step(const tw_matrix_view *to, const tw_matrix_view *from,
                                const token_keys *keys, float decay, float beta, float *values,
-                               uint32_t *checksums) {
+                               uint32_t counter, uint32_t *checksums) {
 #define STEP_AS(to_dtype, from_dtype, depth, rounds)                                               \
     recurrent_step_as(*to, to_dtype, *from, from_dtype, depth, keys, decay, beta, values, rounds,  \
-                      checksums)
+                      counter, checksums)
     const int depth = from->columns;
     const tw_dtype dtype = to->dtype == from->dtype ? to->dtype : TW_DTYPE_NONE;
     if (dtype == TW_FLOAT32 && depth == 128 && !checksums)
@@ -172,7 +172,15 @@ static void advance_strip_by_tokens(const gdn_span *span, const struct span_stri
         const bool rounds = job->problem->state->dtype != TW_FLOAT32 &&
                             next < span->checkpoints_end && next->tokens == done;
         uint32_t storage[STRIP / 4], *checksums = rounds ? storage : NULL;
-        gdn_recurrent_step(&to, &from, &s->keys[t], decay[t], beta[t], s->values[t], checksums);
+        const bool counts = rounds && tw_is_slow_step(decay[t], beta[t]);
+        const uint32_t counter =
+            counts && sequence->initial_slot >= 0
+                ? read_counter(strip_state(span, strip, sequence->initial_slot)) + TW_WEYL_STEP
+                : 0;
+        gdn_recurrent_step(&to, &from, &s->keys[t], decay[t], beta[t], s->values[t], counter,
+                           checksums);
+        if (counts && to.data != carry->data)
+            write_counter(to, counter);
         from = to;
         for (; to.data == carry->data && next < span->checkpoints_end && next->tokens == done;
              next++) {
@@ -181,6 +189,8 @@ static void advance_strip_by_tokens(const gdn_span *span, const struct span_stri
                 round_stochastically(&slot, carry, 4, checksums, s->rounded);
             else
                 copy_view(&slot, carry);
+            if (counts)
+                write_counter(slot, counter);
         }
     }
     const tw_matrix_view out = tw_view_rows(strip->out, 0, span->tokens);

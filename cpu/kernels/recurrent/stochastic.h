@@ -38,6 +38,39 @@ TW_INLINE void store_dithered(void *to, tw_dtype dtype, vec_pair x, dither *d) {
                                         (vec)(sums[1] >> dropped << dropped)));
 }
 
+/* The first elements of a 16-bit strip's first row hold its counter. This copies them out or in. */
+TW_INLINE void copy_counter_elements(const tw_matrix_view *strip, uint16_t *elements, bool out) {
+    char *first = tw_view_at(strip, 0, 0);
+    if (strip->columns >= TW_COUNTER_BITS && strip->column_stride == sizeof *elements) {
+        memcpy(out ? (char *)elements : first, out ? first : (char *)elements,
+               TW_COUNTER_BITS * sizeof *elements);
+        return;
+    }
+    for (int i = 0; i < tw_min(strip->columns, TW_COUNTER_BITS); i++) {
+        char *stored = tw_view_at(strip, 0, i), *own = (char *)&elements[i];
+        memcpy(out ? own : stored, out ? stored : own, sizeof *elements);
+    }
+}
+
+static inline uint32_t read_counter(const tw_matrix_view strip) {
+    uint16_t elements[TW_COUNTER_BITS] = {0};
+    copy_counter_elements(&strip, elements, true);
+    uint32_t counter = 0;
+#pragma GCC unroll 1
+    for (int i = 0; i < TW_COUNTER_BITS; i++)
+        counter |= (elements[i] & 1u) << i;
+    return counter;
+}
+
+static inline void write_counter(const tw_matrix_view strip, uint32_t counter) {
+    uint16_t elements[TW_COUNTER_BITS] = {0};
+    copy_counter_elements(&strip, elements, true);
+#pragma GCC unroll 1
+    for (int i = 0; i < TW_COUNTER_BITS; i++)
+        elements[i] = (uint16_t)((elements[i] & ~1u) | (counter >> i & 1));
+    copy_counter_elements(&strip, elements, false);
+}
+
 TW_INLINE uint32_t checksum_of(const float *x, int count) {
     uvec sums[2] = {{0}};
     for (int i = 0; i < count; i += VEC_PAIR) {
