@@ -195,23 +195,42 @@ class Bound:
                 refuse_tracers(self._name)
             if torch.forward_ad._current_level >= 0:
                 _autograd().refuse_tangents(self._name, self._gather())
-        if self._gpu is None:
-            if status := self._function(self._context, self._arguments):
-                raise error(status)
-        else:
-            self._enqueue(current_stream(self._gpu))
-        if torch is not None and (targets := self._targets):
-            torch.increment_version(targets)  # A backward pass that saved them must fail.
-            if torch.is_grad_enabled() and torch.any_requires_grad(self._tensors or self._gather()):
-                _autograd().mark(self._name, targets, self._gather())
+        status = 0
+        try:
+            if self._gpu is None:
+                status = self._function(self._context, self._arguments)
+            else:
+                status = self._enqueue(current_stream(self._gpu))
+            if torch is not None and not status and (targets := self._targets):
+                torch.increment_version(targets)  # This is `_announce_writes`, without a call.
+                if torch.is_grad_enabled() and torch.any_requires_grad(
+                    self._tensors or self._gather()
+                ):
+                    _autograd().mark(self._name, targets, self._gather())
+        except BaseException:  # Python raises for Ctrl-C just after the op has written.
+            if not status:
+                self._announce_writes()
+            raise
+        if status:
+            raise error(status)
         return self.out
 
-    def _enqueue(self, stream: int) -> None:
+    def _announce_writes(self) -> None:
+        """Makes a backward pass fail if it has saved a written tensor, or goes through one."""
+        if (torch := self._torch) is not None and (targets := self._targets):
+            torch.increment_version(targets)
+            if torch.is_grad_enabled() and torch.any_requires_grad(self._gather()):
+                _autograd().mark(self._name, targets, self._gather())
+
+    def _enqueue(self, stream: int) -> int:
         arguments = self._arguments[:8] + stream.to_bytes(8, sys.byteorder) + self._arguments[16:]
-        if status := self._function(self._context, arguments):
-            raise error(status)
-        if self._roles.exported:
-            hand_back(self._roles.exported(self._owners), stream)
+        status = 0
+        try:
+            status = self._function(self._context, arguments)
+        finally:
+            if self._roles.exported and not status:
+                hand_back(self._roles.exported(self._owners), stream)
+        return status
 
     def _gather(self) -> list[Any]:
         """Collects and remembers all torch tensors of the call, including those of its weights."""

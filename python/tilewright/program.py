@@ -143,24 +143,29 @@ class Program:
                 _autograd().refuse_tangents("program", self._tensors)
         stream = 0 if self._gpu is None else current_stream(self._gpu)
         try:
-            if status := function(self._handle, ctypes.c_void_p(stream), *arguments):
-                raise self._failure(status)
-        finally:  # Outputs have been written even if an op has failed or Ctrl-C was pressed.
-            if self._exported and self._gpu is not None:
-                hand_back(self._exported, stream)
-            if torch is not None and self._targets:
-                torch.increment_version(self._targets)
-                if torch.is_grad_enabled() and torch.any_requires_grad(self._tensors):
-                    self._mark_outputs(torch)
+            status = function(self._handle, ctypes.c_void_p(stream), *arguments)
+            self._announce_writes(stream)  # Ops have run even if a later one has failed.
+        except BaseException:  # Python raises for Ctrl-C just after the replay has written.
+            self._announce_writes(stream)
+            raise
+        if status:
+            raise self._failure(status)
 
-    def _mark_outputs(self, torch: Any) -> None:
-        for call in self._calls:
-            if call._targets and torch.any_requires_grad(tensors := call._gather()):
-                _autograd().mark(call._name, call._targets, tensors)
+    def _announce_writes(self, stream: int) -> None:
+        if self._exported and self._gpu is not None:
+            hand_back(self._exported, stream)
+        if (torch := self._torch) is None or not self._targets:
+            return
+        torch.increment_version(self._targets)
+        if torch.is_grad_enabled() and torch.any_requires_grad(self._tensors):
+            for call in self._calls:
+                if call._targets and torch.any_requires_grad(tensors := call._gather()):
+                    _autograd().mark(call._name, call._targets, tensors)
 
     def _failure(self, status: int) -> Exception:
         cause = error(status)
-        if not (found := re.fullmatch(r"op (\d+) \(\w+\): (.*)", str(cause), re.DOTALL)):
+        found = re.fullmatch(r"op (\d+) \(\w+\): (.*)", str(cause), re.DOTALL)
+        if not found or "an earlier op on this GPU" in found[2]:  # It may be another program's.
             return cause
         number = self._numbers[int(found[1])]
         return _at_call(number, self._calls[number], type(cause)(found[2]))

@@ -20,6 +20,25 @@ def compiled(function, backend="aot_eager"):
 FORMS = pytest.mark.parametrize("form", [lambda op: op, bound], ids=["eager", "bound"])
 
 
+@pytest.mark.parametrize("gradients", [False, True])
+def test_an_interrupted_call_cannot_hide_its_write(device, monkeypatch, gradients):
+    function = tw._library.library.tw_softmax
+
+    def tw_softmax(*arguments):
+        function(*arguments)
+        raise KeyboardInterrupt  # Python raises it when the C function has returned.
+
+    monkeypatch.setattr(tw._library.library, "tw_softmax", tw_softmax)
+    for form in tw.softmax, bound(tw.softmax):
+        x, out = torch.ones(4, requires_grad=gradients), torch.ones(4)
+        saved = (torch.ones(4, requires_grad=True) * out).sum()
+        with pytest.raises(KeyboardInterrupt):
+            form(x, out=out)
+        assert (out == 0.25).all() and out.requires_grad == gradients
+        with pytest.raises(RuntimeError, match=OVERWRITTEN):
+            saved.backward()
+
+
 @FORMS
 @pytest.mark.parametrize("op", sorted({*OPS} - {"sample"}))  # Its result is not a float.
 def test_no_gradient_passes_from_any_result_to_any_input(device, op, form):
