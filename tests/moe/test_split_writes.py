@@ -83,6 +83,43 @@ def test_writes_through_a_numpy_view_that_stays(place, early, show):
         view[2, 5, 5] = value
 
 
+@pytest.mark.parametrize("memory", ["heap", "parameter", "inference"])
+@pytest.mark.parametrize("part", [lambda x: x, torch.Tensor.detach, lambda x: x.data[:]])
+@pytest.mark.parametrize("early", [False, True])
+def test_writes_through_a_dlpack_view_that_stays(place, memory, part, early):
+    def export(tensor):
+        return torch.from_dlpack(torch.to_dlpack(part(tensor)))
+
+    views = []
+
+    def keep(tensor):
+        tensor = MEMORIES[memory](tensor)
+        views.extend([export(tensor)] if early else [])
+        return tensor
+
+    layer = Layer(place, keep)
+    view = views.pop() if early else export(layer.down)
+    for value in 3, 4, 5:
+        view[1, 5, 5] = value
+        layer.assert_current(layer.run())
+
+
+@pytest.mark.parametrize("memory", ["heap", "parameter", "inference"])
+def test_torchs_own_views_and_past_exports_cost_no_comparisons(monkeypatch, memory):
+    views = []
+
+    def keep(tensor):
+        tensor = MEMORIES[memory](tensor)
+        views.extend([tensor.detach(), tensor[1], tensor.data[1][2], torch.to_dlpack(tensor)])
+        return tensor
+
+    layer = Layer("cpu", keep)
+    views.pop()
+    layer.run()
+    monkeypatch.setattr(np, "ascontiguousarray", None)
+    layer.assert_current(layer.run())
+
+
 def test_two_splits_of_the_same_weights(place):
     layer = Layer(place)
     other = tw.SplitExperts(layer.experts, place, resident=[2])
