@@ -238,17 +238,46 @@ def test_an_inner_model_is_patched_alone(calls):
     assert len(calls) == 4 and patched.config is patched.model.config
 
 
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_a_mask_that_is_edited_between_layers(calls, mode):
-    def edit(layer, args, options):
-        options["attention_mask"][:, :, 20:25, 12:15] = False
+def hide_some(mask):
+    mask[:, :, 20:25, 12:15] = False
 
-    models, ids = pair(), tokens("left")
+
+EDITS = {
+    "in place": hide_some,
+    "data": lambda mask: hide_some(mask.data),
+    "numpy": lambda mask: hide_some(mask.numpy()),
+    "dlpack": lambda mask: hide_some(torch.from_dlpack(mask)),
+    "other data": lambda mask: setattr(mask, "data", mask.triu(-5)),
+    "other strides": lambda mask: setattr(mask, "data", mask.mT),
+}
+
+
+def edit_the_second_layers_mask(models, edit):
+    def hook(layer, args, options):
+        edit(options["attention_mask"])
+
     for model in models:
-        model.model.layers[1].register_forward_pre_hook(edit, with_kwargs=True)
+        model.model.layers[1].register_forward_pre_hook(hook, with_kwargs=True)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("edit", EDITS)
+def test_a_mask_that_is_edited_between_layers(calls, edit, mode):
+    models, ids = pair(), tokens("left")
+    edit_the_second_layers_mask(models, EDITS[edit])
     with mode():
         assert_alike(models, lambda model: model(ids, ids > 0).logits)
     assert len(calls) == 1
+
+
+@torch.no_grad()
+def test_a_mask_that_is_edited_in_compiled_code_is_refused():
+    (_, patched), ids = pair(), tokens("left")
+    torch.compiler.reset()
+    patched.model.layers[1].compile(fullgraph=True, backend="aot_eager")
+    edit_the_second_layers_mask([patched], lambda mask: mask.copy_(mask.triu(-5)))
+    with pytest.raises(RuntimeError, match="attention_mask: was edited"):
+        patched(ids, ids > 0, use_cache=False)
 
 
 @torch.no_grad()

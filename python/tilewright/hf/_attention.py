@@ -2,9 +2,8 @@
 model keeps both. The attention and mask functions registered under that name are wrapped instead.
 For a layer that is not patched, the wrappers run the stock code."""
 
-import contextlib
 import inspect
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from transformers import AttentionInterface, AttentionMaskInterface
@@ -18,6 +17,7 @@ from transformers.masking_utils import (
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.utils.import_utils import is_tracing
 
+from .._watch import arm
 from ..attention import attention
 from ._calls import DTYPES, Module, Tensor, context_for, has_backend, is_plain_inference
 
@@ -51,7 +51,7 @@ def _pattern(given: dict[str, Any]) -> tuple[int, bool] | None:
     """Returns the number of keys in use and whether the mask is causal, or None if the mask is
     anything more than padding and causality."""
     function, offset = given.get("mask_function", causal_mask_function), given.get("q_offset", 0)
-    # A caller that insists on a mask may write to it, which compiled code cannot detect.
+    # A caller that insists on a mask may write to it, which compiled code would refuse.
     skips = given.get("allow_is_causal_skip", True) or given.get("allow_is_bidirectional_skip")
     if not skips and torch.compiler.is_compiling():
         return None
@@ -65,33 +65,61 @@ def _pattern(given: dict[str, Any]) -> tuple[int, bool] | None:
     return (keys, True) if given.get("kv_offset", 0) == 0 and keys <= given["kv_length"] else None
 
 
+class _Note(NamedTuple):
+    """What is known of a stock mask, while it has this layout and has not been written."""
+
+    layout: tuple[Any, ...] | None  # None in compiled code.
+    padding: Tensor  # A copy, since taking the mask's own address would count as a write.
+    causal: bool
+
+
+def _layout(mask: Tensor) -> tuple[Any, ...]:
+    return mask.untyped_storage()._cdata, mask.storage_offset(), mask.shape, mask.stride()
+
+
 def _mask(*args: Any, **given: Any) -> Tensor:
     """Makes the stock mask and notes its pattern on it, so that no layer has to read all of it. A
-    tensor derived from the mask has no note, and a write to the mask changes its version
-    counter."""
+    tensor derived from the mask has no note, and any write to the mask ends its copy-on-write state
+    (see `_watch.py`)."""
+    mask = sdpa_mask(*args, **given)
     if args or given["q_length"] == 1 or type(given.get("config")) not in _config_classes:
-        return sdpa_mask(*args, **given)
-    compiling = torch.compiler.is_compiling()
-    # Inference tensors have no version counter.
-    with contextlib.nullcontext() if compiling else torch.inference_mode(False):
-        mask = sdpa_mask(**given)
-    if mask is not None and not torch.jit.is_tracing() and (pattern := _pattern(given)):
-        mask._tilewright_pattern = *pattern, None if compiling else mask._version
+        return mask
+    if mask is None or torch.jit.is_tracing() or not (pattern := _pattern(given)):
+        return mask
+    keys, causal = pattern
+    if torch.compiler.is_compiling():
+        mask._tilewright_note = _Note(None, mask[:, 0, -1, :keys].clone(), causal)
+    elif type(mask) is torch.Tensor and torch._C._has_storage(mask) and arm(mask):
+        mask._tilewright_note = _Note(_layout(mask), mask[:, 0, -1, :keys].clone(), causal)
     return mask
 
 
-def _read_mask(mask: Tensor, q: Tensor, k: Tensor) -> tuple[int, bool] | None:
-    """Returns the mask's pattern as `_pattern` does, or None if it is unknown. If it is known, the
-    mask's last row gives the padding."""
+def _refuse_edits(mask: Tensor, note: _Note) -> None:
+    """Compiled code can neither see a write nor branch on one, so it compares the whole mask."""
+    (tokens, room), keys = mask.shape[2:], note.padding.shape[1]
+    expected = torch.nn.functional.pad(note.padding, (0, room - keys))[:, None, None]
+    if note.causal:
+        positions = torch.arange(room, device=mask.device)
+        expected = expected & (positions <= positions[keys - tokens : keys, None])
+    message = "attention_mask: was edited inside a patched model, so run it without torch.compile"
+    torch._assert_async((mask == expected).all(), message)
+
+
+def _read_mask(mask: Tensor, q: Tensor, k: Tensor) -> tuple[Tensor, bool] | None:
+    """Returns the padding of the keys in use and whether the mask is causal, or None if the mask
+    may be anything more than that."""
     if mask.dtype != torch.bool or mask.ndim != 4 or len(mask) not in (1, len(q)):
         return None
     if mask.shape[1:] == (1, 1, k.shape[2]):
-        return k.shape[2], False
-    note = getattr(mask, "_tilewright_pattern", None)
+        return mask[:, 0, 0], False
+    note = getattr(mask, "_tilewright_note", None)
     if note is None or mask.shape[1:] != (1, q.shape[2], k.shape[2]):
         return None
-    keys, causal, version = note
-    return (keys, causal) if torch.compiler.is_compiling() or version == mask._version else None
+    if torch.compiler.is_compiling():
+        _refuse_edits(mask, note)
+    elif note.layout != _layout(mask) or not torch._C._is_cow_tensor(mask):
+        return None
+    return note.padding, note.causal
 
 
 def _suits_device(x: Tensor, head_size: int) -> bool:
@@ -126,8 +154,8 @@ def _run(
             return None
         keys = tokens if causal else k.shape[2]
     elif pattern := _read_mask(mask, q, k):
-        keys, causal = pattern
-        mask = mask[:, 0, -1, :keys].expand(len(q), keys)
+        padding, causal = pattern
+        mask, keys = padding.expand(len(q), -1), padding.shape[1]
     else:
         return None
     if keys != k.shape[2]:  # The rest of a static cache is still empty.
