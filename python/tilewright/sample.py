@@ -47,7 +47,7 @@ def sample(
     top_k: int = 0,
     top_p: float = 1.0,
     min_p: float = 0.0,
-    seed: int = 0,
+    seed: int | None = None,
     counters: Array | None = None,
     out: Array | None = None,
     context: Context | None = None,
@@ -63,7 +63,8 @@ def sample(
         top_k: Keeps a token if fewer than this many logits are larger. 0 keeps all.
         top_p: Keeps it if the larger ones have less than this share of what `top_k` left.
         min_p: Keeps it if its probability is at least this fraction of the largest.
-        seed: With the row's index and its counter, it fixes the row's random number.
+        seed: With the row's index and its counter, it fixes the row's random number. The default
+            is 0. The op has no state, so a draw must be given `seed` or `counters`.
         counters: [T], int32 or int64; by default zeros. To get new random numbers at each step,
             pass the positions, or else change `seed`.
         out: [T], int32 or int64. By default a new int64 array.
@@ -72,5 +73,10 @@ def sample(
     if out is None:
         out = empty_beside("logits", logits, shape_of("logits", logits)[:1], "int64")
     arrays = [logits, out, indices("counters", counters, logits)]
-    call = _ARGS.pack(arrays, seed, top_k, temperature, top_p, min_p)
+    call = _ARGS.pack(arrays, 0 if seed is None else seed, top_k, temperature, top_p, min_p)
+    if temperature and seed is None and counters is None:
+        raise ValueError(
+            "counters: expected the positions, or else a seed, since every call would draw the "
+            "same random numbers"
+        )
     return Bound(library.tw_sample, handle_of(context, call[1]), call, arrays, out)

@@ -67,7 +67,8 @@ def arguments_of(op, tensors):
         arguments |= {"ids": torch.tensor([3, 0]), "dtype": torch.float32}
     if op == "qk_rope":
         arguments["positions"] = [0, 1, 2]
-    return arguments | {"moe": {"ids": [[0], [1], [1]]}, "moe_route": {"top_k": 2}}.get(op, {})
+    others = {"moe": {"ids": [[0], [1], [1]]}, "moe_route": {"top_k": 2}, "sample": {"seed": 0}}
+    return arguments | others.get(op, {})
 
 
 def written_by(op, tensors):

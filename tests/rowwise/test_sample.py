@@ -15,7 +15,7 @@ COUNTER_NEAR_ONE = 7113731
 
 
 def sample(context, logits, **options):
-    return on(context, tw.sample, logits, out=np.full(len(logits), -7), **options)
+    return on(context, tw.sample, logits, out=np.full(len(logits), -7), **{"seed": 0} | options)
 
 
 def repeated(row, count):
@@ -143,7 +143,7 @@ def test_chi_square(vary):
     row = np.random.default_rng(0).standard_normal(1000).astype(bfloat16)
     options, count = {"temperature": 0.8, "top_k": 60, "top_p": 0.9}, 8000
     if vary == "row":
-        tokens = tw.sample(repeated(row, count), **options)
+        tokens = tw.sample(repeated(row, count), seed=0, **options)
     else:
         changes = [{"seed": i} if vary == "seed" else {"counters": [i]} for i in range(count)]
         tokens = np.concatenate([tw.sample(row[None], **options, **change) for change in changes])
@@ -177,13 +177,13 @@ def test_layouts_give_the_same_tokens(backend):
 def test_nothing_outside_the_row_is_read(context, side):
     for size in 255, 256, 20481:
         row = np.random.default_rng(size).standard_normal(size).astype(bfloat16)
-        tokens = tw.sample(guarded(row[None], side), top_k=200, context=context)
+        tokens = tw.sample(guarded(row[None], side), top_k=200, seed=0, context=context)
         assert_draws_follow(tokens, probabilities(row, top_k=200))
 
 
 def test_threads_give_the_same_tokens():
     logits = np.random.default_rng(0).standard_normal((9, 70001), np.float32)
-    for options in {}, {"top_k": 5000}, {"top_p": 0.9}:
+    for options in {"seed": 0}, {"seed": 0, "top_k": 5000}, {"seed": 0, "top_p": 0.9}:
         one, three = (tw.sample(logits, **options, context=tw.Context(threads=n)) for n in (1, 3))
         assert (one == three).all()
 
@@ -207,10 +207,10 @@ def test_rows_without_an_answer_are_refused(backend, options):
         logits, out = zeros(3, 40000, dtype=dtype), np.full(3, 7)
         logits[1:, column] = value
         with pytest.raises(ValueError, match=rf"^logits: .* NaN or \+inf at \[1, {column}\]"):
-            on(backend, tw.sample, logits, out=out, **options)
+            on(backend, tw.sample, logits, out=out, seed=0, **options)
         logits[1] = -INF
         with pytest.raises(ValueError, match=r"^logits: row 1 is all -inf"):
-            on(backend, tw.sample, logits, out=out, **options)
+            on(backend, tw.sample, logits, out=out, seed=0, **options)
         assert (out == 7).all()
 
 
@@ -233,17 +233,24 @@ def test_rows_without_an_answer_are_refused(backend, options):
 )
 def test_refusals(changes):
     with pytest.raises(ValueError, match=f"^{next(iter(changes))}: "):
-        tw.sample(**{"logits": zeros(2, 4)} | changes)
+        tw.sample(**{"logits": zeros(2, 4), "seed": 0} | changes)
 
 
-@pytest.mark.parametrize("name", ["temperature", "top_k", "top_p", "min_p", "seed"])
+@pytest.mark.parametrize("name", ["temperature", "top_k", "top_p", "min_p"])
 def test_none_is_not_taken_for_zero(name):
     with pytest.raises(TypeError, match=f"^{name}: .* got NoneType"):
         tw.sample(zeros(2, 4), **{name: None})
 
 
+def test_a_draw_that_would_repeat_unasked_is_refused():
+    for draw in tw.sample, tw.sample.bind:
+        with pytest.raises(ValueError, match=r"^counters: expected the positions, or else a seed"):
+            draw(zeros(2, 4))
+    assert tw.sample(zeros(2, 4), temperature=0).tolist() == [0, 0]
+
+
 def test_no_rows():
-    assert tw.sample(zeros(0, 4)).shape == (0,)
+    assert tw.sample(zeros(0, 4), seed=0).shape == (0,)
 
 
 def test_the_reference_generator_gives_the_published_answers():
