@@ -10,10 +10,10 @@
  * (t, j) is a token-expert pair, and j its slot. A bank is the routed experts or the shared expert.
  *
  * Both kernels use programmatic dependent launch (PDL), so each starts while its predecessor ends.
- * gate_up reads nothing before its wait, and triggers down only after it. So whatever wrote the
- * call's inputs has completed, with its writes visible, before down starts. down can therefore read
- * ids and routing weights at once, and waits only before it reads gate_up's results or writes
- * `out`. */
+ * gate_up reads nothing before its wait, which returns once all earlier kernels have completed and
+ * flushed their writes. down is launched only when every block of gate_up has triggered, which each
+ * does after that wait. So down overlaps no writer of the call's inputs. It reads ids and routing
+ * weights at once, and waits only before it reads gate_up's results or writes `out`. */
 #pragma once
 
 #include "common/moe/moe.h"

@@ -47,8 +47,8 @@ typedef struct tw_batch {
  * TW_OK.
  *
  * Until a process first calls this for a GPU, the error does not wait to be asked for: the op fills
- * its output with NaN, unless it works in place, and the first op to be called once the GPU has
- * found the error is refused with it. Afterwards, outputs stay unwritten and other ops run. */
+ * its output with NaN, and the first op to be called once the GPU has found the error is refused
+ * with it. Afterwards, outputs stay unwritten and other ops run. */
 TW_API tw_status tw_batch_status(tw_context *context, void *stream);
 
 #endif

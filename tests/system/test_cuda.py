@@ -116,6 +116,21 @@ def test_a_graph_keeps_its_scratch_and_takes_new_routing(torch, tokens):
         layer.check(out)
 
 
+@pytest.mark.parametrize("tokens", [1, 9])
+def test_experts_see_ids_that_an_overlapping_kernel_writes(torch, tokens):
+    """`sample` lets the next kernel start before it stores its tokens, always to one address."""
+    layer, graph = Layer(torch, tokens), torch.cuda.CUDAGraph()
+    logits, weights = torch.randn(200, tokens, 8, device="cuda"), layer.logits[:, :1]
+    ids, outs = logits[0].argmax(1), layer.x.new_zeros(len(logits), *layer.x.shape)
+    with torch.cuda.graph(graph):
+        for step, out in zip(logits, outs, strict=True):
+            tw.sample(step, temperature=0, out=ids)
+            tw.moe(layer.x, layer.experts, ids[:, None], weights, out=out)
+    graph.replay()
+    for step, out in zip(logits, outs, strict=True):
+        assert out.equal(tw.moe(layer.x, layer.experts, step.argmax(1)[:, None], weights))
+
+
 @pytest.mark.parametrize("captured", [False, True])
 @pytest.mark.parametrize("tokens", [1, 9])
 def test_streams_share_no_scratch(torch, tokens, captured):

@@ -26,6 +26,8 @@ def wrong_calls():
     packed, padded, cache = ones(40, 4, 64), ones(1, 3, 4, 64), ones(1, 5, 2, 64)
     rope = ones(3, 4, 64), ones(3, 2, 64), mirror(np.arange(3)), ones(32)
     appended = {"v": ones(3, 2, 64), "k_cache": ones(1, 5, 2, 64), "v_cache": cache}
+    pair = ones(3, 4, 64), ones(3, 2, 64)
+    own_v = rule | dict.fromkeys(["v", "out"], rule["v"].clone())
     return [
         ("cu_seqlens", lambda: tw.gdn_prefill(**rule, cu_seqlens=past_the_end)),
         ("cu_seqlens", lambda: tw.gdn_decode(**rule, cu_seqlens=past_the_end)),
@@ -34,6 +36,8 @@ def wrong_calls():
         ("cu_seqlens", lambda: tw.attention(packed, cache, cache, cu_seqlens=past_the_end)),
         ("lengths", lambda: tw.attention(padded, cache, cache, lengths=no_slot)),
         ("lengths", lambda: tw.qk_rope(*rope, **appended, lengths=no_slot)[0]),
+        ("cu_seqlens", lambda: tw.gdn_prefill(**own_v, cu_seqlens=past_the_end)),
+        ("lengths", lambda: tw.qk_rope(*pair, *rope[2:], **appended, lengths=no_slot, out=pair)[0]),
         ("ids", lambda: tw.embedding(no_slot, tw.Weights(ones(7, 64)))),
     ]
 
@@ -53,7 +57,7 @@ def go_wrong_unasked():
         assert not x.any() and out.isnan().all(), name
         assert (tw.softmax(x) == 0.25).all()
 
-    assert tw.sample(torch.tensor([[0.0], [torch.nan]], device="cuda")).tolist() == [-1, -1]
+    assert tw.sample(torch.tensor([[0.0], [torch.nan]], device="cuda"), seed=0).tolist() == [-1, -1]
     with pytest.raises(ValueError, match=r"^logits: .* at \[1, 0\].* an earlier op"):
         tw.softmax(x)
 
@@ -88,6 +92,58 @@ def replay_an_append_out_of_range():
         new.fill_(3)
         graph.replay()
         assert (out == 3).all()
+
+
+def replay_an_append_to_one_row_twice():
+    import torch
+
+    new = torch.ones(2, 1, 2, 64, dtype=torch.bfloat16, device="cuda")
+    tw.softmax(new)  # Makes the context.
+    for dtype in torch.bfloat16, torch.float32, torch.float8_e4m3fn:
+        k, v = torch.zeros(2, 3, 4, 2, 64, device="cuda").to(dtype)
+        table, lengths = torch.tensor([[0], [1]], device="cuda"), torch.tensor([1, 1]).cuda()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            tw.kv_append(new, new, k, v, page_table=table, lengths=lengths)
+            out = tw.attention(new, k, v, page_table=table, lengths=lengths)
+        table[1] = 0
+        graph.replay()
+        assert out.isnan().all() and not k.float()[1:].any() and not k.float()[0, 1:].any()
+        with pytest.raises(ValueError, match=r"^page_table: .* both append .* an earlier op"):
+            tw.softmax(new)
+        table[1] = 1
+        graph.replay()
+        assert (out == 1).all()
+
+
+def go_wrong_in_a_program():
+    import torch
+
+    x, ids = torch.ones(4, device="cuda"), torch.tensor([9], device="cuda")
+    lookup = tw.embedding.bind(ids, tw.Weights(torch.ones(7, 64, device="cuda")))
+    program, other = tw.Program([tw.softmax.bind(x), lookup]), tw.Program([tw.softmax.bind(x)])
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        program()
+    for run, later in (program, program), (program, other), (graph.replay, tw.softmax.bind(x)):
+        run()
+        torch.cuda.synchronize()
+        with pytest.raises(ValueError, match=r"^op 1 \(embedding\): ids: .* an earlier op"):
+            later()
+    context = tw.Context("cuda")
+    for run, start in (None, r"op 1 \(embedding\): "), (lookup, ""), (program.profile, "op 1 .*"):
+        if run:
+            run()
+        with pytest.raises(ValueError, match=f"^{start}ids: expected one of the 7 rows"):
+            context.check_batches()
+
+
+def test_a_fault_in_a_program_names_its_op():
+    gpu_context()
+    run_python("import tests.system.test_cuda_faults as own; own.go_wrong_in_a_program()")
+
+
+def test_a_replayed_append_that_collides_leaves_no_stale_rows():
+    gpu_context()
+    run_python("import tests.system.test_cuda_faults as f; f.replay_an_append_to_one_row_twice()")
 
 
 def test_a_replayed_append_that_is_refused_leaves_no_stale_rows():

@@ -100,6 +100,15 @@ def multiply_without_algorithms(*paths):
         assert_within(call().fetch(), *right)
     assert sum(ctypes.c_int.in_dll(library, "asked").value for library in stand_ins) == 9
 
+    stored = [matrix(format, 48, 256) for format in ("q8_0", "bf16")]
+    x, weights = tokens(300, 256), [one.placed(DriverArray).weights() for one in stored]
+    outs = [DriverArray(np.zeros((300, 48), np.float32)) for _ in stored]
+    tw.multi_linear(DriverArray(x), weights, out=outs, context=gpu)
+    for out, own in zip(outs, weights, strict=True):
+        alone = DriverArray(np.zeros((300, 48), np.float32))
+        tw.linear(DriverArray(x), own, out=alone, context=gpu)
+        assert out.fetch().any() and (out.fetch() == alone.fetch()).all()
+
 
 def test_our_kernels_take_what_cublaslt_has_no_algorithm_for(tmp_path):
     gpu_context()
