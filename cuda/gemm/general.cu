@@ -6,29 +6,43 @@
  * in float32 without tensor cores. It is a plain shared-memory tiling: a block has 32 rows by 32
  * tokens, in K tiles of 32, and a thread has 2 by 2 outputs. epilogue.cu follows it. linear.cu
  * chooses it when neither our tensor-core kernels nor cuBLASLt can take the call. */
+#include "cuda/dequant/scalar.cuh"
 #include "cuda/device/elements.cuh"
 #include "cuda/device/ptx.cuh"
 #include "cuda/gemm/gemm.cuh"
 #include "cuda/launch.cuh"
 
-constexpr int SIDE = 32, HALF = SIDE / 2, WARPS = HALF * HALF / WARP;
+constexpr int SIDE = 32, HALF = SIDE / 2, WARPS = HALF * HALF / WARP, LOADS = SIDE / WARPS;
 
 static __global__ void __launch_bounds__(WARPS *WARP)
     gemm_general_kernel(const __grid_constant__ gemm_args p) {
     __shared__ float weights[SIDE][SIDE + 1], tokens[SIDE][SIDE + 1];
     const tw_weight_view *view = &p.views[0];
     const int first_row = blockIdx.x * SIDE, first_token = blockIdx.y * SIDE;
-    const int lane = threadIdx.x % WARP, r = threadIdx.x % HALF, t = threadIdx.x / HALF;
+    const int warp = threadIdx.x / WARP, lane = threadIdx.x % WARP;
+    const int r = threadIdx.x % HALF, t = threadIdx.x / HALF;
     float acc[2][2] = {};
     pdl_wait_and_trigger();
     for (int column = lane; column - lane < view->columns; column += SIDE) {
-#pragma unroll 1
-        for (int i = threadIdx.x / WARP; i < SIDE; i += WARPS) {
-            const tw_weight_row row =
-                tw_weight_row_at(view, view->format, 0, min(first_row + i, view->rows - 1));
-            const char *x = tw_matrix_at(&p.x, min(first_token + i, p.tokens - 1), column);
-            weights[i][lane] = column < view->columns ? tw_weight_at(view, row, column) : 0;
-            tokens[i][lane] = column < view->columns ? tw_load_number(x, p.x.dtype, 0) : 0;
+        float w[LOADS] = {}, x[LOADS] = {};
+        if (column < view->columns) {
+            with_constant_format(*view, [&]<tw_format FORMAT>(const tw_weight_view known) {
+#pragma unroll
+                for (int i = 0; i < LOADS; i++) {
+                    const int row = min(first_row + i * WARPS + warp, known.rows - 1);
+                    w[i] = tw_weight_at(&known, tw_weight_row_at(&known, FORMAT, 0, row), column);
+                }
+            });
+#pragma unroll
+            for (int i = 0; i < LOADS; i++) {
+                const int token = min(first_token + i * WARPS + warp, p.tokens - 1);
+                x[i] = tw_load_number(tw_matrix_at(&p.x, token, column), p.x.dtype, 0);
+            }
+        }
+#pragma unroll
+        for (int i = 0; i < LOADS; i++) {
+            weights[i * WARPS + warp][lane] = w[i];
+            tokens[i * WARPS + warp][lane] = x[i];
         }
         __syncthreads();
 #pragma unroll

@@ -20,6 +20,7 @@
  * two with 16-bit weights if experts are rarely shared, and for weights of any format in host
  * memory while 3 T top_k <= E. With X = float they are also the fallback for any dtype and layout.
  */
+#include "cuda/dequant/scalar.cuh"
 #include "cuda/moe/pass.cuh"
 
 constexpr int WARPS = 4;
@@ -77,11 +78,14 @@ static __device__ __forceinline__ void dot_fragments(const tw_weight_view *const
 template <int LANES>
 static __device__ __forceinline__ float dot_elements(const tw_weight_view *view, int expert,
                                                      int row_index, tw_matrix x) {
-    const tw_weight_row row = tw_weight_row_at(view, view->format, expert, row_index);
     float sum = 0;
+    with_constant_format(*view, [&]<tw_format FORMAT>(const tw_weight_view known) {
+        const tw_weight_row row = tw_weight_row_at(&known, FORMAT, expert, row_index);
 #pragma unroll 1
-    for (int k = threadIdx.x % LANES; k < view->columns; k += LANES)
-        sum = fmaf(tw_weight_at(view, row, k), load_float(tw_matrix_at(&x, 0, k), x.dtype), sum);
+        for (int k = threadIdx.x % LANES; k < known.columns; k += LANES)
+            sum = fmaf(tw_weight_at(&known, row, k), load_float(tw_matrix_at(&x, 0, k), x.dtype),
+                       sum);
+    });
     return sum * tw_row_scale(view, expert, row_index);
 }
 
