@@ -18,19 +18,18 @@ struct bank_partition {
     unsigned worker, workers;
 };
 
-/* Divides two or more workers between the banks, in proportion to the bytes that each reads. */
+/* Divides two or more workers between the banks, in proportion to the bytes that each reads.
+ * `row_bits` is the size of a row of each bank's down. */
 static __device__ __forceinline__ bank_partition partition_banks(const moe_pass &p,
+                                                                 const float row_bits[TW_BANKS],
                                                                  unsigned routed_groups,
                                                                  unsigned worker,
                                                                  unsigned workers) {
     if (!p.banks[TW_SHARED].experts)
         return {TW_ROUTED, {0, routed_groups}, worker, workers};
-    const auto bits = [&](int bank, unsigned groups) {
-        const tw_weight_view &down = p.banks[bank].down;
-        return (float)groups * (float)(down.columns * tw_layout_of(down.format).bits);
-    };
     const unsigned shared_groups = groups_for(p.tokens);
-    const float routed = bits(TW_ROUTED, routed_groups), shared = bits(TW_SHARED, shared_groups);
+    const float routed = (float)routed_groups * row_bits[TW_ROUTED],
+                shared = (float)shared_groups * row_bits[TW_SHARED];
     const unsigned fair = (unsigned)(__fdividef(routed, routed + shared) * (float)workers);
     const unsigned first = max(1, min(fair, workers - 1));
     if (__all_sync(~0u, worker < first)) /* The vote tells the compiler that no warp diverges. */

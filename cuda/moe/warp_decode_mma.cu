@@ -31,6 +31,14 @@ constexpr int WARPS = 24; /* The most that leave 80 registers for a K tile of 4-
  * for each token and row. */
 static_assert(WARPS * WARP >= PAIRS && GROUP_TOKENS == QUADS && TILE_ROWS == SLOTS);
 
+/* The pass, with the traits that the kernels need outside with_format. The host looks them up,
+ * since on the GPU a run-time format's traits cost a jump table and a load from global memory. */
+struct mma_pass : moe_pass {
+    float down_row_bits[TW_BANKS];
+    unsigned gate_team_size[TW_BANKS];
+    bool down_is_interleaved[TW_BANKS];
+};
+
 /* A pair's row of activations. If down's format is_interleaved, gate_up writes the row in that
  * order. */
 template <typename X>
@@ -78,7 +86,7 @@ static __device__ __forceinline__ float4 add_team(float4 c, const float4 sums[][
  * the tiles of all groups round-robin, so the groups of one expert share its weights in L2. */
 template <typename X>
 static __global__ void __launch_bounds__(WARPS *WARP, 1)
-    moe_gate_up_mma_kernel(const __grid_constant__ moe_pass p) {
+    moe_gate_up_mma_kernel(const __grid_constant__ mma_pass p) {
     __shared__ group_table g;
     __shared__ partial_sums partial;
     const unsigned warp = warp_index();
@@ -90,13 +98,14 @@ static __global__ void __launch_bounds__(WARPS *WARP, 1)
         for (unsigned token = gridDim.x - 1 - blockIdx.x; token < p.tokens; token += gridDim.x)
             store_shared_weight<X>(p, token);
     const unsigned routed_groups = find_groups(p, read_own_pair<false>(p, warp).expert, g);
-    const bank_partition a = partition_banks(p, routed_groups, blockIdx.x, gridDim.x);
+    const bank_partition a =
+        partition_banks(p, p.down_row_bits, routed_groups, blockIdx.x, gridDim.x);
 
     const tw_expert_bank &bank = p.banks[a.bank];
     const unsigned neurons = bank.gate.rows, group_tiles = (neurons + QUADS - 1) / QUADS;
     const unsigned block_tiles =
         (a.groups.count * group_tiles + a.workers - 1 - a.worker) / a.workers;
-    const bool interleave = is_interleaved(bank.down.format);
+    const bool interleave = p.down_is_interleaved[a.bank];
     struct position {
         unsigned group, neuron; /* The quad's neuron, which may be past the last. */
     };
@@ -154,7 +163,7 @@ static __global__ void __launch_bounds__(WARPS *WARP, 1)
     __syncthreads();
 
     /* Stream-K fix-up: warp n completes the tile that team n started with later teams' tails. */
-    const unsigned size = team_size(bank.gate.format), index = warp;
+    const unsigned size = p.gate_team_size[a.bank], index = warp;
     if (index * size < WARPS && partial.teams[index].k_iters_missing) {
         float4 c = add_team({}, partial.first_parts, index, size);
 #pragma unroll 1
@@ -170,7 +179,7 @@ static __global__ void __launch_bounds__(WARPS *WARP, 1)
  * adds the warps' sums in order, and applies the shared expert's weight. */
 template <typename X>
 static __global__ void __launch_bounds__(WARPS *WARP, 1)
-    moe_down_mma_kernel(const __grid_constant__ moe_pass p) {
+    moe_down_mma_kernel(const __grid_constant__ mma_pass p) {
     __shared__ group_table g;
     __shared__ float weights[WARPS * WARP]; /* Routing weights, by pair. */
     __shared__ unsigned routed_warps;
@@ -181,7 +190,8 @@ static __global__ void __launch_bounds__(WARPS *WARP, 1)
     for (unsigned i = threadIdx.x; i < (unsigned)p.tokens * WARPS * QUADS; i += WARPS * WARP)
         sums[i] = {};
     clear_groups(g);
-    const bank_partition a = partition_banks(p, find_groups(p, here.expert, g), warp, WARPS);
+    const bank_partition a =
+        partition_banks(p, p.down_row_bits, find_groups(p, here.expert, g), warp, WARPS);
     weights[threadIdx.x] = here.weight;
     if (threadIdx.x == 0)
         routed_warps = a.workers;
@@ -244,8 +254,15 @@ static __global__ void __launch_bounds__(WARPS *WARP, 1)
     }
 }
 
-template <typename X> tw_status tw_moe_warp_decode_mma(const tw_gpu *gpu, const moe_pass &p) {
+template <typename X> tw_status tw_moe_warp_decode_mma(const tw_gpu *gpu, const moe_pass &pass) {
     constexpr int TOKEN_BYTES = WARPS * TILE_ROWS * sizeof(float);
+    mma_pass p = {pass};
+    for (int b = 0; b < TW_BANKS; b++) {
+        const tw_weight_view &down = p.banks[b].down;
+        p.down_row_bits[b] = (float)down.columns * (float)tw_layout_of(down.format).bits;
+        p.gate_team_size[b] = team_size(p.banks[b].gate.format);
+        p.down_is_interleaved[b] = is_interleaved(down.format);
+    }
     const dim3 blocks(tw_max(gpu->multiprocessors, 2)), outputs(tw_ceil_div(p.hidden, TILE_ROWS));
     TW_TRY(allow_shared_bytes(moe_down_mma_kernel<X>, PASS_TOKENS * TOKEN_BYTES));
     TW_TRY(launch_pdl(gpu, p.stream, moe_gate_up_mma_kernel<X>, {blocks, WARPS}, p));
