@@ -104,11 +104,12 @@ static constexpr decode_variant VARIANT = {attention_decode_kernel<Warp>, Warp::
 template <tw_format FORMAT, typename T, int DIM>
 static decode_variant mma_variant(const tw_gpu *gpu) {
     constexpr int ROW_BYTES = tw_value_bytes(FORMAT, DIM), STAGES = ROW_BYTES < 128 ? 4 : 2;
-    constexpr decode_variant SMALL_SHARED =
-        VARIANT<mma_decode_warp<FORMAT, T, DIM, ROW_BYTES == 512 ? 1 : STAGES>>;
+    /* With rows of 256 bytes an SM has one block, which needs more stages to hide the latency. */
+    constexpr decode_variant
+        LARGE_SHARED = VARIANT<mma_decode_warp<FORMAT, T, DIM, ROW_BYTES == 256 ? 3 : STAGES>>,
+        SMALL_SHARED = VARIANT<mma_decode_warp<FORMAT, T, DIM, ROW_BYTES == 512 ? 1 : STAGES>>;
     static_assert(SMALL_SHARED.shared_bytes <= 99 << 10);
-    return has_large_shared(gpu->architecture) ? VARIANT<mma_decode_warp<FORMAT, T, DIM, STAGES>>
-                                               : SMALL_SHARED;
+    return has_large_shared(gpu->architecture) ? LARGE_SHARED : SMALL_SHARED;
 }
 
 static decode_variant variant_for(const tw_gpu *gpu, const tw_attention_problem &p, bool general) {

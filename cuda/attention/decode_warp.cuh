@@ -85,10 +85,13 @@ template <tw_format FORMAT, typename T, int DIM_, int STAGES> struct mma_decode_
                 (&queries[i / 4].x)[i % 4] = narrow<half>(x.x * factor, x.y * factor);
             }
         }
+        /* ptxas would repeat a bare permutation in every tile. threadIdx.z is a 0 that it cannot
+         * fold away. */
+        const uint32_t zero = is_interleaved(FORMAT) ? 0 : threadIdx.z;
 #pragma unroll
         for (int i = 0; i < DIM / 32; i++) {
             const uint4 q = is_interleaved(FORMAT) ? interleave_halves(queries[i]) : queries[i];
-            queries[i] = {q.x, q.z, q.y, q.w};
+            queries[i] = {q.x ^ zero, q.z ^ zero, q.y ^ zero, q.w ^ zero};
         }
         return q_scale;
     }
