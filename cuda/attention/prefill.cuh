@@ -227,6 +227,7 @@ static __device__ __forceinline__ void for_each_job(const attention_call &c, Use
         job.kv_begin = __shfl_sync(~0u, job.kv_begin, 0);
         job.kv_end = __shfl_sync(~0u, job.kv_end, 0);
         job.kv_stride = __shfl_sync(~0u, job.kv_stride, 0);
+        pdl_wait_and_trigger();
         use(job);
     });
 }
@@ -263,7 +264,9 @@ static __global__ void __launch_bounds__((S::CONSUMER_WARPGROUPS + 1) * WARPGROU
                 prefetch_tensor_map(&maps.k + threadIdx.x);
         }
         __syncthreads();
-        pdl_wait_and_trigger();
+        /* Without a table every block has a job, and locates the first before the PDL wait. */
+        if (c.list.table)
+            pdl_wait_and_trigger();
         if (warp_index() >= WARPS) {
             if constexpr (S::WGMMA)
                 setmaxnreg_dec<PRODUCER_REGISTERS>();
