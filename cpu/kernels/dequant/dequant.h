@@ -100,33 +100,38 @@ typedef struct group_factors {
     float mins[16];                   /* The last 8 are dmin times each min. */
 } group_factors;
 
+/* A super-block's 16 group scales, or 8 scales and then any mins, as a signed byte each. */
+TW_INLINE bytes16 load_group_integers(tw_format format, const char *data) {
+    typedef uint64_t halves __attribute__((vector_size(16)));
+    const tw_group_scales groups = tw_layout_of(format).groups;
+    const tw_gguf_block block = {data, 1};
+    REQUIRE_TRAIT(tw_layout_of(format).block_columns == SUPER_BLOCK);
+    if (groups.kind == TW_GROUP_SCALES_INT8) {
+        REQUIRE_TRAIT(groups.columns == 16);
+        bytes16 scales;
+        memcpy(&scales, data + groups.at, sizeof scales);
+        return scales;
+    }
+    if (groups.kind == TW_GROUP_SCALES_SPLIT6)
+        return (bytes16)(halves){tw_unpack_split6(block, groups.at)} - TW_SPLIT6_BIAS;
+    REQUIRE_TRAIT(groups.kind == TW_GROUP_SCALES_PACKED6);
+    uint64_t scales = tw_unpack_packed6(block, groups.at, 0),
+             mins = tw_unpack_packed6(block, groups.at, 1);
+    /* Unpack in scalar registers, since the vector units are busy. */
+    __asm__("" : "+r"(scales), "+r"(mins));
+    return (bytes16)(halves){scales, mins};
+}
+
 /* Unpacks the group scales of the block at `column`, if the format has any. This has a long
  * latency, so callers do it early. */
 TW_INLINE void unpack_group_scales(tw_format format, tw_weight_row row, int column,
                                    group_factors *groups) {
-    typedef uint64_t halves __attribute__((vector_size(16)));
     if (!tw_has_group_scales(format))
         return;
     const tw_format_layout layout = tw_layout_of(format);
     const int count = layout.block_columns / layout.groups.columns;
     const char *data = row.values + tw_value_bytes(format, column);
-    const tw_gguf_block block = {data, 1};
-    bytes16 factors;
-    REQUIRE_TRAIT(layout.block_columns == SUPER_BLOCK);
-    if (layout.groups.kind == TW_GROUP_SCALES_INT8) {
-        REQUIRE_TRAIT(count == 16);
-        memcpy(&factors, data + layout.groups.at, sizeof factors);
-    } else if (layout.groups.kind == TW_GROUP_SCALES_SPLIT6) {
-        factors = (bytes16)(halves){tw_unpack_split6(block, layout.groups.at)} - TW_SPLIT6_BIAS;
-    } else {
-        REQUIRE_TRAIT(layout.groups.kind == TW_GROUP_SCALES_PACKED6);
-        uint64_t scales = tw_unpack_packed6(block, layout.groups.at, 0),
-                 mins = tw_unpack_packed6(block, layout.groups.at, 1);
-        __asm__(""
-                : "+r"(scales),
-                  "+r"(mins)); /* Unpack in scalar registers: the vector units are busy. */
-        factors = (bytes16)(halves){scales, mins};
-    }
+    const bytes16 factors = load_group_integers(format, data);
     TW_UNROLL
     for (int i = 0; i < 16; i += LANES) {
         const ivec some = ivec_load_bytes((const char *)&factors + i);

@@ -1,7 +1,7 @@
 /* The GEMM microkernels on Intel AMX: C (+)= A B, with bfloat16 A and B and float32 C. The `amx`
  * ISA uses them for linear and MoE (gemm.h), attention prefill and the chunked delta rule, where
  * operands may be bfloat16; other calls take avx512's kernels. Linear takes the GEMV instead for up
- * to 4 tokens, or 8 with K-quants (cpu/ops/gemm/gemm.c).
+ * to 4 tokens, or 6 with K-quants (cpu/ops/gemm/gemm.c).
  *
  * AMX has eight tile registers of 16 rows by 64 bytes. tile_dot(c, a, b) is TDPBF16PS, which
  * computes C[16][16] += A[16][32] B[32][16]. A and C are row-major. B is in the VNNI2 layout, which

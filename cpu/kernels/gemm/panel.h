@@ -12,6 +12,9 @@
 #include "cpu/kernels/gemm/microkernel.h"
 #include "cpu/kernels/gemm/prefetch_streams.h"
 #include "cpu/kernels/gemm/quantise.h"
+#if TW_BF16_DOT && !TW_INT16_OPERANDS
+#include "cpu/kernels/dequant/gguf_bf16.h"
+#endif
 #if TW_BF16_DOT && TW_BYTE_LOOKUP
 #include "cpu/kernels/dequant/fp8_table.h"
 #endif
@@ -144,7 +147,36 @@ TW_INLINE void dequant_block(tw_format format, char *to, tw_dtype dtype, const w
     }
 }
 
+#if TW_BF16_DOT && !TW_INT16_OPERANDS
+/* dequant_group_as for a format that dequantises_to_bf16. Its rows are whole blocks. */
+TW_INLINE void dequant_group_to_bf16(tw_format format, const group_k_block g) {
+    const char *first_row =
+        stored_row(format, &g.group, 0).values + tw_value_bytes(format, g.column);
+    const int64_t stride = g.group.views[0]->values.row_stride;
+    const int64_t block_bytes = tw_layout_of(format).block_bytes;
+    const int block = block_columns(format), blocks = g.depth / block;
+    float_factors factors[GROUP][LOW_K_BLOCK / SUPER_BLOCK];
+    for (int i = 0; tw_has_group_scales(format) && i < g.group.count; i++)
+        for (int b = 0; b < blocks; b++)
+            unpack_float_factors(format, first_row + i * stride + b * block_bytes, &factors[i][b]);
+    for (int i = 0; i < g.group.count; i++) {
+        for (int b = 0; b < blocks; b++)
+            dequant_block_to_bf16(format, &g.to[i * g.ld + b * block],
+                                  first_row + i * stride + b * block_bytes,
+                                  &factors[i][b * block / SUPER_BLOCK]);
+        if (g.ahead)
+            streams_advance(g.ahead);
+    }
+}
+#endif
+
 TW_INLINE void dequant_group_as(tw_format format, const group_k_block *given) {
+#if TW_BF16_DOT && !TW_INT16_OPERANDS
+    if (dequantises_to_bf16(format)) {
+        dequant_group_to_bf16(format, *given);
+        return;
+    }
+#endif
     const group_k_block g = *given;
     const tw_weight_view *view = g.group.views[0];
     const tw_dtype dtype = TW_BF16_DOT && !TW_INT16_OPERANDS ? TW_BFLOAT16 : TW_FLOAT32;

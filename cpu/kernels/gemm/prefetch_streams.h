@@ -5,7 +5,8 @@
 #include "common/integers.h"
 #include "cpu/kernels/matrix_view.h"
 
-enum { VALUE_STREAMS = 4, MOST_STREAMS = VALUE_STREAMS + 2 /* of scales */ };
+/* Beside a matrix unit, the bookkeeping of more than two streams costs more than they gain. */
+enum { VALUE_STREAMS = TW_MATRIX_UNIT ? 2 : 4, MOST_STREAMS = VALUE_STREAMS + 2 /* of scales */ };
 
 typedef struct stream {
     uintptr_t next, row_end;

@@ -24,6 +24,16 @@ static inline vec bf16x2_take(int half, vec first, vec second) {
     return vec_high_halves(bf16x2_widen(half, first), bf16x2_widen(half, second));
 }
 
+/* Rounds a table of 16 floats as bf16x2_concatenate does, and picks 32 entries. Each index is from
+ * 0 to 15. */
+static inline vec bf16x2_pick(vec table, i16vec indices) {
+    const i16vec rounded = (i16vec)bf16x2_concatenate(table, table);
+    i16vec picked = {0};
+    for (int i = 0; i < 2 * LANES; i++)
+        picked[i] = rounded[indices[i]];
+    return (vec)picked;
+}
+
 /* c + a.low b.low + a.high b.high, added in float32 in any order. */
 static inline vec bf16x2_dot(vec a, vec b, vec c) {
     return c + bf16x2_widen(0, a) * bf16x2_widen(0, b) + bf16x2_widen(1, a) * bf16x2_widen(1, b);

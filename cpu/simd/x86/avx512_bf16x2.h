@@ -19,6 +19,11 @@ TW_INLINE vec bf16x2_take(int half, vec first, vec second) {
                                           (__m512i)second);
 }
 
+TW_INLINE vec bf16x2_pick(vec table, i16vec indices) {
+    const __m512i rounded = _mm512_castsi256_si512((__m256i)_mm512_cvtneps_pbh(table));
+    return (vec)_mm512_permutexvar_epi16((__m512i)indices, rounded);
+}
+
 TW_INLINE vec bf16x2_dot(vec a, vec b, vec c) {
     return _mm512_dpbf16_ps(c, (__m512bh)a, (__m512bh)b);
 }

@@ -1,0 +1,114 @@
+/* Dequantises GGUF blocks straight to bfloat16, on ISAs with TW_BF16_DOT. It gives the bits of
+ * dequant_vec_pair and a rounding, in about half the instructions. A weight is s q - m, where a
+ * group's factors s = d scale and m = dmin min are exact in float32.
+ *
+ * With codes of 4 bits, the 16 weights that a group can hold are computed and rounded once, and its
+ * 32 codes look them up. Wider codes are assembled as bytes, 64 at a time, and then converted. */
+#pragma once
+
+#include "cpu/kernels/dequant/dequant.h"
+
+/* A super-block's s for each group. If it has mins, the last 8 are its m. */
+typedef struct float_factors {
+    _Alignas(64) float at[16];
+} float_factors;
+
+TW_TRAIT bool looks_up_weights(tw_format format) {
+    const tw_format_layout layout = tw_layout_of(format);
+    return layout.block_bytes && layout.low.bits == 4 && !layout.high.bits &&
+           layout.groups.columns != 16;
+}
+
+TW_TRAIT bool dequantises_to_bf16(tw_format format) {
+    return looks_up_weights(format) || tw_has_group_scales(format);
+}
+
+/* This has a long latency, so callers do it early. */
+TW_INLINE void unpack_float_factors(tw_format format, const char *block, float_factors *to) {
+    const tw_format_layout layout = tw_layout_of(format);
+    if (!tw_has_group_scales(format))
+        return;
+    const bytes16 integers = load_group_integers(format, block);
+    vec d = vec_splat_f16(block + layout.d_at);
+    if (tw_has_mins(format))
+        d = vec_select(vec_lane_numbers() < 8, d, vec_splat_f16(block + layout.dmin_at));
+    vec_store(to->at, __builtin_convertvector(ivec_load_bytes(&integers), vec) * d);
+    __asm__("" : "+m"(*to));
+}
+
+/* s q - m for the group that has `column`. */
+TW_INLINE vec scale_codes(tw_format format, const char *block, const float_factors *factors,
+                          int column, vec q) {
+    const tw_format_layout layout = tw_layout_of(format);
+    if (!tw_has_group_scales(format))
+        return q * vec_splat_f16(block + layout.d_at);
+    const float *s = &factors->at[column / layout.groups.columns];
+    return tw_has_mins(format) ? vec_fma(q, vec_broadcast(s), -vec_broadcast(s + 8))
+                               : q * vec_broadcast(s);
+}
+
+TW_INLINE void look_up_weights(tw_format format, uint16_t *to, const char *block,
+                               const float_factors *factors) {
+    const tw_format_layout layout = tw_layout_of(format);
+    const bytes16 codes = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    const bytes16 integers =
+        layout.codes == TW_CODES_IQ4 ? (bytes16)TW_IQ4_CODEBOOK : codes - (int8_t)layout.bias;
+    vec q = {0};
+    for (int i = 0; i < 16; i++)
+        q[i] = integers[i];
+    UNROLL_VEC_PAIRS
+    for (int column = 0; column < layout.block_columns; column += VEC_PAIR) {
+        const i16vec indices =
+            layout.low.width == 16
+                ? i16_look_up(codes, block + tw_field_at(layout.low, column).byte, 0)
+                : plane_int16(block, layout.low, column, 0);
+        vec_store(&to[column],
+                  bf16x2_pick(scale_codes(format, block, factors, column, q), indices));
+    }
+}
+
+/* The bits that a plane holds for the 64 columns from `column`, at bit position `to` of a byte. */
+TW_INLINE uvec plane_bytes(const char *block, tw_bit_plane plane, int column, int to) {
+    REQUIRE_TRAIT(plane.width % 32 == 0);
+    const tw_gguf_field first = tw_field_at(plane, column),
+                        second = tw_field_at(plane, column + 32);
+    const uvec x = (uvec)u8_load_runs(block + first.byte, 32, second.byte - first.byte);
+    const ivec left = to - first.shift - (vec_lane_numbers() >> 3) * (second.shift - first.shift);
+    const ivec is_right = left >> 31;
+    return x >> (uvec)(-left & is_right) << (uvec)(left & ~is_right) &
+           (((1u << plane.bits) - 1) << to) * 0x01010101;
+}
+
+TW_INLINE void convert_weights(tw_format format, uint16_t *to, const char *block,
+                               const float_factors *factors) {
+    const tw_format_layout layout = tw_layout_of(format);
+    REQUIRE_TRAIT(layout.codes == TW_CODES_UNSIGNED);
+    _Alignas(64) int8_t q[SUPER_BLOCK];
+    UNROLL_VEC_PAIRS
+    for (int column = 0; column < SUPER_BLOCK; column += 4 * LANES) {
+        uvec codes = plane_bytes(block, layout.low, column, 0);
+        if (layout.high.bits)
+            codes |= plane_bytes(block, layout.high, column, layout.low.bits);
+        vec_store(&q[column], (vec)((u8vec)codes - (uint8_t)layout.bias));
+    }
+    __asm__("" : "+m"(q)); /* Widening from memory takes half the shuffles. */
+    UNROLL_VEC_PAIRS
+    for (int column = 0; column < SUPER_BLOCK; column += VEC_PAIR) {
+        vec w[2];
+        TW_UNROLL
+        for (int i = 0; i < 2; i++)
+            w[i] =
+                scale_codes(format, block, factors, column + i * LANES,
+                            __builtin_convertvector(ivec_load_bytes(&q[column + i * LANES]), vec));
+        vec_store(&to[column], bf16x2_concatenate(w[0], w[1]));
+    }
+}
+
+/* Dequantises one block of a format that dequantises_to_bf16. */
+TW_INLINE void dequant_block_to_bf16(tw_format format, uint16_t *to, const char *block,
+                                     const float_factors *factors) {
+    if (looks_up_weights(format))
+        look_up_weights(format, to, block, factors);
+    else
+        convert_weights(format, to, block, factors);
+}
