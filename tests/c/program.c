@@ -59,14 +59,16 @@ static void check_ranges(void) {
     int distances[THREADS] = {0};
     for (;;) {
         const int thread = (int)between(0, working - 1);
-        tw_weight_rows rows;
-        const int matrix = tw_claim_rows(&cursors[thread], &rows);
+        tw_weight_rows rows, next;
+        const int matrix = tw_claim_rows(&cursors[thread], &rows, &next);
         if (matrix < 0)
             break;
         const int owner = owner_of(&partition, matrix, rows.first);
         CHECK(owner >= 0 && owner == owner_of(&partition, matrix, rows.first + rows.count - 1));
         const int distance = (owner != thread) + (place_nodes[owner] != place_nodes[thread]);
         CHECK(distance >= distances[thread] && rows.count > 0 && rows.count <= TW_JOB_ROWS);
+        CHECK(next.first >= 0 && next.count >= 0 &&
+              next.first + next.count <= projections[matrix].weights.rows);
         distances[thread] = distance;
         for (int row = rows.first; row < rows.first + rows.count; row++)
             claims[matrix][row]++;

@@ -110,19 +110,10 @@ static void linear_run_job(const linear_pass *pass, int64_t number, int64_t next
 static void linear_ranges_task(void *shared, tw_worker *worker) {
     const linear_pass *pass = shared;
     tw_range_cursor cursor = {&pass->partition, pass->ranges, pass->team, worker->thread};
-    tw_weight_rows rows;
-    for (int matrix = tw_claim_rows(&cursor, &rows); matrix >= 0;) {
-        const projection *own = &pass->projections[matrix];
-        const bool claims_early = own->group->kernel->token_block > 1;
-        tw_weight_rows next = {{NULL}};
-        if (claims_early)
-            matrix = tw_claim_rows(&cursor, &next);
-        multiply_rows(pass, own, rows, next, 0, NULL,
+    tw_weight_rows rows, next;
+    for (int matrix; (matrix = tw_claim_rows(&cursor, &rows, &next)) >= 0;)
+        multiply_rows(pass, &pass->projections[matrix], rows, next, 0, NULL,
                       pass->workers + worker->thread * pass->worker_bytes);
-        rows = next;
-        if (!claims_early)
-            matrix = tw_claim_rows(&cursor, &rows);
-    }
 }
 
 static void linear_shared_task(void *shared, tw_worker *worker) {

@@ -4,7 +4,10 @@ enum {
     MOST_TOKENS = 64,             /* As in tw_is_memory_bound. */
     FEWEST_RANGE_BYTES = 8 << 10, /* Less is not worth handing to another thread. */
     FEWEST_JOB_BYTES = 32 << 10,
-    MOST_JOB_BYTES = 1 << 20,
+    MOST_JOB_BYTES = 256 << 10,
+    /* The owner claims about a quarter of what is left. A core whose other hardware thread is busy
+     * runs at half speed, and the others would wait for a longer job. */
+    OWN_JOBS = 4,
 };
 
 typedef struct tw_partitioned_matrix matrix;
@@ -71,20 +74,23 @@ void tw_reset_ranges(const tw_row_partition *partition, tw_row_range *ranges) {
     }
 }
 
-/* The strips in the next job from a range that has `left` of them. A thief takes less than the
- * owner, since all the other threads may be about to steal there too. */
+/* The strips in the next job from a range that has `left` of them. It is a power of two, so that
+ * most jobs are followed by one of the same shape. A thief takes less than the owner, since all the
+ * other threads may be about to steal there too. */
 static int job_strips(const tw_row_partition *partition, const matrix *m, int left, bool is_own) {
-    const int64_t fewest =
-        tw_ceil_div(is_own ? FEWEST_JOB_BYTES : FEWEST_RANGE_BYTES, m->strip_bytes);
-    const int64_t share = tw_max(tw_ceil_div(left, is_own ? 2 : partition->ranges), fewest);
-    const int64_t most =
-        tw_min(tw_ceil_div(MOST_JOB_BYTES, m->strip_bytes), TW_JOB_ROWS / partition->strip_rows);
-    return (int)tw_min(left < 2 * fewest ? left : share, most);
+    const int64_t share = left * m->strip_bytes / (is_own ? OWN_JOBS : partition->ranges);
+    const int64_t bytes =
+        tw_min(tw_max(share, is_own ? FEWEST_JOB_BYTES : FEWEST_RANGE_BYTES), MOST_JOB_BYTES);
+    int strips = 1;
+    while (strips * m->strip_bytes < bytes && 2 * strips <= left &&
+           2 * strips * partition->strip_rows <= TW_JOB_ROWS)
+        strips *= 2;
+    return strips;
 }
 
 /* A job ends at the edge of its matrix. */
 static int claim_from(const tw_row_partition *partition, tw_row_range *range, bool is_own,
-                      tw_weight_rows *rows) {
+                      tw_weight_rows *rows, tw_weight_rows *next) {
     uint64_t left = atomic_load_explicit(&range->left, memory_order_relaxed);
     for (;;) {
         const int front = (int)(uint32_t)left, back = (int)(left >> 32);
@@ -100,19 +106,23 @@ static int claim_from(const tw_row_partition *partition, tw_row_range *range, bo
                 &range->left, &left, is_own ? between(end, back) : between(front, first),
                 memory_order_relaxed, memory_order_relaxed)) {
             *rows = rows_of_strips(partition, m, first, end);
+            *next = is_own
+                        ? rows_of_strips(partition, m, end, (int)tw_min(end + strips, back))
+                        : rows_of_strips(partition, m, (int)tw_max(first - strips, front), first);
             return (int)(m - partition->matrices);
         }
     }
 }
 
 /* The cursor goes round the ranges twice: for those on its own node, and then for the others. */
-int tw_claim_rows(tw_range_cursor *c, tw_weight_rows *rows) {
+int tw_claim_rows(tw_range_cursor *c, tw_weight_rows *rows, tw_weight_rows *next) {
     const int ranges = c->partition->ranges, own_node = tw_node_of_thread(c->team, c->thread);
     for (; c->visited < (own_node < 0 ? 1 : 2) * ranges; c->visited++) {
         const int range = (c->thread + c->visited) % ranges;
         if ((tw_node_of_thread(c->team, range) == own_node) != (c->visited < ranges))
             continue;
-        const int number = claim_from(c->partition, &c->ranges[range], range == c->thread, rows);
+        const int number =
+            claim_from(c->partition, &c->ranges[range], range == c->thread, rows, next);
         if (number >= 0)
             return number;
     }

@@ -52,5 +52,6 @@ typedef struct tw_range_cursor {
     int thread, visited;
 } tw_range_cursor;
 
-/* Claims up to TW_JOB_ROWS rows, and returns their matrix's number, or -1 if none are left. */
-int tw_claim_rows(tw_range_cursor *cursor, tw_weight_rows *rows);
+/* Claims up to TW_JOB_ROWS rows, and returns their matrix's number, or -1 if none are left. `next`
+ * gets the rows that the thread is likely to claim after them, to prefetch. There may be none. */
+int tw_claim_rows(tw_range_cursor *cursor, tw_weight_rows *rows, tw_weight_rows *next);
