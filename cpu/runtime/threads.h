@@ -32,6 +32,12 @@ static inline int tw_node_of_thread(const tw_team *team, int thread) {
                                                     : -1;
 }
 
+/* The least work that is worth a job of its own, given that for a region of OpenMP. A spinning
+ * team starts a stage in a fraction of the time. */
+static inline int64_t tw_job_grain(const tw_team *team, int64_t for_region) {
+    return team->spinning ? (for_region + 7) / 8 : for_region;
+}
+
 /* One thread's part in a parallel region. */
 typedef struct tw_worker {
     int thread, threads;

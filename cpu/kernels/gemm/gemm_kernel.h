@@ -56,7 +56,7 @@ enum {
     TW_JOB_TOKENS = 512,
     /* The GEMV takes this many tokens at a time. It may sum a smaller batch in another order. */
     TW_GEMV_TOKENS = 4,
-    TW_PACK_COLUMNS = 1024,
+    TW_PACK_COLUMNS = 256,
     TW_L2_OPERANDS = 512 << 10, /* Half of the L2 cache of a core with a matrix unit. */
 };
 

@@ -76,7 +76,8 @@ int64_t tw_cpu_qk_rope_scratch(const tw_cpu *cpu, const tw_rope_problem *p) {
 tw_status tw_cpu_qk_rope(void *self, const tw_rope_problem *p) {
     tw_cpu *cpu = self;
     rope_plan plan = {p, cpu->choice.isa->kernels,
-                      tw_ceil_div(JOB_ELEMENTS, (int64_t)(p->q.count + p->k.count) * p->dim)};
+                      tw_ceil_div(tw_job_grain(&cpu->team, JOB_ELEMENTS),
+                                  (int64_t)(p->q.count + p->k.count) * p->dim)};
     plan.jobs = tw_ceil_div(p->tokens, plan.job_tokens);
     if (!p->appends) {
         tw_parallel(&cpu->team, plan.jobs, rope_task, &plan);

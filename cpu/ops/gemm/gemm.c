@@ -14,10 +14,10 @@ static bool has_int16_kernels(const tw_weight_view *view) {
 
 /* The crossover from the GEMV, which dequantises the weights again for every 4 tokens, to the GEMM,
  * which dequantises them once but passes them through memory. Against a matrix unit, only formats
- * with integer group scales, such as the K-quants, stay on the GEMV for a second 4 tokens. */
+ * with integer group scales, such as the K-quants, stay on the GEMV for 2 more tokens. */
 static int max_gemv_tokens(const tw_kernels *kernels, const tw_weight_view *view, bool int16) {
     if (kernels->gemm->on_matrix_unit)
-        return int16 && tw_has_group_scales(view->format) ? 8 : 4;
+        return int16 && tw_has_group_scales(view->format) ? 6 : 4;
     return int16 ? 32 : kernels->gemm->token_block * 3 / 4;
 }
 
@@ -47,37 +47,45 @@ void tw_explain_gemm_choice(tw_kernel_choice *to, const tw_gemm_choice *choice,
                choice->max_gemv_tokens);
 }
 
+/* A part is one block of tokens by TW_PACK_COLUMNS columns, and a job is some consecutive parts. */
 typedef struct pack_plan {
     const tw_token_group *groups;
     int count;
-    int64_t jobs;
+    int64_t parts, job_parts;
 } pack_plan;
 
 static int64_t column_parts(const tw_token_group *group) {
     return tw_ceil_div(group->x.view.columns, TW_PACK_COLUMNS);
 }
 
-static int64_t packing_jobs(const tw_token_group *group) {
+static int64_t parts_of(const tw_token_group *group) {
     return tw_ceil_div(group->x.count, group->kernel->token_block) * column_parts(group);
 }
 
-static void pack_part(const tw_token_group *group, int64_t job) {
+/* Packs a group's parts from `part` up to `end`. */
+static void pack_parts(const tw_token_group *group, int64_t part, int64_t end) {
     const tw_gemm_kernel *kernel = group->kernel;
-    const int64_t parts = column_parts(group);
-    const int first = (int)(job / parts) * kernel->token_block;
-    const tw_token_rows x = tw_slice_tokens(group->x, first, kernel->token_block);
-    kernel->pack(group->packed + tw_packed_bytes(kernel, first, x.view.columns), &x,
-                 (int)(job % parts) * TW_PACK_COLUMNS);
+    while (part < end) {
+        const int64_t across = column_parts(group);
+        const int first = (int)(part / across) * kernel->token_block;
+        const tw_token_rows x = tw_slice_tokens(group->x, first, kernel->token_block);
+        char *packed = group->packed + tw_packed_bytes(kernel, first, x.view.columns);
+        for (int64_t i = part % across; i < across && part < end; i++, part++)
+            kernel->pack(packed, &x, (int)i * TW_PACK_COLUMNS);
+    }
 }
 
 static void pack_tokens_task(void *shared, tw_worker *worker) {
     const pack_plan *plan = shared;
     const tw_token_group *group = plan->groups;
-    for (int64_t job; (job = tw_claim_job(worker)) < plan->jobs;) {
-        while (group + 1 < plan->groups + plan->count && job >= group[1].first_job)
-            group++;
-        pack_part(group, job - group->first_job);
-    }
+    for (int64_t part; (part = tw_claim_job(worker) * plan->job_parts) < plan->parts;)
+        for (const int64_t end = tw_min(part + plan->job_parts, plan->parts); part < end;) {
+            while (group + 1 < plan->groups + plan->count && part >= group[1].first_part)
+                group++;
+            const int64_t stop = tw_min(end, group->first_part + parts_of(group));
+            pack_parts(group, part - group->first_part, stop - group->first_part);
+            part = stop;
+        }
 }
 
 int64_t tw_place_groups(tw_token_group *groups, int count, char *packed) {
@@ -90,19 +98,21 @@ int64_t tw_place_groups(tw_token_group *groups, int count, char *packed) {
 }
 
 void tw_pack_groups(const tw_team *team, tw_token_group *groups, int count, char *packed) {
-    enum { BYTES_WORTH_THREADS = 24 << 10 };
-    const int64_t bytes = tw_place_groups(groups, count, packed);
+    enum { BYTES_WORTH_A_REGION = 24 << 10, BYTES_WORTH_A_STAGE = 12 << 10, MOST_JOB_PARTS = 8 };
+    const bool is_serial = tw_place_groups(groups, count, packed) <
+                           (team->spinning ? BYTES_WORTH_A_STAGE : BYTES_WORTH_A_REGION);
     pack_plan plan = {groups, count};
     for (tw_token_group *group = groups; group < groups + count; group++) {
-        group->first_job = plan.jobs;
-        plan.jobs += packing_jobs(group);
+        group->first_part = plan.parts;
+        plan.parts += parts_of(group);
     }
-    tw_parallel(team, bytes < BYTES_WORTH_THREADS ? 1 : plan.jobs, pack_tokens_task, &plan);
+    plan.job_parts = tw_max(
+        is_serial ? plan.parts : tw_min(tw_ceil_div(plan.parts, team->threads), MOST_JOB_PARTS), 1);
+    tw_parallel(team, tw_ceil_div(plan.parts, plan.job_parts), pack_tokens_task, &plan);
 }
 
 void tw_pack_group_locally(const tw_token_group *group) {
-    for (int64_t job = 0; job < packing_jobs(group); job++)
-        pack_part(group, job);
+    pack_parts(group, 0, parts_of(group));
 }
 
 /* Memory-bound jobs are small so that the threads finish together, yet long enough for prefetching

@@ -24,7 +24,7 @@ typedef struct tw_token_group {
     const tw_gemm_kernel *kernel;
     tw_token_rows x;
     char *packed;
-    int64_t first_job; /* The group's first job in tw_pack_groups. */
+    int64_t first_part; /* The group's first job in tw_pack_groups. */
 } tw_token_group;
 
 static inline const tw_gemm_kernel *tw_gemm_kernel_for(const tw_gemm_choice *choice,

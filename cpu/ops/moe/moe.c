@@ -65,10 +65,10 @@ static int64_t min_tokens_for_groups(const tw_moe_problem *p, int threads) {
 
 /* The width of a down job with which the threads finish soonest. Every job reads all the packed
  * activations, which with many tokens costs about as much as 128 more columns. With few tokens, the
- * aim is two or more jobs for each thread. */
+ * aim is four or more jobs for each thread. */
 static int choose_job_outputs(int hidden, int tokens, int threads) {
     const bool many = tokens > FEW_TOKENS;
-    const int step = many ? 32 : 16, jobs = threads * (many ? 1 : 2), read_cost = many ? 128 : 0;
+    const int step = many ? 32 : 16, jobs = threads * (many ? 1 : 4), read_cost = many ? 128 : 0;
     int64_t best = 0, soonest = INT64_MAX;
     for (int64_t outputs = tw_min(tw_round_up(tw_ceil_div(hidden, jobs), 32), MAX_JOB_OUTPUTS);
          outputs >= 32; outputs -= step) {

@@ -15,20 +15,21 @@ enum { ROUTE_LANES = 1, JOB_TOKENS = 4 };
 
 typedef struct route_plan {
     const tw_route_problem *problem;
+    int64_t job_tokens;
 } route_plan;
 
 static void moe_route_task(void *shared, tw_worker *worker) {
     const route_plan *plan = shared;
     const int64_t tokens = plan->problem->tokens;
     route_scratch scratch = {0};
-    for (int64_t first; (first = tw_claim_job(worker) * JOB_TOKENS) < tokens;)
-        for (int64_t token = first; token < tw_min(first + JOB_TOKENS, tokens); token++)
+    for (int64_t first; (first = tw_claim_job(worker) * plan->job_tokens) < tokens;)
+        for (int64_t token = first; token < tw_min(first + plan->job_tokens, tokens); token++)
             route_token(plan->problem, token, &scratch, 0);
 }
 
 tw_status tw_cpu_moe_route(void *self, const tw_route_problem *problem) {
     const tw_cpu *cpu = self;
-    route_plan plan = {problem};
-    tw_parallel(&cpu->team, tw_ceil_div(problem->tokens, JOB_TOKENS), moe_route_task, &plan);
+    route_plan plan = {problem, tw_job_grain(&cpu->team, JOB_TOKENS)};
+    tw_parallel(&cpu->team, tw_ceil_div(problem->tokens, plan.job_tokens), moe_route_task, &plan);
     return TW_OK;
 }

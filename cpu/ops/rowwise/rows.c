@@ -47,7 +47,8 @@ void tw_for_rows(const tw_cpu *cpu, const tw_tensor *tensor, tw_rows_task *task,
                       .task = task,
                       .problem = problem,
                       .rows = tw_count_rows(tensor),
-                      .job_rows = tw_ceil_div(JOB_ELEMENTS, tensor->shape[last]),
+                      .job_rows =
+                          tw_ceil_div(tw_job_grain(&cpu->team, JOB_ELEMENTS), tensor->shape[last]),
                       .inner_rows = last ? tensor->shape[last - 1] : 1};
     tw_parallel(&cpu->team, tw_ceil_div(plan.rows, plan.job_rows), rows_task, &plan);
 }
