@@ -10,6 +10,7 @@ from tests.attention.support import (
     FLOATS,
     FORMATS,
     LAYOUTS,
+    STORED,
     assert_close,
     attend,
     bound,
@@ -81,6 +82,33 @@ def test_random_calls(backend, seed):
         causal=bool(rng.integers(2)),
         scale=rng.choice([1, -1, 0.1]) * dim**-0.5,
     )
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("seed", range(6))
+def test_random_decoding(context, format, seed):
+    """Up to 16 rows, against whole and partial blocks of keys and columns. Rows that are not dense
+    take another path to the same bits."""
+    rng = np.random.default_rng(seed)
+    dim, page = [64, 96, 128, 144, 224, 256][seed], [16, 300, 5, 48, 1, 32][seed]
+    group, lengths = [3, 8, 5, 4, 6, 2][seed], rng.integers(2, 200, 3).tolist()
+    cache = make_cache(lengths, 2, dim, format, "paged", rng, page)
+    q = normal(5, 2 * group, dim, dtype=FLOATS.get(format, bfloat16))
+    out = check(context, q, [1, 2, 2], cache, causal=True)
+    for name in cache.args.keys() & STORED:
+        cache.args[name] = np.repeat(cache.args[name], 2, axis=-1)[..., ::2]
+    assert same_bits(check(context, q, [1, 2, 2], cache, causal=True), out)
+
+
+@pytest.mark.parametrize("format", ["fp8", "nvfp4"])
+def test_the_long_kv_tiles_of_long_splits(context, format):
+    """The page table repeats 16 pages, so that each of 128 splits has more than 512 keys."""
+    cache, keys = make_cache([256], 1, 64, format, "paged"), 70001
+    pages = np.random.default_rng(0).integers(16, size=-(-keys // 16))
+    cache.args |= {"page_table": cache.args["page_table"][:, pages], "lengths": [keys]}
+    order = (16 * pages[:, None] + np.arange(16)).ravel()[:keys]
+    cache.exact = [[x[order] for x in cache.exact[0]]]
+    check(context, normal(2, 2, 64), [2], cache, causal=True)
 
 
 @pytest.mark.parametrize("tokens", [1, 5])

@@ -7,14 +7,15 @@
  *     P = 2^(scale_log2 S - row_max)               row_sum += the sum of P over the keys
  *     O += P V                                     [rows][dim]
  *
- * Keys lie along the SIMD lanes. A KV tile is 32 keys with bfloat16 operands on AMX
- * (decode_tile_amx.h), and 16 keys in float32 elsewhere (decode_tile_vector.h). An ISA with
+ * Keys lie along the SIMD lanes. A KV tile is 64 or 128 keys with bfloat16 operands on AMX
+ * (decode_tile_amx.h), and 64 keys in float32 elsewhere (decode_tile_vector.h). An ISA with
  * bfloat16 dot products but no matrix unit has no decode kernel of its own, and uses that of its
  * float32 ISA.
  *
- * The kernel is bound by reading the KV cache. So a job has several KV heads that are adjacent in
- * memory, and they take each PREFETCH_KEYS keys in turn. Meanwhile the next keys are prefetched for
- * all those heads, at an even pace and in address order. */
+ * The kernel should be bound by reading the KV cache. So a job has several KV heads that are
+ * adjacent in memory, and they take each tile in turn. Meanwhile the next tile is prefetched for
+ * all those heads, at an even pace and in address order (kv_tile.h). After a job's last tile comes
+ * the first of the thread's next job. */
 #include "cpu/kernels/elementary.h"
 #include "cpu/kernels/kernels.h"
 
@@ -27,15 +28,17 @@
 #endif
 
 /* Scales and masks one row of S, updates its row_max and row_sum, and stores its row of P. */
-TW_INLINE void online_softmax_row(decode_state *s, gqa_group *g, int row,
-                                  const int32_t *positions) {
-    const float *scores = &s->scores[row * KV_TILE];
-    vec masked[KV_TILE / LANES], largest = vec_splat(INITIAL_ROW_MAX);
-    TW_UNROLL
-    for (int i = 0; i < KV_TILE / LANES; i++) {
-        masked[i] = vec_select((ivec)vec_load(&positions[i * LANES]) < s->visible[row],
-                               vec_load(&scores[i * LANES]) * g->scale_log2, vec_splat(-INFINITY));
-        largest = vec_max(masked[i], largest);
+TW_INLINE void online_softmax_row(decode_state *s, gqa_group *g, int row, const int32_t *positions,
+                                  int length) {
+    float *scores = &s->scores[row * MAX_KV_TILE];
+    const float scale_log2 = g->scale_log2;
+    const int32_t visible = s->visible[row];
+    vec largest = vec_splat(INITIAL_ROW_MAX);
+    for (int key = 0; key < length; key += LANES) {
+        const vec masked = vec_select((ivec)vec_load(&positions[key]) < visible,
+                                      vec_load(&scores[key]) * scale_log2, vec_splat(-INFINITY));
+        vec_store(&scores[key], masked);
+        largest = vec_max(masked, largest);
     }
     const float top = vec_largest(largest);
     if (top - g->row_max[row] > RESCALE_THRESHOLD) {
@@ -45,67 +48,94 @@ TW_INLINE void online_softmax_row(decode_state *s, gqa_group *g, int row,
         for (int i = row * s->dim; i < (row + 1) * s->dim; i += LANES)
             vec_store(&g->acc[i], vec_load(&g->acc[i]) * rescale);
     }
-    TW_UNROLL
-    for (int i = 0; i < KV_TILE / LANES; i++) {
-        const vec probs = vec_exp2_for(OPERAND_DTYPE, masked[i] - g->row_max[row]);
-        g->row_sum[row] += probs;
-        store_probs(s, row, i * LANES, probs);
+    const float row_max = g->row_max[row];
+    vec row_sum = g->row_sum[row];
+    for (int key = 0; key < length; key += LANES) {
+        const vec probs = vec_exp2_for(OPERAND_DTYPE, vec_load(&scores[key]) - row_max);
+        row_sum += probs;
+        store_probs(s, row, key, probs);
     }
+    g->row_sum[row] = row_sum;
 }
 
-/* Attends to the KV tile that starts at entry `first` of the list. */
-static void attend_kv_tile(decode_state *s, gqa_group *g, const tw_cache *cache, int head,
-                           const key_list *list, int first) {
-    kv_rows rows = {&cache->k, &list->places[first], (int)tw_min(KV_TILE, list->count - first),
-                    cache->dim, head};
-    gemm_qk(s, g, rows);
-    for (int row = 0; row < s->rows; row++) {
-        prefetch_kv(s);
-        online_softmax_row(s, g, row, &list->positions[first]);
+/* The tile's rows in `from`, for head i of the job. */
+static kv_rows rows_of_head(const tw_attention_job *job, int i, const tw_head_rows *from,
+                            const key_list *list, const row_addresses *addresses) {
+    const bool dense =
+        from->values.column_stride == tw_dtype_bytes(tw_layout_of(from->format).values) &&
+        (from->format != TW_FORMAT_NVFP4 || from->block_scales.column_stride == 1);
+    return (kv_rows){
+        from,
+        list,
+        {addresses, 0, i * from->values.head_stride, i * from->block_scales.head_stride},
+        (int)tw_round_up(list->count, KEY_BLOCK),
+        job->problem->cache.dim,
+        job->first_head + i,
+        dense};
+}
+
+static void attend_kv_tile(decode_state *s, gqa_group *g, const tw_attention_job *job, int i,
+                           const kv_tile *tile) {
+    const tw_cache *cache = &job->problem->cache;
+    const kv_rows keys = rows_of_head(job, i, &cache->k, &tile->list, &tile->k);
+    kv_rows values = rows_of_head(job, i, &cache->v, &tile->list, &tile->v);
+    values.repair = job->repair;
+    values.in_place &= !job->repair;
+    gemm_qk(s, g, &keys);
+    for (int row = 0; row < job->rows; row++) {
+        prefetch_some_lines(&s->ahead[row % 2]);
+        online_softmax_row(s, g, row, tile->list.positions, values.length);
     }
-    rows.from = &cache->v;
-    rows.repair = s->repair;
-    gemm_pv(s, g, rows);
+    gemm_pv(s, g, &values);
+}
+
+/* Finds the job's KV tile `index`, and aims the prefetchers at it. */
+static void open_kv_tile(kv_tile *tile, decode_state *s, const tw_attention_job *job, int index) {
+    const tw_cache *cache = &job->problem->cache;
+    const int keys = kv_tile_keys(job);
+    const int calls = job->heads * (prefetch_calls_per_tile(s, keys) + job->rows / 2);
+    list_keys(&tile->list, job, job->first_key + index * keys, keys);
+    locate_rows(&tile->k, &s->ahead[0], &cache->k, job, &tile->list, calls);
+    locate_rows(&tile->v, &s->ahead[1], &cache->v, job, &tile->list, calls);
 }
 
 static vec attention_decode_pass(const tw_attention_job *job, char *scratch) {
-    const tw_cache *cache = &job->problem->cache;
-    decode_state s = {(int)tw_round_up(job->rows, ROW_TILE), padded_dim(job),
-                      .repair = job->repair};
-    for (int row = 0; row < job->rows; row++)
-        s.visible[row] = tw_visible_keys(job, job->first_row + row);
-    s.staging = take_scratch(&scratch, (int64_t)sizeof(operand) * KV_TILE * s.dim);
-    key_list *lists = take_scratch(&scratch, 2 * sizeof *lists);
+    decode_state *s = take_scratch(&scratch, sizeof *s);
+    kv_tile *tiles = take_scratch(&scratch, 2 * sizeof *tiles);
     gqa_group *groups = take_scratch(&scratch, job->heads * (int64_t)sizeof *groups);
+    s->rows = (int)tw_round_up(job->rows, ROW_TILE);
+    s->dim = padded_dim(job);
+    for (int row = 0; row < job->rows; row++)
+        s->visible[row] = tw_visible_keys(job, job->first_row + row);
+    open_kv_tile(&tiles[0], s, job, 0);
     for (int i = 0; i < job->heads; i++) {
-        const int64_t bytes = (int64_t)sizeof(float) * s.rows * s.dim;
+        const int64_t bytes = (int64_t)sizeof(float) * s->rows * s->dim;
         gqa_group *g = &groups[i];
         *g = (gqa_group){.scale_log2 = softmax_scale_log2(job, job->first_head + i)};
-        for (int row = 0; row < s.rows; row++)
+        for (int row = 0; row < s->rows; row++)
             g->row_max[row] = INITIAL_ROW_MAX;
         g->acc = memset(take_scratch(&scratch, bytes), 0, (size_t)bytes);
         g->queries = take_scratch(&scratch, bytes);
-        load_q(&s, g, job, job->first_head + i);
+        load_queries(s, g, job, job->first_head + i);
     }
 
-    const int calls = job->heads * PREFETCH_KEYS / KV_TILE * (prefetch_calls_per_tile(&s) + s.rows);
+    const int count = (int)tw_ceil_div(job->end_key - job->first_key, kv_tile_keys(job));
     microkernel_begin();
-    list_keys(&lists[0], job, job->first_key, PREFETCH_KEYS);
-    for (int index = 0; lists[index % 2].count; index++) {
-        key_list *list = &lists[index % 2], *next = &lists[(index + 1) % 2];
-        list_keys(next, job, job->first_key + (index + 1) * PREFETCH_KEYS, PREFETCH_KEYS);
-        s.keys_ahead = plan_prefetch(&cache->k, job, next, calls);
-        s.values_ahead = plan_prefetch(&cache->v, job, next, calls);
-        for (int i = 0; i < job->heads && list->unmasked; i++)
-            for (int first = 0; first < list->count; first += KV_TILE)
-                attend_kv_tile(&s, &groups[i], cache, job->first_head + i, list, first);
+    for (int index = 0; index < count; index++) {
+        const kv_tile *tile = &tiles[index % 2];
+        if (index + 1 == count && job->next)
+            open_kv_tile(&tiles[(index + 1) % 2], s, job->next, 0);
+        else
+            open_kv_tile(&tiles[(index + 1) % 2], s, job, index + 1);
+        for (int i = 0; i < job->heads && tile->list.unmasked; i++)
+            attend_kv_tile(s, &groups[i], job, i, tile);
     }
     microkernel_end();
     vec nan_check = {0};
     for (int i = 0; i < job->heads; i++)
         for (int row = 0; row < job->rows; row++)
             nan_check +=
-                store_output_row(job, job->first_head + i, row, acc_row(&s, &groups[i], row),
+                store_output_row(job, job->first_head + i, row, acc_row(s, &groups[i], row),
                                  groups[i].row_max[row], vec_sum(groups[i].row_sum[row]));
     return nan_check;
 }

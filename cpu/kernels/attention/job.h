@@ -31,6 +31,9 @@ typedef struct tw_attention_job {
     int first_key, end_key;
     tw_head_plane out, lse;        /* From the sequence's first token, or a KV split's partials. */
     const tw_value_repair *repair; /* NULL except in the repair pass. */
+    /* The decode job that this thread runs next, if that is known. Its first keys are prefetched.
+     */
+    const struct tw_attention_job *next;
 } tw_attention_job;
 
 /* How many of the sequence's keys the causal mask lets a row see. The result may be negative. */

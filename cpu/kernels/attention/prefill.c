@@ -204,7 +204,7 @@ static void dequant_kv_tile(const kv_tile *tile, const tw_attention_job *job, op
         dequant_head_rows(staging, tile->dim, BLOCK, &cache->v, cache->dim, head,
                           &tile->list->places[key], (int)tw_min(BLOCK, count - key));
         if (job->repair)
-            clean_values(job->repair, staging, BLOCK, tile->dim);
+            clean_values(job->repair->scales, staging, BLOCK, tile->dim);
         transpose_operand(&tile->values[key], VT_LD, &staging[BLOCK * tile->dim], staging,
                           tile->dim, tile->dim);
     }

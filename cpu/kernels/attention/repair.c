@@ -53,12 +53,12 @@ static void scan_values(tw_value_repair *repair, const tw_attention_job *job, ch
     }
 }
 
-void clean_values(const tw_value_repair *repair, operand *rows, int count, int dim) {
+void clean_values(const float *scales, operand *rows, int count, int dim) {
     for (operand *row = rows; row < &rows[count * dim]; row += dim)
         for (int i = 0; i < dim; i += LANES)
             vec_store_as(&row[i], OPERAND_DTYPE,
                          finite_or_zero(vec_load_as(&row[i], OPERAND_DTYPE)) *
-                             vec_load(&repair->scales[i]));
+                             vec_load(&scales[i]));
 }
 
 void restore_output_row(const tw_value_repair *repair, float *result, int dim, int visible) {

@@ -2,14 +2,14 @@
 
 #include "cpu/kernels/dequant/tail.h"
 #if TW_BF16_DOT && TW_BYTE_LOOKUP
-#include "cpu/kernels/dequant/fp8_table.h"
+#include "cpu/kernels/attention/look_up.h"
 #endif
 
 void list_keys(key_list *list, const tw_attention_job *job, int first, int length) {
     const tw_attention_problem *p = job->problem;
     const tw_kv_sequences *s = &p->cache.sequences;
     const int count = (int)tw_max(tw_min(length, job->end_key - first), 0);
-    const int page_keys = tw_has(&s->page_table) ? (int)s->page_keys : INT32_MAX;
+    const int page_keys = keys_in_page(job);
     for (int i = 0; i < count;) {
         tw_key_place place = tw_place_key(s, &job->range, first + i);
         for (; i < count && place.row < page_keys; place.row++)
@@ -29,44 +29,13 @@ void list_keys(key_list *list, const tw_attention_job *job, int first, int lengt
     }
 }
 
-/* Only the formats of queries and KV caches are instantiated, not every weight format. */
-#define CACHE_CASES(...)                                                                           \
-    FORMAT_CASE(TW_FORMAT_FP32, __VA_ARGS__)                                                       \
-    FORMAT_CASE(TW_FORMAT_FP16, __VA_ARGS__)                                                       \
-    FORMAT_CASE(TW_FORMAT_BF16, __VA_ARGS__)                                                       \
-    FORMAT_CASE(TW_FORMAT_FP8, __VA_ARGS__)                                                        \
-    FORMAT_CASE(TW_FORMAT_NVFP4, __VA_ARGS__)
-
-/* dequant_tail for those formats alone. It is out of line, since few rows have a tail. */
+/* dequant_tail for CACHE_CASES alone. It is out of line, since few rows have a tail. */
 static __attribute__((noinline)) void dequant_head_tail(float to[TAIL_COLUMNS],
                                                         const tw_weight_view *view,
                                                         tw_weight_row row, int first) {
     const int count = (int)tw_min(TAIL_COLUMNS, view->columns - first);
     WITH_FORMAT(CACHE_CASES, view->format, dequant_tail_as, to, view, row, first, count)
 }
-
-#if TW_BF16_DOT && TW_BYTE_LOOKUP
-/* Dequantises the block of bfloat16, FP8 or NVFP4 at column `first` without passing through
- * float32. In NVFP4 the scale of each 16 columns chooses their table. */
-TW_INLINE void look_up_block(tw_format format, operand *to, tw_weight_row row, int64_t scale_stride,
-                             const fp8_table *table, unsigned first) {
-    const char *values = row.values + tw_value_bytes(format, first);
-    if (format == TW_FORMAT_NVFP4) {
-        const char *scale = row.scales + first / 16 * scale_stride;
-        vec_store(to,
-                  bf16x2_look_up_nibbles(tw_nvfp4_tables[(uint8_t)scale[0]],
-                                         tw_nvfp4_tables[(uint8_t)scale[scale_stride]], values));
-        return;
-    }
-    vec halves[2]; /* Neither is stored until both are read, so that they share one lookup. */
-    TW_UNROLL
-    for (int i = 0; i < 2; i++)
-        halves[i] = format == TW_FORMAT_FP8 ? bf16x2_look_up(table->bytes, values, i, false)
-                                            : vec_load(values + i * sizeof(vec));
-    vec_store(to, halves[0]);
-    vec_store(to + VEC_PAIR, halves[1]);
-}
-#endif
 
 /* A head's row is stored like a row of weights, so the GEMM's dequantisers read it. */
 TW_INLINE void dequant_head_rows_as(tw_format format, operand *to, int ld, const tw_head_rows *from,
@@ -79,11 +48,6 @@ TW_INLINE void dequant_head_rows_as(tw_format format, operand *to, int ld, const
                                  .columns = dim};
     static const group_factors no_groups;
     const int whole = vector_columns(&view), padded = (int)tw_round_up(dim, 32);
-#if TW_BF16_DOT && TW_BYTE_LOOKUP
-    fp8_table table;
-    if (format == TW_FORMAT_FP8)
-        fill_fp8_table(&table, (const char *)&(float){1});
-#endif
     for (int i = 0; i < count; i++, to += ld) {
         const tw_key_place at = places[i];
         tw_weight_row row = {tw_head_at(&values, at.page, at.row, head),
@@ -92,7 +56,7 @@ TW_INLINE void dequant_head_rows_as(tw_format format, operand *to, int ld, const
         for (int first = 0; first < whole; first += block_columns(format)) {
 #if TW_BF16_DOT && TW_BYTE_LOOKUP
             if (format != TW_FORMAT_FP32 && format != TW_FORMAT_FP16) {
-                look_up_block(format, &to[first], row, scales.column_stride, &table, first);
+                look_up_block(format, &to[first], row, scales.column_stride, first);
                 continue;
             }
 #endif

@@ -16,6 +16,14 @@
 
 enum { MASKED_KEY = INT32_MAX };
 
+/* Only the formats of queries and KV caches are instantiated, not every weight format. */
+#define CACHE_CASES(...)                                                                           \
+    FORMAT_CASE(TW_FORMAT_FP32, __VA_ARGS__)                                                       \
+    FORMAT_CASE(TW_FORMAT_FP16, __VA_ARGS__)                                                       \
+    FORMAT_CASE(TW_FORMAT_BF16, __VA_ARGS__)                                                       \
+    FORMAT_CASE(TW_FORMAT_FP8, __VA_ARGS__)                                                        \
+    FORMAT_CASE(TW_FORMAT_NVFP4, __VA_ARGS__)
+
 /* The head dimension to which rows in scratch are padded with zeros. */
 static inline int padded_dim(const tw_attention_job *job) {
     return (int)tw_round_up(job->problem->cache.dim, 32);
@@ -33,6 +41,12 @@ static inline void *take_scratch(char **scratch, int64_t bytes) {
     void *taken = *scratch;
     *scratch += tw_round_up(bytes, CACHE_LINE);
     return taken;
+}
+
+/* The rows after which a sequence's keys continue in another page. */
+static inline int keys_in_page(const tw_attention_job *job) {
+    const tw_kv_sequences *s = &job->problem->cache.sequences;
+    return tw_has(&s->page_table) ? (int)s->page_keys : INT32_MAX;
 }
 
 enum { MAX_LISTED_KEYS = 256 };
@@ -74,10 +88,10 @@ typedef vec attention_pass(const tw_attention_job *job, char *scratch);
 #define attend_and_repair TW_PER_ISA(tw_attend_and_repair)
 void attend_and_repair(attention_pass *pass, const tw_attention_job *job, char *scratch);
 
-/* In the repair pass: scales `count` dequantised rows of V, and zeroes the numbers that are not
- * finite. */
+/* In the repair pass: multiplies `count` dequantised rows of V by the repair's scales of their
+ * columns, and zeroes the numbers that are not finite. */
 #define clean_values TW_PER_ISA(tw_attention_clean_values)
-void clean_values(const tw_value_repair *repair, operand *rows, int count, int dim);
+void clean_values(const float *scales, operand *rows, int count, int dim);
 
 /* Undoes clean_values in the output of a row that sees `visible` keys. */
 #define restore_output_row TW_PER_ISA(tw_attention_restore_output_row)

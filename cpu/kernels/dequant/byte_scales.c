@@ -2,8 +2,14 @@
 
 float tw_byte_scales[TW_LAST_FORMAT + 1][256];
 float tw_e4m3_magnitudes[128];
-_Alignas(64) uint8_t tw_e4m3_table[256];
+_Alignas(64) uint8_t tw_e4m3_table[256], tw_fp8_table[256];
 _Alignas(64) uint16_t tw_nvfp4_tables[256][16];
+
+static void set_entry(uint8_t table[256], int code, float value) {
+    const uint16_t bits = tw_to_bf16(value);
+    table[code] = (uint8_t)bits;
+    table[128 + code] = (uint8_t)(bits >> 8);
+}
 
 /* The priority runs this before a program's own constructors, which may already call ops. */
 __attribute__((constructor(101))) static void fill_byte_tables(void) {
@@ -16,9 +22,8 @@ __attribute__((constructor(101))) static void fill_byte_tables(void) {
     }
     for (int code = 0; code < 128; code++) {
         tw_e4m3_magnitudes[code] = tw_from_e4m3((uint8_t)code);
-        const uint16_t bits = tw_to_bf16(tw_e4m3_magnitudes[code] / TW_E4M3_BIAS_SCALE);
-        tw_e4m3_table[code] = (uint8_t)bits;
-        tw_e4m3_table[128 + code] = (uint8_t)(bits >> 8);
+        set_entry(tw_e4m3_table, code, tw_e4m3_magnitudes[code] / TW_E4M3_BIAS_SCALE);
+        set_entry(tw_fp8_table, code, tw_e4m3_magnitudes[code]);
     }
     for (int byte = 0; byte < 256; byte++)
         for (int code = 0; code < 16; code++)

@@ -24,6 +24,9 @@ extern float tw_e4m3_magnitudes[128] __attribute__((visibility("hidden")));
  * then 128 high bytes. */
 extern _Alignas(64) uint8_t tw_e4m3_table[256] __attribute__((visibility("hidden")));
 
+/* That table without the division. */
+extern _Alignas(64) uint8_t tw_fp8_table[256] __attribute__((visibility("hidden")));
+
 /* For each scale byte of NVFP4, its products with the 16 values of e2m1. bfloat16 holds them
  * exactly. */
 extern _Alignas(64) uint16_t tw_nvfp4_tables[256][16] __attribute__((visibility("hidden")));

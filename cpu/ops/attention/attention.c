@@ -20,7 +20,8 @@ enum {
     JOB_HEAD_BYTES = 2048, /* The most that a decode job reads of each key, over all its heads. */
     MAX_JOB_HEADS = 16,
     MERGE_HEADROOM = 2 * MAX_KV_SPLITS, /* Divides the merge's weights, so no sum overflows. */
-    MERGED_ROWS = 8                     /* The rows in a job of the merge. */
+    MERGE_JOB_PARTIALS = 16,            /* About how many partial rows a job of the merge reads. */
+    EVEN_JOBS = 16                      /* From this many decode jobs, splits are a power of two. */
 };
 
 typedef struct attention_plan {
@@ -53,12 +54,16 @@ static int64_t head_jobs(const attention_plan *plan, int rows) {
 }
 
 /* Chooses sequence i's KV splits. Each must have enough keys to pay for writing and merging its
- * partial result. */
+ * partial result. Decode has few jobs for each thread, and a power of two of them divides evenly
+ * among the usual thread counts. */
 static sequence_plan plan_kv_splits(const attention_plan *plan, int64_t i) {
     sequence_plan seq = {tw_kv_range_of(&plan->problem->cache.sequences, i)};
     const int64_t rows = rows_of(plan, &seq.range), keys = tw_max(seq.range.keys, 1);
-    const int64_t wanted = tw_min(tw_min(keys / (128 + 4 * rows), SPLIT_ROWS / tw_max(rows, 1)),
-                                  MAX_KV_SPLITS * keys / tw_max(plan->all_keys, 1));
+    int64_t wanted = tw_min(tw_min(keys / (128 + 4 * rows), SPLIT_ROWS / tw_max(rows, 1)),
+                            MAX_KV_SPLITS * keys / tw_max(plan->all_keys, 1));
+    if (rows <= TW_ATTENTION_DECODE_ROWS && wanted * plan->problem->cache.heads >= EVEN_JOBS)
+        while (wanted & (wanted - 1))
+            wanted &= wanted - 1;
     seq.split_keys = (int)tw_round_up(tw_ceil_div(keys, tw_max(wanted, 1)), TW_ATTENTION_PANEL);
     seq.splits = rows ? (int)tw_ceil_div(keys, seq.split_keys) : 0;
     return seq;
@@ -109,20 +114,46 @@ static tw_attention_job job_of(const attention_plan *plan, const sequence_plan *
     return job;
 }
 
+static bool is_decode(const attention_plan *plan, const tw_attention_job *job) {
+    return rows_of(plan, &job->range) <= TW_ATTENTION_DECODE_ROWS;
+}
+
+/* Job `number` of the call. `seq` advances to its sequence. */
+static tw_attention_job find_job(const attention_plan *plan, const sequence_plan **seq,
+                                 int64_t number) {
+    while (number >= (*seq)[1].first_job)
+        ++*seq;
+    return job_of(plan, *seq, number - (*seq)->first_job);
+}
+
+/* A thread claims the job after a decode job early, so that the kernel can prefetch its first keys.
+ * The last jobs are claimed only by idle threads, which balances the load. */
 static void attention_task(void *shared, tw_worker *worker) {
     const attention_plan *plan = shared;
     const tw_cache *cache = &plan->problem->cache;
-    const sequence_plan *seq = plan->sequences, *end = seq + cache->sequences.count + 1;
+    const sequence_plan *seq = plan->sequences;
+    const int64_t jobs = seq[cache->sequences.count + 1].first_job;
     char *scratch = plan->buffers + worker->thread * tw_attention_scratch_bytes(cache->dim);
-    for (int64_t number; (number = tw_claim_job(worker)) < end->first_job;) {
-        while (number >= seq[1].first_job)
-            seq++;
-        const tw_attention_job job = job_of(plan, seq, number - seq->first_job);
-        if (rows_of(plan, &seq->range) <= TW_ATTENTION_DECODE_ROWS)
+    for (int64_t number = tw_claim_job(worker); number < jobs;) {
+        tw_attention_job job = find_job(plan, &seq, number), next;
+        const bool early = is_decode(plan, &job) && number + 2 * (int64_t)worker->threads < jobs;
+        if (early)
+            number = tw_claim_job(worker);
+        if (early && number < jobs) {
+            next = find_job(plan, &seq, number);
+            job.next = is_decode(plan, &next) ? &next : NULL;
+        }
+        if (is_decode(plan, &job))
             plan->decode->attention_decode(&job, scratch);
         else
             plan->prefill->attention_prefill(&job, scratch);
+        if (!early)
+            number = tw_claim_job(worker);
     }
+}
+
+static int merge_job_rows(const sequence_plan *seq) {
+    return (int)tw_ceil_div(MERGE_JOB_PARTIALS, tw_max(seq->splits, 1));
 }
 
 /* Merges one output row from its KV splits. */
@@ -164,8 +195,8 @@ static void merge_splits_task(void *shared, tw_worker *worker) {
     for (int64_t number; (number = tw_claim_job(worker)) < end->first_merge;) {
         while (number >= seq[1].first_merge)
             seq++;
-        const int first = (int)(number - seq->first_merge) * MERGED_ROWS;
-        for (int row = first; row < tw_min(first + MERGED_ROWS, seq->range.tokens * heads); row++)
+        const int rows = merge_job_rows(seq), first = (int)(number - seq->first_merge) * rows;
+        for (int row = first; row < tw_min(first + rows, seq->range.tokens * heads); row++)
             merge_row(plan, seq, row / heads, row % heads);
     }
 }
@@ -180,14 +211,22 @@ static bool heads_lie_together(const tw_head_rows *rows, int dim) {
 }
 
 /* The KV heads in a decode job. Heads that are adjacent in memory are read together, unless that
- * would leave threads idle. */
-static int job_heads_for(const tw_cache *cache, int64_t jobs, int threads) {
+ * would leave threads idle. The estimate of the time takes each job to cost half a head extra. */
+static int job_heads_for(const tw_cache *cache, int64_t splits, int threads) {
     if (!heads_lie_together(&cache->k, cache->dim) || !heads_lie_together(&cache->v, cache->dim))
         return 1;
-    const int64_t most =
-        tw_min(JOB_HEAD_BYTES / tw_value_bytes(cache->k.format, cache->dim),
-               tw_min(MAX_JOB_HEADS, jobs * cache->heads / (2 * (int64_t)threads)));
-    return (int)tw_even_part(cache->heads, tw_max(most, 1));
+    const int64_t most = tw_min(JOB_HEAD_BYTES / tw_value_bytes(cache->k.format, cache->dim),
+                                tw_min(MAX_JOB_HEADS, cache->heads));
+    int best = 1;
+    for (int64_t heads = 1, least_time = INT64_MAX; heads <= most; heads++) {
+        const int64_t jobs = splits * tw_ceil_div(cache->heads, heads);
+        const int64_t time = tw_ceil_div(jobs, threads) * (2 * heads + 1);
+        if (time < least_time) {
+            least_time = time;
+            best = (int)heads;
+        }
+    }
+    return best;
 }
 
 /* Chooses the kernels and the job sizes. Operands are bfloat16 only if that holds q and k
@@ -229,7 +268,7 @@ static sequence_plan plan_sequences(const attention_plan *plan, sequence_plan *l
         const int rows = rows_of(plan, &seq.range);
         const int64_t merged = seq.splits > 1 ? (int64_t)rows * cache->heads : 0;
         totals.first_job += tw_ceil_div(rows, plan->job_rows) * seq.splits * head_jobs(plan, rows);
-        totals.first_merge += tw_ceil_div(merged, MERGED_ROWS);
+        totals.first_merge += tw_ceil_div(merged, merge_job_rows(&seq));
         totals.first_partial += merged * seq.splits * (cache->dim + 1);
     }
     if (list)

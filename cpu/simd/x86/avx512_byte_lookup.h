@@ -33,8 +33,10 @@ TW_INLINE vec bf16x2_look_up_nibbles(const void *first, const void *second, cons
     const __m512i tables = _mm512_inserti64x4(_mm512_castsi256_si512(_mm256_loadu_si256(first)),
                                               _mm256_loadu_si256(second), 1);
     const __m512i fours = _mm512_cvtepu16_epi64(_mm_loadu_si128(from));
-    const uvec nibbles =
-        (uvec)_mm512_multishift_epi64_epi8(_mm512_set1_epi64(0xc000800040000), fours);
+    const __m512i nibbles = _mm512_multishift_epi64_epi8(_mm512_set1_epi64(0xc000800040000), fours);
     const uvec in_second = (uvec)(vec_lane_numbers() >> 3) * 0x00100010;
-    return (vec)_mm512_permutexvar_epi16((__m512i)((nibbles & 0x000f000f) | in_second), tables);
+    enum { A_AND_B_OR_C = 0xea }; /* With operators, gcc would copy `in_second` each time. */
+    const __m512i index =
+        _mm512_ternarylogic_epi32(nibbles, _mm512_set1_epi16(15), (__m512i)in_second, A_AND_B_OR_C);
+    return (vec)_mm512_permutexvar_epi16(index, tables);
 }
