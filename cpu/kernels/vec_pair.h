@@ -40,6 +40,30 @@ TW_INLINE void vec_pair_store(const tw_matrix_view *view, tw_dtype dtype, bool d
     copy_view(&part, &from);
 }
 
+/* The pair's column `columns[i]` in each lane i. */
+TW_INLINE vec vec_pair_pick(vec_pair x, ivec columns) {
+#ifdef __clang__
+    vec picked = {0};
+    for (int i = 0; i < LANES; i++)
+        picked[i] = x.half[columns[i] / LANES][columns[i] % LANES];
+    return picked;
+#else
+    return __builtin_shuffle(x.half[0], x.half[1], columns);
+#endif
+}
+
+/* The pair's even columns, and then its odd ones. bf16x2_widen gives bfloat16 in this order. */
+TW_INLINE vec_pair vec_pair_unzip(vec_pair x) {
+    const ivec evens = 2 * vec_lane_numbers();
+    return (vec_pair){{vec_pair_pick(x, evens), vec_pair_pick(x, evens + 1)}};
+}
+
+/* The inverse of vec_pair_unzip. */
+TW_INLINE vec_pair vec_pair_zip(vec_pair x) {
+    const ivec first = (vec_lane_numbers() & 1) * LANES + (vec_lane_numbers() >> 1);
+    return (vec_pair){{vec_pair_pick(x, first), vec_pair_pick(x, first + LANES / 2)}};
+}
+
 static inline bool is_in_vec_pairs(const tw_matrix_view *view) {
     return tw_view_has_dense_rows(view) && view->columns % VEC_PAIR == 0;
 }

@@ -14,6 +14,9 @@
  * rows is seeded by a checksum of their old values, the token and the strip's counter, which is
  * known before the new values are stored.
  *
+ * A single token on a bfloat16 state works on unzipped vector pairs, which widen and narrow without
+ * shuffles. It does so in every layout, so that the bits are the same.
+ *
  * tw_gdn_decode uses this kernel, and so does tw_gdn_layer for sequences of up to
  * TW_GDN_MOST_RECURRENT_TOKENS. It also takes sequences of several tokens that save the state after
  * each, such as drafts in speculative decoding. */
@@ -25,6 +28,7 @@ enum { TOKENS = RECURRENT_SPAN_TOKENS, BYTES_AHEAD = 8192 };
 typedef struct token_keys {
     _Alignas(64) float q[TW_GDN_MAX_HEAD_DIM], k[TW_GDN_MAX_HEAD_DIM]; /* Normalised and scaled. */
     float k_dot_q;
+    bool unzipped;
 } token_keys;
 
 typedef struct recurrent_scratch {
@@ -53,6 +57,34 @@ static void load_key(float *to, int depth, tw_matrix_view rows, int token, bool 
         vec_store(&to[i], vec_load(&to[i]) * scale);
 }
 
+static void unzip_key(float *key, int depth) {
+    for (int i = 0; i < depth; i += VEC_PAIR) {
+        const vec_pair x =
+            vec_pair_unzip((vec_pair){{vec_load(&key[i]), vec_load(&key[i + LANES])}});
+        memcpy(&key[i], &x, sizeof x);
+    }
+}
+
+TW_INLINE vec_pair load_state(const tw_matrix_view *from, tw_dtype dtype, bool unzipped, int row,
+                              int column) {
+    if (unzipped && dtype == TW_BFLOAT16) {
+        const vec both = vec_load(tw_view_at(from, row, 0) + column * sizeof(uint16_t));
+        return (vec_pair){{bf16x2_widen(0, both), bf16x2_widen(1, both)}};
+    }
+    const vec_pair s = vec_pair_load(from, dtype, true, row, column);
+    return unzipped ? vec_pair_unzip(s) : s;
+}
+
+TW_INLINE void store_state(const tw_matrix_view *to, tw_dtype dtype, bool unzipped, int row,
+                           int column, vec_pair s, dither *noise) {
+    if (unzipped != (dtype == TW_BFLOAT16))
+        s = unzipped ? vec_pair_zip(s) : vec_pair_unzip(s);
+    if (dtype == TW_FLOAT32)
+        vec_pair_store(to, dtype, true, row, column, s);
+    else
+        store_dithered(tw_view_at(to, row, 0) + column * sizeof(uint16_t), dtype, s, noise);
+}
+
 /* Takes a strip through one token. `values` holds v and receives o. `to` and `from` have dense rows
  * of `depth` columns, and may be the same. Four rows share the loads of k and q and the horizontal
  * sums. If `rounds` is set, `checksums` receives a seed of the rounding noise for each four
@@ -60,8 +92,8 @@ static void load_key(float *to, int depth, tw_matrix_view rows, int token, bool 
 TW_INLINE void recurrent_step_as(const tw_matrix_view to, tw_dtype to_dtype,
                                  const tw_matrix_view from, tw_dtype from_dtype, int depth,
                                  const token_keys *restrict keys, float decay, float beta,
-                                 float *restrict values, bool rounds, uint32_t counter,
-                                 uint32_t *restrict checksums) {
+                                 float *restrict values, bool rounds, bool unzipped,
+                                 uint32_t counter, uint32_t *restrict checksums) {
     /* NOLINTNEXTLINE(clang-analyzer-core.DivideZero): a state has a dtype. */
     const int ahead = BYTES_AHEAD / (int)(depth * tw_dtype_bytes(from_dtype));
     const uint32_t token_checksum = counter + (tw_float_bits){keys->k_dot_q}.bits +
@@ -74,7 +106,7 @@ TW_INLINE void recurrent_step_as(const tw_matrix_view to, tw_dtype to_dtype,
             TW_UNROLL
             for (int r = 0; r < 4; r++) {
                 const vec_pair s =
-                    vec_pair_load(&from, from_dtype, true, (int)tw_min(first + r, to.rows - 1), c);
+                    load_state(&from, from_dtype, unzipped, (int)tw_min(first + r, to.rows - 1), c);
                 for (int i = 0; i < 2; i++) {
                     s_dot_k[r] = vec_fma(s.half[i], vec_load(&keys->k[c + i * LANES]), s_dot_k[r]);
                     s_dot_q[r] = vec_fma(s.half[i], vec_load(&keys->q[c + i * LANES]), s_dot_q[r]);
@@ -102,16 +134,12 @@ TW_INLINE void recurrent_step_as(const tw_matrix_view to, tw_dtype to_dtype,
         for (int r = 0; r < 4; r++) {
             for (int c = 0; c < depth && first + r < to.rows; c += VEC_PAIR) {
                 vec_pair s = from_dtype == TW_FLOAT32
-                                 ? vec_pair_load(&from, from_dtype, true, first + r, c)
+                                 ? load_state(&from, from_dtype, unzipped, first + r, c)
                                  : widened[r][c / VEC_PAIR];
                 for (int i = 0; i < 2; i++)
                     s.half[i] = vec_fma(vec_splat(u[r]), vec_load(&keys->k[c + i * LANES]),
                                         s.half[i] * decay);
-                if (to_dtype == TW_FLOAT32)
-                    vec_pair_store(&to, to_dtype, true, first + r, c, s);
-                else
-                    store_dithered(tw_view_at(&to, first + r, 0) + c * sizeof(uint16_t), to_dtype,
-                                   s, &noise);
+                store_state(&to, to_dtype, unzipped, first + r, c, s, &noise);
                 if (r >= 2)
                     prefetch_to_l2(&from, from_dtype, first + r + ahead, c);
             }
@@ -124,21 +152,21 @@ TW_INLINE void recurrent_step_as(const tw_matrix_view to, tw_dtype to_dtype,
 static void gdn_recurrent_step(const tw_matrix_view *to, const tw_matrix_view *from,
                                const token_keys *keys, float decay, float beta, float *values,
                                uint32_t counter, uint32_t *checksums) {
-#define STEP_AS(to_dtype, from_dtype, depth, rounds)                                               \
+#define STEP_AS(to_dtype, from_dtype, depth, rounds, unzipped)                                     \
     recurrent_step_as(*to, to_dtype, *from, from_dtype, depth, keys, decay, beta, values, rounds,  \
-                      counter, checksums)
+                      unzipped, counter, checksums)
     const int depth = from->columns;
     const tw_dtype dtype = to->dtype == from->dtype ? to->dtype : TW_DTYPE_NONE;
     if (dtype == TW_FLOAT32 && depth == 128 && !checksums)
-        STEP_AS(TW_FLOAT32, TW_FLOAT32, 128, false);
+        STEP_AS(TW_FLOAT32, TW_FLOAT32, 128, false, false);
     else if (dtype == TW_FLOAT32 && !checksums)
-        STEP_AS(TW_FLOAT32, TW_FLOAT32, depth, false);
-    else if (dtype == TW_BFLOAT16 && depth == 128)
-        STEP_AS(TW_BFLOAT16, TW_BFLOAT16, 128, true);
-    else if (dtype == TW_BFLOAT16)
-        STEP_AS(TW_BFLOAT16, TW_BFLOAT16, depth, true);
+        STEP_AS(TW_FLOAT32, TW_FLOAT32, depth, false, false);
+    else if (dtype == TW_BFLOAT16 && keys->unzipped && depth == 128)
+        STEP_AS(TW_BFLOAT16, TW_BFLOAT16, 128, true, true);
+    else if (dtype == TW_BFLOAT16 && keys->unzipped)
+        STEP_AS(TW_BFLOAT16, TW_BFLOAT16, depth, true, true);
     else
-        STEP_AS(to->dtype, from->dtype, depth, checksums != NULL);
+        STEP_AS(to->dtype, from->dtype, depth, checksums != NULL, keys->unzipped);
 #undef STEP_AS
 }
 
@@ -207,6 +235,11 @@ void TW_PER_ISA(tw_gdn_recurrent)(const gdn_span *span, void *scratch) {
         load_key(keys[t].k, depth, span->k, t, p->l2norm, 1);
         load_key(keys[t].q, depth, span->q, t, p->l2norm, p->scale);
         keys[t].k_dot_q = dot(keys[t].k, keys[t].q, depth);
+        keys[t].unzipped = job->sequence->tokens == 1 && p->state->dtype == TW_BFLOAT16;
+        if (keys[t].unzipped) {
+            unzip_key(keys[t].k, depth);
+            unzip_key(keys[t].q, depth);
+        }
     }
     float decay[TW_GDN_JOB_HEADS][TOKENS], beta[TW_GDN_JOB_HEADS][TOKENS];
     for (int h = 0; h < span->head_count; h++) {

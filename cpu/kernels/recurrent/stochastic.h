@@ -26,14 +26,15 @@ TW_INLINE uint32_t sum_lanes(uvec x) {
 }
 
 /* Stores a vector pair in 16 bits: adds noise to the bits that are dropped, and truncates. The
- * carry could turn a NaN with a full payload into a zero, so the caller must keep such NaNs out. */
+ * carry could turn a NaN with a full payload into a zero, so the caller must keep such NaNs out. A
+ * pair for bfloat16 is in the order of vec_pair_unzip, which needs no shuffle. */
 TW_INLINE void store_dithered(void *to, tw_dtype dtype, vec_pair x, dither *d) {
     const int dropped = tw_dropped_bits(dtype);
     const uvec noise = (uvec)d->noise >> (16 - dropped);
     const uvec sums[2] = {(uvec)x.half[0] + noise, (uvec)x.half[1] + noise};
     d->noise += d->step;
     vec_store(to, dtype == TW_BFLOAT16
-                      ? vec_high_halves((vec)sums[0], (vec)sums[1])
+                      ? (vec)(sums[0] >> 16 | (sums[1] & 0xffff0000))
                       : vec_concatenate(dtype, (vec)(sums[0] >> dropped << dropped),
                                         (vec)(sums[1] >> dropped << dropped)));
 }
@@ -88,7 +89,8 @@ TW_INLINE void round_rows_as(const tw_matrix_view to, tw_dtype dtype, const tw_m
             vec_pair x = vec_pair_load(&from, TW_FLOAT32, true, row, column);
             for (int i = 0; i < 2; i++)
                 x.half[i] = vec_select(x.half[i] <= INFINITY, x.half[i], vec_splat(NAN));
-            store_dithered(tw_view_at(&to, row, 0) + column * sizeof(uint16_t), dtype, x, &noise);
+            store_dithered(tw_view_at(&to, row, 0) + column * sizeof(uint16_t), dtype,
+                           dtype == TW_BFLOAT16 ? vec_pair_unzip(x) : x, &noise);
         }
 }
 
