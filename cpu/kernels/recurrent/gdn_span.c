@@ -113,6 +113,36 @@ static void normalise_outputs(const gdn_span *span, const tw_matrix_view outputs
     }
 }
 
+/* Prefetches the start of `count` elements that are `stride` bytes apart. */
+TW_INLINE void prefetch_start(const char *first, int64_t count, int64_t stride) {
+    enum { MOST_BYTES = 2048 };
+    for (int64_t at = 0; at < tw_min(count * stride, MOST_BYTES); at += CACHE_LINE)
+        __builtin_prefetch(first + at);
+}
+
+/* A decode job of the layer begins with a dozen small, cold operands. Their misses overlap if all
+ * are fetched at once. This must be inlined, since gcc drops a call that only prefetches. */
+TW_INLINE void prefetch_operands(const gdn_span *span) {
+    const tw_gdn_job *job = span->job;
+    const tw_gdn_problem *p = job->problem;
+    const int64_t slot = job->sequence->initial_slot;
+    const tw_tensor *weight = p->conv.weight, *windows = p->conv.state;
+    for (int i = 0; i < 2 + span->head_count; i++) {
+        const tw_conv_part part = tw_gdn_conv_part(p, job->sequence, job->key_head,
+                                                   i < 2 ? i : 2 + span->heads[i - 2].member);
+        const int64_t weight_step = tw_byte_stride(weight, weight->rank - 2),
+                      window_step = tw_byte_stride(windows, 1);
+        prefetch_start(part.x.data, part.x.columns, part.x.column_stride);
+        prefetch_start((char *)weight->data + part.channel * weight_step, part.x.columns,
+                       weight_step);
+        if (windows->shape[2] > 0)
+            prefetch_start(tw_element(windows, slot) + part.channel * window_step, part.x.columns,
+                           window_step);
+    }
+    const tw_matrix_view state = strip_state(span, span->strips, slot);
+    prefetch_start(state.data, state.rows, state.row_stride);
+}
+
 void TW_PER_ISA(tw_gdn_run_span)(tw_gdn_job *job, void *scratch) {
     gdn_span span;
     locate_operands(&span, job);
@@ -124,8 +154,11 @@ void TW_PER_ISA(tw_gdn_run_span)(tw_gdn_job *job, void *scratch) {
     }
     choose_span_length(&span, job);
     tw_matrix_view outputs[TW_GDN_JOB_HEADS];
-    if (job->problem->op == TW_GDN_LAYER)
+    if (job->problem->op == TW_GDN_LAYER) {
+        if (job->recurrent && job->sequence->initial_slot >= 0)
+            prefetch_operands(&span);
         convolve_inputs(&span, outputs);
+    }
     if (job->recurrent)
         TW_PER_ISA(tw_gdn_recurrent)(&span, scratch);
     else

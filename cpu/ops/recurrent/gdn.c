@@ -173,7 +173,9 @@ static void gdn_task(void *shared, tw_worker *worker) {
         const int width = job_width(plan, sequence),
                   jobs_per_head = (int)tw_ceil_div(plan->strips, width);
         const int64_t end = first + count_jobs(plan, width);
-        for (; claimed < end; claimed = tw_claim_job(worker)) {
+        /* A claim is a contended atomic, and none is needed if no thread gets a second job. */
+        const bool is_one_wave = i + 1 == plan->count && end <= worker->threads;
+        for (; claimed < end; claimed = is_one_wave ? end : tw_claim_job(worker)) {
             const int first_strip = (int)((claimed - first) % jobs_per_head) * width;
             own->job = (tw_gdn_job){
                 .problem = plan->problem,
