@@ -9,11 +9,15 @@
 #include "cuda/attention/call.cuh"
 #include "cuda/launch.cuh"
 
-constexpr int WARPS = 4, BATCH = 9; /* A lane loads BATCH splits at once. */
+constexpr int WARPS = 4;
+
+/* A lane loads BATCH splits at once. The batch is unrolled, so its unused places cost time too. */
+constexpr int SHORT_BATCH = 4, LONG_BATCH = 9;
 
 /* The accumulators are divided by this, so that the sum over all splits cannot overflow. */
 constexpr float HEADROOM = 0x1p12f;
 
+template <int BATCH>
 static __device__ __forceinline__ void merge_row(const attention_call &c, const attention_job &tile,
                                                  int row, int splits, int first_column, int vec4s) {
     const int lane = threadIdx.x % WARP, column = first_column + lane % vec4s * VEC4;
@@ -60,6 +64,7 @@ static __device__ __forceinline__ void merge_row(const attention_call &c, const 
         store_vec4(to, column, acc * factor * HEADROOM);
 }
 
+template <int BATCH>
 static __global__ void __launch_bounds__(WARPS *WARP)
     attention_merge_kernel(const __grid_constant__ attention_call c, int vec4s, unsigned parts) {
     if (c.list.table) /* Without a table, the first row is located before the PDL wait. */
@@ -74,7 +79,7 @@ static __global__ void __launch_bounds__(WARPS *WARP)
             c.q_tile_of(range, number - range.offsets.merges, i / parts / rows % heads);
         tile.partial = range.offsets.partials + (number - range.offsets.merges) * range.splits;
         if (row < tile.rows)
-            merge_row(c, tile, row, range.splits, i % parts * vec4s * VEC4, vec4s);
+            merge_row<BATCH>(c, tile, row, range.splits, i % parts * vec4s * VEC4, vec4s);
     }
     pdl_wait_and_trigger();
 }
@@ -94,6 +99,9 @@ tw_status tw_launch_attention_merge(const tw_gpu *gpu, const attention_call &cal
     while (vec4s < WARP && rows * parts() > WARPS * gpu->multiprocessors)
         vec4s *= 2;
     const unsigned blocks = tw_ceil_div(tw_min(rows * parts(), max_warps), WARPS);
-    return launch_pdl(gpu, call.stream, attention_merge_kernel, {blocks, WARPS}, call, vec4s,
-                      parts());
+    const int max_splits = list.table ? list.wave : list.uniform.splits;
+    const auto kernel = max_splits <= SHORT_BATCH * WARP / vec4s
+                            ? attention_merge_kernel<SHORT_BATCH>
+                            : attention_merge_kernel<LONG_BATCH>;
+    return launch_pdl(gpu, call.stream, kernel, {blocks, WARPS}, call, vec4s, parts());
 }
