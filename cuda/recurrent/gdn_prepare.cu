@@ -181,9 +181,11 @@ static __device__ __forceinline__ void prepare_chunk(workspace &work, const chun
 static __global__ void __launch_bounds__(WARPS *WARP, 3)
     gdn_chunk_prepare_kernel(const __grid_constant__ chunked_call c, int head_blocks) {
     __shared__ workspace work[WARPS];
-    pdl_wait_and_trigger();
+    if (c.batch.table) /* Without a table, the chunk is located before the PDL wait. */
+        pdl_wait_and_trigger();
     const int warp = warp_index(), head = blockIdx.x % head_blocks * WARPS + warp;
     const token_tile tile = find_tile<CHUNK>(c.batch, blockIdx.x / head_blocks);
+    pdl_wait_and_trigger();
     if (head >= c.value_heads || !tile.seq.chunked)
         return;
 #pragma unroll 1

@@ -96,10 +96,11 @@ static __device__ __forceinline__ void scan_segment(scan_pipeline &pipeline, con
                          sizeof(float), TW_FLOAT32, exists ? PADDED_K : 0};
     };
     find_row();
-    consumer.template load_state<STATE>(second
-                                            ? in_transition(job.begin - c.batch.segment_tokens)
-                                            : in_pool(job.begin == 0 ? job.seq.initial_slot : -1),
-                                        job.identity ? row : -1);
+    float_row initial = second ? in_transition(job.begin - c.batch.segment_tokens)
+                               : in_pool(job.begin == 0 ? job.seq.initial_slot : -1);
+    pin(initial.data);
+    pdl_wait_and_trigger();
+    consumer.template load_state<STATE>(initial, job.identity ? row : -1);
     for (int from = job.begin; from < job.end;) {
         pipeline.consumer_wait();
         const auto take = [&]<bool HI_LO>() {
@@ -187,24 +188,26 @@ static __global__ void __launch_bounds__(block_warps(WGMMA) * WARP, 2)
         if (maps.exist && threadIdx.x < offsetof(scan_tensor_maps, exist) / sizeof(CUtensorMap))
             prefetch_tensor_map(&maps.k + threadIdx.x);
         prefetch_state(c, shape);
+        if (c.batch.table) /* Without a table, the first job is located before the PDL wait. */
+            pdl_wait_and_trigger();
         if (const int warp = warp_index(); warp < CONSUMER_WARPS) {
             if constexpr (WGMMA)
                 setmaxnreg_inc<2 * 128 - PRODUCER_REGISTERS>();
-            pdl_wait_and_trigger();
             for_each_job(c, shape, [&](const scan_job &job) {
                 scan_segment<WGMMA, STATE>(pipeline, c, job, maps.exist, shape.second);
             });
         } else {
             if constexpr (WGMMA)
                 setmaxnreg_dec<PRODUCER_REGISTERS>();
-            pdl_wait_and_trigger();
             if (warp < CONSUMER_WARPS + PRODUCER_WARPS)
                 for_each_job(c, shape, [&](const scan_job &job) {
+                    pdl_wait_and_trigger();
                     produce_chunks<WGMMA>(pipeline, c, maps, job,
                                           threadIdx.x - CONSUMER_WARPS * WARP);
                 });
             cp_async_wait_all();
         }
+        pdl_wait_and_trigger(); /* For warps that had no job. */
     }
 }
 
