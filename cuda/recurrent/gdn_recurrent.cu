@@ -11,6 +11,7 @@
  * warp prepares one of the next 8 tokens in shared memory, and stores that token's output once the
  * block has run all 8. */
 #include "cuda/device/bf16x2.cuh"
+#include "cuda/device/fast_divisor.cuh"
 #include "cuda/launch.cuh"
 #include "cuda/recurrent/gdn_rule.cuh"
 #include "cuda/recurrent/stochastic.cuh"
@@ -150,7 +151,7 @@ template <tw_dtype TOKENS, tw_dtype STATE> struct recurrent_thread {
 
     __device__ void run() {
         __shared__ prepared_token tokens[WARPS];
-        __shared__ uint32_t counters[WARPS];
+        uint32_t counter = 0;
         const int warp = warp_index();
         const tw_dtype stored = STATE == ANY_LAYOUT ? c.states.first.dtype : STATE;
         for (int r = 0; r < ROWS; r++) { /* Addresses are computed before the PDL wait. */
@@ -168,11 +169,12 @@ template <tw_dtype TOKENS, tw_dtype STATE> struct recurrent_thread {
             if (warp < left)
                 prepare(tokens[warp], first + warp);
             if (left == seq.tokens && stored != TW_FLOAT32) {
-                for_each_vec4(
-                    [&](float4 &s, int, int) { s = widen({bit_cast<uint4>(s), stored}); });
-                const uint32_t counter = dither::read_counter(stored, state[0].x);
-                if (lane == 0)
-                    counters[warp] = counter;
+                for_each_vec4([&](float4 &s, int, int) {
+                    if (DENSE) /* These are 0 already, which the compiler cannot see. */
+                        s.z = s.w = 0;
+                    s = widen({bit_cast<uint4>(s), stored});
+                });
+                counter = dither::read_counter(stored, state[0].x);
             }
             __syncthreads();
 #pragma unroll 1
@@ -184,8 +186,7 @@ template <tw_dtype TOKENS, tw_dtype STATE> struct recurrent_thread {
                      slot >= 0 || last >= 0; slot = last, last = -1)
                     if (slot >= 0) {
                         dither rounding(stored, state,
-                                        tw_is_slow_step(tokens[t].decay, tokens[t].beta),
-                                        stored == TW_FLOAT32 ? 0 : counters[warp]);
+                                        tw_is_slow_step(tokens[t].decay, tokens[t].beta), counter);
                         for_each_vec4([&](float4 &s, int r, int column) {
                             rounding.store<STATE>(state_row(slot, r), column, s);
                         });
@@ -204,11 +205,18 @@ template <tw_dtype TOKENS, tw_dtype STATE> struct recurrent_thread {
 };
 
 struct recurrent_params {
-    int strips;          /* Per head */
-    int head_blocks;     /* Blocks per head: `strips`, or 1 if the block also applies the norm */
+    int strips;               /* Per head */
+    fast_divisor head_blocks; /* Per head: `strips`, or 1 if a block runs them in turn */
+    fast_divisor members;
     int early_sequences; /* So many sequences, about one block per SM, prefetch their states. */
     bool normalises;
     convolution conv; /* Blocks after those of the heads save this convolution's windows. */
+
+    /* gdn_call::head_at for this block. A decode block is so short that divisions would show. */
+    __device__ head_index own_head() const {
+        const int head = head_blocks.quotient(blockIdx.x);
+        return {members.quotient(head), members.remainder(head)};
+    }
 };
 
 /* Prefetches the state into L2 before the PDL wait. The table may not be written yet, so this reads
@@ -217,17 +225,17 @@ static __device__ __forceinline__ void prefetch_state(const gdn_call &c,
                                                       const recurrent_params &params, int number) {
     constexpr int ROW_LINES = MAX_DENSE_KEY_DIM * sizeof(float) / CACHE_LINE;
     tw_placement seq;
-    if (number >= c.batch.count || blockIdx.x >= c.value_heads * params.head_blocks ||
+    if (number >= c.batch.count || blockIdx.x >= c.value_heads * params.head_blocks.divisor ||
         tw_read_sequence(&c.batch, number, &seq).kind || seq.initial_slot < 0 ||
         seq.tokens > c.batch.max_recurrent_tokens)
         return;
-    const head_index head = c.head_at(blockIdx.x / params.head_blocks);
+    const head_index head = params.own_head();
     const tw_matrix state = c.states.at(seq.initial_slot, c.value_head(head));
     const int rows = strip_rows(MAX_DENSE_KEY_DIM), byte = threadIdx.x % ROW_LINES * CACHE_LINE;
 #pragma unroll 1
-    for (int row = blockIdx.x % params.head_blocks * rows + threadIdx.x / ROW_LINES;
+    for (int row = params.head_blocks.remainder(blockIdx.x) * rows + threadIdx.x / ROW_LINES;
          row < c.value_dim && byte < c.key_dim * state.column_stride;
-         row += params.head_blocks * rows)
+         row += params.head_blocks.divisor * rows)
         prefetch_to_l2(tw_matrix_at(&state, row, 0) + byte);
 }
 
@@ -238,9 +246,10 @@ static __global__ void __launch_bounds__(THREADS, STATE == ANY_LAYOUT ? 2 : BLOC
     const int number = blockIdx.z * gridDim.y + blockIdx.y;
     if (STATE != ANY_LAYOUT && number < params.early_sequences)
         prefetch_state(c, params, number);
-    /* Without a table every sequence has a state, and `run` waits once it has the addresses. */
-    const int past_heads = (int)blockIdx.x - c.value_heads * params.head_blocks;
-    if (c.batch.table || past_heads >= 0)
+    /* Without a table every sequence has a state, and in the early ones `run` waits once it has the
+     * addresses. The others wait at once, since a late trigger would delay the next kernel. */
+    const int past_heads = (int)blockIdx.x - c.value_heads * params.head_blocks.divisor;
+    if (c.batch.table || past_heads >= 0 || number >= params.early_sequences)
         pdl_wait_and_trigger();
     if (number >= sequence_count(c.batch))
         return;
@@ -251,10 +260,10 @@ static __global__ void __launch_bounds__(THREADS, STATE == ANY_LAYOUT ? 2 : BLOC
     }
     if (seq.chunked || seq.tokens == 0)
         return pdl_wait_and_trigger();
-    const head_index head = c.head_at(blockIdx.x / params.head_blocks);
+    const head_index head = params.own_head();
 #pragma unroll 1
-    for (int strip = blockIdx.x % params.head_blocks; strip < params.strips;
-         strip += params.head_blocks) {
+    for (int strip = params.head_blocks.remainder(blockIdx.x); strip < params.strips;
+         strip += params.head_blocks.divisor) {
         recurrent_thread<TOKENS, STATE> rows = {c, seq, head, strip * strip_rows(c.key_dim)};
         if (seq.slot < 0)
             rows.zero_outputs();
@@ -274,25 +283,33 @@ static __global__ void __launch_bounds__(THREADS, STATE == ANY_LAYOUT ? 2 : BLOC
 
 tw_status tw_gdn_recurrent(const tw_gpu *gpu, const gdn_call &call, const convolution *conv,
                            bool normalises) {
-    const int strips = (int)tw_ceil_div(call.value_dim, strip_rows(call.key_dim));
-    const int head_blocks = normalises ? 1 : strips;
-    const unsigned blocks = call.value_heads * head_blocks, count = sequence_count(call.batch);
-    const recurrent_params params = {strips, head_blocks,
-                                     (int)tw_ceil_div(gpu->multiprocessors, blocks), normalises,
-                                     conv ? *conv : convolution{}};
-    /* Blocks that run together have neighbouring states, which memory serves faster. */
-    const unsigned layers = tw_ceil_div(count, UINT16_MAX);
-    const dim3 grid(blocks + channel_blocks(params.conv), tw_ceil_div(count, layers), layers);
     const bool dense = call.key_dim <= MAX_DENSE_KEY_DIM &&
                        are_dense(TW_BFLOAT16, call.q, call.key_dim) &&
                        are_dense(TW_BFLOAT16, call.k, call.key_dim) &&
                        are_dense(TW_BFLOAT16, call.v, call.value_dim) &&
                        are_dense(TW_BFLOAT16, call.out, call.value_dim) &&
                        (!normalises || are_dense(TW_BFLOAT16, call.z, call.value_dim));
+    const bool dense_bf16 = dense && are_dense(TW_BFLOAT16, call.states, call.key_dim);
+    /* Decode with bfloat16 states is bound by instruction issue. From 2.5 waves of heads on,
+     * sharing a block's set-up among a head's strips saves more than the longer last wave costs. */
+    const bool has_many_heads =
+        dense_bf16 && call.batch.tokens <= call.batch.count &&
+        2 * call.batch.tokens * call.value_heads >= 5 * BLOCKS_PER_SM * gpu->multiprocessors;
+    const int strips = (int)tw_ceil_div(call.value_dim, strip_rows(call.key_dim));
+    const int head_blocks = normalises || has_many_heads ? 1 : strips;
+    const unsigned blocks = call.value_heads * head_blocks, count = sequence_count(call.batch);
+    const recurrent_params params = {strips,
+                                     fast_divisor(head_blocks),
+                                     fast_divisor(call.members),
+                                     (int)tw_ceil_div(gpu->multiprocessors, blocks),
+                                     normalises,
+                                     conv ? *conv : convolution{}};
+    /* Blocks that run together have neighbouring states, which memory serves faster. */
+    const unsigned layers = tw_ceil_div(count, UINT16_MAX);
+    const dim3 grid(blocks + channel_blocks(params.conv), tw_ceil_div(count, layers), layers);
     const auto kernel = dense && are_dense(TW_FLOAT32, call.states, call.key_dim)
                             ? gdn_recurrent_kernel<TW_BFLOAT16, TW_FLOAT32>
-                        : dense && are_dense(TW_BFLOAT16, call.states, call.key_dim)
-                            ? gdn_recurrent_kernel<TW_BFLOAT16, TW_BFLOAT16>
-                            : gdn_recurrent_kernel<ANY_LAYOUT, ANY_LAYOUT>;
+                        : dense_bf16 ? gdn_recurrent_kernel<TW_BFLOAT16, TW_BFLOAT16>
+                                     : gdn_recurrent_kernel<ANY_LAYOUT, ANY_LAYOUT>;
     return launch_pdl(gpu, call.stream, kernel, {grid, WARPS}, call, params);
 }

@@ -8,7 +8,7 @@
 #include "common/recurrent/stochastic.h"
 
 struct dither {
-    uint32_t noise; /* The next vec4's noise, in the top 16 bits */
+    uint32_t noise; /* The next vec4's noise, in the low 16 bits */
     uint32_t counter_mask = 0,
              counter_bit = 0; /* Replace a bit of the next vec4's first element. */
 
@@ -32,7 +32,7 @@ struct dither {
             sum += __float_as_uint(x.x) + __float_as_uint(x.y) + __float_as_uint(x.z) +
                    __float_as_uint(x.w);
         const uint32_t lane = threadIdx.x % WARP, checksum = __reduce_add_sync(~0u, sum) + counter;
-        noise = (tw_first_noise(checksum) + lane * VEC4S * TW_WEYL_STEP) << 16;
+        noise = tw_first_noise(checksum) + lane * VEC4S * TW_WEYL_STEP;
         counter_mask = (uint32_t)(counts && lane < TW_COUNTER_BITS) << tw_dropped_bits(dtype);
         counter_bit = (counter + TW_WEYL_STEP) >> lane << tw_dropped_bits(dtype);
     }
@@ -48,18 +48,19 @@ struct dither {
             for (int i = 0; i < VEC4; i++) {
                 /* A GPU's NaN is 0x7fffffff, which the noise would carry into the sign. */
                 const uint32_t bits = __float_as_uint((&x.x)[i]);
-                noisy[i] = max((int)(bits + (noise >> (32 - dropped))), (int)bits);
+                noisy[i] = __viaddmax_s32(bits, (noise & 0xffff) >> (16 - dropped), bits);
                 noisy[i] = (noisy[i] & ~counter_mask) | (counter_bit & counter_mask);
                 counter_mask = 0;
                 (&x.x)[i] = __uint_as_float(noisy[i] >> dropped << dropped);
             }
-            noise += (uint32_t)TW_WEYL_STEP << 16;
+            noise += TW_WEYL_STEP;
             if constexpr (DENSE == TW_BFLOAT16) {
                 constexpr uint32_t HIGH_HALVES = 0x7632;
+                /* opaque keeps the rounding out of the branch, so the store is only predicated. */
+                const uint2 packed = {opaque(prmt(noisy[0], noisy[1], HIGH_HALVES)),
+                                      opaque(prmt(noisy[2], noisy[3], HIGH_HALVES))};
                 if (column < row.length)
-                    ((uint2 *)row.data)[(unsigned)column / VEC4] = {
-                        prmt(noisy[0], noisy[1], HIGH_HALVES),
-                        prmt(noisy[2], noisy[3], HIGH_HALVES)};
+                    ((uint2 *)row.data)[(unsigned)column / VEC4] = packed;
                 return;
             }
         }
