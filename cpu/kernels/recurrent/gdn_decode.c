@@ -20,6 +20,8 @@
  * tw_gdn_decode uses this kernel, and so does tw_gdn_layer for sequences of up to
  * TW_GDN_MOST_RECURRENT_TOKENS. It also takes sequences of several tokens that save the state after
  * each, such as drafts in speculative decoding. */
+#include <limits.h>
+
 #include "cpu/kernels/recurrent/gdn_span.h"
 #include "cpu/kernels/recurrent/stochastic.h"
 
@@ -88,12 +90,12 @@ TW_INLINE void store_state(const tw_matrix_view *to, tw_dtype dtype, bool unzipp
 /* Takes a strip through one token. `values` holds v and receives o. `to` and `from` have dense rows
  * of `depth` columns, and may be the same. Four rows share the loads of k and q and the horizontal
  * sums. If `rounds` is set, `checksums` receives a seed of the rounding noise for each four
- * rows. */
+ * rows. Prefetches stop at `last_row`. */
 TW_INLINE void recurrent_step_as(const tw_matrix_view to, tw_dtype to_dtype,
                                  const tw_matrix_view from, tw_dtype from_dtype, int depth,
                                  const token_keys *restrict keys, float decay, float beta,
                                  float *restrict values, bool rounds, bool unzipped,
-                                 uint32_t counter, uint32_t *restrict checksums) {
+                                 uint32_t counter, int last_row, uint32_t *restrict checksums) {
     /* NOLINTNEXTLINE(clang-analyzer-core.DivideZero): a state has a dtype. */
     const int ahead = BYTES_AHEAD / (int)(depth * tw_dtype_bytes(from_dtype));
     const uint32_t token_checksum = counter + (tw_float_bits){keys->k_dot_q}.bits +
@@ -115,7 +117,7 @@ TW_INLINE void recurrent_step_as(const tw_matrix_view to, tw_dtype to_dtype,
                 if (from_dtype != TW_FLOAT32)
                     widened[r][c / VEC_PAIR] = s;
                 if (r < 2)
-                    prefetch_to_l2(&from, from_dtype, first + r + ahead, c);
+                    prefetch_to_l2(&from, from_dtype, (int)tw_min(first + r + ahead, last_row), c);
             }
         }
         vec4 v;
@@ -141,7 +143,7 @@ TW_INLINE void recurrent_step_as(const tw_matrix_view to, tw_dtype to_dtype,
                                         s.half[i] * decay);
                 store_state(&to, to_dtype, unzipped, first + r, c, s, &noise);
                 if (r >= 2)
-                    prefetch_to_l2(&from, from_dtype, first + r + ahead, c);
+                    prefetch_to_l2(&from, from_dtype, (int)tw_min(first + r + ahead, last_row), c);
             }
         }
     }
@@ -151,10 +153,10 @@ TW_INLINE void recurrent_step_as(const tw_matrix_view to, tw_dtype to_dtype,
  * new state will be rounded to 16 bits. */
 static void gdn_recurrent_step(const tw_matrix_view *to, const tw_matrix_view *from,
                                const token_keys *keys, float decay, float beta, float *values,
-                               uint32_t counter, uint32_t *checksums) {
+                               uint32_t counter, int last_row, uint32_t *checksums) {
 #define STEP_AS(to_dtype, from_dtype, depth, rounds, unzipped)                                     \
     recurrent_step_as(*to, to_dtype, *from, from_dtype, depth, keys, decay, beta, values, rounds,  \
-                      unzipped, counter, checksums)
+                      unzipped, counter, last_row, checksums)
     const int depth = from->columns;
     const tw_dtype dtype = to->dtype == from->dtype ? to->dtype : TW_DTYPE_NONE;
     if (dtype == TW_FLOAT32 && depth == 128 && !checksums)
@@ -189,6 +191,9 @@ static void advance_strip_by_tokens(const gdn_span *span, const struct span_stri
     const tw_matrix_view staged = tw_dense_view(s->values, TW_FLOAT32, STRIP, span->tokens, STRIP);
     copy_view(&staged, &strip->v);
 
+    /* Prefetching past the job's last strip would take lines from the thread that is writing them.
+     */
+    const int last_row = strip == &span->strips[job->strips - 1] ? carry->rows - 1 : INT_MAX;
     const tw_checkpoint *next = span->checkpoints;
     for (int t = 0; t < span->tokens; t++) {
         const int done = job->tokens_done + t + 1;
@@ -206,7 +211,7 @@ static void advance_strip_by_tokens(const gdn_span *span, const struct span_stri
                 ? read_counter(strip_state(span, strip, sequence->initial_slot)) + TW_WEYL_STEP
                 : 0;
         gdn_recurrent_step(&to, &from, &s->keys[t], decay[t], beta[t], s->values[t], counter,
-                           checksums);
+                           last_row, checksums);
         if (counts && to.data != carry->data)
             write_counter(to, counter);
         from = to;
