@@ -32,7 +32,7 @@ _Static_assert(TW_MAX_THREADS <= PART_MASK, "A stage's word has room for its par
  * thread steps out in this many microseconds. */
 enum { STEP_OUT_INTERVAL = 2000 };
 
-enum { LONG_SLEEP = 8000 }; /* In microseconds. */
+enum { LONG_SLEEP = 8000, LATE_START = 1500 }; /* In microseconds. */
 
 typedef struct thread_state {
     /* For the part with this thread's number: twice the latest stage that it was claimed in, plus 1
@@ -56,7 +56,7 @@ struct tw_spinning_team {
     _Atomic int32_t finished; /* Threads that have stepped out sleep on it. */
 
     _Alignas(LINE_PAIR) _Atomic int present; /* Threads that have started and not stepped out. */
-    _Atomic int64_t last_step_out;
+    _Atomic int64_t last_step_out, first_start;
 
     _Alignas(LINE_PAIR) _Atomic int64_t claims; /* For tw_claim_job. */
 
@@ -143,17 +143,20 @@ static void run_stage(tw_spinning_team *s, int parts, tw_task *task, void *share
     }
 }
 
+static void back_off(tw_spinning_team *s, tw_preemption *own, int64_t now) {
+    int64_t last = s->last_step_out;
+    if (s->threads > 1 && now >= own->back_at && now - last >= STEP_OUT_INTERVAL &&
+        atomic_compare_exchange_strong(&s->last_step_out, &last, now))
+        tw_back_off(own, s->threads, now);
+}
+
 /* Takes the thread out of `present` if it has been preempted or is due to sleep, unless it is the
  * last. */
 static bool steps_out(tw_spinning_team *s, int thread) {
     tw_preemption *own = record_of(s, thread);
     const int64_t now = tw_microseconds();
-    if (tw_was_preempted(own, now)) {
-        int64_t last = s->last_step_out;
-        if (now >= own->back_at && now - last >= STEP_OUT_INTERVAL && s->present > 1 &&
-            atomic_compare_exchange_strong(&s->last_step_out, &last, now))
-            tw_back_off(own, now);
-    }
+    if (tw_was_preempted(own, now) && s->present > 1)
+        back_off(s, own, now);
     int present = now < own->back_at ? s->present : 0;
     return present > 1 && atomic_compare_exchange_strong(&s->present, &present, present - 1);
 }
@@ -192,23 +195,30 @@ static void take_part(tw_spinning_team *s, int thread) {
 }
 
 /* A thread that is due to sleep still works if it finds nobody else at work. Otherwise the others
- * might never start, as on a serial executor. */
+ * might never start, as on a serial executor. A thread that shares its core may miss every stage
+ * and still delay the region's fork and join, so it also checks for preemption at both ends. */
 static void run_thread(void *shared, tw_worker *worker) {
     tw_spinning_team *s = shared;
     const int thread = worker->thread;
     if (thread >= s->threads)
         return;
     tw_preemption *own = record_of(s, thread);
-    while (!s->finished) {
-        const int64_t now = tw_microseconds();
+    int64_t now = tw_microseconds(), first_start = s->first_start;
+    const bool is_first =
+        !first_start && atomic_compare_exchange_strong(&s->first_start, &first_start, now);
+    if (tw_was_preempted(own, now) || (!is_first && now - first_start >= LATE_START))
+        back_off(s, own, now);
+    for (; !s->finished; now = tw_microseconds()) {
         if (now < own->back_at && s->present > 0) {
             tw_sleep_while_zero(&s->finished, own->back_at - now);
+            tw_watch_preemption(own, tw_microseconds());
         } else {
-            tw_watch_preemption(own, now);
             s->present++;
             take_part(s, thread);
         }
     }
+    if (tw_was_preempted(own, now))
+        back_off(s, own, now);
 }
 
 /* A sleeper must wake for the region's join, and may wait a time slice for its core. So threads
@@ -251,6 +261,7 @@ void tw_run_steps(tw_spinning_team *s, const tw_steps *steps) {
     s->next_step = s->next_advances = 0;
     atomic_store_explicit(&s->advances, 0, memory_order_relaxed);
     atomic_store_explicit(&s->present, 0, memory_order_relaxed);
+    atomic_store_explicit(&s->first_start, 0, memory_order_relaxed);
     atomic_store_explicit(&s->finished, false, memory_order_relaxed);
     atomic_store_explicit(&s->needs_leader, true, memory_order_relaxed);
     const tw_team team = team_of_region(s);

@@ -190,6 +190,34 @@ static void execute_at_once(void *data, void (*work)(void *, int32_t), void *job
         pthread_join(threads[i], NULL);
 }
 
+/* The last part starts when the others have finished, and a time slice later. */
+static void execute_last_late(void *data, void (*work)(void *, int32_t), void *job, int32_t count) {
+    execute_at_once(data, work, job, count - 1);
+    nanosleep(&(struct timespec){0, 4000000}, NULL);
+    work(job, count - 1);
+}
+
+static bool do_nothing(void *job, int64_t number) {
+    (void)job, (void)number;
+    return false;
+}
+
+/* A thread that misses every stage still delays the join, so it must be left out. */
+static void check_late_thread(void) {
+    tw_team team;
+    const tw_context_options options = {
+        .threads = THREADS, .executor = execute_last_late, .executor_data = &(int){0}};
+    CHECK(tw_team_init(&team, &options) == TW_OK);
+    tw_spinning_team *spinning = tw_spinning_team_create(&team, THREADS);
+    CHECK(spinning);
+    for (int region = 0; tw_choose_spinning_threads(spinning) == THREADS; region++) {
+        CHECK(region < 100);
+        tw_run_steps(spinning, &(tw_steps){do_nothing});
+    }
+    free(spinning);
+    tw_team_free(&team);
+}
+
 /* Threads that keep being preempted are left out of the team, and later come back. Each replay must
  * give the same bits meanwhile. */
 static void check_smaller_teams(void) {
@@ -294,14 +322,14 @@ static void check_backoff(void) {
     tw_preemption own = {0};
     int64_t now = tw_microseconds(), first = 0, last = 0;
     for (int retry = 0; retry < 20; retry++, now = own.back_at + 4000) {
-        tw_back_off(&own, now);
+        tw_back_off(&own, THREADS, now);
         CHECK(own.back_at - now >= last);
         last = own.back_at - now;
         first = retry ? first : last;
     }
     CHECK(last > 50 * first && last < 1000000);
     own.worked = 1000000;
-    tw_back_off(&own, now);
+    tw_back_off(&own, THREADS, now);
     CHECK(own.back_at - now == first);
 }
 
@@ -315,6 +343,7 @@ int main(void) {
     check_callers_rounding_mode();
     check_backoff();
     check_smaller_teams();
+    check_late_thread();
     CHECK(run_relay(execute_in_turn, 0) == 0);
     CHECK(!TW_HAVE_OPENMP || run_relay(NULL, 3) >= 3);
     return EXIT_SUCCESS;
