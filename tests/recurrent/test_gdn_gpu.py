@@ -88,6 +88,15 @@ def test_many_sequences_in_a_large_pool(gpu):
         call(args | {"cu_seqlens": np.arange(count + 1)}, gpu)
 
 
+def test_a_large_decode_batch_with_bfloat16_states(gpu):
+    """With so many heads, one block runs both strips of a head."""
+    count = 600
+    args = inputs(count, (1, 3), (16, 72), pool=count)
+    args["state"] = args["state"].astype(bfloat16)
+    slots = np.random.default_rng(0).permutation(count)
+    check(args | {"cu_seqlens": np.arange(count + 1), "slots": slots}, gpu)
+
+
 def refusal(args, batch, context):
     """The argument that is blamed, if any."""
     own, out = copied(args), np.ones_like(args["z"])
