@@ -27,9 +27,25 @@
 #include "cpu/kernels/attention/decode_tile_vector.h"
 #endif
 
-/* Scales and masks one row of S, updates its row_max and row_sum, and stores its row of P. */
-TW_INLINE void online_softmax_row(decode_state *s, gqa_group *g, int row, const int32_t *positions,
-                                  int length) {
+/* Stores a row of P = 2^(scale S - row_max), and returns its sum in each lane. */
+TW_INLINE vec exponentiate_row(decode_state *s, int row, int length, float scale, float row_max) {
+    const float *scores = &s->scores[row * MAX_KV_TILE];
+    vec sum = {0};
+    for (int first = 0; first < length; first += KEY_BLOCK) {
+        TW_UNROLL
+        for (int i = 0; i < KEY_BLOCK; i += LANES) {
+            const vec x = vec_load(&scores[first + i]) * scale - row_max;
+            const vec probs = vec_exp2_for(OPERAND_DTYPE, x);
+            sum += probs;
+            store_probs(s, row, first + i, probs);
+        }
+    }
+    return sum;
+}
+
+/* Scales and masks a row of S in place, and raises its row_max if that is needed. */
+static void update_row_max(decode_state *s, gqa_group *g, int row, const int32_t *positions,
+                           int length) {
     float *scores = &s->scores[row * MAX_KV_TILE];
     const float scale_log2 = g->scale_log2;
     const int32_t visible = s->visible[row];
@@ -48,14 +64,22 @@ TW_INLINE void online_softmax_row(decode_state *s, gqa_group *g, int row, const 
         for (int i = row * s->dim; i < (row + 1) * s->dim; i += LANES)
             vec_store(&g->acc[i], vec_load(&g->acc[i]) * rescale);
     }
-    const float row_max = g->row_max[row];
-    vec row_sum = g->row_sum[row];
-    for (int key = 0; key < length; key += LANES) {
-        const vec probs = vec_exp2_for(OPERAND_DTYPE, vec_load(&scores[key]) - row_max);
-        row_sum += probs;
-        store_probs(s, row, key, probs);
+}
+
+/* Turns a row of S into a row of P. A row that sees the whole tile first tries its old row_max,
+ * which takes one pass, and keeps it unless a probability comes out too large. */
+TW_INLINE void online_softmax_row(decode_state *s, gqa_group *g, int row, const key_list *list,
+                                  int length) {
+    if (list->unmasked == length && list->positions[length - 1] < s->visible[row] &&
+        g->row_max[row] > INITIAL_ROW_MAX) {
+        const vec sum = exponentiate_row(s, row, length, g->scale_log2, g->row_max[row]);
+        if (vec_largest(sum) <= exp2f(RESCALE_THRESHOLD)) {
+            g->row_sum[row] += sum;
+            return;
+        }
     }
-    g->row_sum[row] = row_sum;
+    update_row_max(s, g, row, list->positions, length);
+    g->row_sum[row] += exponentiate_row(s, row, length, 1, g->row_max[row]);
 }
 
 /* The tile's rows in `from`, for head i of the job. */
@@ -84,7 +108,7 @@ static void attend_kv_tile(decode_state *s, gqa_group *g, const tw_attention_job
     gemm_qk(s, g, &keys);
     for (int row = 0; row < job->rows; row++) {
         prefetch_some_lines(&s->ahead[row % 2]);
-        online_softmax_row(s, g, row, tile->list.positions, values.length);
+        online_softmax_row(s, g, row, &tile->list, values.length);
     }
     gemm_pv(s, g, &values);
 }

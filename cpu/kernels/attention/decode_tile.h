@@ -35,6 +35,8 @@ typedef struct decode_state {
     _Alignas(64) float scores[TW_ATTENTION_DECODE_ROWS * MAX_KV_TILE]; /* [rows][MAX_KV_TILE] */
 #if TW_MATRIX_UNIT
     _Alignas(64) uint32_t probs[2 * TW_ATTENTION_DECODE_ROWS][MAX_KV_TILE];
+#else
+    _Alignas(64) float probs[TW_ATTENTION_DECODE_ROWS][MAX_KV_TILE];
 #endif
 } decode_state;
 

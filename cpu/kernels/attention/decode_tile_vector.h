@@ -108,7 +108,6 @@ TW_INLINE void score_keys(tw_format format, int rows, decode_state *s, const gqa
 /* O += P V for the same, a vector pair of columns at a time. */
 TW_INLINE void add_values(tw_format format, int rows, decode_state *s, const gqa_group *g,
                           const tw_weight_row *values, int row, int key) {
-    const float *probs = &s->scores[row * MAX_KV_TILE + key];
     const int dim = s->dim;
     for (int first = 0, calls = 0; first < dim; first += STEP_COLUMNS) {
         for (; calls * dim < (first + STEP_COLUMNS) * PREFETCHES_PER_STEP; calls++)
@@ -125,7 +124,7 @@ TW_INLINE void add_values(tw_format format, int rows, decode_state *s, const gqa
                 const vec_pair v = load_vec_pair(format, values[j], first, column);
                 TW_UNROLL
                 for (int i = 0; i < 2 * rows; i++)
-                    acc[i] = vec_fma(vec_broadcast(&probs[i / 2 * MAX_KV_TILE + j]), v.half[i % 2],
+                    acc[i] = vec_fma(vec_broadcast(&s->probs[row + i / 2][key + j]), v.half[i % 2],
                                      acc[i]);
             }
             TW_UNROLL
@@ -152,7 +151,7 @@ static __attribute__((noinline)) void gemm_qk(decode_state *s, const gqa_group *
     FOR_EACH_STEP(score_keys, s, g, keys)}
 
 TW_INLINE void store_probs(decode_state *s, int row, int key, vec probs) {
-    vec_store(&s->scores[row * MAX_KV_TILE + key], probs);
+    vec_store(&s->probs[row][key], probs);
 }
 
 static __attribute__((noinline)) void gemm_pv(decode_state *s, gqa_group *g,

@@ -29,14 +29,17 @@ TW_INLINE vec bf16x2_look_up(const uint8_t *table, const void *from, int half, b
     return (vec)(half ? _mm512_unpackhi_epi8(low, high) : _mm512_unpacklo_epi8(low, high));
 }
 
+/* Both bytes of an entry are looked up separately, since vpermb is quicker than vpermw. A byte's
+ * index has the nibble in bits 1 to 4, and the table in bit 5. */
 TW_INLINE vec bf16x2_look_up_nibbles(const void *first, const void *second, const void *from) {
     const __m512i tables = _mm512_inserti64x4(_mm512_castsi256_si512(_mm256_loadu_si256(first)),
                                               _mm256_loadu_si256(second), 1);
     const __m512i fours = _mm512_cvtepu16_epi64(_mm_loadu_si128(from));
-    const __m512i nibbles = _mm512_multishift_epi64_epi8(_mm512_set1_epi64(0xc000800040000), fours);
-    const uvec in_second = (uvec)(vec_lane_numbers() >> 3) * 0x00100010;
-    enum { A_AND_B_OR_C = 0xea }; /* With operators, gcc would copy `in_second` each time. */
-    const __m512i index =
-        _mm512_ternarylogic_epi32(nibbles, _mm512_set1_epi16(15), (__m512i)in_second, A_AND_B_OR_C);
-    return (vec)_mm512_permutexvar_epi16(index, tables);
+    const __m512i nibbles =
+        _mm512_multishift_epi64_epi8(_mm512_set1_epi64(0x0b0b070703033f3f), fours);
+    const uvec other_bits = (uvec)(vec_lane_numbers() >> 3) * 0x20202020 + 0x01000100;
+    enum { A_AND_B_OR_C = 0xea }; /* With operators, gcc would copy `other_bits` each time. */
+    const __m512i index = _mm512_ternarylogic_epi32(nibbles, _mm512_set1_epi8(0x1e),
+                                                    (__m512i)other_bits, A_AND_B_OR_C);
+    return (vec)_mm512_permutexvar_epi8(index, tables);
 }
