@@ -153,14 +153,18 @@ def _last_cache_bytes() -> int:
     return 1024 * sum(sizes.values()) or COLD_BYTES
 
 
-def shapes() -> list[Shape]:
+def shapes(mix: str) -> list[Shape]:
     """The 0.8B model, and of each larger one as many layers as make a token read twice the last
-    cache in Q4_K_M."""
+    cache."""
     least, found = 2 * _last_cache_bytes(), [WHOLE]
     for shape in LARGE:
         cuts = map(shape.cut, range(GROUP, shape.layers, GROUP))
-        found.append(next((cut for cut in cuts if step_bytes(cut, "Q4_K_M") >= least), shape))
+        found.append(next((cut for cut in cuts if step_bytes(cut, mix) >= least), shape))
     return found
+
+
+def mixes_and_shapes() -> list[tuple[str, Shape]]:
+    return [(mix, shape) for mix in MIXES for shape in shapes(mix)]
 
 
 def config(shape: Shape) -> Any:

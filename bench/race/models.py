@@ -3,7 +3,6 @@ file and threads. The ceiling is the time to read what a step reads, or in prefi
 on the layers' weights."""
 
 import functools
-import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -52,7 +51,7 @@ def _race(result: Result, case: Case, model: Any, peers: list[Peer], rounds: int
 
 
 def results(settings: Settings) -> Iterator[Result]:
-    for mix, shape in itertools.product(files.MIXES, files.shapes()):
+    for mix, shape in files.mixes_and_shapes():
         cases = [case for case in CASES if settings.wants(f"{shape.name} {mix} {case}")]
         for context in settings.contexts() if cases else ():
             path = files.written(settings.models, shape, mix)

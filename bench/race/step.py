@@ -5,7 +5,6 @@ import collections
 import contextlib
 import dataclasses
 import functools
-import itertools
 import os
 import statistics
 import subprocess
@@ -129,5 +128,5 @@ def results(settings: Settings) -> Iterator[Result]:
 def figures(settings: Settings) -> Figures:
     for context in settings.contexts():
         yield from _python_figures(settings, context)
-        for mix, shape in itertools.product(files.MIXES, files.shapes()):
+        for mix, shape in files.mixes_and_shapes():
             yield from _model_figures(settings, shape, mix, context)
