@@ -153,7 +153,7 @@ def tiny(tmp_path, monkeypatch):
     monkeypatch.setattr(pytest.importorskip("torch"), "set_num_threads", lambda threads: None)
     monkeypatch.setattr("bench.ceilings.measure", lambda isa, threads: Ceilings(1e12, 1e9))
     monkeypatch.setattr("bench.harness._IDLE_SECONDS", 0)
-    monkeypatch.setattr(files, "shapes", lambda: [TINY, TINY_MOE])
+    monkeypatch.setattr(files, "shapes", lambda mix: [TINY, TINY_MOE])
     return lambda *only, **more: dataclasses.replace(settings(*only), models=tmp_path, **more)
 
 
