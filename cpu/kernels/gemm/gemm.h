@@ -134,15 +134,6 @@ static void gemm_token_block(const panel_k_block *a, const panel *p, k_block_arg
     }
 }
 
-static void prefetch_outputs(const tw_gemm_job *job, const panel *p, int first_token) {
-    for (int t = first_token; t < tw_min(first_token + LANES, job->out.count); t++) {
-        const tw_matrix_view out = tw_view_columns(tw_token_row(&job->out, t),
-                                                   p->rows.first - job->rows.first, p->rows.count);
-        for (int column = 0; column < out.columns; column += VEC_PAIR)
-            prefetch_to_l2(&out, out.dtype, 0, column);
-    }
-}
-
 /* Transposes a panel's accumulators to [tokens][rows], LANES tokens at a time, and hands them to
  * the epilogue. In a GLU this also separates the alternating groups of gate and up rows. */
 static void panel_epilogue(gemm_scratch *s, const tw_gemm_job *job, const panel *p) {
@@ -150,7 +141,6 @@ static void panel_epilogue(gemm_scratch *s, const tw_gemm_job *job, const panel 
     for (int first = 0; first < job->out.count; first += LANES) {
         const float *acc =
             &s->accumulators[first / VEC_PAIR * p->height * VEC_PAIR + first % VEC_PAIR];
-        prefetch_outputs(job, p, first);
         for (int row = 0; row < p->height; row += LANES) {
             const int group = row / GROUP, column = (group >> gated) * GROUP + row % GROUP;
             vec square[LANES];
