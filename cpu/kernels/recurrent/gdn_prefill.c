@@ -40,8 +40,9 @@
  * A head's state is larger than L1, and writing it back to L2 after every chunk would take longer
  * than the GEMMs. So the chunk loop is the inner one, and a strip stays in L1 throughout it:
  *
- *     for each span of the sequence                run_job in cpu/ops/recurrent/gdn.c, through
- * gdn_span.c for each chunk                           prepare_span K K^T and Q K^T of the key head
+ *     for each span of the sequence                run_job in cpu/ops/recurrent/gdn.c
+ *         for each chunk                           prepare_span
+ *             K K^T and Q K^T of the key head
  *             T, P and w of each value head
  *         for each strip                           advance_span
  *             for each chunk: R, U, O and S        the chunk loop, which is sequential
