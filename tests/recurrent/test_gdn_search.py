@@ -242,6 +242,41 @@ def test_a_16_bit_state_has_the_same_bits_in_either_layout(backend, op, dtype, s
     assert same_bits(dense, np.ascontiguousarray(transposed))
 
 
+def slow_steps(tokens, dtype):
+    args = inputs(tokens, dims=(128, 70), pool=4) | {"cu_seqlens": [0, tokens]}
+    return args | {"g": args["g"] * 1e-3, "state": args["state"].astype(dtype)}
+
+
+@pytest.mark.parametrize("dtype", [bfloat16, np.float16])
+def test_a_fresh_16_bit_state_gives_the_bits_of_zeros(backend, dtype):
+    args = slow_steps(1, dtype)
+    args["state"][0] = 0
+    run_rule(tw.gdn_decode, args, backend, slots=[0])
+    run_rule(tw.gdn_decode, args, backend, slots=[1], has_state=[False])
+    assert same_bits(args["state"][0], args["state"][1])
+
+
+@pytest.mark.parametrize("dtype", [bfloat16, np.float16])
+def test_drafts_may_overwrite_the_16_bit_state_that_they_start_from(backend, dtype):
+    args, drafts = slow_steps(3, dtype), {"slots": [2], "checkpoints": [0, 1, 2]}
+    args["state"][3] = args["state"][0]
+    apart = args["state"].copy()
+    run_rule(tw.gdn_decode, args, backend, **drafts, initial_slots=[0])
+    run_rule(tw.gdn_decode, args | {"state": apart}, backend, **drafts, initial_slots=[3])
+    assert same_bits(args["state"], apart)
+
+
+@pytest.mark.parametrize("op", [tw.gdn_prefill, tw.gdn_decode], ids=["prefill", "decode"])
+def test_float16s_denormals_decay(context, op):
+    args = inputs(1, heads=(1, 2), dims=(64, 64))
+    args["g"][:], args["beta"][:] = -2e-3, 0
+    state = (args.pop("state") * 1e-5).astype(np.float16)
+    start, step = wide(state), op.bind(**args, state=state, context=context)
+    for _ in range(500):
+        step()
+    assert abs((wide(state) * start).sum() / (start * start).sum() - np.exp(-1)) < 0.01
+
+
 @pytest.mark.parametrize("bits", [0x7FFFFFFF, 0xFFFFFFFF])
 @pytest.mark.parametrize("dtype", [bfloat16, np.float16])
 @pytest.mark.parametrize("op", [tw.gdn_prefill, tw.gdn_decode], ids=["prefill", "decode"])

@@ -191,8 +191,14 @@ static void advance_strip_by_tokens(const gdn_span *span, const struct span_stri
     const tw_matrix_view staged = tw_dense_view(s->values, TW_FLOAT32, STRIP, span->tokens, STRIP);
     copy_view(&staged, &strip->v);
 
-    /* Prefetching past the job's last strip would take lines from the thread that is writing them.
-     */
+    /* The counter is read first, since a checkpoint may overwrite the initial slot. */
+    const bool is_16_bit = job->problem->state->dtype != TW_FLOAT32;
+    uint32_t next_counter = TW_WEYL_STEP;
+    if (is_16_bit && sequence->initial_slot >= 0 &&
+        (span->tokens > 1 || tw_is_slow_step(decay[0], beta[0])))
+        next_counter += read_counter(strip_state(span, strip, sequence->initial_slot));
+
+    /* Prefetching past the job's last strip would take lines from the thread that writes them. */
     const int last_row = strip == &span->strips[job->strips - 1] ? carry->rows - 1 : INT_MAX;
     const tw_checkpoint *next = span->checkpoints;
     for (int t = 0; t < span->tokens; t++) {
@@ -202,14 +208,10 @@ static void advance_strip_by_tokens(const gdn_span *span, const struct span_stri
             const tw_matrix_view last = strip_state(span, strip, next->slot);
             to = is_in_vec_pairs(&last) ? last : to;
         }
-        const bool rounds = job->problem->state->dtype != TW_FLOAT32 &&
-                            next < span->checkpoints_end && next->tokens == done;
+        const bool rounds = is_16_bit && next < span->checkpoints_end && next->tokens == done;
         uint32_t storage[STRIP / 4], *checksums = rounds ? storage : NULL;
         const bool counts = rounds && tw_is_slow_step(decay[t], beta[t]);
-        const uint32_t counter =
-            counts && sequence->initial_slot >= 0
-                ? read_counter(strip_state(span, strip, sequence->initial_slot)) + TW_WEYL_STEP
-                : 0;
+        const uint32_t counter = counts ? next_counter : 0;
         gdn_recurrent_step(&to, &from, &s->keys[t], decay[t], beta[t], s->values[t], counter,
                            last_row, checksums);
         if (counts && to.data != carry->data)

@@ -25,18 +25,27 @@ TW_INLINE uint32_t sum_lanes(uvec x) {
     return sum;
 }
 
+/* Rounds to a value that float16 holds. Its denormals are spaced like its smallest normal numbers,
+ * so they are moved among those while they are rounded. */
+TW_INLINE vec dither_to_float16(vec x, uvec noise) {
+    const int dropped = tw_dropped_bits(TW_FLOAT16);
+    const uvec sign = (uvec)x & 0x80000000;
+    const vec magnitude = (vec)((uvec)x ^ sign), smallest_normal = vec_splat(0x1p-14f);
+    const vec offset = vec_select(magnitude < smallest_normal, smallest_normal, (vec){0});
+    const uvec sum = (uvec)(magnitude + offset) + (noise >> (16 - dropped));
+    return (vec)((uvec)((vec)(sum >> dropped << dropped) - offset) | sign);
+}
+
 /* Stores a vector pair in 16 bits: adds noise to the bits that are dropped, and truncates. The
  * carry could turn a NaN with a full payload into a zero, so the caller must keep such NaNs out. A
  * pair for bfloat16 is in the order of vec_pair_unzip, which needs no shuffle. */
 TW_INLINE void store_dithered(void *to, tw_dtype dtype, vec_pair x, dither *d) {
-    const int dropped = tw_dropped_bits(dtype);
-    const uvec noise = (uvec)d->noise >> (16 - dropped);
+    const uvec noise = (uvec)d->noise;
     const uvec sums[2] = {(uvec)x.half[0] + noise, (uvec)x.half[1] + noise};
     d->noise += d->step;
-    vec_store(to, dtype == TW_BFLOAT16
-                      ? (vec)(sums[0] >> 16 | (sums[1] & 0xffff0000))
-                      : vec_concatenate(dtype, (vec)(sums[0] >> dropped << dropped),
-                                        (vec)(sums[1] >> dropped << dropped)));
+    vec_store(to, dtype == TW_BFLOAT16 ? (vec)(sums[0] >> 16 | (sums[1] & 0xffff0000))
+                                       : vec_concatenate(dtype, dither_to_float16(x.half[0], noise),
+                                                         dither_to_float16(x.half[1], noise)));
 }
 
 /* The first elements of a 16-bit strip's first row hold its counter. This copies them out or in. */
