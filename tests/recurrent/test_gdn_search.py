@@ -177,7 +177,8 @@ def state_after_steps(context, op, args, dtype):
 
 @functools.cache
 def slow_head(g, beta, steps, dim):
-    args = inputs(steps, heads=(1, 1), dims=(dim, dim))
+    """A small head's error varies by a tenth with the noise, so there are several of those."""
+    args = inputs(steps, heads=(1, 8 if dim < 128 else 1), dims=(dim, dim))
     args["g"][:], args["beta"][:] = g, beta
     if not beta:  # Then nothing but the state itself changes from step to step.
         args["q"][:] = args["k"][:] = args["v"][:] = 0
