@@ -123,10 +123,13 @@ def tensors(shape: Shape, mix: str) -> Iterator[Tensor]:
 
 def step_bytes(shape: Shape, mix: str, batch: int = 1, cached: int = 0) -> float:
     """What one decode step reads: the weights, each distinct expert once, and every sequence's
-    GDN states and KV cache. Routing is uniform, so the number of distinct experts is its mean."""
+    GDN states and KV cache. Routing is uniform, so the number of distinct experts is its mean.
+    The model holds the file's float32 tensors, such as the router, in bfloat16."""
     routed = 1 - (1 - shape.top_k / shape.experts) ** batch if shape.experts else 0
     weights = sum(
-        tensor.bytes() * (routed if "_exps" in tensor.name else 1)
+        tensor.bytes()
+        / (2 if tensor.format == "fp32" else 1)
+        * (routed if "_exps" in tensor.name else 1)
         for tensor in tensors(shape, mix)
         if tensor.name != EMBEDDING or shape.tied
     )

@@ -223,9 +223,25 @@ def test_a_step_reads_the_files_tensors_and_its_states(tmp_path, mix):
     stored = import_gguf().GGUFReader(files.written(tmp_path, TINY_MOE, mix)).tensors
     experts = sum(int(t.n_bytes) for t in stored if "_exps" in t.name)
     others = sum(int(t.n_bytes) for t in stored if t.name != "token_embd.weight") - experts
+    others -= sum(int(t.n_bytes) for t in stored if t.tensor_type.name == "F32") / 2
     states, cache = 3 * 2 * 128 * 128 * 4, 2 * 256 * 2
     assert files.step_bytes(TINY_MOE, mix, 1, 10) == others + experts / 2 + states + 10 * cache
     assert files.step_bytes(TINY_MOE, mix, 2) == others + experts * 3 / 4 + 2 * states
+
+
+def test_a_step_reads_what_the_loaded_model_holds(tiny, tmp_path):
+    import torch
+
+    made = generation.random_model(tmp_path, TINY_MOE, "BF16", tw.default_context())
+    held = sum(
+        weight.nbytes / (2 if ".experts." in name else 1)
+        for name, weight in made.named_parameters()
+        if "embed_tokens" not in name
+    )
+    *_, cache = made(torch.arange(10)[None], use_cache=True).values()
+    *recurrent, last = cache.layers
+    held += sum(layer.recurrent_states[0].nbytes for layer in recurrent)
+    assert files.step_bytes(TINY_MOE, "BF16", 1, 10) == held + last.keys.nbytes + last.values.nbytes
 
 
 def test_q4_k_m_has_the_types_that_llama_quantize_chooses():
