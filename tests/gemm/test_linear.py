@@ -7,6 +7,7 @@ import pytest
 from ml_dtypes import bfloat16
 
 import tilewright as tw
+from reference.isas import capabilities
 from reference.weights import ALL_FORMATS, GGUF, GGUF_BLOCKS, K_MULTIPLE, every_code, random_weights
 from tests.gemm.support import FLOATS, KERNELS, check_glu, check_linear, matrix, tokens
 from tests.support import guarded, needs, same_bits, scattered, untouched_around
@@ -42,6 +43,41 @@ def test_decoding_is_exact_where_bfloat16_holds_the_weights(context, format):
         out = np.zeros((256, 256), np.float32)
         tw.linear(identity, stored.weights(), out=out, kernel=kernel, context=context)
         np.testing.assert_array_equal(out, stored.values().T, kernel)
+
+
+@pytest.mark.parametrize("format", GGUF)
+def test_gguf_blocks_are_rounded_once_to_bfloat16(context, format):
+    """Each row has one block with an odd d or dmin. The identity would turn an infinite weight
+    into NaN, so such a row is multiplied by its own signs."""
+    if not capabilities(context.info.isa).bf16_dot:
+        pytest.skip("this ISA does not round weights to bfloat16")
+    rng, block, columns = np.random.default_rng(0), GGUF_BLOCKS[format], 512
+    odd = [0, -0.0, 2.0**-24, -(2.0**-24), 1023 * 2.0**-24, 65504, -65504, np.inf, -np.inf, np.nan]
+    stored = random_weights(rng, format, (16 * len(odd) + 3, columns))
+    for row, blocks in enumerate(stored.data.reshape(len(stored.data), -1, block.size)):
+        own = blocks[rng.integers(len(blocks))]
+        if row // len(odd) % 4 > 1:  # No code or scale of these is zero, so nothing becomes NaN.
+            kept = own[block.d_at :][: 2 + 2 * block.has_mins].copy()
+            own[:] = 0x55
+            own[block.d_at :][: len(kept)] = kept
+        at = block.d_at + 2 * (block.has_mins and row // len(odd) % 2)
+        own[at : at + 2] = np.array([odd[row % len(odd)]], np.float16).view(np.uint8)
+    with np.errstate(invalid="ignore"):
+        weights = stored.values().astype(bfloat16).astype(np.float64)
+        signs = np.sign(np.nan_to_num(weights)) + (weights == 0)
+        sums = (signs * weights).sum(1)
+    is_finite = np.isfinite(sums)
+    assert is_finite.any() and np.isnan(sums).any() and np.isinf(sums).any()
+
+    def product(x):
+        out = np.zeros((len(x), len(weights)), np.float32)
+        return tw.linear(
+            x.astype(bfloat16), stored.weights(), out=out, kernel="tiles", context=context
+        )
+
+    out = product(np.eye(columns)).T
+    np.testing.assert_array_equal(out[is_finite], weights[is_finite])
+    np.testing.assert_array_equal(product(signs).diagonal()[~is_finite], sums[~is_finite])
 
 
 def test_the_subnormal_mx_scale_counts_as_zero(context):
