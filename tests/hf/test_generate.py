@@ -146,6 +146,17 @@ def test_sampling_among_one_token_is_greedy(clean_folder, greedy, words):
     assert generate(clean_folder, *SHORT, *words)[0] == text_of(greedy)
 
 
+@pytest.mark.parametrize("words", [(), ("--temperature", 3)], ids=str)
+def test_only_the_prompts_logits_are_copied(clean_folder, words):
+    from tilewright.hf._chooser import Chooser
+
+    with mock.patch.object(
+        Chooser, "__call__", autospec=True, side_effect=Chooser.__call__
+    ) as call:
+        notes = generate(clean_folder, *SHORT, *words)[1]
+    assert "tokens/s" in notes and call.call_count == 2  # One is the warm-up's.
+
+
 def test_the_seed_selects_the_text(clean_folder, greedy):
     words = clean_folder, *SHORT, "--temperature", 3, "--seed"
     both, notes = generate(*words, 1, "--compare")

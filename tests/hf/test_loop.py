@@ -12,11 +12,13 @@ from unittest import mock
 
 import pytest
 
+import tilewright as tw
 from tests.hf.program_support import FAMILIES, IDS, assert_close, decode, pair, prefill
 from tests.hf.support import hf, tiny_model, torch, transformers
 from tests.hf.test_program import DECLINED, HYBRID, PADDING, SERVED
 from tests.hf.test_program_cache import EDITS, counts, tensors
 from tilewright._library import library
+from tilewright.hf._chooser import Chooser
 
 NEW = 8
 
@@ -161,6 +163,49 @@ def test_the_choice_among_odd_logits_is_torchs(dtype):
         tokens = generate(model, return_dict_in_generate=False)[0][:, -NEW:]
         assert tokens.equal(torch.stack(logits, 1).argmax(-1))
     assert report.looped == 14 * (NEW - 1)
+
+
+@pytest.mark.parametrize("options", [{}, {"temperature": 2, "top_k": 30, "seed": 1}], ids=str)
+def test_the_commands_chooser(options):
+    """Only the prompt's logits are passed to it as a copy."""
+    chooser = Chooser(options, tw.default_context())
+    given = {"inputs": IDS[:1], "attention_mask": None, "logits_processor": [chooser]}
+    spy = mock.patch.object(Chooser, "__call__", autospec=True, side_effect=Chooser.__call__)
+    with spy as call:
+        assert_as_in_stocks_loop(tiny_model(HYBRID).bfloat16(), lambda m: streamed(m, **given))
+    assert call.call_count == NEW + 1
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf, 0, 1])
+def test_the_commands_chooser_refuses_later_logits(value):
+    model = tiny_model("llama")
+    model.lm_head.bias = torch.nn.Parameter(torch.zeros(99))
+    report = hf.patch(model)
+
+    def damage():
+        model.lm_head.weight.data.zero_()
+        model.lm_head.bias.data[0 if value < math.inf else 98 :] = value
+
+    given = {"inputs": IDS[:1], "attention_mask": None, "streamer": Streamer(damage)}
+    with pytest.raises(ValueError, match="the model's logits range from"):
+        generate(model, **given, logits_processor=[Chooser({}, tw.default_context())])
+    assert report.looped == 3
+
+
+def test_a_custom_generate_passes_a_cache_of_its_own(hybrid):
+    """transformers has not marked that cache as the caller's."""
+
+    def method(model, input_ids, logits_processor, stopping_criteria, generation_config, **options):
+        name = next(name for name in hf._decode.CACHE_NAMES if name in options)
+        options[name] = cache = transformers.DynamicCache(config=model.config)
+        model._sample(input_ids, logits_processor, stopping_criteria, generation_config, **options)
+        return cache
+
+    def run(model):
+        cache = model.generate(IDS, custom_generate=method, max_new_tokens=NEW, eos_token_id=None)
+        return tensors(cache), counts(cache)
+
+    assert assert_as_in_stocks_loop(hybrid, run).looped == NEW - 1
 
 
 def test_padding_outside_the_vocabulary_fails_as_in_stock():

@@ -11,6 +11,7 @@ import inspect
 import struct
 import threading
 from collections import OrderedDict
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -35,6 +36,8 @@ _MODES = (
     torch._C._is_any_autocast_enabled,
     torch._C._len_torch_dispatch_stack,
 )
+# Gives the next tokens, as `Step.argmax` does.
+Choose = Callable[[Step, bool], list[int]]
 in_beam_search = contextvars.ContextVar("in_beam_search", default=False)
 
 
@@ -165,8 +168,8 @@ class Run:
         if self._cache is None:
             self._replay.buffers.set_length(self._first_length + self.count)
 
-    def step(self, model: Module, tokens: list[int], greedy: bool, checks: bool) -> Any:
-        """Returns the float32 logits, or with `greedy` a list of their argmax. Returns None if the
+    def step(self, model: Module, tokens: list[int], choose: Choose | None, checks: bool) -> Any:
+        """Returns the float32 logits, or with `choose` its list of tokens. Returns None if the
         run is over. `checks` looks for changes to the model and the cache since the last step."""
         decoder, step, buffers, count = self._decoder, self._step, self._replay.buffers, self.count
         length = self._first_length + count
@@ -187,8 +190,8 @@ class Run:
             self.count, status = count + 1, self._program.statuses.pop()
             decoder.report.replayed += 1
             decoder.report.looped += 1
-            if greedy:
-                return step.argmax(is_chosen=not status)
+            if choose:
+                return choose(step, not status)
             return step.out[:, 0].to(torch.float32, copy=True)
 
 

@@ -3,7 +3,6 @@
 import argparse
 import copy
 import gc
-import math
 import os
 import sys
 from dataclasses import dataclass
@@ -13,10 +12,10 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, GenerationConfig, LogitsProcessorList
 
-from .. import sample
 from ..context import Context, as_context
 from . import _checkpoint, patch, rebalance, unpatch
-from ._calls import Module, Tensor
+from ._calls import Module
+from ._chooser import Chooser
 from ._stream import Streamer
 from ._tokenizer import Tokenizer
 
@@ -124,35 +123,14 @@ def _load(args: argparse.Namespace, job: _Job) -> Module:
     return model
 
 
-def _checked(ids: Tensor, logits: Tensor) -> Tensor:
-    """Refuses logits that are NaN, infinite or all equal, whose argmax would be meaningless."""
-    least, most = map(float, logits.aminmax())
-    if not least < most < math.inf:
-        raise ValueError(
-            f"the model's logits range from {least} to {most}: its weights are damaged, "
-            "or it overflows in this --dtype"
-        )
-    return logits
-
-
-def _sampler(args: argparse.Namespace, context: Context) -> list[Any]:
-    """Returns the logits processors that sample, which are none for a greedy text. `generate` takes
-    the argmax of what they return. Each position has its own random number."""
+def _chooser(args: argparse.Namespace, context: Context) -> Chooser:
     names = "temperature", "top_k", "top_p", "min_p", "seed"
-    options = {name: value for name in names if (value := getattr(args, name)) is not None}
-
-    def choose(ids: Tensor, logits: Tensor) -> Tensor:
-        counters = torch.tensor([ids.shape[1]], device="cpu")
-        token = sample(logits.cpu(), **options, counters=counters, context=context)
-        chosen = torch.zeros_like(logits)
-        chosen[0, int(token)] = 1
-        return chosen
-
-    return [choose] if options else []
+    given = {name: value for name in names if (value := getattr(args, name)) is not None}
+    return Chooser(given, context)
 
 
 def _continue(
-    model: Module, prompt: list[int], most: int, sampler: list[Any], streamer: Any = None
+    model: Module, prompt: list[int], most: int, chooser: Chooser, streamer: Any = None
 ) -> list[int]:
     """Generates up to `most` tokens. The last one needs no position, since it is not fed back."""
     ids = torch.tensor([prompt], device=model.device)
@@ -160,19 +138,19 @@ def _continue(
         input_ids=ids,
         attention_mask=torch.ones_like(ids),
         max_new_tokens=min(most, _positions(model.config) - len(prompt) + 1),
-        logits_processor=LogitsProcessorList([_checked, *sampler]),
+        logits_processor=LogitsProcessorList([chooser]),
         streamer=streamer,
     )
     return list(out[0, len(prompt) :].tolist())
 
 
-def _run(model: Module, job: _Job, args: argparse.Namespace, sampler: list[Any]) -> _Run:
+def _run(model: Module, job: _Job, args: argparse.Namespace, chooser: Chooser) -> _Run:
     # A short warm-up pages in mapped weights, starts the threads and counts the experts' use.
-    _continue(model, job.prompt[:8], 2, sampler)
+    _continue(model, job.prompt[:8], 2, chooser)
     rebalance(model)
     gc.collect()  # Loading leaves a full collection due, which would stall a timed token.
     streamer = Streamer(job.tokenizer, job.prompt if args.raw else [])
-    tokens = _continue(model, job.prompt, args.max_new_tokens, sampler, streamer)
+    tokens = _continue(model, job.prompt, args.max_new_tokens, chooser, streamer)
     if tokens[-1] not in job.tokenizer.ends:
         full = len(tokens) < args.max_new_tokens
         limit = "the end of the model's context" if full else f"--max-new-tokens {len(tokens)}"
@@ -196,14 +174,14 @@ def generate(args: argparse.Namespace) -> None:
     where = {"near": args.device} if args.nodes == "near" else {"nodes": args.nodes}
     context = Context(threads=args.threads, **where)
     torch.set_num_threads(context.info.threads)
-    budget, sampler = args.expert_budget, _sampler(args, context)
+    budget, chooser = args.expert_budget, _chooser(args, context)
     job = _prepare(args)
 
     model = _load(args, job)
     options = {"weights": args.weights, "device": args.device, "expert_budget": budget}
     _note(report := patch(model, gguf=job.file, context=context, **options))
     _note(f"{len(job.prompt)} prompt tokens, {model.dtype}, {context}")
-    ours = _run(model, job, args, sampler)
+    ours = _run(model, job, args, chooser)
     if report.declined and not report.no_program:
         _note(report.decode_steps())
     _note(f"Tilewright: {ours}")
@@ -216,6 +194,6 @@ def generate(args: argparse.Namespace) -> None:
     if job.file:
         patch(model, gguf=job.file)
         unpatch(model)
-    stock = _run(model.to(args.device if budget is None else "cpu"), job, args, sampler)
+    stock = _run(model.to(args.device if budget is None else "cpu"), job, args, chooser)
     _note(f"transformers on {model.device}: {stock}")
     _note(f"Speed-up: {_comparison(ours, stock)}")

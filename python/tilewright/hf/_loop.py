@@ -22,8 +22,10 @@ from transformers import (
 from transformers.generation import utils
 
 from ._calls import Module, Tensor, has_global_hooks
-from ._decode import CACHE_NAMES, Decoder, Run
+from ._chooser import Chooser
+from ._decode import CACHE_NAMES, Choose, Decoder, Run
 from ._families import digest_of_functions
+from ._step import Step
 
 # One for each form that the code in `digest` has in the supported versions of transformers.
 DIGESTS = "c80f7301 20f65b70 de22d0ba f1606292 626fd838 5b17e55f 64f1af94"
@@ -151,11 +153,11 @@ class _Steps:
             self.options = self._catch_up(self.options, num_new_tokens=self._run.count)
             self._run = None
 
-    def next(self, sequences: _Sequences, greedy: bool, checks: bool) -> Any:
-        """Returns the float32 logits. With `greedy` it may return a list of their argmax."""
+    def next(self, sequences: _Sequences, choose: Choose | None, checks: bool) -> Any:
+        """Returns the float32 logits. With `choose` it may return a list of tokens."""
         model = self._model
         if self._run is not None and (not checks or self._is_plain()):
-            result = self._run.step(model, sequences.last(), greedy, checks)
+            result = self._run.step(model, sequences.last(), choose, checks)
             if result is not None:
                 return result
         self.end_run()
@@ -165,9 +167,16 @@ class _Steps:
         if self._is_plain():
             self._run = self._decoder.begin(model, inputs, self._is_private)
         if self._run is not None:
-            return self.next(sequences, greedy, False)
+            return self.next(sequences, choose, False)
         self._is_private = False  # A hook may keep the cache.
         return self.logits_of(model(**inputs, return_dict=True))
+
+
+def _shortcut(processors: Any, sequences: _Sequences) -> Choose | None:
+    """Returns what gives the argmax of the processors' scores without making them, if any does."""
+    if [*map(type, processors)] == [Chooser]:
+        return lambda step, is_chosen: processors[0].choose(sequences.length, step, is_chosen)
+    return None if processors else Step.argmax
 
 
 def sample(
@@ -186,12 +195,13 @@ def sample(
     all_logits: Any = () if as_dict and config.output_logits else None
     padding = int(config._pad_token_tensor) if _pads(criteria) else None
     draws = config.do_sample
-    greedy = not (draws or processors) and all_scores is None and all_logits is None
     # The model and the cache can change between steps only if the caller's code runs there.
     is_known = all(type(one) in (EosTokenCriteria, MaxLengthCriteria) for one in criteria)
     checks = streamer is not None or bool(processors) or not is_known
 
     sequences, is_open = _Sequences(ids), [True] * len(ids)
+    is_argmax = not draws and all_scores is None and all_logits is None
+    choose = _shortcut(processors, sequences) if is_argmax else None
     steps = _Steps(model, decoder, options)
     result = steps.logits_of(
         model._prefill(ids, config, options, is_first_iteration=not config.is_assistant)
@@ -213,13 +223,13 @@ def sample(
             streamer.put(torch.frombuffer(array.array("q", tokens), dtype=torch.int64))
         if not any(is_open):
             break
-        result = steps.next(sequences, greedy, checks)
+        result = steps.next(sequences, choose, checks)
 
+    steps.end_run()
     if streamer is not None:
         streamer.end()
     if not as_dict:
         return sequences.joined()
-    steps.end_run()
     cache = {name: steps.options[name] for name in CACHE_NAMES if name in steps.options}
     return utils.GenerateDecoderOnlyOutput(
         sequences=sequences.joined(), scores=all_scores, logits=all_logits, **cache
