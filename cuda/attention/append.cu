@@ -157,6 +157,9 @@ tw_status tw_check_append(const tw_gpu *gpu, const tw_append_problem *p, char *s
     check.largest = (float *)(request.zeroed + sizeof(check_state));
     check.writes = (tw_page_write *)(request.zeroed + plan.writes_at);
     TW_TRY(tw_find_fault_target(&check.faults));
+    cudaStreamCaptureStatus capturing;
+    TW_TRY_CUDA(cudaStreamIsCapturing((cudaStream_t)p->stream, &capturing));
+    check.is_captured = capturing != cudaStreamCaptureStatusNone;
     return launch_pdl(gpu, p->stream, kv_append_check_kernel,
                       {dim3((unsigned)plan.jobs, plan.checks), plan.warps}, check);
 }

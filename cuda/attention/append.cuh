@@ -5,7 +5,8 @@
 #include "cuda/attention/jobs.cuh"
 
 /* A graph's replay cannot raise an error, and attention would read whatever a refused append left
- * in the new rows. So those rows become NaN, unless the fault record is watched. */
+ * in the new rows. So those rows become NaN, unless the fault record is watched. Rows that collide
+ * may hold earlier keys, so outside a graph they are left alone. */
 enum refusal : unsigned { WRITES_NOTHING = 1, WRITES_NAN = 2 };
 
 struct check_state {

@@ -18,6 +18,7 @@ struct append_check_call : tw_append_problem {
     int lanes; /* Lanes per head: a power of two, with APPEND_COLUMNS columns each */
     int64_t slots;
     fault_target faults;
+    bool is_captured;
     tw_quant_stats *parts; /* [jobs][2 Hkv], if the cache is quantised */
     /* These three start as zeros. */
     check_state *state;
@@ -159,6 +160,8 @@ static __global__ void __launch_bounds__(CHECK_WARPS *WARP, CHECK_BLOCKS_PER_SM)
     if (!__syncthreads_or(fault.kind))
         return;
     if (threadIdx.x == 0)
-        atomicOr(&c.state->refusals, c.faults.record->is_watched ? WRITES_NOTHING : WRITES_NAN);
+        atomicOr(&c.state->refusals, (measures || c.is_captured) && !c.faults.record->is_watched
+                                         ? WRITES_NAN
+                                         : WRITES_NOTHING);
     record_lowest(c.faults, fault);
 }

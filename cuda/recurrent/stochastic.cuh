@@ -12,8 +12,16 @@ struct dither {
     uint32_t counter_mask = 0,
              counter_bit = 0; /* Replace a bit of the next vec4's first element. */
 
+    /* float16's denormals are spaced like its smallest normal numbers, so this is added to move one
+     * among those while it is rounded. */
+    static __device__ float denormal_offset(float x) {
+        return copysignf(fabsf(x) < 0x1p-14f ? 0x1p-14f : 0, x);
+    }
+
     /* The counter of a warp's 16-bit state, given each lane's first element as it was loaded. */
     static __device__ uint32_t read_counter(tw_dtype dtype, float first) {
+        if (dtype == TW_FLOAT16)
+            first += denormal_offset(first);
         return __ballot_sync(~0u, __float_as_uint(first) >> tw_dropped_bits(dtype) & 1) %
                (1 << TW_COUNTER_BITS);
     }
@@ -46,12 +54,17 @@ struct dither {
             uint32_t noisy[VEC4];
 #pragma unroll
             for (int i = 0; i < VEC4; i++) {
+                float &element = (&x.x)[i];
+                const float offset = denormal_offset(element);
+                const uint32_t bits =
+                    __float_as_uint(dtype == TW_FLOAT16 ? element + offset : element);
                 /* A GPU's NaN is 0x7fffffff, which the noise would carry into the sign. */
-                const uint32_t bits = __float_as_uint((&x.x)[i]);
                 noisy[i] = __viaddmax_s32(bits, (noise & 0xffff) >> (16 - dropped), bits);
                 noisy[i] = (noisy[i] & ~counter_mask) | (counter_bit & counter_mask);
                 counter_mask = 0;
-                (&x.x)[i] = __uint_as_float(noisy[i] >> dropped << dropped);
+                element = __uint_as_float(noisy[i] >> dropped << dropped);
+                if (dtype == TW_FLOAT16)
+                    element -= offset;
             }
             noise += TW_WEYL_STEP;
             if constexpr (DENSE == TW_BFLOAT16) {

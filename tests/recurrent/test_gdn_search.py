@@ -268,13 +268,16 @@ def test_drafts_may_overwrite_the_16_bit_state_that_they_start_from(backend, dty
 
 
 @pytest.mark.parametrize("op", [tw.gdn_prefill, tw.gdn_decode], ids=["prefill", "decode"])
-def test_float16s_denormals_decay(context, op):
+def test_float16s_denormals_decay(backend, op):
     args = inputs(1, heads=(1, 2), dims=(64, 64))
     args["g"][:], args["beta"][:] = -2e-3, 0
     state = (args.pop("state") * 1e-5).astype(np.float16)
-    start, step = wide(state), op.bind(**args, state=state, context=context)
+    start, mirror = wide(state), Mirror(backend)
+    args = {name: mirror(x) if isinstance(x, np.ndarray) else x for name, x in args.items()}
+    step = op.bind(**args, state=mirror(state), context=backend)
     for _ in range(500):
         step()
+    mirror.fetch(state)
     assert abs((wide(state) * start).sum() / (start * start).sum() - np.exp(-1)) < 0.01
 
 

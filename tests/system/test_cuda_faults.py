@@ -113,6 +113,11 @@ def replay_an_append_to_one_row_twice():
         table[1] = 1
         graph.replay()
         assert (out == 1).all()
+        table[1] = 0  # Outside a graph the next op fails, so nothing needs to be written.
+        tw.kv_append(2 * new, 2 * new, k, v, page_table=table, lengths=lengths)
+        assert (k.float()[:2, 0] == 1).all() and (v.float()[:2, 0] == 1).all()
+        with pytest.raises(ValueError, match=r"^page_table: .* both append .* an earlier op"):
+            tw.softmax(new)
 
 
 def go_wrong_in_a_program():
