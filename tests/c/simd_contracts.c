@@ -51,6 +51,16 @@ bool same_rounded_int16s(const simd_call *c) {
     return true;
 }
 
+bool same_rounded_planes(const simd_call *c) {
+    const int8_t *low = (const int8_t *)c->out, *high = low + 4 * c->lanes;
+    for (int i = 0; i < 4 * c->lanes; i++) {
+        const float rounded = rintf(float_at(c->in, i / 4 % 4 * c->lanes + i / 16 * 4 + i % 4));
+        if (fabsf(rounded) <= 32639 && 256 * high[i] + low[i] != (int)rounded)
+            return false;
+    }
+    return true;
+}
+
 bool is_fma(const simd_call *c) {
     for (int i = 0; i < c->lanes; i++) {
         const float a = float_at(c->in, i), b = float_at(c->in, c->lanes + i),

@@ -71,21 +71,55 @@ WRAP_VALUE(vec_splat_f16, in)
 WRAP_VALUE(vec_load_e2m1, in)
 
 #if TW_LANES >= 8
-/* The runs of 16 or 32 bytes are 0, 32 or 37 bytes apart. Odd variants end where the input does. */
+/* The runs are 0, 32 or 37 bytes apart. Odd variants end where the input does. */
 enum { RUN_BYTES = 32 + 37 * (LANES / 8 - 1) };
 
 static void run_u8_load_runs(char *out, const char *in, int variant) {
-    const int count = variant / 2 % 2 ? 16 : 32, apart = (int[]){0, 32, 37}[variant / 4];
-    const int spare = RUN_BYTES - count - apart * (LANES / 8 - 1);
-    vec_store(out, (vec)u8_load_runs(in + variant % 2 * spare, count, apart));
+    const int apart = (int[]){0, 32, 37}[variant / 2];
+    const char *from = in + variant % 2 * (RUN_BYTES - 32 - apart * (LANES / 8 - 1));
+    vec_store(out, (vec)(apart == 0    ? u8_load_runs(from, 0)
+                         : apart == 32 ? u8_load_runs(from, 32)
+                                       : u8_load_runs(from, apart)));
+}
+
+/* The rows are out of order and unaligned, and the runs of some variant touch each end of them. */
+enum { ROW_BYTES = 133, ALL_ROWS = LANES / 4 * ROW_BYTES };
+
+static void find_rows(const char *rows[], const char *in) {
+    for (int r = 0; r < LANES / 4; r++)
+        rows[r] = in + (r ^ 1) * ROW_BYTES;
+}
+
+static void run_u8_load_rows(char *out, const char *in, int variant) {
+    const char *rows[LANES / 4];
+    find_rows(rows, in);
+    vec_store(out, (vec)u8_load_rows(rows, variant * (ROW_BYTES - 16)));
+}
+
+/* Constant offsets may take shortcuts, so each variant is a call of its own. */
+static void run_u8_load_transposed(char *out, const char *in, int variant) {
+    const char *rows[LANES / 4];
+    find_rows(rows, in);
+    uvec x[8] = {{0}};
+#define VARIANT(number, bytes, ...)                                                                \
+    if (variant == (number))                                                                       \
+    u8_load_transposed(x, rows, (const int[]){__VA_ARGS__}, bytes)
+    VARIANT(0, 32, 0, 32, 69, 101);
+    VARIANT(1, 32, 101, 0, 34, 68);
+    VARIANT(2, 32, 101, 101, 101, 101);
+    VARIANT(3, 16, 69, 85, 101, 117);
+    VARIANT(4, 16, 101, 117, 0, 16);
+    VARIANT(5, 16, 0, 117, 36, 36);
+    VARIANT(6, 16, 0, 0, 0, 0);
+    VARIANT(7, 32, (uint8_t)*in % 102, 101, 0, 0);
+    memcpy(out, x, sizeof x);
 }
 
 WRAP_VALUE(u8_repeat, load_table(in))
 WRAP_VALUE(u8_shuffle, (u8vec)IN(0), (u8vec)IN(1))
-WRAP(uvec_transpose_fours, uvec x[4]; memcpy(x, in, sizeof x); uvec_transpose_fours(x);
-     memcpy(out, x, sizeof x))
-WRAP(uvec_transpose_twins, uvec x[4]; uvec_transpose_twins(x, (uvec)IN(0), (uvec)IN(1));
-     memcpy(out, x, sizeof x))
+WRAP_VALUE(u8_widen_f16, (u8vec)IN(0), variant)
+WRAP(u8_round_planes, u8vec planes[2]; u8_round_planes(planes, (vec[]){IN(0), IN(1), IN(2), IN(3)});
+     memcpy(out, planes, sizeof planes))
 WRAP_VALUE(u8_madd, (u8vec)IN(0), (u8vec)IN(1))
 #endif
 #if TW_INT16_DOT
@@ -187,11 +221,14 @@ static const simd_operation table[] = {
     ROW(vec_splat_f16, HALVES, 2, V, same_floats),
     ROW(vec_load_e2m1, BYTES, LANES / 2, V, same_bits),
 #if TW_LANES >= 8
-    ROW(u8_load_runs, BYTES, RUN_BYTES, V, same_bits, .variants = 12),
+    ROW(u8_load_runs, BYTES, RUN_BYTES, V, same_bits, .variants = 6),
+    ROW(u8_load_rows, BYTES, ALL_ROWS, V, same_bits, .variants = 2),
+    ROW(u8_load_transposed, BYTES, ALL_ROWS, 8 * V, same_bits, .variants = 8),
     ROW(u8_repeat, BYTES, 16, V, same_bits),
     ROW(u8_shuffle, BYTES, 2 * V, V, same_bits),
-    ROW(uvec_transpose_fours, BYTES, 4 * V, 4 * V, same_bits),
-    ROW(uvec_transpose_twins, BYTES, 2 * V, 4 * V, same_bits),
+    ROW(u8_widen_f16, HALVES, V, V, same_floats, .variants = 4),
+    ROW(u8_round_planes, FLOATS, 4 * V, 2 * V, same_rounded_planes, .lowest = -32769,
+        .highest = 32768),
     ROW(u8_madd, BYTES, 2 * V, V, same_bits),
 #endif
 #if TW_INT16_DOT

@@ -101,11 +101,13 @@ def test_integer_sums_hold_at_their_extremes(context, format):
     factors = range(block.d_at, block.d_at + (4 if block.has_mins else 2))
     others = np.setdiff1d(range(block.size), factors)
     stored.data.reshape(256, -1, block.size)[..., others] = np.arange(256)[:, None, None]
-    x = np.zeros((6, 256), np.float32)
+    x = np.zeros((8, 256), np.float32)
     x[:2] = [[-128], [127]]
     x[:2, -1] = np.sqrt(32000**2 - 255 * x[:2, 0] ** 2)
     x[2, [0, 1, 4, 5, 8, 9, 12, 13]] = 32000 / 8**0.5
     x[3, :16], x[4, 37], x[5] = -8000, 32000, 2000
+    x[6, :32].reshape(8, 4)[:, :2] = 8000
+    x[7, :32] = 32000 / 32**0.5
     check_linear(context, x, stored, kernel="gemv")
 
 

@@ -72,7 +72,7 @@ TW_INLINE uvec plane_bytes(const char *block, tw_bit_plane plane, int column, in
     REQUIRE_TRAIT(plane.width % 32 == 0);
     const tw_gguf_field first = tw_field_at(plane, column),
                         second = tw_field_at(plane, column + 32);
-    const uvec x = (uvec)u8_load_runs(block + first.byte, 32, second.byte - first.byte);
+    const uvec x = (uvec)u8_load_runs(block + first.byte, second.byte - first.byte);
     const ivec left = to - first.shift - (vec_lane_numbers() >> 3) * (second.shift - first.shift);
     const ivec is_right = left >> 31;
     return x >> (uvec)(-left & is_right) << (uvec)(left & ~is_right) &

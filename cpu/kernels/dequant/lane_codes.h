@@ -1,41 +1,53 @@
-/* Unpacks a GGUF row's codes to unsigned bytes, transposed so that each 32-bit lane holds only
- * weights that share a scale. It needs 8 lanes or more.
+/* Unpacks the codes of LANES / 4 GGUF rows to unsigned bytes, transposed so that each 32-bit lane
+ * holds only weights that share a scale. It needs 8 lanes or more.
  *
- * A span is 16 LANES columns, and makes four vectors. Lane i of all four belongs to the 16 columns
- * from lane_columns()[i], and vector j has the j-th four of those. Every format gives this order,
- * so one packed x serves them all. It is the order that Q4_K reaches in the fewest shuffles. */
+ * Each row has 4 lanes of a vector. Its 256 columns are taken in 4 steps, and a step makes four
+ * vectors: lane i of all four belongs to the 16 columns from LANE_COLUMN(order, step, i), and
+ * vector j has the j-th four of those. There are two orders, so that in every K-quant a step takes
+ * the same bits of each lane's bytes, and the steps that take the other bits share its transpose.
+ */
 #pragma once
 
 #include "cpu/kernels/dequant/dequant.h"
 
-/* Before the transpose, each 32 bytes of a vector are a run of consecutive columns. A vector's
- * second run, if it has one, starts RUN_STEP columns after its first. */
-enum { SPAN = 16 * LANES, RUN_STEP = LANES > 8 ? 64 : 0 };
+enum { LANE_ROWS = LANES / 4, STEPS = 4 };
 
-/* Where vector j's first run starts in the span. j may be a vector. */
-#define RUN_COLUMN(j) (((j) & 1) * 32 + ((j) >> 1) * (SPAN / 2))
+typedef enum lane_order {
+    GROUPS_OF_32, /* A lane has 64 consecutive columns, so two steps cover a group. */
+    GROUPS_OF_16, /* Two lanes have 32 consecutive columns, and each step is a group. */
+} lane_order;
 
-/* For each lane, where its 16 bytes start, in columns from the start of the vector's first run. */
-TW_INLINE ivec run_columns(void) {
-    const ivec lanes = vec_lane_numbers();
-    return (lanes >> 2 & 1) * 16 + (lanes >> 3) * RUN_STEP;
+/* `lane` may be a vector. */
+#define LANE_COLUMN_32(step, lane) (16 * (step) + 64 * (lane))
+#define LANE_COLUMN_16(step, lane)                                                                 \
+    ((step) / 2 * 32 + (step) % 2 * 64 + (lane) / 2 * 128 + (lane) % 2 * 16)
+#define LANE_COLUMN(order, step, lane)                                                             \
+    ((order) == GROUPS_OF_32 ? LANE_COLUMN_32(step, lane) : LANE_COLUMN_16(step, lane))
+
+TW_TRAIT lane_order order_of(tw_format format) {
+    return tw_layout_of(format).groups.columns == 16 ? GROUPS_OF_16 : GROUPS_OF_32;
 }
 
-TW_INLINE ivec lane_columns(void) {
-    return RUN_COLUMN(vec_lane_numbers() & 3) + run_columns();
+TW_TRAIT int steps_in_group(lane_order order) {
+    return order == GROUPS_OF_32 ? 2 : 1;
 }
 
-/* tw_field_at's shift, for a column in each lane. */
-TW_INLINE ivec field_shifts(tw_bit_plane plane, ivec columns) {
-    return (columns >> __builtin_ctz(plane.width)) * plane.bits & 7;
+TW_INLINE ivec lane_columns(tw_format format, int step) {
+    return LANE_COLUMN(order_of(format), step, vec_lane_numbers() % 4);
 }
 
-/* With VNNI, codes of one plane are masked but not shifted down. Those of each lane are then this
- * many bits too far left. */
-TW_INLINE ivec code_shifts(tw_format format) {
+/* tw_field_at's shift for a step's first lane. */
+TW_TRAIT int first_shift(tw_format format, tw_bit_plane plane, int step) {
+    return tw_field_at(plane, LANE_COLUMN(order_of(format), step, 0)).shift;
+}
+
+/* With VNNI, the nibbles of a group are masked but not shifted down, if they are all that its codes
+ * have. They are then this many bits too far left. */
+TW_TRAIT int code_shift(tw_format format, int step) {
     const tw_format_layout layout = tw_layout_of(format);
-    const bool is_one_plane = layout.codes == TW_CODES_UNSIGNED && !layout.high.bits;
-    return is_one_plane && TW_INT16_DOT ? field_shifts(layout.low, lane_columns()) : (ivec){0};
+    const bool stays = TW_INT16_DOT && layout.codes == TW_CODES_UNSIGNED && !layout.high.bits &&
+                       layout.low.bits == 4 && layout.low.width == 32;
+    return stays ? first_shift(format, layout.low, step) : 0;
 }
 
 /* q = code - code_bias */
@@ -44,69 +56,81 @@ TW_TRAIT int code_bias(tw_format format) {
     return layout.codes == TW_CODES_UNSIGNED ? layout.bias : 128;
 }
 
-/* The byte of a plane that holds `column`. Columns from `columns` on, which is where the row ends,
- * are taken from its last block. */
-TW_INLINE int plane_byte(tw_format format, tw_bit_plane plane, int column, int columns) {
+/* The bytes of a plane that hold a step, with every lane's bits at first_shift. Columns from
+ * `columns` on, which is where the rows end, are taken from their last block. Where it can, this
+ * loads runs of 32 bytes and takes half of each, which lets the compiler share the loads with
+ * another step. */
+TW_INLINE void load_plane(tw_format format, tw_bit_plane plane, const char *const rows[], int step,
+                          int columns, uvec to[4]) {
+    REQUIRE_TRAIT(plane.width % 16 == 0);
     const int block = block_columns(format);
-    return (int)tw_value_bytes(format, tw_min(column, columns - 1)) +
-           tw_field_at(plane, column % block).byte;
-}
-
-/* The bytes of a plane that hold the runs from `column`. */
-TW_INLINE uvec load_plane(tw_format format, tw_bit_plane plane, const char *blocks, int column,
-                          int columns) {
-    REQUIRE_TRAIT(plane.width % 32 == 0 || (plane.width == 16 && plane.bits == 4));
-    const int first = plane_byte(format, plane, column, columns);
-    return (uvec)u8_load_runs(blocks + first, (int)tw_min(plane.width, 32),
-                              plane_byte(format, plane, column + RUN_STEP, columns) - first);
+    const bool takes_half = order_of(format) == GROUPS_OF_32 && block * plane.bits % 256 == 0;
+    const int half =
+        takes_half ? (tw_field_at(plane, 16 * step % block).byte - plane.at) / 16 % 2 : 0;
+    int at[4];
+    TW_UNROLL
+    for (int i = 0; i < 4; i++) {
+        const int column = LANE_COLUMN(order_of(format), step, i);
+        const int byte = tw_field_at(plane, column % block).byte - 16 * half;
+        REQUIRE_TRAIT(!takes_half || (byte - plane.at) % 32 == 0);
+        REQUIRE_TRAIT(tw_field_at(plane, column).shift >= first_shift(format, plane, step));
+        at[i] = (int)tw_value_bytes(format, tw_min(column, columns - 1)) + byte;
+    }
+    uvec runs[8];
+    u8_load_transposed(runs, rows, at, takes_half ? 32 : 16);
+    const ivec shifts = lane_columns(format, step) / plane.width * plane.bits % 8;
+    TW_UNROLL
+    for (int j = 0; j < 4; j++)
+        to[j] = runs[4 * half + j] >> (uvec)(shifts - first_shift(format, plane, step));
 }
 
 /* Moves the bits of each byte at position `from` to position `to`, and leaves others about them. */
-TW_INLINE uvec move_bits(uvec x, ivec from, ivec to) {
-    const ivec left = to - from, is_right = left >> 31;
-    return x >> (uvec)(-left & is_right) << (uvec)(left & ~is_right);
+TW_INLINE uvec move_bits(uvec x, int from, int to) {
+    return from > to ? x >> (from - to) : x << (to - from);
 }
 
 TW_INLINE uint32_t low_bits_of_bytes(int bits) {
     return ((1u << bits) - 1) * 0x01010101;
 }
 
-/* The codes of the span at `column` of `blocks`, which end at `columns`. */
-TW_INLINE void load_lane_codes(tw_format format, const char *blocks, int column, int columns,
-                               uvec codes[4]) {
+/* Joins the low bits of codes, which are in place, to their high bits at position `from`. */
+TW_INLINE uvec join_planes(tw_format_layout layout, uvec low, uvec high, int from) {
+    const uint32_t low_mask = low_bits_of_bytes(layout.low.bits),
+                   high_mask = low_bits_of_bytes(layout.high.bits);
+    if (LANES < 16 || layout.low.bits != 4)
+        return (low & low_mask) |
+               (move_bits(high, from, layout.low.bits) & high_mask << layout.low.bits);
+    /* One mask serves the fields in both nibbles, and a ternary select then drops the other one. */
+    const uvec moved = move_bits(high & high_mask * 0x11 << from % 4, from, 4);
+    return ((low ^ moved) & low_mask) ^ moved;
+}
+
+typedef struct step_planes {
+    uvec low[4], high[4];
+} step_planes;
+
+/* Loads a step of the 256 columns at `rows`, of which the first `columns` exist. */
+TW_INLINE void load_step(tw_format format, const char *const rows[], int step, int columns,
+                         step_planes *to) {
     const tw_format_layout layout = tw_layout_of(format);
-    REQUIRE_TRAIT(layout.codes == TW_CODES_UNSIGNED || layout.codes == TW_CODES_INT8 ||
-                  layout.codes == TW_CODES_IQ4);
-    const uint32_t low_mask = low_bits_of_bytes(layout.low.bits);
-    TW_UNROLL
-    for (int j = 0; j < 4; j++) {
-        const int first = column + RUN_COLUMN(j);
-        codes[j] = load_plane(format, layout.low, blocks, first, columns);
-        if (layout.high.bits) {
-            const ivec own = first + run_columns();
-            const uvec low = codes[j] >> (uvec)field_shifts(layout.low, own);
-            const uvec high =
-                move_bits(load_plane(format, layout.high, blocks, first, columns),
-                          field_shifts(layout.high, own), (ivec){0} + layout.low.bits);
-            codes[j] =
-                (low & low_mask) | (high & low_bits_of_bytes(layout.high.bits) << layout.low.bits);
-        }
-    }
-    if (!layout.high.bits && layout.low.bits == 4 && layout.low.width == 32)
-        uvec_transpose_twins(codes, codes[0], codes[2]);
-    else
-        uvec_transpose_fours(codes);
+    load_plane(format, layout.low, rows, step, columns, to->low);
     if (layout.high.bits)
-        return;
-    TW_UNROLL
-    for (int j = 0; j < 4; j++) {
-        const ivec kept = code_shifts(format);
-        codes[j] = move_bits(codes[j], field_shifts(layout.low, lane_columns()), kept) &
-                   ((uvec){0} + low_mask) << (uvec)kept;
-        if (layout.codes == TW_CODES_INT8)
-            codes[j] ^= 0x80808080;
-        if (layout.codes == TW_CODES_IQ4)
-            codes[j] =
-                (uvec)u8_shuffle(u8_repeat((bytes16)TW_IQ4_CODEBOOK ^ INT8_MIN), (u8vec)codes[j]);
-    }
+        load_plane(format, layout.high, rows, step, columns, to->high);
+}
+
+/* Vector j of a step's codes. */
+TW_INLINE u8vec lane_codes(tw_format format, const step_planes *planes, int step, int j) {
+    const tw_format_layout layout = tw_layout_of(format);
+    const int kept = code_shift(format, step);
+    const uvec low = move_bits(planes->low[j], first_shift(format, layout.low, step), kept);
+    const u8vec codes =
+        (u8vec)(layout.high.bits ? join_planes(layout, low, planes->high[j],
+                                               first_shift(format, layout.high, step))
+                                 : low & low_bits_of_bytes(layout.low.bits) << kept);
+    if (layout.codes == TW_CODES_INT8)
+        return codes ^ 0x80;
+    if (layout.codes == TW_CODES_IQ4)
+        return u8_shuffle(u8_repeat((bytes16)TW_IQ4_CODEBOOK ^ INT8_MIN), codes);
+    REQUIRE_TRAIT(layout.codes == TW_CODES_UNSIGNED);
+    return codes;
 }

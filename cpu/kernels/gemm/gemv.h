@@ -2,15 +2,16 @@
  * memory-bound, and is chosen for few tokens, as in decoding (cpu/ops/gemm/gemm.c).
  *
  * Weights are read as they are stored, row-major, and are dequantised in registers. A register tile
- * is 2 or 4 rows by 1, 2 or 4 tokens, with a vector of float32 accumulators along K for each pair.
- * More tokens take further passes over the weights. There are two kernels:
+ * is 2 or 4 rows by 1, 2 or 4 tokens, with a vector of float32 accumulators along K for each pair,
+ * or in gemv_bytes.h 4 lanes of one. More tokens take further passes over the weights. There are
+ * two kernels:
  *
  *     tw_gemv         float32 x, dequantised weights and FMA; any format (gemv.c)
  *     tw_gemv_int16   int16 x and the integers of GGUF blocks (gemv_int16.c)
  *
  * A job's rows are cut into 2 or 4 bands, and a tile takes one row from each. Every band is then a
  * sequential stream, which keeps more memory requests in flight, and the rows share the loads of x.
- */
+ * Where one stream is faster (suits_one_stream), a tile takes adjacent rows. */
 #pragma once
 
 #include "cpu/kernels/gemm/gemv_int16.h"
@@ -64,11 +65,14 @@ TW_INLINE void dot_float_block(tw_format format, gemv_tile tile, const gemv_args
     }
 }
 
-/* The tile's height: the most rows that leave enough registers for dequantising. */
+/* The tile's height: the rows in a vector of bytes, or else the most that leave enough registers
+ * for dequantising. */
 TW_INLINE int rows_at_once(tw_format format, bool int16, int tokens) {
+    if (int16 && multiplies_bytes(format))
+        return LANES / 4;
     const tw_format_layout layout = tw_layout_of(format);
     const int registers = layout.values == TW_FLOAT8_E4M3 && TW_BYTE_LOOKUP ? 16 : VEC_REGISTERS;
-    const bool wide = int16 ? registers == 32 && (tokens == 1 || multiplies_bytes(format))
+    const bool wide = int16 ? registers == 32 && tokens == 1
                             : !layout.block_bytes && 2 * MAX_ROWS * tokens <= registers;
     return wide && IS_TUNED ? MAX_ROWS : 2;
 }
@@ -77,34 +81,40 @@ TW_INLINE void gemv_rows(tw_format format, bool int16, int tokens, const gemv_ar
     const gemv_args args = *given;
     const int at_once = rows_at_once(format, int16, tokens);
     const int count = args.rows->count, band_rows = (int)tw_ceil_div(count, at_once);
-    const int columns = vector_columns(args.view), ahead = bytes_ahead(int16, at_once);
+    const int columns = vector_columns(args.view);
     const int64_t stride = args.view->values.row_stride;
-    const int64_t to_next = args.next_offset ? args.next_offset - band_rows * stride : 0;
+    const bool is_one_stream = int16 && multiplies_bytes(format) &&
+                               stride == tw_value_bytes(format, columns) &&
+                               suits_one_stream(at_once * stride);
+    /* The rows from one tile to the next, and from one row of a tile to the next. */
+    const int advance = is_one_stream ? at_once : 1, apart = is_one_stream ? 1 : band_rows;
+    const int64_t step = advance * stride;
+    const int64_t ahead = is_one_stream ? step + ONE_STREAM_AHEAD : bytes_ahead(int16, at_once);
+    const int64_t to_next = args.next_offset ? args.next_offset - band_rows * step : 0;
     for (int i = 0; i < band_rows; i++) {
         /* Past the end of its band, a row prefetches the same band of the next rows. */
-        const bool is_ending = (band_rows - i) * stride <= ahead + stride / 2;
-        const gemv_tile tile = {at_once, tokens, ahead + (is_ending ? to_next : 0)};
+        const bool is_ending = (band_rows - i) * step <= ahead + step / 2;
+        const gemv_tile tile = {at_once, tokens, ahead + (is_ending ? to_next : 0), is_one_stream};
         int numbers[MAX_ROWS];
         tw_weight_row rows[MAX_ROWS];
         TW_UNROLL
         for (int r = 0; r < tile.rows; r++) {
-            numbers[r] = (int)tw_min(r * band_rows + i, count - 1);
+            numbers[r] = (int)tw_min(i * advance + r * apart, count - 1);
             rows[r] = tw_weight_row_at(args.view, format, args.rows->expert,
                                        args.rows->first + numbers[r]);
         }
-        vec acc[MAX_TOKENS][MAX_ROWS] = {{{0}}};
-        if (int16)
-            dot_int16_rows(format, tile, &args, rows, columns, acc);
-        else
+        float results[MAX_TOKENS][MAX_ROWS];
+        if (int16) {
+            dot_int16_rows(format, tile, &args, rows, columns, results);
+        } else {
+            vec acc[MAX_TOKENS][MAX_ROWS] = {{{0}}};
             for (int first = 0; first < columns; first += block_columns(format))
                 dot_float_block(format, tile, &args, rows, first, acc);
-        TW_UNROLL
-        for (int t = 0; t < tokens; t++) {
-            const vec4 four = vec_sum_four(acc[t]);
-            TW_UNROLL
-            for (int r = 0; r < tile.rows; r++)
-                args.acc[t][numbers[r]] = four[r];
+            sum_tile(tile, acc, results);
         }
+        TW_UNROLL
+        for (int n = 0; n < tokens * tile.rows; n++)
+            args.acc[n / tile.rows][numbers[n % tile.rows]] = results[n / tile.rows][n % tile.rows];
     }
 }
 

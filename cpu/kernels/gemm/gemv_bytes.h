@@ -1,199 +1,229 @@
 /* The int16 GEMV's loop on bytes, for GGUF weights. An int16 is exactly 256 hi + lo in signed
  * bytes, so unsigned codes are multiplied by each plane of x without being widened, with VPDPBUSD
- * or VPMADDUBSW. With ggml's block scales d and dmin, x's scale s, and g running over each 16
- * columns of a quantisation group:
+ * or VPMADDUBSW. With ggml's block scales d and dmin, x's scale s, and g running over the groups of
+ * 16 or 32 weights that share a scale:
  *
  *     dot += s sum_g (d scale_g (256 code . hi + code . lo - bias sum x) - dmin min_g sum x)
  *
- * The codes are transposed in registers so that each lane is one g (lane_codes.h). The innermost
- * bracket is then exact in int32, and one conversion and one FMA scale a whole vector of them.
+ * The tile is LANES / 4 rows, each in 4 lanes of the same vectors, and x is broadcast to them. The
+ * codes are transposed in registers so that each lane is one g (lane_codes.h). Its products are
+ * then summed exactly in int32, and one conversion and one FMA scale a whole vector of groups.
  *
  * It is chosen on 8 lanes or more: with VNNI for every format, and otherwise up to 6 bits. */
 #pragma once
 
-#include "cpu/kernels/dequant/lane_codes.h"
+#include "cpu/kernels/dequant/lane_scales.h"
 #include "cpu/kernels/gemm/gemv_int16_group.h"
 
-/* The dot product of each lane's 16 codes, of `bits` bits, with x. */
-TW_INLINE ivec dot_span(int bits, const uvec codes[4], const byte_span *x) {
+/* Each lane's dot product with the two planes of x, which are independent chains. */
+typedef struct byte_dot {
+    ivec low, high;
+#if !TW_INT16_DOT
+    u16vec low_pairs, high_pairs;
+#endif
+} byte_dot;
+
+/* Adds the products of `codes`, of `bits` bits, with vector j of x. They are number `done` of the
+ * `count` that the dot product has. */
+TW_INLINE void add_products(byte_dot *dot, int bits, int done, int count, u8vec codes,
+                            const byte_planes *x, int j) {
+    const u8vec low = u8_repeat(x->bytes[0][j]), high = u8_repeat(x->bytes[1][j]);
 #if TW_INT16_DOT
-    (void)bits;
-    ivec sums = {0};
-    TW_UNROLL
-    for (int j = 0; j < 4; j++)
-        sums = u8_dot((u8vec)codes[j], x->high[j], sums);
-    sums = (ivec)((uvec)sums << 8);
-    TW_UNROLL
-    for (int j = 0; j < 4; j++)
-        sums = u8_dot((u8vec)codes[j], x->low[j], sums);
-    return sums;
+    (void)bits, (void)done, (void)count;
+    dot->high = u8_dot(codes, high, dot->high);
+    dot->low = u8_dot(codes, low, dot->low);
 #else
-    /* The low plane's sums fit int16 for 8 products with 5 bits, or 4 with 6. The high plane's
-     * always do, since its norm is about QUANT_NORM / 256. */
-    u16vec high = {0}, low[2] = {{0}};
-    TW_UNROLL
-    for (int j = 0; j < 4; j++) {
-        high += (u16vec)u8_madd((u8vec)codes[j], x->high[j]);
-        low[bits > 5 ? j / 2 : 0] += (u16vec)u8_madd((u8vec)codes[j], x->low[j]);
+    u16vec high_pairs = dot->high_pairs + (u16vec)u8_madd(codes, high);
+    u16vec low_pairs = dot->low_pairs + (u16vec)u8_madd(codes, low);
+#if TW_X86
+    __asm__("" : "+v"(high_pairs), "+v"(low_pairs)); /* gcc would regroup the sums, and spill. */
+#endif
+    dot->high_pairs = high_pairs;
+    dot->low_pairs = low_pairs;
+    /* The low plane's sums fit int16 for 16 products with 4 bits, 8 with 5 and 4 with 6. The high
+     * plane's always do, since its norm is about QUANT_NORM / 256. */
+    if ((done + 1) % tw_min(128 >> bits, count) == 0) {
+        dot->low += i16_madd((i16vec)dot->low_pairs, (i16vec){0} + 1);
+        dot->low_pairs = (u16vec){0};
     }
-    const i16vec ones = (i16vec){0} + 1;
-    const ivec sums = i16_dot((i16vec)low[0], ones, i16_madd((i16vec)high, ones << 8));
-    return bits > 5 ? i16_dot((i16vec)low[1], ones, sums) : sums;
 #endif
 }
 
-/* Packs the span of int16 at `x` in the order of load_lane_codes. */
-static inline void pack_byte_span(byte_span *to, const int16_t *x) {
-    _Alignas(64) uint8_t planes[2][SPAN];
-    for (int i = 0; i < SPAN; i++) {
-        planes[0][i] = (uint8_t)x[i];
-        planes[1][i] = (uint8_t)((x[i] + 128) >> 8);
-    }
-    for (int plane = 0; plane < 2; plane++) {
-        uvec runs[4];
-        for (int j = 0; j < 4; j++)
-            runs[j] = (uvec)u8_load_runs(&planes[plane][RUN_COLUMN(j)], 32, RUN_STEP);
-        uvec_transpose_fours(runs);
-        memcpy(plane ? to->high : to->low, runs, sizeof runs);
-    }
-    const uvec ones = (uvec){0} + low_bits_of_bytes(1);
-    to->sums = dot_span(1, (uvec[]){ones, ones, ones, ones}, to);
+TW_INLINE vec finish_dot(const byte_dot *dot) {
+#if TW_INT16_DOT
+    const ivec high = (ivec)((uvec)dot->high << 8);
+#else
+    const ivec high = i16_madd((i16vec)dot->high_pairs, (i16vec){0} + 256);
+#endif
+    return __builtin_convertvector(high + dot->low, vec);
 }
 
-/* A super-block's factors. They pass through memory, from where a broadcast costs only a load. */
-typedef struct byte_factors {
-    _Alignas(
-        64) float floats[LANES]; /* The block's bytes from floats_at, as if all were float16. */
-    uint64_t scales, mins;       /* A byte for each 32 columns, if they are stored packed. */
-} byte_factors;
-
-/* The start of LANES float16 that lie inside the block and include its d and dmin. */
-TW_TRAIT int floats_at(tw_format format) {
-    const tw_format_layout layout = tw_layout_of(format);
-    return (int)tw_min(layout.d_at, layout.block_bytes - 2 * LANES);
-}
-
-/* Broadcasts the float16 that is at byte `at` of the block. */
-TW_INLINE vec block_float(tw_format format, const byte_factors *factors, int at) {
-    const int offset = at - floats_at(format);
-    REQUIRE_TRAIT(offset >= 0 && offset < 2 * LANES && offset % 2 == 0);
-    return vec_broadcast(&factors->floats[offset / 2]);
-}
-
-TW_INLINE void load_byte_factors(tw_format format, const char *data, byte_factors *to) {
-    const tw_group_scales groups = tw_layout_of(format).groups;
-    const tw_gguf_block block = {data, 1};
-    REQUIRE_TRAIT(has_short_blocks(format) != tw_has_group_scales(format));
-    if (has_short_blocks(format))
-        return;
-    vec_store(to->floats, vec_load_f16(data + floats_at(format)));
-    if (groups.kind == TW_GROUP_SCALES_SPLIT6) {
-        to->scales = tw_unpack_split6(block, groups.at);
-    } else if (groups.kind == TW_GROUP_SCALES_PACKED6) {
-        to->scales = tw_unpack_packed6(block, groups.at, 0);
-        __asm__("" : "+m"(to->scales)); /* Keeps gcc from joining the two in a vector. */
-        to->mins = tw_unpack_packed6(block, groups.at, 1);
-    } else {
-        REQUIRE_TRAIT(groups.kind == TW_GROUP_SCALES_INT8 && groups.columns == 16);
-    }
-    __asm__("" : "+m"(*to));
-}
-
-TW_INLINE u8vec repeat_eight(uint64_t bytes) {
-    typedef uint64_t u64vec __attribute__((vector_size(sizeof(vec))));
-    return (u8vec)((u64vec){0} + bytes);
-}
-
-/* Converts the byte of `table` that each lane names. A signed byte is multiplied by 2^24. */
-TW_INLINE vec pick_factors(u8vec table, ivec indices, bool is_signed) {
-    const uvec picks = is_signed ? (uvec)indices << 24 | 0x808080 : (uvec)indices | 0x80808000;
-    return __builtin_convertvector((ivec)u8_shuffle(table, (u8vec)picks), vec);
-}
-
-/* The d of each lane's short block, for the span at `column`. */
-TW_INLINE vec short_block_scales(tw_format format, const char *blocks, int column, int columns) {
-    const ivec numbers = (column + lane_columns()) >> 5;
-    ivec picks = {0}; /* Bytes 2 n and 2 n + 1 for each lane's n. */
+/* Rounds a quantisation group into both orders. Two steps of GROUPS_OF_32 hold the same columns as
+ * two of GROUPS_OF_16, which have the even and the odd lanes of both. */
+TW_INLINE void pack_byte_planes(byte_planes to[2], quantiser q) {
+    typedef uint64_t lane_pairs __attribute__((vector_size(sizeof(vec))));
     TW_UNROLL
-    for (int i = 0; i < LANES / 2; i++)
-        picks[i] = (numbers[2 * i] | numbers[2 * i + 1] << 16) * 0x0202 + 0x01000100;
-    const u8vec d = u8_repeat(load_short_scales(format, blocks, columns));
-    return i16_as_f16((i16vec)u8_shuffle(d, (u8vec)picks), 0);
+    for (int n = 0; n < 32 / LANES; n++) {
+        const int step = n % 2 * 2, column = n / 2 * LANES, j = 4 * step + column / 4;
+        u8vec planes[2][2];
+        TW_UNROLL
+        for (int s = 0; s < 2; s++) {
+            vec lanes[4];
+            TW_UNROLL
+            for (int i = 0; i < 4; i++)
+                lanes[i] = vec_load(&q.values[LANE_COLUMN_32(step + s, i) + column]) * q.factor;
+            u8_round_planes(planes[s], lanes);
+        }
+        TW_UNROLL
+        for (int plane = 0; plane < 2; plane++) {
+            const lane_pairs a = (lane_pairs)planes[0][plane], b = (lane_pairs)planes[1][plane];
+            vec_store(&to[GROUPS_OF_32].bytes[plane][j], (vec)a);
+            vec_store(&to[GROUPS_OF_32].bytes[plane][j + 4], (vec)b);
+            vec_store(&to[GROUPS_OF_16].bytes[plane][j], (vec)((a & UINT32_MAX) | b << 32));
+            vec_store(&to[GROUPS_OF_16].bytes[plane][j + 4],
+                      (vec)(a >> 32 | (b & ~(uint64_t)UINT32_MAX)));
+        }
+    }
+    /* The sums of 16 columns are dot products with ones, and make those of 32. */
+    vec4 *sums = to[GROUPS_OF_16].sums;
+    TW_UNROLL
+    for (int step = 0; step < STEPS; step++) {
+        byte_dot dot = {0};
+        TW_UNROLL
+        for (int j = 0; j < 4; j++)
+            add_products(&dot, 1, j, 4, (u8vec){0} + 1, &to[GROUPS_OF_16], 4 * step + j);
+        const vec floats = finish_dot(&dot);
+        memcpy(&sums[step], &floats, sizeof *sums);
+    }
+    TW_UNROLL
+    for (int i = 0; i < 2; i++) {
+        const vec4 a = sums[2 * i], b = sums[2 * i + 1];
+        to[GROUPS_OF_32].sums[i] = (vec4){a[0], b[0], a[2], b[2]} + (vec4){a[1], b[1], a[3], b[3]};
+    }
 }
 
-/* d scale for each lane of the span at `column`, divided by 2 to the power of code_shifts. */
-TW_INLINE vec lane_scales(tw_format format, const char *blocks, const byte_factors *factors,
-                          int column, int columns) {
-    const tw_format_layout layout = tw_layout_of(format);
-    const vec unshift = (vec)((127 - code_shifts(format)) << 23);
-    if (has_short_blocks(format))
-        return short_block_scales(format, blocks, column, columns) * unshift;
-    const tw_group_scales groups = layout.groups;
-    const bool is_signed = groups.kind != TW_GROUP_SCALES_PACKED6;
-    const uint8_t bias = groups.kind == TW_GROUP_SCALES_SPLIT6 ? TW_SPLIT6_BIAS : 0;
-    const u8vec table = groups.kind == TW_GROUP_SCALES_INT8
-                            ? u8_load_runs(blocks + groups.at, 16, 0)
-                            : repeat_eight(factors->scales) - bias;
-    const ivec numbers = (column + lane_columns()) >> __builtin_ctz(groups.columns);
-    const vec d = block_float(format, factors, layout.d_at);
-    return pick_factors(table, numbers, is_signed) * (d * (unshift * (is_signed ? 0x1p-24f : 1)));
+TW_INLINE vec lane_sums(const byte_planes *x, int group) {
+    return (vec)u8_repeat((bytes16)x->sums[group]);
 }
 
-/* dmin min for each 32 columns, in each 8 lanes. */
-TW_INLINE vec group_mins(tw_format format, const byte_factors *factors) {
-    const tw_format_layout layout = tw_layout_of(format);
-    REQUIRE_TRAIT(layout.mins == TW_MINS_PACKED6 && layout.groups.kind == TW_GROUP_SCALES_PACKED6);
-    return pick_factors(repeat_eight(factors->mins), vec_lane_numbers(), false) *
-           block_float(format, factors, layout.dmin_at);
+/* Where a tile is in its rows, and the bytes that it prefetches: as many as a quantisation group
+ * has, from each of LANE_ROWS addresses that are `apart` apart. */
+typedef struct byte_cursor {
+    const char *rows[LANE_ROWS];
+    uintptr_t ahead, apart;
+} byte_cursor;
+
+/* Prefetches one of 16 shares, since a burst would fill the core's miss buffers and stall it. */
+TW_INLINE void prefetch_share(tw_format format, const byte_cursor *at, int share) {
+    const int lines = LANE_ROWS * (int)tw_ceil_div(tw_value_bytes(format, QUANT_GROUP), CACHE_LINE);
+    TW_UNROLL
+    for (int i = 0; i < (lines + 15) / 16; i++) {
+        const int n = share * lines / 16 + i;
+        const uintptr_t line = at->ahead + n % LANE_ROWS * at->apart + n / LANE_ROWS * CACHE_LINE;
+        if (n < (share + 1) * lines / 16)
+            __builtin_prefetch((const char *)line, 0, 3);
+    }
+}
+
+/* Adds `together` of each lane's groups, from `first`, to `partial`, without super_block_scales.
+ * The first tokens to pass unpack the codes, and leave them in `codes` for the others. */
+TW_INLINE void dot_lane_groups(tw_format format, const byte_cursor *at, int columns, int first,
+                               int together, bool is_first, u8vec codes[STEPS][4],
+                               const byte_planes *const x[], int tokens, vec partial[]) {
+    const int steps = steps_in_group(order_of(format));
+    step_planes planes[2];
+    byte_dot dots[2][MAX_TOKENS] = {{{{0}}}};
+    TW_UNROLL
+    for (int n = 0; n < 4 * steps * together; n++) {
+        const int i = n % together, done = n / together;
+        const int step = (first + i) * steps + done / 4, j = done % 4;
+        if (is_first) {
+            if (j == 0)
+                load_step(format, at->rows, step, columns, &planes[i]);
+            codes[step][j] = lane_codes(format, &planes[i], step, j);
+            prefetch_share(format, at, 4 * step + j);
+        }
+        TW_UNROLL
+        for (int t = 0; t < tokens; t++)
+            add_products(&dots[i][t], code_bits(format), done, 4 * steps, codes[step][j], x[t],
+                         4 * step + j);
+    }
+    TW_UNROLL
+    for (int n = 0; n < together * tokens; n++) {
+        const int i = n / tokens, t = n % tokens, g = first + i;
+        const float bias = (float)(code_bias(format) << code_shift(format, g * steps));
+        const vec scales = lane_scales(format, at->rows, g * steps, columns);
+        vec dot = finish_dot(&dots[i][t]);
+        if (code_bias(format))
+            dot = vec_fma(vec_splat(-bias), lane_sums(x[t], g), dot);
+        partial[t] = g ? vec_fma(dot, scales, partial[t]) : dot * scales;
+    }
 }
 
 /* Adds the dot products of quantisation group `number`, which has `columns` columns, to `acc`. */
-TW_INLINE void dot_byte_group(tw_format format, gemv_tile tile, const gemv_args *args,
-                              const tw_weight_row rows[], int number, int columns,
-                              vec acc[MAX_TOKENS][MAX_ROWS]) {
-    const int64_t bytes = tw_value_bytes(format, QUANT_GROUP);
-    byte_factors factors[MAX_ROWS];
+TW_INLINE void dot_byte_group(tw_format format, int tokens, const gemv_args *args,
+                              const byte_cursor *at, int number, int columns, vec acc[]) {
+    const lane_order order = order_of(format);
+    const int steps = steps_in_group(order), groups = STEPS / steps;
+    /* Several dot products advance together, to hide their latency: those of the tokens, and with
+     * few tokens those of two groups. Without VNNI there is less to hide, and more to hold. */
+    const int most = TW_INT16_DOT ? 4 : 2, at_once = (int)tw_min(tokens, most);
+    const int together = 2 * tokens <= most ? 2 : 1;
+    const byte_planes *x[MAX_TOKENS];
+    u8vec codes[STEPS][4];
+    vec partial[MAX_TOKENS];
     TW_UNROLL
-    for (int r = 0; r < tile.rows; r++) {
-        load_byte_factors(format, rows[r].values + number * bytes, &factors[r]);
-        prefetch_columns(format, tile, rows[r].values + number * bytes, QUANT_GROUP);
+    for (int t = 0; t < tokens; t++)
+        x[t] = &packed_group(args, t, number)->planes[order];
+    TW_UNROLL
+    for (int first = 0; first < groups; first += together) {
+        TW_UNROLL
+        for (int t = 0; t < tokens; t += at_once)
+            dot_lane_groups(format, at, columns, first, together, t == 0, codes, &x[t], at_once,
+                            &partial[t]);
     }
     TW_UNROLL
-    for (int r = 0; r < tile.rows; r++) {
-        const char *blocks = rows[r].values + number * bytes;
-        vec partial[MAX_TOKENS];
+    for (int t = 0; t < tokens; t++) {
+        if (tw_has_group_scales(format))
+            partial[t] *= super_block_scales(format, at->rows);
         TW_UNROLL
-        for (int column = 0; column < QUANT_GROUP; column += SPAN) {
-            uvec codes[4];
-            load_lane_codes(format, blocks, column, columns, codes);
-            const vec scales = lane_scales(format, blocks, &factors[r], column, columns);
-            TW_UNROLL
-            for (int t = 0; t < tile.tokens; t++) {
-                const byte_span *x = &packed_group(args, t, number)->spans[column / SPAN];
-                const uvec biases = (uvec)x->sums * code_bias(format) << (uvec)code_shifts(format);
-                const ivec integers = dot_span(code_bits(format), codes, x) - (ivec)biases;
-                const vec dots = __builtin_convertvector(integers, vec);
-                partial[t] = column ? vec_fma(dots, scales, partial[t]) : dots * scales;
-            }
-        }
-        TW_UNROLL
-        for (int t = 0; t < tile.tokens; t++) {
-            const int16_group *x = packed_group(args, t, number);
-            if (tw_has_mins(format))
-                partial[t] = vec_fma(-group_mins(format, &factors[r]),
-                                     vec_load(&x->sums[16 - LANES]), partial[t]);
-            acc[t][r] = vec_fma(partial[t], vec_splat(x->scale), acc[t][r]);
-        }
+        for (int g = 0; g < tw_has_mins(format) * groups; g++)
+            partial[t] =
+                vec_fma(-lane_mins(format, at->rows, g * steps), lane_sums(x[t], g), partial[t]);
+        acc[t] = vec_fma(partial[t], vec_splat(packed_group(args, t, number)->scale), acc[t]);
     }
 }
 
-/* Adds the dot products of whole rows to `acc`. */
+/* The dot products of whole rows, [tokens][rows]. */
 TW_INLINE void dot_byte_rows(tw_format format, gemv_tile tile, const gemv_args *args,
                              const tw_weight_row rows[], int columns,
-                             vec acc[MAX_TOKENS][MAX_ROWS]) {
+                             float results[MAX_TOKENS][MAX_ROWS]) {
     const int whole = columns / QUANT_GROUP, left = columns % QUANT_GROUP;
-    for (int number = 0; number < whole; number++)
-        dot_byte_group(format, tile, args, rows, number, QUANT_GROUP, acc);
+    const int64_t bytes = tw_value_bytes(format, QUANT_GROUP);
+    byte_cursor at = {
+        .ahead = (uintptr_t)rows[0].values + (uintptr_t)tile.bytes_ahead,
+        .apart = (uintptr_t)(tile.is_one_stream ? bytes : rows[1].values - rows[0].values)};
+    TW_UNROLL
+    for (int r = 0; r < LANE_ROWS; r++)
+        at.rows[r] = rows[r].values;
+    vec acc[MAX_TOKENS] = {{0}};
+    for (int number = 0; number < whole; number++) {
+        dot_byte_group(format, tile.tokens, args, &at, number, QUANT_GROUP, acc);
+        at.ahead += (uintptr_t)(tile.is_one_stream ? LANE_ROWS * bytes : bytes);
+        TW_UNROLL
+        for (int r = 0; r < LANE_ROWS; r++)
+            at.rows[r] += bytes;
+    }
     if (has_short_blocks(format) && left > 0)
-        dot_byte_group(format, tile, args, rows, whole, left, acc);
+        dot_byte_group(format, tile.tokens, args, &at, whole, left, acc);
+    const ivec lanes = vec_lane_numbers() % 4;
+    TW_UNROLL
+    for (int t = 0; t < tile.tokens; t++) {
+        const vec pairs = acc[t] + (vec)pick_lanes((u8vec)acc[t], lanes ^ 2);
+        vec sums = pairs + (vec)pick_lanes((u8vec)pairs, lanes ^ 1);
+        __asm__("" : "+m"(sums)); /* Loads are cheaper than extracts. */
+        TW_UNROLL
+        for (int r = 0; r < LANE_ROWS; r++)
+            results[t][r] = sums[4 * r];
+    }
 }

@@ -5,35 +5,36 @@ static int64_t int16_token_bytes(int columns) {
     return tw_ceil_div(columns, QUANT_GROUP) * (int64_t)sizeof(int16_group);
 }
 
-static void pack_int16_group(int16_group *group, const tw_matrix_view *from) {
-    _Alignas(64) int16_t x[QUANT_GROUP];
-    group->scale = quantise_row(x, QUANT_GROUP, from);
-#if HAS_BYTE_LOOP
-    for (int i = 0; i < QUANT_GROUP; i += SPAN)
-        pack_byte_span(&group->spans[i / SPAN], &x[i]);
-#endif
 #if HAS_WIDENED_LOOP
-    memcpy(group->x, x, sizeof x);
-#endif
+static void pack_widened(int16_group *group, quantiser q) {
+    round_group(group->x, q, QUANT_GROUP);
     memset(group->sums, 0, sizeof group->sums);
-    for (int first = 0; first < 8; first += 4) {
-        vec groups[4] = {{0}};
-        for (int i = 0; i < 4 * 32; i += VEC_PAIR) {
-            const ivec pairs = i16_madd((i16vec)vec_load(&x[32 * first + i]), (i16vec){0} + 1);
-            groups[i / 32] += __builtin_convertvector(pairs, vec);
-        }
-        const vec4 sums = vec_sum_four(groups);
-        memcpy(&group->sums[8 + first], &sums, sizeof sums);
+    for (int g = 0; g < 8; g++) {
+#if HAS_BYTE_LOOP
+        group->sums[8 + g] = group->planes[GROUPS_OF_32].sums[g % 2][g / 2];
+#else
+        int sum = 0;
+        for (int i = 0; i < 32; i++)
+            sum += group->x[32 * g + i];
+        group->sums[8 + g] = (float)sum;
+#endif
     }
 }
+#endif
 
 static void gemv_pack_int16(char *packed, const tw_token_rows *x, int first) {
-    const tw_matrix_view row = tw_token_row(x, 0);
-    for (int column = first; column < tw_min(first + TW_PACK_COLUMNS, row.columns);
-         column += QUANT_GROUP) {
-        const tw_matrix_view from = tw_view_columns(row, column, QUANT_GROUP);
-        pack_int16_group((int16_group *)packed + column / QUANT_GROUP, &from);
-    }
+    _Static_assert((int)TW_PACK_COLUMNS == QUANT_GROUP, "A call packs one quantisation group.");
+    int16_group *group = (int16_group *)packed + first / QUANT_GROUP;
+    const tw_matrix_view from = tw_view_columns(tw_token_row(x, 0), first, QUANT_GROUP);
+    _Alignas(64) float staged[QUANT_GROUP];
+    const quantiser q = find_quantiser(stage_row(staged, QUANT_GROUP, &from), QUANT_GROUP, staged);
+    group->scale = q.scale;
+#if HAS_BYTE_LOOP
+    pack_byte_planes(group->planes, q);
+#endif
+#if HAS_WIDENED_LOOP
+    pack_widened(group, q);
+#endif
 }
 
 static void gemv_int16(const gemv_args *args) {

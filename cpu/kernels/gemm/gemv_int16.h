@@ -12,16 +12,16 @@
 #include "cpu/kernels/gemm/gemv_widened.h"
 #endif
 
-/* Adds the dot products of whole rows to `acc`. */
+/* The dot products of whole rows, [tokens][rows]. */
 TW_INLINE void dot_int16_rows(tw_format format, gemv_tile tile, const gemv_args *args,
                               const tw_weight_row rows[], int columns,
-                              vec acc[MAX_TOKENS][MAX_ROWS]) {
+                              float results[MAX_TOKENS][MAX_ROWS]) {
 #if HAS_BYTE_LOOP
     if (multiplies_bytes(format))
-        dot_byte_rows(format, tile, args, rows, columns, acc);
+        dot_byte_rows(format, tile, args, rows, columns, results);
 #endif
 #if HAS_WIDENED_LOOP
     if (!multiplies_bytes(format))
-        dot_widened_rows(format, tile, args, rows, columns, acc);
+        dot_widened_rows(format, tile, args, rows, columns, results);
 #endif
 }

@@ -1,5 +1,4 @@
-/* The packed tokens of the int16 GEMV, and the scales of short blocks, which its two loops share.
- */
+/* The packed tokens of the int16 GEMV, which its two loops share. */
 #pragma once
 
 #include "cpu/kernels/gemm/gemv_rows.h"
@@ -14,21 +13,22 @@ TW_TRAIT bool multiplies_bytes(tw_format format) {
     return HAS_BYTE_LOOP && (TW_INT16_DOT || code_bits(format) <= 6);
 }
 
-/* A span of x as 256 high + low in signed bytes, and each lane's sum, in lane_codes.h's order. */
-typedef struct byte_span {
-    u8vec high[4], low[4];
-    ivec sums;
-} byte_span;
+/* A quantisation group as 256 high + low in signed bytes, in one of lane_codes.h's orders. Each 16
+ * bytes go with one vector of codes. */
+typedef struct byte_planes {
+    _Alignas(64) bytes16 bytes[2][16]; /* Low, then high. */
+    vec4 sums[4];                      /* The sum of x over each lane's groups. */
+} byte_planes;
 
 /* One quantisation group of a packed token. */
 typedef struct int16_group {
 #if HAS_WIDENED_LOOP
     int16_t x[QUANT_GROUP];
+    _Alignas(64) float sums[16]; /* 8 zeros, then the sum of each 32 of x, for the mins. */
 #endif
 #if HAS_BYTE_LOOP
-    byte_span spans[16 / LANES];
+    byte_planes planes[2]; /* For each lane_order. */
 #endif
-    _Alignas(64) float sums[16]; /* 8 zeros, then the sum of each 32 of x, for the mins. */
     float scale;
 } int16_group;
 
@@ -40,21 +40,4 @@ TW_INLINE const int16_group *packed_group(const gemv_args *args, int token, int 
 TW_TRAIT bool has_short_blocks(tw_format format) {
     REQUIRE_TRAIT(block_columns(format) == 32 || block_columns(format) == QUANT_GROUP);
     return block_columns(format) == 32;
-}
-
-/* The float16 d of 8 short blocks. Those past `columns` repeat the last. */
-TW_INLINE bytes16 load_short_scales(tw_format format, const char *blocks, int columns) {
-    typedef uint16_t eight __attribute__((vector_size(16)));
-    eight all = {0};
-    TW_UNROLL
-    for (int i = 0; i < 8; i++) {
-        const char *block = blocks + tw_value_bytes(format, tw_min(32 * i, columns - 1));
-        uint16_t d;
-        memcpy(&d, block + tw_layout_of(format).d_at, sizeof d);
-        all[i] = d;
-#if TW_X86
-        __asm__("" : "+x"(all)); /* Forces one insert, where gcc would shift and combine. */
-#endif
-    }
-    return (bytes16)all;
 }

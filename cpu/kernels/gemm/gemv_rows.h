@@ -21,7 +21,20 @@ typedef struct gemv_args {
 typedef struct gemv_tile {
     int rows, tokens;
     int64_t bytes_ahead;
+    bool is_one_stream; /* The rows are adjacent, and are prefetched in the order of memory. */
 } gemv_tile;
+
+/* Sums the lanes of each accumulator. */
+TW_INLINE void sum_tile(gemv_tile tile, vec acc[MAX_TOKENS][MAX_ROWS],
+                        float results[MAX_TOKENS][MAX_ROWS]) {
+    TW_UNROLL
+    for (int t = 0; t < tile.tokens; t++) {
+        const vec4 four = vec_sum_four(acc[t]);
+        TW_UNROLL
+        for (int r = 0; r < tile.rows; r++)
+            results[t][r] = four[r];
+    }
+}
 
 /* Zen 5 is the only AMD core with VP2INTERSECT, and the compilers have no other name for it. */
 #if TW_X86 && !TW_MATRIX_UNIT
@@ -34,9 +47,21 @@ typedef struct gemv_tile {
 
 /* Up to Zen 4, prefetching more than 1 KiB in total over the rows stalls the demand loads. Without
  * VNNI the int16 loop is compute-bound there, so the distance does not matter. Zen 5 has five times
- * as many miss buffers, and needs them filled. */
+ * as many miss buffers, and needs them filled. On Xeons, the int16 loop is faster at 2 KiB. */
 TW_INLINE int bytes_ahead(bool int16, int rows) {
-    return IS_ZEN5 ? 8192 / rows : (!int16 || TW_INT16_DOT) && IS_ZEN ? 1024 / rows : 1024;
+    if (IS_ZEN5)
+        return int16 ? 4096 : 8192 / rows;
+    if (IS_ZEN)
+        return !int16 || TW_INT16_DOT ? 1024 / rows : 1024;
+    return int16 ? 2048 : 1024;
+}
+
+enum { ONE_STREAM_AHEAD = 6 << 10 }; /* Past the end of the tile. */
+
+/* Zen 5 reads one stream faster than several, as long as a tile and the next fit in L1 beside x.
+ * Xeons are slower that way. */
+TW_INLINE bool suits_one_stream(int64_t tile_bytes) {
+    return IS_ZEN5 && tile_bytes <= 14 << 10;
 }
 
 /* Prefetches ahead of the `columns` weights at `values`. */

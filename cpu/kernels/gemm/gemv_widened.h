@@ -16,6 +16,23 @@ typedef struct row_factors {
     _Alignas(64) float d[16]; /* The first 8 are the d of each short block. */
 } row_factors;
 
+/* The float16 d of 8 short blocks. Those past `columns` repeat the last. */
+TW_INLINE bytes16 load_short_scales(tw_format format, const char *blocks, int columns) {
+    typedef uint16_t eight __attribute__((vector_size(16)));
+    eight all = {0};
+    TW_UNROLL
+    for (int i = 0; i < 8; i++) {
+        const char *block = blocks + tw_value_bytes(format, tw_min(32 * i, columns - 1));
+        uint16_t d;
+        memcpy(&d, block + tw_layout_of(format).d_at, sizeof d);
+        all[i] = d;
+#if TW_X86
+        __asm__("" : "+x"(all)); /* Forces one insert, where gcc would shift and combine. */
+#endif
+    }
+    return (bytes16)all;
+}
+
 /* Short blocks have so many scales that it pays to convert a group's eight together. */
 TW_INLINE void load_row_factors(tw_format format, tw_weight_row row, int first, int columns,
                                 row_factors *to) {
@@ -73,11 +90,12 @@ TW_INLINE void dot_widened_block(tw_format format, gemv_tile tile, const gemv_ar
     }
 }
 
-/* Adds the dot products of whole rows to `acc`. Iteration -1 only unpacks the first scales. */
+/* The dot products of whole rows, [tokens][rows]. Iteration -1 only unpacks the first scales. */
 TW_INLINE void dot_widened_rows(tw_format format, gemv_tile tile, const gemv_args *args,
                                 const tw_weight_row rows[], int columns,
-                                vec acc[MAX_TOKENS][MAX_ROWS]) {
+                                float results[MAX_TOKENS][MAX_ROWS]) {
     row_factors factors[2][MAX_ROWS];
+    vec acc[MAX_TOKENS][MAX_ROWS] = {{{0}}};
     for (int number = -1; number * QUANT_GROUP < columns; number++) {
         TW_UNROLL
         for (int r = 0; r < tile.rows; r++)
@@ -107,4 +125,5 @@ TW_INLINE void dot_widened_rows(tw_format format, gemv_tile tile, const gemv_arg
                 vec_fma(partial[t][r], vec_splat(packed_group(args, t, number)->scale), acc[t][r]);
         }
     }
+    sum_tile(tile, acc, results);
 }
