@@ -91,12 +91,19 @@ def parser() -> argparse.ArgumentParser:
     whole = argparse.ArgumentParser(prog="python -m tilewright")
     commands = whole.add_subparsers(dest="command", required=True)
     commands.add_parser("info", help="print the ISA in use and why, and where the C library is")
-    add = commands.add_parser("generate", help="stream a model's text, and time it").add_argument
-    add("model", help="a name on the Hugging Face Hub, a folder or a GGUF file")
+    generate = commands.add_parser("generate", help="stream a model's text, and time it")
+    add = generate.add_argument
+    add("model", help="a GGUF file, a folder, or a name or repo:QUANT on the Hugging Face Hub")
     add("prompt", type=prompt)
     add("--compare", action="store_true", help="then run stock transformers")
     add("--max-new-tokens", type=positive, default=1024, metavar="N", help="default: 1024")
-    add("--raw", action="store_true", help="do not apply the chat template")
+    chat = generate.add_mutually_exclusive_group()
+    chat.add_argument("--raw", action="store_true", help="do not apply the chat template")
+    chat.add_argument(
+        "--think",
+        action=argparse.BooleanOptionalAction,
+        help="turn the model's reasoning on or off; default: as its chat template has it",
+    )
     add(
         "--temperature",
         type=number(float, 0, 1e30, "a number from 0"),

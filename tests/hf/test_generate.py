@@ -458,9 +458,8 @@ def test_wrong_words(capsys, words, message):
 
 
 def test_a_missing_package(clean_folder):
-    with mock.patch.dict(sys.modules, accelerate=None):
-        path = write_gguf(lettered(), clean_folder.parent / "m.gguf")
-        refuses(r".*accelerate.* tilewright\[hf\]", clean_folder, "a", "--gguf", path)
+    with mock.patch.dict(sys.modules, {"tilewright.hf._generate": None}):
+        refuses(r".*_generate.* tilewright\[hf\]", clean_folder, "a")
 
 
 def test_an_unforeseen_error_is_a_message():

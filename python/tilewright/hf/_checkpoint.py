@@ -1,4 +1,4 @@
-"""Loads a checkpoint from a folder or the Hub for the command line, and refuses a faulty one.
+"""Loads a checkpoint from a folder or the Hub with transformers, and refuses a faulty one.
 transformers itself only warns of an unknown quantisation format, or of a missing tensor, which it
 fills with random values."""
 
@@ -99,7 +99,7 @@ def _configured_ends(name: str, config: Any) -> set[int]:
 class ModelTokenizer:
     def __init__(self, name: str, config: Any) -> None:
         with _reading("tokenizer", name):
-            own = self._own = AutoTokenizer.from_pretrained(name)
+            own = self.own = AutoTokenizer.from_pretrained(name)
             own("a", verbose=False)  # Some settings are first read here.
         self.vocabulary: dict[str, int] = own.get_vocab()
         if not self.vocabulary.keys() - {*own.get_added_vocab(), *own.all_special_tokens, "▁"}:
@@ -107,14 +107,16 @@ class ModelTokenizer:
         self.ends = named_ends(self.vocabulary) | _configured_ends(name, config)
         self.ends |= {own.eos_token_id} - {None}
 
-    def encode(self, text: str, raw: bool) -> list[int]:
-        if chat := bool(self._own.chat_template and not raw):
-            text = render_chat(self._own.get_chat_template(), text, self._own.special_tokens_map)
-        return list(self._own(text, add_special_tokens=not chat, verbose=False)["input_ids"])
+    def encode(self, text: str, raw: bool, thinks: bool | None = None) -> list[int]:
+        if chat := bool(self.own.chat_template and not raw):
+            text = render_chat(
+                self.own.get_chat_template(), text, self.own.special_tokens_map, thinks
+            )
+        return list(self.own(text, add_special_tokens=not chat, verbose=False)["input_ids"])
 
     def decode(self, ids: list[int]) -> str:
         return str(
-            self._own.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+            self.own.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
         )
 
 

@@ -1,31 +1,28 @@
 """`python -m tilewright generate`: loads a model, streams its text and times it."""
 
 import argparse
-import copy
 import gc
-import os
 import sys
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, GenerationConfig, LogitsProcessorList
+from transformers import GenerationConfig, LogitsProcessorList
 
 from ..context import Context, as_context
-from . import _checkpoint, patch, rebalance, unpatch
+from . import _checkpoint, _load
 from ._calls import Module
 from ._chooser import Chooser
+from ._patch import Options, rebalance, report_of, unpatch
 from ._stream import Streamer
 from ._tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
 class _Job:
-    config: Any
+    source: _load.Source
     tokenizer: Tokenizer
     prompt: list[int]
-    file: Any  # The GGUF file with the weights, if there is one.
 
 
 @dataclass(frozen=True)
@@ -55,7 +52,7 @@ def _positions(config: Any) -> int:
 
 
 def _encode(config: Any, tokenizer: Tokenizer, args: argparse.Namespace) -> list[int]:
-    prompt = tokenizer.encode(args.prompt, args.raw)
+    prompt = tokenizer.encode(args.prompt, args.raw, args.think)
     if not prompt:
         raise ValueError("prompt: has no tokens")
     if len(prompt) > (positions := _positions(config)):
@@ -64,54 +61,29 @@ def _encode(config: Any, tokenizer: Tokenizer, args: argparse.Namespace) -> list
 
 
 def _prepare(args: argparse.Namespace) -> _Job:
-    """Reads everything but the weights. A model that is a file is read as GGUF, whatever its
-    name."""
-    alone = Path(args.model).is_file() or (
-        args.model.lower().endswith(".gguf") and not Path(args.model).is_dir()
-    )
-    paths = [args.model] * alone + [args.gguf] * (args.gguf is not None)
+    """Reads everything but the weights."""
+    source = _load.find(args.model)
     tokenizer: Tokenizer
-    if not paths:
-        config = _checkpoint.config_of(args.model)
-        tokenizer = _checkpoint.ModelTokenizer(args.model, config)
-        return _Job(config, tokenizer, _encode(config, tokenizer, args), None)
+    if source.checkpoint is None:
+        from ._gguf_tokenizer import FileTokenizer
 
-    from . import _gguf_config, _gguf_file, _gguf_tokenizer
-
-    for path in paths:
-        if not Path(path).is_file():
-            raise ValueError(
-                f"{path} is not a file" if os.path.exists(path) else f"there is no file {path}"
-            )
-    files = [_gguf_file.read(path) for path in dict.fromkeys(paths)]
-    if alone:
-        config, tokenizer = (
-            _gguf_config.config_of(files[0]),
-            _gguf_tokenizer.FileTokenizer(files[0]),
-        )
+        tokenizer = FileTokenizer(source.file)
     else:
-        config = _checkpoint.config_of(args.model)
-        tokenizer = _checkpoint.ModelTokenizer(args.model, config)
-    prompt = _encode(config, tokenizer, args)
-    if not alone or files[1:]:
-        _gguf_config.check(files[-1], config.get_text_config())
-        _gguf_tokenizer.check_vocabulary(files[-1], tokenizer.vocabulary, prompt)
-        tokenizer.ends |= _gguf_tokenizer.ends_of(files[-1])
-    return _Job(config, tokenizer, prompt, files[-1])
+        tokenizer = _checkpoint.ModelTokenizer(source.checkpoint, source.config)
+    prompt = _encode(source.config, tokenizer, args)
+    if args.gguf is not None:
+        from . import _gguf_config, _gguf_tokenizer
+
+        source = replace(source, file=_load.read_gguf(_load.gguf_path(args.gguf) or args.gguf))
+        _gguf_config.check(source.file, source.config.get_text_config())
+        _gguf_tokenizer.check_vocabulary(source.file, tokenizer.vocabulary, prompt)
+        tokenizer.ends |= _gguf_tokenizer.ends_of(source.file)
+    return _Job(source, tokenizer, prompt)
 
 
-def _load(args: argparse.Namespace, job: _Job) -> Module:
-    """Loads the model. With a GGUF file its weights stay empty, for `patch` to fill in."""
+def _model(args: argparse.Namespace, job: _Job, options: Options) -> Module:
     dtype = args.dtype and getattr(torch, args.dtype)
-    if job.file is None:
-        model = _checkpoint.load(args.model, job.config, dtype)
-    else:
-        from accelerate import init_empty_weights
-
-        config = copy.deepcopy(job.config.get_text_config())
-        config.tie_word_embeddings |= getattr(job.config, "tie_word_embeddings", False)
-        with init_empty_weights():
-            model = AutoModelForCausalLM.from_config(config, dtype=dtype or torch.bfloat16).eval()
+    model = _load.make(job.source, options, dtype, progress=True)
     if max(job.prompt) >= (rows := len(model.get_input_embeddings().weight)):
         raise ValueError(
             f"prompt: has token {max(job.prompt)}, and the model only {rows}; "
@@ -177,9 +149,8 @@ def generate(args: argparse.Namespace) -> None:
     budget, chooser = args.expert_budget, _chooser(args, context)
     job = _prepare(args)
 
-    model = _load(args, job)
-    options = {"weights": args.weights, "device": args.device, "expert_budget": budget}
-    _note(report := patch(model, gguf=job.file, context=context, **options))
+    model = _model(args, job, Options(args.weights, args.device, budget, context))
+    _note(report := report_of(model))
     _note(f"{len(job.prompt)} prompt tokens, {model.dtype}, {context}")
     ours = _run(model, job, args, chooser)
     if report.declined and not report.no_program:
@@ -190,10 +161,8 @@ def generate(args: argparse.Namespace) -> None:
 
     del model
     gc.collect()
-    model = _load(args, job)
-    if job.file:
-        patch(model, gguf=job.file)
-        unpatch(model)
+    model = _model(args, job, Options())
+    unpatch(model)
     stock = _run(model.to(args.device if budget is None else "cpu"), job, args, chooser)
     _note(f"transformers on {model.device}: {stock}")
     _note(f"Speed-up: {_comparison(ours, stock)}")

@@ -2,6 +2,7 @@
 transformers makes its own from the architecture's name, and ignores much of what the file says."""
 
 import heapq
+import itertools
 import re
 import unicodedata
 from collections.abc import Callable
@@ -124,8 +125,22 @@ def ends_of(file: File) -> set[int]:
     ends = [keys.get(f"{name}_token_id") for name in ("eos", "eot", "eom")]
     if ends[0] is None and keys.get("model") == "llama":
         ends[0] = 2
-    named = named_ends({token: n for n, token in enumerate(keys.get("tokens", []))})
-    return {end for end in [*ends, *keys.get("eos_token_ids", []), *named] if end is not None}
+    ends += _list(keys, "eos_token_ids") if "eos_token_ids" in keys else []
+    tokens = _list(keys, "tokens") if "tokens" in keys else []
+    ends += named_ends({token: n for n, token in enumerate(tokens) if token in END_NAMES})
+    return {end for end in ends if end is not None}
+
+
+def generation_tokens(file: File) -> dict[str, Any]:
+    """The special tokens of a generation config. Rows that have ended get an end as padding."""
+    keys, ends = file.section("tokenizer.ggml"), sorted(ends_of(file))
+    return {
+        "bos_token_id": keys.get("bos_token_id"),
+        "eos_token_id": ends or None,
+        "pad_token_id": keys.get(
+            "padding_token_id", keys.get("eos_token_id", min(ends, default=None))
+        ),
+    }
 
 
 def check_vocabulary(file: File, vocabulary: dict[str, int], prompt: list[int]) -> None:
@@ -148,26 +163,27 @@ def check_vocabulary(file: File, vocabulary: dict[str, int], prompt: list[int]) 
 class FileTokenizer:
     def __init__(self, file: File) -> None:
         keys = self._keys = file.section("tokenizer.ggml")
-        self._tokens = _list(keys, "tokens")
+        self.tokens = _list(keys, "tokens")
         if (model := keys.get("model")) not in ("llama", "gpt2"):
             raise UnsupportedError(f"gguf: the tokenizer {model!r} is not supported. {_ADVICE}")
         for key in filter(keys.get, _UNSUPPORTED):
             raise UnsupportedError(f"gguf: tokenizer.ggml.{key} is not supported. {_ADVICE}")
-        self.vocabulary = {token: number for number, token in enumerate(self._tokens)}
+        self.vocabulary = dict(zip(self.tokens, itertools.count()))
         self.ends = ends_of(file)
-        self._template = file.metadata.get("tokenizer.chat_template")
+        self.template = file.metadata.get("tokenizer.chat_template")
         self._kinds = list(_list(keys, "token_type", _NORMAL))
         for name in self.vocabulary.keys() & END_NAMES:  # Some converters took them for words.
             if self._kinds[self.vocabulary[name]] != _USER_DEFINED:
                 self._kinds[self.vocabulary[name]] = _CONTROL
-        kinds = zip(self._tokens, self._kinds, strict=False)
+        kinds = zip(self.tokens, self._kinds, strict=False)
         whole = [token for token, kind in kinds if token and kind in _WHOLE]
         self._whole = sorted(whole, key=lambda token: -len(token.encode(errors="surrogateescape")))
         # Phi-3's special tokens swallow the white space after them, which only its name tells.
         self._strips = bool(re.search("phi-?3", str(file.metadata.get("general.name")).lower()))
         self._rule = None if model == "llama" else self._rule_of(file)
         if self._rule:
-            self._ranks = {pair: n for n, pair in reversed([*enumerate(_list(keys, "merges"))])}
+            merges = _list(keys, "merges")  # Of a pair that is listed twice, the first counts.
+            self._ranks = dict(zip(reversed(merges), itertools.count(len(merges), -1)))
         else:
             self._scores = _list(keys, "scores", 0.0)
             self._keys = {"unknown_token_id": 0, "bos_token_id": 1, "eos_token_id": 2} | keys
@@ -185,7 +201,7 @@ class FileTokenizer:
 
     def _special(self, name: str) -> int:
         number: Any = self._keys.get(f"{name}_token_id")
-        if number not in range(len(self._tokens)):
+        if number not in range(len(self.tokens)):
             raise ValueError(
                 f"gguf: expected a token as tokenizer.ggml.{name}_token_id, got {number}"
             )
@@ -237,36 +253,49 @@ class FileTokenizer:
                 raise ValueError(f"prompt: the file's vocabulary has no token for {missing!r}")
         return [self.vocabulary[piece] for piece in pieces]
 
-    def encode(self, text: str, raw: bool) -> list[int]:
-        if chat := bool(self._template and not raw):
-            names = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
-            special = {
-                f"{short}_token": self._tokens[number]
-                for short, name in names.items()
-                if (number := self._keys.get(f"{name}_token_id", -1)) in range(len(self._tokens))
-            }
-            text = render_chat(str(self._template), text, special)
+    def numbers(self, text: str, matches_special: bool = True) -> list[int]:
+        """The text's own tokens, without BOS and EOS."""
         ids = []
-        for part in self._parts(text):
+        for part in self._parts(text) if matches_special else [text] * bool(text):
             ids += self._numbers(part) if isinstance(part, str) else [part]
-        if self._keys.get("add_bos_token", not self._rule or self._rule.adds_bos):
-            first = [self._special("bos")]
-            ids = ids if chat and ids[:1] == first else first + ids  # A template may have its own.
-        if self._keys.get("add_eos_token") and not chat:
-            ids.append(self._special("eos"))
         return ids
+
+    def _start(self) -> list[int]:
+        adds = self._keys.get("add_bos_token", not self._rule or self._rule.adds_bos)
+        return [self._special("bos")] if adds else []
+
+    def framed(self, ids: list[int]) -> list[int]:
+        """Adds BOS and EOS, where the file wants them."""
+        end = [self._special("eos")] if self._keys.get("add_eos_token") else []
+        return self._start() + ids + end
+
+    def named_tokens(self) -> dict[str, str]:
+        names = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
+        return {
+            f"{short}_token": self.tokens[number]
+            for short, name in names.items()
+            if (number := self._keys.get(f"{name}_token_id", -1)) in range(len(self.tokens))
+        }
+
+    def encode(self, text: str, raw: bool, thinks: bool | None = None) -> list[int]:
+        if raw or not self.template:
+            return self.framed(self.numbers(text))
+        ids = self.numbers(render_chat(str(self.template), text, self.named_tokens(), thinks))
+        return ids if ids[:1] == self._start() else self._start() + ids  # A template may have BOS.
+
+    def is_control(self, number: int) -> bool:
+        return self._kinds[number] in (_UNKNOWN, _CONTROL, _UNUSED)
 
     def _bytes(self, token: str, kind: int) -> bytes:
         if kind == _BYTE and re.fullmatch("<0x[0-9A-Fa-f]{2}>", token):
             return bytes.fromhex(token[3:5])
-        if kind in (_UNKNOWN, _CONTROL, _UNUSED):
-            return b""
-        if kind != _USER_DEFINED and self._rule and _BYTE_OF.keys() >= {*token}:
+        if kind not in _WHOLE and self._rule and _BYTE_OF.keys() >= {*token}:
             return b"".join(_BYTE_OF[letter] for letter in token)
-        plain = token if kind == _USER_DEFINED or self._rule else token.replace("▁", " ")
+        plain = token if kind in _WHOLE or self._rule else token.replace("▁", " ")
         return plain.encode(errors="surrogateescape")
 
-    def decode(self, ids: list[int]) -> str:
-        known = (number for number in ids if number < len(self._tokens))  # The rest is padding.
-        data = b"".join(self._bytes(self._tokens[n], self._kinds[n]) for n in known)
+    def decode(self, ids: list[int], shows_control: bool = False) -> str:
+        known = (number for number in ids if number in range(len(self.tokens)))  # Not padding.
+        shown = (number for number in known if shows_control or not self.is_control(number))
+        data = b"".join(self._bytes(self.tokens[n], self._kinds[n]) for n in shown)
         return data.decode(errors="replace").removeprefix(" " * self._space_first)

@@ -15,8 +15,9 @@ class Tokenizer(Protocol):
     vocabulary: dict[str, int]
     ends: set[int]  # The tokens that end a turn.
 
-    def encode(self, text: str, raw: bool) -> list[int]:
-        """Encodes the text, as a user's turn if there is a chat template and `raw` is false."""
+    def encode(self, text: str, raw: bool, thinks: bool | None = None) -> list[int]:
+        """Encodes the text, as a user's turn if there is a chat template and `raw` is false.
+        `thinks` turns the model's reasoning on or off, and None leaves that to the template."""
 
     def decode(self, ids: list[int]) -> str:
         """Decodes without control tokens. An unfinished character becomes U+FFFD."""
@@ -29,16 +30,23 @@ def named_ends(vocabulary: dict[str, int]) -> set[int]:
     return {vocabulary[name] for name in names}
 
 
-def render_chat(template: str, text: str, special_tokens: dict[str, Any]) -> str:
+def render_chat(
+    template: str, text: str, special_tokens: dict[str, Any], thinks: bool | None
+) -> str:
+    switch = {} if thinks is None else {"enable_thinking": thinks}
     try:
         (rendered, other), _ = render_jinja_template(
             [[{"role": "user", "content": content}] for content in (text, f"?{text}?")],
             chat_template=template.removeprefix("\ufeff"),  # An editor's byte order mark.
             add_generation_prompt=True,
             **special_tokens,
+            **switch,
         )
     except Exception as cause:  # A template is a program, so it can raise anything.
         raise ValueError(f"the chat template fails ({cause}); --raw leaves it out") from None
     if rendered == other:
         raise ValueError("the chat template leaves out the prompt; --raw goes without it")
+    # Templates without the switch, such as QwQ's, open a thought. An empty one ends it.
+    if thinks is False and rendered.rstrip().endswith("<think>"):
+        rendered = rendered.rstrip() + "\n\n</think>\n\n"
     return str(rendered)
