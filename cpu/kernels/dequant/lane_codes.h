@@ -45,9 +45,9 @@ TW_TRAIT int first_shift(tw_format format, tw_bit_plane plane, int step) {
  * have. They are then this many bits too far left. */
 TW_TRAIT int code_shift(tw_format format, int step) {
     const tw_format_layout layout = tw_layout_of(format);
-    const bool stays = TW_INT16_DOT && layout.codes == TW_CODES_UNSIGNED && !layout.high.bits &&
+    const bool stays = layout.codes == TW_CODES_UNSIGNED && !layout.high.bits &&
                        layout.low.bits == 4 && layout.low.width == 32;
-    return stays ? first_shift(format, layout.low, step) : 0;
+    return stays && TW_INT16_DOT ? first_shift(format, layout.low, step) : 0;
 }
 
 /* q = code - code_bias */

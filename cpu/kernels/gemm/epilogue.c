@@ -48,8 +48,7 @@ TW_INLINE vec load_scaled(const float *acc, const row_scales *scales, int column
     return vec_load(&acc[column]) * (vec_load(&scales->each[column * scales->stride]) * x_scale);
 }
 
-/* If `dtype` is not TW_DTYPE_NONE, the output has that dtype and dense rows of whole vector
- * pairs. */
+/* If `dtype` is not TW_DTYPE_NONE, the output has that dtype and dense rows of whole vectors. */
 TW_INLINE void epilogue_as(const tw_gemm_job *job, const tw_accumulators acc, tw_dtype dtype) {
     const tw_weight_rows *rows = &job->rows;
     const tw_matrix_view out = tw_view_columns(job->out.view, acc.first_row, acc.rows);
@@ -68,8 +67,12 @@ TW_INLINE void epilogue_as(const tw_gemm_job *job, const tw_accumulators acc, tw
         for (int column = 0; column < acc.rows; column += VEC_PAIR) {
             const bool whole = column + VEC_PAIR <= acc.rows;
             const bool dense = dtype || (whole && tw_view_has_dense_rows(&out));
+            /* A job of 16 rows ends in half a pair, which would otherwise be staged. */
+            char *half = dtype && !whole ? tw_view_at(&out, row, column) : NULL;
             vec_pair y = {{{0}}};
-            if (routing_weights)
+            if (routing_weights && half)
+                y.half[0] = vec_load(half);
+            else if (routing_weights)
                 y = vec_pair_load(&out, TW_FLOAT32, dense, row, column);
             else if (bias.data)
                 y = vec_pair_load(&bias, bias.dtype, whole && tw_view_has_dense_rows(&bias), 0,
@@ -85,17 +88,20 @@ TW_INLINE void epilogue_as(const tw_gemm_job *job, const tw_accumulators acc, tw
                 y.half[i] = vec_fma(result, vec_splat(routing_weights ? routing_weights[token] : 1),
                                     y.half[i]);
             }
-            vec_pair_store(&out, dtype ? dtype : out.dtype, dense, row, column, y);
+            if (half)
+                vec_store_as(half, dtype, y.half[0]);
+            else
+                vec_pair_store(&out, dtype ? dtype : out.dtype, dense, row, column, y);
         }
     }
 }
 
 void gemm_epilogue(const tw_gemm_job *job, const tw_accumulators *acc) {
     const tw_matrix_view *out = &job->out.view;
-    const bool in_vec_pairs = tw_view_has_dense_rows(out) && acc->rows % VEC_PAIR == 0;
-    if (in_vec_pairs && out->dtype == TW_BFLOAT16)
+    const bool in_vectors = tw_view_has_dense_rows(out) && acc->rows % LANES == 0;
+    if (in_vectors && out->dtype == TW_BFLOAT16)
         epilogue_as(job, *acc, TW_BFLOAT16);
-    else if (in_vec_pairs && out->dtype == TW_FLOAT32)
+    else if (in_vectors && out->dtype == TW_FLOAT32)
         epilogue_as(job, *acc, TW_FLOAT32);
     else
         epilogue_as(job, *acc, TW_DTYPE_NONE);

@@ -77,31 +77,40 @@ TW_INLINE int rows_at_once(tw_format format, bool int16, int tokens) {
     return wide && IS_TUNED ? MAX_ROWS : 2;
 }
 
+/* The rows must have a whole block of columns. */
 TW_INLINE void gemv_rows(tw_format format, bool int16, int tokens, const gemv_args *given) {
     const gemv_args args = *given;
+    const tw_weight_rows all = *args.rows;
     const int at_once = rows_at_once(format, int16, tokens);
-    const int count = args.rows->count, band_rows = (int)tw_ceil_div(count, at_once);
-    const int columns = vector_columns(args.view);
+    const int tiles = (int)tw_ceil_div(all.count, at_once), columns = vector_columns(args.view);
+    if (columns < block_columns(format))
+        __builtin_unreachable();
     const int64_t stride = args.view->values.row_stride;
-    const bool is_one_stream = int16 && multiplies_bytes(format) &&
+    const bool is_one_stream = int16 && multiplies_bytes(format) && all.count % at_once == 0 &&
                                stride == tw_value_bytes(format, columns) &&
                                suits_one_stream(at_once * stride);
-    /* The rows from one tile to the next, and from one row of a tile to the next. */
-    const int advance = is_one_stream ? at_once : 1, apart = is_one_stream ? 1 : band_rows;
+    /* The first tile's rows, and the rows from one tile to the next. Bands may overlap. */
+    int starts[MAX_ROWS];
+    const char *values[MAX_ROWS];
+    TW_UNROLL
+    for (int r = 0; r < at_once; r++) {
+        starts[r] = is_one_stream ? r : (int)tw_min(r * tiles, all.count - tiles);
+        values[r] = tw_weight_row_at(args.view, format, all.expert, all.first + starts[r]).values;
+    }
+    const int advance = is_one_stream ? at_once : 1;
     const int64_t step = advance * stride;
     const int64_t ahead = is_one_stream ? step + ONE_STREAM_AHEAD : bytes_ahead(int16, at_once);
-    const int64_t to_next = args.next_offset ? args.next_offset - band_rows * step : 0;
-    for (int i = 0; i < band_rows; i++) {
+    const int64_t to_next = args.next_offset ? args.next_offset - tiles * step : 0;
+    for (int i = 0; i < tiles; i++) {
         /* Past the end of its band, a row prefetches the same band of the next rows. */
-        const bool is_ending = (band_rows - i) * step <= ahead + step / 2;
+        const bool is_ending = (tiles - i) * step <= ahead + step / 2;
         const gemv_tile tile = {at_once, tokens, ahead + (is_ending ? to_next : 0), is_one_stream};
-        int numbers[MAX_ROWS];
         tw_weight_row rows[MAX_ROWS];
         TW_UNROLL
         for (int r = 0; r < tile.rows; r++) {
-            numbers[r] = (int)tw_min(i * advance + r * apart, count - 1);
-            rows[r] = tw_weight_row_at(args.view, format, args.rows->expert,
-                                       args.rows->first + numbers[r]);
+            rows[r] = tw_weight_row_at(args.view, format, all.expert,
+                                       all.first + starts[r] + i * advance);
+            rows[r].values = values[r] + i * step; /* The same, in fewer instructions. */
         }
         float results[MAX_TOKENS][MAX_ROWS];
         if (int16) {
@@ -113,8 +122,10 @@ TW_INLINE void gemv_rows(tw_format format, bool int16, int tokens, const gemv_ar
             sum_tile(tile, acc, results);
         }
         TW_UNROLL
-        for (int n = 0; n < tokens * tile.rows; n++)
-            args.acc[n / tile.rows][numbers[n % tile.rows]] = results[n / tile.rows][n % tile.rows];
+        for (int n = 0; n < tokens * tile.rows; n++) {
+            const int t = n / tile.rows, r = n % tile.rows;
+            args.acc[t][starts[r] + i * advance] = results[t][r];
+        }
     }
 }
 

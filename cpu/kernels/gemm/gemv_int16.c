@@ -23,7 +23,7 @@ static void pack_widened(int16_group *group, quantiser q) {
 #endif
 
 static void gemv_pack_int16(char *packed, const tw_token_rows *x, int first) {
-    _Static_assert((int)TW_PACK_COLUMNS == QUANT_GROUP, "A call packs one quantisation group.");
+    _Static_assert(TW_PACK_COLUMNS - QUANT_GROUP == 0, "A call packs one quantisation group.");
     int16_group *group = (int16_group *)packed + first / QUANT_GROUP;
     const tw_matrix_view from = tw_view_columns(tw_token_row(x, 0), first, QUANT_GROUP);
     _Alignas(64) float staged[QUANT_GROUP];

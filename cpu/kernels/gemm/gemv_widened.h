@@ -55,7 +55,7 @@ TW_INLINE void dot_widened_block(tw_format format, gemv_tile tile, const gemv_ar
                                  const tw_weight_row rows[], const row_factors factors[],
                                  int number, int offset, vec partial[MAX_TOKENS][MAX_ROWS]) {
     weight_block blocks[MAX_ROWS];
-    ivec integers[MAX_TOKENS][MAX_ROWS];
+    ivec integers[MAX_TOKENS][MAX_ROWS] = {{{0}}};
     TW_UNROLL
     for (int r = 0; r < tile.rows; r++) {
         const tw_weight_row group = {rows[r].values + number * tw_value_bytes(format, QUANT_GROUP)};
