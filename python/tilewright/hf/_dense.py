@@ -9,7 +9,7 @@ from ..linear import glu, linear
 from ..norm import rmsnorm
 from . import _repeat
 from ._calls import Module, Tensor, can_replace, context_for
-from ._packed import Packed, handle
+from ._packed import Packed, column_order, handle, same_order
 from ._swap import Rule, is_bare, is_copy_of
 
 _ACTIVATIONS = {
@@ -93,7 +93,11 @@ def _bind_glu(x: Tensor, gate: Tensor, up: Tensor, activation: Any) -> Bound | N
 
 def _mlp(self: Module, x: Tensor) -> Tensor:
     weights = bare_weight(self.gate_proj), bare_weight(self.up_proj)
-    inner = _repeat.run(_bind_glu, self, x, weights, activation_of(self))
+    order, other = map(column_order, weights)
+    if not same_order(order, other) or (order is not None and not can_multiply(x, weights[0])):
+        return self._stock.forward(self, x)
+    stored = x if order is None else x.index_select(-1, order)
+    inner = _repeat.run(_bind_glu, self, stored, weights, activation_of(self))
     return self._stock.forward(self, x) if inner is None else self.down_proj(inner)
 
 

@@ -5,12 +5,13 @@ from typing import Any
 import torch
 from transformers.integrations import moe as stock_moe
 
+from ..linear import linear
 from ..moe import MAX_EXPERTS, MAX_TOP_K, moe, moe_route
 from ..split import SplitExperts
 from ..weights import Experts
 from ._calls import Module, Tensor, can_replace, context_for
 from ._dense import MLP, activation_of, bare_weight, can_multiply, multiply
-from ._packed import Packed, handle
+from ._packed import Packed, column_order, handle
 from ._split import experts_of, split_of
 from ._swap import Rule, is_bare, is_copy_of, stock_class
 
@@ -64,7 +65,7 @@ def foreign_function(module: Module) -> str | None:
 
 
 def _runnable(module: Module, x: Tensor) -> Experts | SplitExperts | None:
-    if torch.compiler.is_compiling() or x.ndim != 2 or activation_of(module) != "silu":
+    if torch.compiler.is_compiling() or x.ndim != 2 or fusion_obstacle(module):
         return None
     if foreign_function(module):
         return None
@@ -75,6 +76,35 @@ def _runnable(module: Module, x: Tensor) -> Experts | SplitExperts | None:
     return experts_of(module) if can_multiply(x, *weights) else None
 
 
+def _can_loop(module: Module) -> bool:
+    """Returns whether `_loop` can run the experts. Their own code would dequantise them all."""
+    stacks = (module._parameters.get(name) for name in ("gate_up_proj", "down_proj"))
+    is_transposed = getattr(module, "is_transposed", None)
+    fits = all(type(stack) is Packed and stack.transposed == is_transposed for stack in stacks)
+    return fits and not _structure_obstacle(module)
+
+
+def _multiply_by_expert(module: Module, name: str, number: int, x: Tensor) -> Tensor:
+    stack, outs = getattr(module, name), []
+    for part in (stack,) if stack.tail is None else (stack, stack.tail):
+        weight = part.expert(number)
+        stored = x if weight.column_order is None else x.index_select(-1, weight.column_order)
+        outs.append(linear(stored, handle(weight), context=context_for(module, x)))
+    out = torch.cat(outs, -1)
+    return out + getattr(module, f"{name}_bias")[number] if module.has_bias else out
+
+
+def _loop(module: Module, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    """Runs quantised experts that `moe` cannot, one at a time, with the model's own activation."""
+    out = torch.zeros_like(x, dtype=torch.float32)
+    for number in ids.unique().tolist():
+        tokens, places = torch.where(ids == number)
+        inner = module._apply_gate(_multiply_by_expert(module, "gate_up_proj", number, x[tokens]))
+        part = _multiply_by_expert(module, "down_proj", number, inner)
+        out.index_add_(0, tokens, part.float() * weights[tokens, places, None])
+    return out.to(x.dtype)
+
+
 def _experts(
     self: Module, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
@@ -82,25 +112,41 @@ def _experts(
     trains = torch.is_grad_enabled() and weights.requires_grad
     if not trains and ids.shape[-1] <= MAX_TOP_K and (experts := _runnable(self, x)):
         return moe(x, experts, ids, weights, context=context_for(self, x))
+    loops = not trains and x.ndim == 2 and _can_loop(self) and not foreign_function(self)
+    if loops and can_replace(x, *self.parameters()):
+        return _loop(self, x, ids, weights)
     there = (given.to(self.down_proj.device) for given in (x, ids, weights))
     return self._stock.forward(self, *there).to(x.device)
 
 
-def _experts_obstacle(module: Module) -> str | None:
-    layout = {"has_gate": True, "is_concatenated": True, "has_bias": False, "is_transposed": False}
-    if any(getattr(module, name, None) != value for name, value in layout.items()):
-        return "its weights are not gate_up_proj [E, 2 I, H] and down_proj [E, H, I] alone"
+def _structure_obstacle(module: Module) -> str | None:
     if getattr(module, "_is_expert_parallel", False):
         return "it holds only one process's share of the experts"
     if getattr(module, "has_post_expert_norm", False):
         return "it has a norm after each expert"
+    return None
+
+
+def fusion_obstacle(module: Module) -> str | None:
+    """Returns why `moe` cannot run the experts, or None."""
+    layout = {"has_gate": True, "is_concatenated": True, "has_bias": False, "is_transposed": False}
+    if any(getattr(module, name, None) != value for name, value in layout.items()):
+        return "its weights are not gate_up_proj [E, 2 I, H] and down_proj [E, H, I] alone"
+    if obstacle := _structure_obstacle(module):
+        return obstacle
+    gate, down = module.gate_up_proj, module.down_proj
+    if any(column_order(part) is not None for part in (gate, getattr(gate, "tail", None), down)):
+        return "each expert has its columns in an order of its own"
     if module._apply_gate.__name__ != "_default_apply_gate" or activation_of(module) != "silu":
         return "its activation is not SwiGLU"
     return "it has too many experts" if len(module.down_proj) > MAX_EXPERTS else None
 
 
 EXPERTS = Rule(
-    lambda kind: hasattr(kind, "_apply_gate"), _experts_obstacle, _experts, foreign_function
+    lambda kind: hasattr(kind, "_apply_gate"),
+    lambda module: None if _can_loop(module) else fusion_obstacle(module),
+    _experts,
+    foreign_function,
 )
 
 
@@ -112,7 +158,10 @@ def _shared_parts(block: Module) -> list[Tensor] | None:
         return None
     linears = mlp.gate_proj, mlp.up_proj, mlp.down_proj, block.shared_expert_gate
     parts = [bare_weight(linear) for linear in linears]
-    if any(part is None for part in parts) or type(parts[3]) is Packed:
+    if (
+        any(part is None or column_order(part) is not None for part in parts)
+        or type(parts[3]) is Packed
+    ):
         return None
     return parts
 
@@ -134,8 +183,10 @@ def _block(self: Module, hidden_states: Tensor) -> Tensor:
 def _block_falls_back(block: Module) -> str | None:
     if not is_bare(block.experts, EXPERTS) or foreign_function(block.experts):
         return "its experts are left, hooked or replaced"
+    if fusion_obstacle(block.experts):
+        return "its experts run one at a time"
     if _shared_parts(block) is None:
-        return "its shared expert is left, hooked or replaced"
+        return "its shared expert is left, hooked, replaced or permuted"
     return "it chooses too many experts" if block.gate.top_k > MAX_TOP_K else None
 
 

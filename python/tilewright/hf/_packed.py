@@ -9,13 +9,15 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .. import Weights, embedding
+from ._scaled import dequantise
 
 Module = Any
 Tensor = Any
 EightBits = Literal["int8", "q8_0"]
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _Q8_BLOCK, _PIECE = 32, 1 << 22
-_INNER = ("codes", "scales", "tail", "row_order", "column_order")
+_BESIDE = ("scales", "zeros", "tensor_scale")  # What `Weights` takes beside the codes.
+_INNER = ("codes", *_BESIDE, "divisor", "tail", "row_order", "column_order")
 _READ_ONLY = "quantised weights cannot be written: call tilewright.hf.unpatch"
 _NO_MEMORY = "quantised weights have no dense memory: call tilewright.hf.unpatch"
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
@@ -107,19 +109,28 @@ class Packed(_ReadOnly):
     """Quantised weights with the shape and dtype of the dense ones. A torch op gets a temporary
     dense copy, so the stock code stays correct, though slow.
 
-    codes, format, scales: As for `Weights`.
-    tail: Further rows, in a format of their own.
+    codes, format, scales, zeros, tensor_scale: As for `Weights`.
+    divisor: The checkpoint's number, if `tensor_scale` is only its rounded reciprocal.
+    tail: Further rows, in a format and a column order of their own.
     row_order: Row i is stored row `row_order[i]`.
-    column_order: Stored column j is column `column_order[j]`.
+    column_order: Stored column j is column `column_order[j]`. A stack has an order for each expert.
+    transposed: The stack's shape is [E, K, N], although it is stored as [E, N, K].
     """
 
     def __new__(
-        cls, shape: Any, dtype: Any, format: str, codes: Tensor, **others: Tensor
+        cls,
+        shape: Any,
+        dtype: Any,
+        format: str,
+        codes: Tensor,
+        transposed: bool = False,
+        **others: Tensor,
     ) -> "Packed":
         made: Packed = torch.Tensor._make_wrapper_subclass(
             cls, shape, dtype=dtype, device=codes.device
         )
         made.__dict__.update(dict.fromkeys(_INNER), format=format, codes=codes, **others)
+        made.transposed = transposed
         # Code that goes round the dispatcher would otherwise read through a null pointer.
         storage = torch.Tensor.untyped_storage(made)
         torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, _NO_MEMORY)
@@ -128,17 +139,20 @@ class Packed(_ReadOnly):
     def _inner(self) -> dict[str, Tensor]:
         return {name: vars(self)[name] for name in _INNER if vars(self)[name] is not None}
 
+    def _fields(self) -> dict[str, Any]:
+        return self._inner() | {"transposed": self.transposed}
+
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
-        return list(self._inner()), (self.dtype, self.format)
+        return list(self._inner()), (self.dtype, self.format, self.transposed)
 
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], rest: Any, shape: Any, strides: Any) -> Any:
-        return Packed(shape, *rest, **inner)
+        return Packed(shape, rest[0], rest[1], transposed=rest[2], **inner)
 
     def _decoded(self, index: Any) -> Tensor:
-        codes = self.codes[index]
         if self.scales is not None:
-            return (codes.float() * self.scales[index]).to(self.dtype)
+            return dequantise(self, index).to(self.dtype)
+        codes = self.codes[index]
         if self.format in ("q8_0", "q4_0"):  # In torch, so that an embedding on a GPU stays there.
             has_bytes = self.format == "q8_0"
             blocks = codes.unflatten(-1, (-1, 2 + _Q8_BLOCK // (1 if has_bytes else 2)))
@@ -157,11 +171,20 @@ class Packed(_ReadOnly):
         """Dequantises the weights. `index` picks experts, or rows of a matrix that has no tail and
         no row order."""
         values = self._decoded(index)
+        if (order := self.column_order) is not None:
+            places = order.argsort() if order.ndim == 1 else order[index].argsort().unsqueeze(-2)
+            values = values.gather(-1, places.expand_as(values))
         if self.tail is not None:
             values = torch.cat([values, self.tail.dense(index)], -2)
         if self.row_order is not None:
             values = values[..., self.row_order, :]
-        return values if self.column_order is None else values[..., self.column_order.argsort()]
+        return values.mT.contiguous() if self.transposed else values
+
+    def expert(self, number: int) -> "Packed":
+        """Returns one matrix of a stack, as it is stored and without its tail."""
+        inner = {name: part[number] for name, part in self._inner().items() if name != "tail"}
+        shape = self.codes.shape[1], self.shape[1 if self.transposed else 2]
+        return Packed(shape, self.dtype, self.format, **inner)
 
     def _look_up(self, ids: Tensor) -> Tensor:
         is_plain = type(ids) is torch.Tensor and not is_fake(self) and self.column_order is None
@@ -181,7 +204,7 @@ class Packed(_ReadOnly):
         _refuse_writes(op, args, kwargs)
         if op in (aten.detach.default, aten.alias.default):
             with _mode_of(first):
-                return Packed(first.shape, first.dtype, first.format, **first._inner())
+                return Packed(first.shape, first.dtype, first.format, **first._fields())
         if op in (aten.clone.default, aten._to_copy.default):
             dtype, device = kwargs.get("dtype", first.dtype), kwargs.get("device", first.device)
             copy = op is aten.clone.default
@@ -189,7 +212,7 @@ class Packed(_ReadOnly):
                 name: op(part, **kwargs) if name == "tail" else part.to(device, copy=copy)
                 for name, part in first._inner().items()
             }
-            return Packed(first.shape, dtype, first.format, **inner)
+            return Packed(first.shape, dtype, first.format, **first._fields() | inner)
         if op is aten.embedding.default and first.tail is None and first.row_order is None:
             return first._look_up(args[1])
         if op is aten.select.int and first.ndim == 3 and args[1] == 0:
@@ -215,7 +238,7 @@ class Packed(_ReadOnly):
         return _restore(self.detach().clone(), self.requires_grad, self._is_parameter())
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        fields = self.shape, self.dtype, self.format, self._inner()
+        fields = self.shape, self.dtype, self.format, self._fields()
         return _unpickle, (*fields, self.requires_grad, self._is_parameter())
 
     def _is_parameter(self) -> bool:
@@ -297,13 +320,23 @@ def description(weight: Tensor) -> tuple[Any, ...]:
     """Returns a hashable key for where and how a weight is stored, without its tail."""
     if type(weight) is not Packed:
         return weight.data_ptr(), weight.shape, weight.stride(), weight.dtype, weight.device
-    scales = None if weight.scales is None else description(weight.scales)
-    return description(weight.codes), weight.format, scales, weight.dtype
+    beside = [description(part) for name in _BESIDE if (part := vars(weight)[name]) is not None]
+    return description(weight.codes), weight.format, weight.dtype, *beside
+
+
+def column_order(weight: Tensor) -> Tensor:
+    return weight.column_order if type(weight) is Packed else None
+
+
+def same_order(first: Tensor, second: Tensor) -> bool:
+    """Compares two column orders, either of which may be None."""
+    return first is second or (first is not None and second is not None and first.equal(second))
 
 
 def owning_handle(weight: Tensor) -> Weights:
     if type(weight) is Packed:
-        made = Weights(weight.codes, weight.format, scales=weight.scales)
+        beside = {name: part for name, part in weight._inner().items() if name in _BESIDE}
+        made = Weights(weight.codes, weight.format, **beside)
         made._handle.arrays = []  # Nothing writes them, so split experts need not watch them.
         return made
     return Weights(weight)

@@ -44,7 +44,7 @@ from . import _attention, _dense, _gdn, _moe
 from ._cache import Buffers, Shapes
 from ._calls import DTYPES, Declined, Module, Tensor
 from ._families import Code
-from ._packed import Packed, handle
+from ._packed import Packed, column_order, handle, same_order
 from ._split import SPLIT, experts_of
 from ._swap import Rule, stock_class
 
@@ -207,10 +207,12 @@ class Step:
             raise Declined("a norm, a bias or a gate is quantised")
         return None if weight is None else weight.detach()
 
-    def _matrix(self, module: Module) -> Weights:
-        """Returns the weights of a linear that is fused into another op."""
+    def _matrix(self, module: Module, order: Tensor = None) -> Weights:
+        """Returns the weights of a linear that is fused into another op, whose input has its
+        columns in `order`."""
         weight = self._checked(_patched(module, _dense.LINEAR).weight)
-        if module.bias is not None or _is_permuted(weight):
+        is_whole = type(weight) is not Packed or weight.tail is None
+        if module.bias is not None or not (is_whole and same_order(column_order(weight), order)):
             raise Declined("an MLP has biases or permuted weights")
         return handle(weight)
 
@@ -228,19 +230,25 @@ class Step:
         self._add(embedding, ids, Weights(x.view(-1, run)), out=out.view(-1, run))
         return out
 
+    def _in_order(self, x: Tensor, order: Tensor) -> Tensor:
+        return x if order is None else self._gather(x, order, self._buffer("gathered", len(order)))
+
     def _project(
         self, name: str, x: Tensor, *linears: Module, is_reordered: bool = False
     ) -> list[Tensor]:
         """Returns each linear's output, from one op. A GGUF file may hold a matrix in two parts, or
-        with its rows or columns in another order. With `is_reordered`, x already has that one."""
+        with its rows or columns in another order. With `is_reordered`, x already has that one.
+        Linears whose columns are in different orders take an op each."""
+        orders = [column_order(_patched(module, _dense.LINEAR).weight) for module in linears]
+        if not all(same_order(order, orders[0]) for order in orders):
+            return [self._project(f"{name} {n}", x, one)[0] for n, one in enumerate(linears)]
+        x = x if is_reordered else self._in_order(x, orders[0])
         outs, parts, biases, targets, reordered = [], [], [], [], []
         for number, module in enumerate(linears):
-            weight = self._checked(_patched(module, _dense.LINEAR).weight)
+            weight = self._checked(module.weight)
             outs.append(
                 out := self._y if name == "y" else self._buffer(f"{name} {number}", len(weight))
             )
-            if type(weight) is Packed and weight.column_order is not None and not is_reordered:
-                raise Declined("a projection has permuted columns")
             if type(weight) is Packed and weight.tail is not None:
                 if module.bias is not None:
                     raise Declined("a projection in two parts has a bias")
@@ -374,15 +382,18 @@ class Step:
         self._project("y", out, layer.out_proj, is_reordered=is_tiled)
 
     def _mlp(self, mlp: Module) -> None:
-        gate, up = self._matrix(mlp.gate_proj), self._matrix(mlp.up_proj)
-        inner = self._buffer("inner", gate.shape[0])
-        self._add(glu, self.x, gate, up, activation=_dense.activation_of(mlp), out=inner)
+        order = column_order(_patched(mlp.gate_proj, _dense.LINEAR).weight)
+        gate, up = self._matrix(mlp.gate_proj, order), self._matrix(mlp.up_proj, order)
+        x, inner = self._in_order(self.x, order), self._buffer("inner", gate.shape[0])
+        self._add(glu, x, gate, up, activation=_dense.activation_of(mlp), out=inner)
         self._project("y", inner, mlp.down_proj)
 
     def _moe(self, block: Module) -> None:
         router, experts = _patched(block.gate, _moe.ROUTER), _patched(block.experts, _moe.EXPERTS)
         if obstacle := _moe.foreign_function(experts):
             raise Declined(obstacle)
+        if obstacle := _moe.fusion_obstacle(experts):
+            raise Declined(f"in a {type(experts).__name__}, {obstacle}")
         if SPLIT in vars(experts):
             raise Declined("its experts are split")
         for weight in router.weight, experts.gate_up_proj, experts.down_proj:
