@@ -109,8 +109,14 @@ def unpack_fp4(data: Array) -> Array:
     return nibbles.view(ml_dtypes.float4_e2m1fn)
 
 
-def dequantize(data: Array, format: str, scales: Array = None, tensor_scale: Array = None) -> Array:
+def dequantize(
+    data: Array, format: str, scales: Array = None, tensor_scale: Array = None, zeros: Array = None
+) -> Array:
     """The dtypes are ml_dtypes', but for pairs of 4-bit values, which are bytes."""
+    if format == "int4":
+        q = wide(np.stack([data & 15, data >> 4], -1)).reshape(*scales.shape, -1)
+        centred = q - (8 if zeros is None else wide(zeros)[..., None])
+        return (centred * wide(scales)[..., None]).reshape(*data.shape[:-1], -1)
     values = wide(unpack_fp4(data) if format.endswith("fp4") else data)
     if scales is not None:
         row = 1, values.shape[-1]

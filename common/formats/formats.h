@@ -19,10 +19,17 @@ typedef struct tw_weight_view {
     tw_weight_plane row_scales; /* Optional. A matrix's one scale has a row stride of 0. */
     tw_format format;
     int first_row, rows, columns;
+    /* No format has both. The zero points are optional, and all matrices share a grid. */
+    union {
+        tw_weight_plane zeros;
+        tw_gguf_grid grid;
+    };
+    int group_columns; /* These two are for grouped formats. */
+    tw_dtype scale_dtype;
 } tw_weight_view;
 
 typedef struct tw_weight_row {
-    const char *values, *scales;
+    const char *values, *scales, *zeros;
 } tw_weight_row;
 
 /* `format` is the view's. A kernel that knows it at compile time passes the constant. */
@@ -36,6 +43,9 @@ TW_PORTABLE tw_weight_row tw_weight_row_at(const tw_weight_view *view, tw_format
     if (layout.scales != TW_DTYPE_NONE)
         found.scales = scales->data + expert * scales->expert_stride +
                        stored / (unsigned)layout.block_rows * scales->row_stride;
+    if (layout.grouped && view->zeros.data)
+        found.zeros =
+            view->zeros.data + expert * view->zeros.expert_stride + stored * view->zeros.row_stride;
     return found;
 }
 
@@ -87,24 +97,24 @@ TW_DEFINITION float tw_gguf_weight_at(tw_format format, const tw_weight_view *vi
                                       tw_weight_row row, int column) {
     const int64_t stride = view->values.column_stride;
     const tw_gguf_block block = {row.values + tw_value_bytes(format, column) * stride, stride};
-    return tw_gguf_weight(format, block,
+    return tw_gguf_weight(format, block, view->grid,
                           (int)((unsigned)column % tw_layout_of(format).block_columns));
 }
 
-/* One weight, without tw_row_scale. This defines the formats, and the fast dequantisers match it.
- * Each GGUF format gets code of its own, since its traits are divisors and shifts. */
-TW_DEFINITION float tw_weight_at(const tw_weight_view *view, tw_weight_row row, int column) {
-    switch (view->format) {
-#define TW_WEIGHT_CASE(A, FORMAT, ...)                                                             \
-    case FORMAT:                                                                                   \
-        if (tw_is_gguf(FORMAT))                                                                    \
-            return tw_gguf_weight_at(FORMAT, view, row, column);                                   \
-        break;
-        TW_FORMATS(TW_WEIGHT_CASE, )
-    case TW_FORMAT_FROM_DTYPES:
-        return NAN;
-    }
-    const tw_format_layout layout = tw_layout_of(view->format);
+TW_DEFINITION float tw_grouped_weight_at(tw_format format, const tw_weight_view *view,
+                                         tw_weight_row row, int column) {
+    const int group = (int)((unsigned)column / (unsigned)view->group_columns);
+    const int q =
+        (uint8_t)row.values[column / 2 * view->values.column_stride] >> column % 2 * 4 & 15;
+    const int zero = row.zeros ? (uint8_t)row.zeros[group * view->zeros.column_stride]
+                               : tw_layout_of(format).bias;
+    return tw_load_float(row.scales + group * view->scales.column_stride, view->scale_dtype) *
+           (float)(q - zero);
+}
+
+TW_DEFINITION float tw_plain_weight_at(tw_format format, const tw_weight_view *view,
+                                       tw_weight_row row, int column) {
+    const tw_format_layout layout = tw_layout_of(format);
     const int element = layout.bits == 4 ? column / 2 : column;
     const float value =
         tw_load_number(row.values + element * view->values.column_stride, layout.values, column);
@@ -113,4 +123,13 @@ TW_DEFINITION float tw_weight_at(const tw_weight_view *view, tw_weight_row row, 
     const int block = column / layout.block_columns;
     return value *
            tw_load_number(row.scales + block * view->scales.column_stride, layout.scales, 0);
+}
+
+/* One weight, without tw_row_scale. This defines the formats, and the fast dequantisers match it.
+ * `format` is the view's. It should be a constant, since its traits are divisors and shifts. */
+TW_DEFINITION float tw_weight_at(tw_format format, const tw_weight_view *view, tw_weight_row row,
+                                 int column) {
+    return tw_is_gguf(format)             ? tw_gguf_weight_at(format, view, row, column)
+           : tw_layout_of(format).grouped ? tw_grouped_weight_at(format, view, row, column)
+                                          : tw_plain_weight_at(format, view, row, column);
 }

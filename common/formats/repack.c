@@ -70,7 +70,7 @@ static char *move_to(char *to, tw_tensor *tensor) {
 tw_status tw_repack(tw_weights *w) {
     if (w->data.device.type != TW_DEVICE_CPU)
         return TW_FAIL(TW_UNSUPPORTED, "repack: is for weights on the CPU only");
-    tw_tensor *tensors[] = {&w->data, &w->scales, &w->tensor_scale};
+    tw_tensor *tensors[] = {&w->data, &w->scales, &w->tensor_scale, &w->zeros, &w->grid};
     double bytes = 0;
     for (int i = 0; i < TW_COUNT(tensors); i++)
         if (tw_given(tensors[i]))

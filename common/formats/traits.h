@@ -30,6 +30,8 @@ typedef enum tw_code_kind {
     TW_CODES_UNSIGNED, /* q = code - bias */
     TW_CODES_INT8,     /* q is a signed byte. */
     TW_CODES_IQ4,      /* q = TW_IQ4_CODEBOOK[code] */
+    TW_CODES_E2M1,     /* q = TW_E2M1_CODEBOOK[code], which is twice the e2m1 value. */
+    TW_CODES_GRID,     /* q comes from the weights' grid, as grids.h describes. */
 } tw_code_kind;
 
 /* How the integer scale of each group within a GGUF block is stored. */
@@ -38,12 +40,25 @@ typedef enum tw_group_scale_kind {
     TW_GROUP_SCALES_INT8,    /* A signed byte each. */
     TW_GROUP_SCALES_PACKED6, /* 8 scales and 8 mins of 6 bits in 12 bytes: tw_unpack_packed6. */
     TW_GROUP_SCALES_SPLIT6,  /* 8 scales of 4 + 2 bits in 6 bytes: tw_unpack_split6. */
+    TW_GROUP_SCALES_PLANES6, /* 16 scales of 4 + 2 bits in 12 bytes: tw_unpack_planes6. */
+    TW_GROUP_SCALES_NIBBLES, /* A byte each, with the scale in its low half and the min above. */
+    TW_GROUP_SCALES_ODD,     /* 2 s + 1, where grids.h places s. */
 } tw_group_scale_kind;
 
 typedef enum tw_min_kind {
     TW_MINS_NONE,
     TW_MINS_PACKED6, /* Subtract dmin times the group's min, which is packed with its scale. */
+    TW_MINS_NIBBLES, /* Likewise. */
+    TW_MINS_ADDED,   /* The block's min is -1, so dmin is added. */
 } tw_min_kind;
+
+/* How a GGUF block's factor d is stored. */
+typedef enum tw_d_kind {
+    TW_D_FLOAT16,
+    TW_D_E8M0,        /* 2^(byte - 127). GGUF has no NaN here. */
+    TW_D_UE4M3,       /* An unsigned e4m3 for each 16 weights, in which 0x7f is 0. */
+    TW_D_TOP_NIBBLES, /* A float16 in the top nibbles of four uint16, the lowest first. */
+} tw_d_kind;
 
 /* Where a GGUF block stores `bits` bits of each code. From byte `at`, `width` consecutive weights
  * take the lowest bits of `width` consecutive bytes. The next `width` weights take the next bits of
@@ -68,9 +83,14 @@ typedef struct tw_format_layout {
     /* Whether the format takes a float32 for each row, or one for each matrix. A format that takes
      * both needs exactly one of them. Kernels apply either to the accumulators. */
     bool row_scales, tensor_scale;
+    /* Whether the view gives the group size, which is a multiple of block_columns, the scales'
+     * dtype and perhaps zero points. */
+    bool grouped;
 
     /* The inside of a GGUF block, whose weights are d (scale q) - dmin min. */
-    int d_at;               /* The byte offset of the float16 d. */
+    int d_at; /* The byte offset of d. */
+    tw_d_kind d_kind;
+    int d_shift; /* d is the stored number over 2^d_shift, which makes scale and q integers. */
     tw_bit_plane low, high; /* A code is low | high << low.bits. Without `high`, its bits are 0. */
     tw_code_kind codes;
     int bias;
@@ -90,6 +110,8 @@ typedef struct tw_format_layout {
 #define TW_GGUF(NAME, BITS, COLUMNS, BYTES) \
     .name = (NAME), .values = TW_UINT8, .bits = (BITS), \
     .block_rows = 1, .block_columns = (COLUMNS), .block_bytes = (BYTES)
+/* A GGUF format with a row in TW_GRIDS, and a scale for each COLUMNS weights. */
+#define TW_GRID(COLUMNS) .codes = TW_CODES_GRID, .groups = {TW_GROUP_SCALES_ODD, 0, (COLUMNS)}
 
 /* Expands X(A, format, CPU support, CUDA support, traits...) for each format. A is passed through.
  * The traits are designated initialisers, which C++ needs in the order of tw_format_layout. */
@@ -124,7 +146,43 @@ typedef struct tw_format_layout {
       .d_at = 0, .low = {8, 4, 16}, .codes = TW_CODES_IQ4, \
       .groups = {TW_GROUP_SCALES_SPLIT6, 2, 32}) \
     X(A, TW_FORMAT_Q4_0, INT16, FUSED, TW_GGUF("q4_0", 4, 32, 18), \
-      .d_at = 0, .low = {2, 4, 16}, .codes = TW_CODES_UNSIGNED, .bias = 8)
+      .d_at = 0, .low = {2, 4, 16}, .codes = TW_CODES_UNSIGNED, .bias = 8) \
+    X(A, TW_FORMAT_Q4_1, SCALAR, GENERAL, TW_GGUF("q4_1", 4, 32, 20), \
+      .d_at = 0, .low = {4, 4, 16}, .codes = TW_CODES_UNSIGNED, \
+      .mins = TW_MINS_ADDED, .dmin_at = 2) \
+    X(A, TW_FORMAT_Q5_0, SCALAR, GENERAL, TW_GGUF("q5_0", 5, 32, 22), \
+      .d_at = 0, .low = {6, 4, 16}, .high = {2, 1, 1}, .codes = TW_CODES_UNSIGNED, .bias = 16) \
+    X(A, TW_FORMAT_Q5_1, SCALAR, GENERAL, TW_GGUF("q5_1", 5, 32, 24), \
+      .d_at = 0, .low = {8, 4, 16}, .high = {4, 1, 1}, .codes = TW_CODES_UNSIGNED, \
+      .mins = TW_MINS_ADDED, .dmin_at = 2) \
+    X(A, TW_FORMAT_Q2_K, SCALAR, GENERAL, TW_GGUF("q2_k", 2, 256, 84), \
+      .d_at = 80, .low = {16, 2, 32}, .codes = TW_CODES_UNSIGNED, \
+      .groups = {TW_GROUP_SCALES_NIBBLES, 0, 16}, .mins = TW_MINS_NIBBLES, .dmin_at = 82) \
+    X(A, TW_FORMAT_Q3_K, SCALAR, GENERAL, TW_GGUF("q3_k", 3, 256, 110), \
+      .d_at = 108, .low = {32, 2, 32}, .high = {0, 1, 32}, .codes = TW_CODES_UNSIGNED, \
+      .bias = 4, .groups = {TW_GROUP_SCALES_PLANES6, 96, 16}) \
+    X(A, TW_FORMAT_IQ4_NL, SCALAR, GENERAL, TW_GGUF("iq4_nl", 4, 32, 18), \
+      .d_at = 0, .low = {2, 4, 16}, .codes = TW_CODES_IQ4) \
+    X(A, TW_FORMAT_GGUF_MXFP4, SCALAR, GENERAL, TW_GGUF("gguf_mxfp4", 4, 32, 17), \
+      .d_at = 0, .d_kind = TW_D_E8M0, .d_shift = 1, .low = {1, 4, 16}, .codes = TW_CODES_E2M1) \
+    X(A, TW_FORMAT_GGUF_NVFP4, SCALAR, GENERAL, TW_GGUF("gguf_nvfp4", 4, 64, 36), \
+      .d_at = 0, .d_kind = TW_D_UE4M3, .d_shift = 1, .low = {4, 4, 8}, .codes = TW_CODES_E2M1) \
+    X(A, TW_FORMAT_IQ1_S, SCALAR, GENERAL, TW_GGUF("iq1_s", 1, 256, 50), \
+      .d_at = 0, .d_shift = 3, TW_GRID(32)) \
+    X(A, TW_FORMAT_IQ1_M, SCALAR, GENERAL, TW_GGUF("iq1_m", 1, 256, 56), \
+      .d_at = 48, .d_kind = TW_D_TOP_NIBBLES, .d_shift = 3, TW_GRID(16)) \
+    X(A, TW_FORMAT_IQ2_XXS, SCALAR, GENERAL, TW_GGUF("iq2_xxs", 2, 256, 66), \
+      .d_at = 0, .d_shift = 3, TW_GRID(32)) \
+    X(A, TW_FORMAT_IQ2_XS, SCALAR, GENERAL, TW_GGUF("iq2_xs", 2, 256, 74), \
+      .d_at = 0, .d_shift = 3, TW_GRID(16)) \
+    X(A, TW_FORMAT_IQ2_S, SCALAR, GENERAL, TW_GGUF("iq2_s", 2, 256, 82), \
+      .d_at = 0, .d_shift = 3, TW_GRID(16)) \
+    X(A, TW_FORMAT_IQ3_XXS, SCALAR, GENERAL, TW_GGUF("iq3_xxs", 3, 256, 98), \
+      .d_at = 0, .d_shift = 2, TW_GRID(32)) \
+    X(A, TW_FORMAT_IQ3_S, SCALAR, GENERAL, TW_GGUF("iq3_s", 3, 256, 110), \
+      .d_at = 0, TW_GRID(32)) \
+    X(A, TW_FORMAT_INT4, SCALAR, GENERAL, TW_SCALED("int4", TW_UINT8, 4, TW_FLOAT16, 1, 32), \
+      .grouped = true, .bias = 8)
 /* clang-format on */
 
 /* Formats are numbered from 1 without gaps. */
@@ -169,6 +227,15 @@ TW_TRAIT bool tw_has_row_scales(tw_format format) {
 
 TW_TRAIT bool tw_has_group_scales(tw_format format) {
     return tw_layout_of(format).groups.kind != TW_GROUP_SCALES_NONE;
+}
+
+TW_TRAIT bool tw_has_grid(tw_format format) {
+    return tw_layout_of(format).codes == TW_CODES_GRID;
+}
+
+/* The weights of a GGUF block that share one d. */
+TW_TRAIT int tw_d_columns(tw_format format) {
+    return tw_layout_of(format).d_kind == TW_D_UE4M3 ? 16 : tw_layout_of(format).block_columns;
 }
 
 TW_TRAIT bool tw_has_mins(tw_format format) {

@@ -32,6 +32,8 @@ static bool suits_scales(tw_format format, const tw_weights_options *o) {
                                              : tw_given(&o->tensor_scale);
     if (tw_has_row_scales(format))
         return by_row;
+    if (tw_layout_of(format).grouped) /* Signed nibbles would pass for it, so it must be named. */
+        return false;
     /* Float32 scales for each row mean a format with row scales, not blocks of the same dtype. */
     const tw_dtype scales = tw_layout_of(format).scales;
     return allows(scales, &o->scales) &&
@@ -46,6 +48,8 @@ static tw_status choose_format(const tw_weights_options *o, tw_format *format) {
     if (o->data.dtype == TW_UINT8 && !tw_given(&o->scales))
         return TW_FAIL(TW_INVALID_ARGUMENT,
                        "format: uint8 data needs scales, or the name of a GGUF format");
+    if (tw_given(&o->zeros))
+        return TW_FAIL(TW_INVALID_ARGUMENT, "format: zeros are for int4, which must be named");
     int matches = 0;
     for (int candidate = 1; candidate <= TW_LAST_FORMAT; candidate++) {
         if (allows(tw_layout_of(candidate).values, &o->data) && suits_scales(candidate, o)) {
@@ -100,6 +104,57 @@ static tw_status check_data(tw_device device, tw_format_layout layout, tw_weight
     return TW_OK;
 }
 
+/* The last axis of the scales gives the group size. */
+static tw_status check_groups(tw_device device, tw_format_layout layout, const tw_weights *w) {
+    const bool stacked = w->experts > 0;
+    const char *axes = stacked ? "[E, N, K / G]" : "[N, K / G]";
+    tw_tensor_rule rule = {"scales", &w->scales,  TW_FLOATS,
+                           axes,     2 + stacked, .shape = {w->experts}};
+    rule.shape[stacked] = w->view.rows;
+    rule.shape[stacked + 1] = TW_ANY_SIZE;
+    TW_TRY(tw_check_tensors(device, &rule, 1));
+    const int64_t groups = w->scales.shape[stacked + 1];
+    if (groups < 1 || w->view.columns / layout.block_columns % groups)
+        return TW_FAIL(TW_INVALID_ARGUMENT,
+                       "scales: expected a group size that is a multiple of %d and divides K = %d, "
+                       "got %" PRId64 " scales for each row",
+                       layout.block_columns, w->view.columns, groups);
+    rule.name = "zeros";
+    rule.tensor = &w->zeros;
+    rule.dtypes = 1 << TW_UINT8;
+    rule.shape[stacked + 1] = groups;
+    rule.optional = true;
+    return tw_check_tensors(device, &rule, 1);
+}
+
+static tw_status check_grid(tw_device device, tw_format format, const tw_tensor *grid) {
+    const char *name = tw_layout_of(format).name;
+    if (!tw_has_grid(format))
+        return tw_is_present(grid) ? TW_FAIL(TW_INVALID_ARGUMENT, "grid: %s has none", name)
+                                   : TW_OK;
+    const tw_grid_layout layout = tw_grid_of(format);
+    const int entries = tw_grid_entries(format);
+    if (!tw_given(grid))
+        return TW_FAIL(TW_INVALID_ARGUMENT, "grid: %s needs one of shape [%d, %d], got none", name,
+                       entries, layout.width);
+    const tw_tensor_rule rule = {"grid",
+                                 grid,
+                                 dtypes_for(TW_INT8),
+                                 "[entries, weights]",
+                                 2,
+                                 .shape = {entries, layout.width}};
+    TW_TRY(tw_check_tensors(device, &rule, 1));
+    for (int entry = 0; entry < entries && device.type == TW_DEVICE_CPU; entry++)
+        for (int i = 0; i < layout.width; i++) {
+            const int8_t number = (int8_t)tw_element(grid, entry)[i * tw_byte_stride(grid, 1)];
+            if (number < layout.least || number > layout.most)
+                return TW_FAIL(TW_INVALID_ARGUMENT,
+                               "grid: expected %s's numbers, from %d to %d, got %d in entry %d",
+                               name, layout.least, layout.most, number, entry);
+        }
+    return TW_OK;
+}
+
 static tw_status check_scales(tw_device device, tw_format_layout layout, const tw_weights *w) {
     const bool by_row = tw_has_row_scales(w->view.format), stacked = w->experts > 0;
     const bool scaled = layout.scales != TW_DTYPE_NONE;
@@ -111,6 +166,10 @@ static tw_status check_scales(tw_device device, tw_format_layout layout, const t
         return TW_FAIL(TW_INVALID_ARGUMENT, "scales: %s has none", layout.name);
     if (!layout.tensor_scale && tw_given(&w->tensor_scale))
         return TW_FAIL(TW_INVALID_ARGUMENT, "tensor_scale: %s has none", layout.name);
+    if (layout.grouped)
+        return check_groups(device, layout, w);
+    if (tw_is_present(&w->zeros))
+        return TW_FAIL(TW_INVALID_ARGUMENT, "zeros: %s has none", layout.name);
     const bool one = w->tensor_scale.rank == 0 || w->tensor_scale.shape[0] == 1 || !stacked;
     tw_tensor_rule rules[] = {
         {"scales", &w->scales, dtypes_for(layout.scales),
@@ -152,6 +211,14 @@ void tw_view_tensors(tw_weights *w) {
         w->view.row_scales =
             (tw_weight_plane){w->scales.data, w->experts ? tw_byte_stride(&w->scales, 0) : 0,
                               tw_byte_stride(&w->scales, w->experts > 0)};
+    if (tw_layout_of(w->view.format).grouped) {
+        w->view.zeros = plane_of(&w->zeros);
+        w->view.group_columns = w->view.columns / (int)w->scales.shape[w->scales.rank - 1];
+        w->view.scale_dtype = w->scales.dtype;
+    } else if (tw_has_grid(w->view.format)) {
+        w->view.grid =
+            (tw_gguf_grid){w->grid.data, tw_byte_stride(&w->grid, 0), tw_byte_stride(&w->grid, 1)};
+    }
 }
 
 tw_status tw_weights_create(tw_context *context, const tw_weights_options *options,
@@ -163,10 +230,15 @@ tw_status tw_weights_create(tw_context *context, const tw_weights_options *optio
     TW_TRY(tw_check_context(context));
     TW_TRY(tw_read_struct("options", options, TW_SIZE_THROUGH(tw_weights_options, repack), &o,
                           sizeof o));
-    tw_weights made = {.data = o.data, .scales = o.scales, .tensor_scale = o.tensor_scale};
+    tw_weights made = {.data = o.data,
+                       .scales = o.scales,
+                       .tensor_scale = o.tensor_scale,
+                       .zeros = o.zeros,
+                       .grid = o.grid};
     TW_TRY(choose_format(&o, &made.view.format));
     TW_TRY(check_data(context->device, tw_layout_of(made.view.format), &made));
     TW_TRY(check_scales(context->device, tw_layout_of(made.view.format), &made));
+    TW_TRY(check_grid(context->device, made.view.format, &made.grid));
     if (o.repack)
         TW_TRY(tw_repack(&made));
     tw_view_tensors(&made);
@@ -200,7 +272,8 @@ tw_status tw_weights_get_info(const tw_weights *weights, tw_weights_info *info) 
 
 bool tw_overlaps_weights(const tw_tensor *tensor, const tw_weights *weights) {
     return tw_may_overlap(tensor, &weights->data) || tw_may_overlap(tensor, &weights->scales) ||
-           tw_may_overlap(tensor, &weights->tensor_scale);
+           tw_may_overlap(tensor, &weights->tensor_scale) ||
+           tw_may_overlap(tensor, &weights->zeros) || tw_may_overlap(tensor, &weights->grid);
 }
 
 tw_status tw_check_weights(tw_device device, const tw_tensor *out, tw_weights_rule rule) {

@@ -5,8 +5,9 @@
 
 struct tw_weights {
     tw_weight_view view;
-    int64_t experts;                      /* 0 for a single matrix. */
-    tw_tensor data, scales, tensor_scale; /* The caller's, or their repacked copies in `copy`. */
+    int64_t experts; /* 0 for a single matrix. */
+    /* The caller's, or their repacked copies in `copy`. */
+    tw_tensor data, scales, tensor_scale, zeros, grid;
     void *copy;
     int64_t copy_bytes;
 };

@@ -10,7 +10,7 @@
 #include "common/integers.h"
 #include "common/tensor.h"
 
-enum { ALIGNMENT = 256, LARGEST_PAGE = 64 << 10, PLANES = 3 };
+enum { ALIGNMENT = 256, LARGEST_PAGE = 64 << 10, PLANES = 4 };
 enum { DEFAULT_PASS_TOKENS = 512, MOST_PASS_TOKENS = 65536 };
 
 /* One of the tensors behind gate, up and down, and its copies. */
@@ -38,7 +38,8 @@ static int list_planes(tw_split *split, plane planes[]) {
             continue;
         const plane own[PLANES] = {{source->data, &copy->data},
                                    {source->scales, &copy->scales},
-                                   {source->tensor_scale, &copy->tensor_scale}};
+                                   {source->tensor_scale, &copy->tensor_scale},
+                                   {source->zeros, &copy->zeros}};
         for (const plane *p = own; p < own + PLANES; p++) {
             if (!tw_given(&p->from))
                 continue;
@@ -92,6 +93,16 @@ static void lay_out(tw_split *split, const plane planes[], int count) {
         p->to->device = split->context->device;
         m->pinned_bytes = tw_max(m->pinned_bytes, staging_at + p->expert_bytes);
     }
+    const tw_weights *sources[] = {split->source.gate, split->source.up, split->source.down};
+    for (int i = 0; i < TW_EXPERT_MATRICES; i++) {
+        if (!sources[i] || !tw_given(&sources[i]->grid))
+            continue;
+        const int64_t *shape = sources[i]->grid.shape, bytes = shape[0] * shape[1];
+        split->copies[i].grid =
+            tw_dense_tensor(bump_allocate(m->device, &m->device_bytes, bytes), TW_INT8, 2, shape);
+        split->copies[i].grid.device = split->context->device;
+        m->pinned_bytes = tw_max(m->pinned_bytes, staging_at + bytes);
+    }
     m->pinned_bytes = tw_round_up(m->pinned_bytes, LARGEST_PAGE);
 }
 
@@ -121,6 +132,19 @@ static tw_status copy_expert(tw_split *split, int expert, int slot, void *stream
         tw_gather(staged, &one);
         TW_TRY(upload(split, (tw_upload){(char *)p->to->data + slot * p->expert_bytes, staged,
                                          p->expert_bytes, stream}));
+    }
+    return TW_OK;
+}
+
+static tw_status copy_grids(tw_split *split, void *stream) {
+    const tw_weights *sources[] = {split->source.gate, split->source.up, split->source.down};
+    char *staged = (char *)split->buffers.header;
+    for (int i = 0; i < TW_EXPERT_MATRICES; i++) {
+        const tw_tensor *to = &split->copies[i].grid;
+        if (!sources[i] || !tw_given(to))
+            continue;
+        tw_gather(staged, &sources[i]->grid);
+        TW_TRY(upload(split, (tw_upload){to->data, staged, to->shape[0] * to->shape[1], stream}));
     }
     return TW_OK;
 }
@@ -163,6 +187,8 @@ static int next_most_used(const tw_split *split, const bool chosen[]) {
 
 /* Adds the most used experts to the `count` chosen ones, and uploads those that lack a copy. */
 static tw_status place(tw_split *split, bool chosen[], int count, bool refresh, void *stream) {
+    if (refresh)
+        TW_TRY(copy_grids(split, stream));
     for (; count < split->copy_count; count++)
         chosen[next_most_used(split, chosen)] = true;
     bool taken[TW_MOE_MAX_EXPERTS] = {0};
@@ -237,7 +263,7 @@ static tw_status init_split(tw_split *split, const tw_split_options *o) {
     *split->buffers.rung = *split->buffers.missed = 0;
     static const tw_split_lock unlocked;
     TW_TRY(upload(split, (tw_upload){split->buffers.lock, &unlocked, sizeof unlocked, NULL}));
-    TW_TRY(place(split, chosen, o->resident_count, false, NULL));
+    TW_TRY(place(split, chosen, o->resident_count, true, NULL));
     if (split->context->device.type == TW_DEVICE_CPU)
         return TW_OK;
     split->doorbell = (tw_doorbell){split->buffers.rung, tw_run_host_side, split};

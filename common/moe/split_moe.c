@@ -68,6 +68,14 @@ static tw_moe_problem streamed_side(const tw_split *split, tw_moe_problem p) {
     tw_expert_bank *bank = &p.banks[TW_ROUTED];
     tw_view_gate_up(split->source.gate, split->source.up, &bank->gate, &bank->up);
     bank->down = split->source.down->view;
+    /* A grid need not be pinned, since the device has a copy. */
+    tw_weight_view *views[] = {&bank->gate, &bank->up, &bank->down};
+    const tw_weights *copies[] = {split->copied.gate,
+                                  split->copied.up ? split->copied.up : split->copied.gate,
+                                  split->copied.down};
+    for (int i = 0; i < TW_COUNT(views); i++)
+        if (tw_has_grid(views[i]->format))
+            views[i]->grid = copies[i]->view.grid;
     bank->experts = split->streamed > 0 ? split->experts : 0;
     p.across_bus = true;
     p.banks[TW_SHARED] = (tw_expert_bank){0};

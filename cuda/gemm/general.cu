@@ -30,7 +30,8 @@ static __global__ void __launch_bounds__(WARPS *WARP)
 #pragma unroll
                 for (int i = 0; i < LOADS; i++) {
                     const int row = min(first_row + i * WARPS + warp, known.rows - 1);
-                    w[i] = tw_weight_at(&known, tw_weight_row_at(&known, FORMAT, 0, row), column);
+                    w[i] = tw_weight_at(FORMAT, &known, tw_weight_row_at(&known, FORMAT, 0, row),
+                                        column);
                 }
             });
 #pragma unroll

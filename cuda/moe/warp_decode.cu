@@ -83,8 +83,8 @@ static __device__ __forceinline__ float dot_elements(const tw_weight_view *view,
         const tw_weight_row row = tw_weight_row_at(&known, FORMAT, expert, row_index);
 #pragma unroll 1
         for (int k = threadIdx.x % LANES; k < known.columns; k += LANES)
-            sum = fmaf(tw_weight_at(&known, row, k), load_float(tw_matrix_at(&x, 0, k), x.dtype),
-                       sum);
+            sum = fmaf(tw_weight_at(FORMAT, &known, row, k),
+                       load_float(tw_matrix_at(&x, 0, k), x.dtype), sum);
     });
     return sum * tw_row_scale(view, expert, row_index);
 }

@@ -4,6 +4,7 @@
  * scratch. In the second kernel a warp takes 32 columns of one row at a time, and the grid's y runs
  * along the row. Each weight is read through tw_weight_at, so any format and layout works. */
 #include "common/dense/embedding.h"
+#include "cuda/dequant/scalar.cuh"
 #include "cuda/fault.cuh"
 #include "cuda/launch.cuh"
 #include "cuda/rowwise/rows.cuh"
@@ -49,9 +50,11 @@ static __global__ void __launch_bounds__(ROW_WARPS *WARP)
             float value = NAN;
             if (action == verdict::GATHER) {
                 const int number = (int)tw_load_integer(id.data, id.dtype);
-                const tw_weight_row stored = tw_weight_row_at(&weights, weights.format, 0, number);
-                value = tw_weight_at(&weights, stored, column) * tw_row_scale(&weights, 0, number) *
-                        scale;
+                with_constant_format(weights, [&]<tw_format FORMAT>(const tw_weight_view known) {
+                    value = tw_weight_at(FORMAT, &known,
+                                         tw_weight_row_at(&known, FORMAT, 0, number), column);
+                });
+                value = value * tw_row_scale(&weights, 0, number) * scale;
             }
             store_float(out.data + column * out.stride, out.dtype, value);
         }

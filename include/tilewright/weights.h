@@ -19,12 +19,32 @@ typedef enum tw_format {
     TW_FORMAT_MXFP4 = 8,     /* e2m1, the first of two in a byte's low half; an e8m0 for each 32 */
     TW_FORMAT_NVFP4 = 9,     /* e2m1 likewise; an e4m3 for each 16, and a float32 for the matrix */
     /* GGUF's. A row is TW_UINT8 blocks that hold their own scales. */
-    TW_FORMAT_Q8_0 = 10,   /* 34 bytes for 32 weights */
-    TW_FORMAT_Q4_K = 11,   /* 144 for 256 */
-    TW_FORMAT_Q5_K = 12,   /* 176 for 256 */
-    TW_FORMAT_Q6_K = 13,   /* 210 for 256 */
-    TW_FORMAT_IQ4_XS = 14, /* 136 for 256 */
-    TW_FORMAT_Q4_0 = 15    /* 18 for 32 */
+    TW_FORMAT_Q8_0 = 10,       /* 34 bytes for 32 weights */
+    TW_FORMAT_Q4_K = 11,       /* 144 for 256 */
+    TW_FORMAT_Q5_K = 12,       /* 176 for 256 */
+    TW_FORMAT_Q6_K = 13,       /* 210 for 256 */
+    TW_FORMAT_IQ4_XS = 14,     /* 136 for 256 */
+    TW_FORMAT_Q4_0 = 15,       /* 18 for 32 */
+    TW_FORMAT_Q4_1 = 16,       /* 20 for 32 */
+    TW_FORMAT_Q5_0 = 17,       /* 22 for 32 */
+    TW_FORMAT_Q5_1 = 18,       /* 24 for 32 */
+    TW_FORMAT_Q2_K = 19,       /* 84 for 256 */
+    TW_FORMAT_Q3_K = 20,       /* 110 for 256 */
+    TW_FORMAT_IQ4_NL = 21,     /* 18 for 32 */
+    TW_FORMAT_GGUF_MXFP4 = 22, /* 17 for 32 */
+    TW_FORMAT_GGUF_NVFP4 = 23, /* 36 for 64 */
+    /* GGUF's that need a grid: the bytes for 256 weights, the grid's shape, and ggml's name for it.
+     */
+    TW_FORMAT_IQ1_S = 24,   /* 50; [2048, 8]; iq1s_grid */
+    TW_FORMAT_IQ1_M = 25,   /* 56; [2048, 8]; iq1s_grid */
+    TW_FORMAT_IQ2_XXS = 26, /* 66; [256, 8]; iq2xxs_grid */
+    TW_FORMAT_IQ2_XS = 27,  /* 74; [512, 8]; iq2xs_grid */
+    TW_FORMAT_IQ2_S = 28,   /* 82; [1024, 8]; iq2s_grid */
+    TW_FORMAT_IQ3_XXS = 29, /* 98; [256, 4]; iq3xxs_grid */
+    TW_FORMAT_IQ3_S = 30,   /* 110; [512, 4]; iq3s_grid */
+    /* scale (q - zero), with q unsigned and the first of two in a byte's low half. Each G weights
+     * of a row have a float16, bfloat16 or float32 scale. G is a multiple of 32 that divides K. */
+    TW_FORMAT_INT4 = 31
 } tw_format;
 
 typedef struct tw_weights tw_weights;
@@ -42,6 +62,10 @@ typedef struct tw_weights_options {
     /* On the CPU: keep a copy with dense rows on huge pages, of at most 1.1 times the size
      * and 256 bytes, instead of borrowing. */
     bool repack;
+    tw_tensor zeros; /* INT4's zero points: TW_UINT8 in the shape of `scales`. 8 if absent. */
+    /* The TW_INT8 grid of IQ1, IQ2 or IQ3, on the data's device. ggml's tables have these bytes.
+     * On the CPU the range of its numbers is checked. */
+    tw_tensor grid;
 } tw_weights_options;
 
 /* Unless it repacks, the handle borrows the tensors: they must outlive it, and calls see what they

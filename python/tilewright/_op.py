@@ -73,7 +73,7 @@ class ArgumentStruct:
 
     A model repeats a few layouts and options, so each combination is checked and encoded once, and
     a call only fills in the addresses. `reshape` may give the arrays other shapes over the same
-    memory."""
+    memory. The last `late_tensors` follow the scalars, since the struct gained them later."""
 
     def __init__(
         self,
@@ -83,12 +83,19 @@ class ArgumentStruct:
         encode_scalars: Callable[..., tuple[Any, ...]],
         stream: bool = True,
         reshape: Callable[[Layouts], Layouts] = lambda layouts: layouts,
+        late_tensors: int = 0,
     ) -> None:
         self._names = tensors
         self._written = written
         self._struct = struct.Struct(
-            f"N{'P' if stream else '0s'}{_tensor.FORMAT * len(tensors)}{scalars}0q"
+            f"N{'P' if stream else '0s'}{_tensor.FORMAT * (len(tensors) - late_tensors)}{scalars}"
+            f"{_tensor.FORMAT * late_tensors}0q"
         )
+        self._pack: Callable[..., bytes] = self._struct.pack
+        if late_tensors:
+            end = 2 + 2 * len(tensors)
+            late = end - 2 * late_tensors
+            self._pack = lambda *f: self._struct.pack(*f[:late], *f[end:], *f[late:end])
         self._no_stream = 0 if stream else b""
         self._addresses = slice(2, 2 + 2 * len(tensors), 2)
         self._encode_scalars = encode_scalars
@@ -112,7 +119,7 @@ class ArgumentStruct:
         fields = fields.copy()
         fields[self._addresses] = addresses
         first = layouts[0]
-        return self._struct.pack(*fields), first[4] if first else None, roles
+        return self._pack(*fields), first[4] if first else None, roles
 
 
 def owned_pointer(

@@ -2,10 +2,12 @@
 
 import copy
 import ctypes
+import functools
 import math
 import mmap
 import numbers
 import re
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
@@ -23,23 +25,28 @@ from .context import handle_of
 Format = Literal[
     "fp32", "fp16", "bf16", "fp8", "int8", "block_fp8", "mxfp8", "mxfp4", "nvfp4",
     "q8_0", "q4_k", "q5_k", "q6_k", "iq4_xs", "q4_0",
+    "q4_1", "q5_0", "q5_1", "q2_k", "q3_k", "iq4_nl", "gguf_mxfp4", "gguf_nvfp4",
+    "iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s", "int4",
 ]  # fmt: skip
 _FORMATS = (None, *get_args(Format))
 _CODES = {name: code for code, name in enumerate(_FORMATS)}
 DENSE_DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
 # The format of each GGUF tensor type that has one. The quantised formats keep GGUF's names. GGUF's
-# MXFP4 and NVFP4 store their scales among the values, so they differ from the formats above.
+# MXFP4 and NVFP4 store their scales among the values, so their formats have a prefix.
 GGUF_TYPES: dict[str, Format] = {"F32": "fp32", "F16": "fp16", "BF16": "bf16"}
 GGUF_TYPES |= {name.upper(): name for name in get_args(Format) if re.match(r"i?q\d_", name)}
+GGUF_TYPES |= {"MXFP4": "gguf_mxfp4", "NVFP4": "gguf_nvfp4"}
+GRID_FORMATS = [name for name in get_args(Format) if re.match(r"iq[123]_", name)]
 
-_NAMES = "data", "scales", "tensor_scale"
+_NAMES = "data", "scales", "tensor_scale", "zeros", "grid"
 _OPTIONS = ArgumentStruct(
     _NAMES,
     set(),
     "i?",
     lambda code, repack: (code, choice("repack", repack, FLAG)),
     stream=False,
+    late_tensors=2,
 )
 
 
@@ -66,6 +73,32 @@ def _gguf_format(tensor: Any, named: Format | None) -> Format:
     if named not in (None, GGUF_TYPES[kind]):
         raise ValueError(f"format: {tensor.name} is {GGUF_TYPES[kind]!r}, got {named!r}")
     return GGUF_TYPES[kind]
+
+
+@functools.cache
+def _package_grid(format: str) -> np.ndarray[Any, np.dtype[np.int8]]:
+    try:
+        import gguf
+    except ImportError as cause:
+        raise ValueError(
+            f"grid: {format} needs one: pass it, or install the gguf package"
+        ) from cause
+    kind = getattr(gguf.quants, format.upper())
+    kind.init_grid()
+    return np.array(kind.grid, np.int8).reshape(kind.grid_shape)
+
+
+def grid_beside(format: str, data: Array) -> Array:
+    """Returns the `gguf` package's grid on the device of `data`, as a torch tensor if that is one.
+    Weights on the CPU share its memory."""
+    grid = _package_grid(format)
+    if (torch := sys.modules.get("torch")) and isinstance(data, torch.Tensor):
+        return torch.from_numpy(grid).to(data.device)
+    beside = empty_beside("data", data, grid.shape, "int8")
+    if isinstance(beside, np.ndarray):
+        return grid
+    beside.set(grid)  # CuPy's copy from the host.
+    return beside
 
 
 def _checked_shape(shape: Sequence[int]) -> tuple[int, ...]:
@@ -133,20 +166,25 @@ class Weights(Traceable):
 
     Args:
         data: The values, or a tensor of `gguf.GGUFReader`, which brings its format and shape.
-            In GGUF's formats a row is uint8 blocks. In "mxfp4" and "nvfp4" a byte holds two values,
-            the first in its low half. uint8 may stand for any 8-bit or 4-bit dtype, here and in
-            `scales`, and for the bytes of "fp32", "fp16" and "bf16".
+            In GGUF's formats a row is uint8 blocks. In "mxfp4", "nvfp4" and "int4" a byte holds two
+            values, the first in its low half. uint8 may stand for any 8-bit or 4-bit dtype, here
+            and in `scales`, and for the bytes of "fp32", "fp16" and "bf16".
         format: By default the only one that the dtypes allow.
         scales: The axes of `data`, counting blocks: float32 per 128 x 128 for "block_fp8", e8m0 per
             32 of a row for "mxfp8" and "mxfp4", and e4m3 per 16 for "nvfp4". For "fp8" and "int8",
-            float32 per row, with or without a last axis of 1.
+            float32 per row, with or without a last axis of 1. For "int4", float16, bfloat16 or
+            float32 per G of a row, where G is a multiple of 32 that divides K.
+        zeros: For "int4", uint8 zero points in the shape of `scales`, by default 8. A weight is
+            scale (q - zero).
+        grid: For the IQ1, IQ2 and IQ3 formats, int8 [entries, 8 or 4] on the device of `data`. By
+            default it comes from the `gguf` package.
         tensor_scale: A factor: a number, or float32 of shape [] or [E]. Optional for "nvfp4"; for
             "fp8" and "int8", in place of `scales`.
         shape: In weights. Data that holds more or fewer is refused. With it, `data` may be flat:
             an array of one axis, bytes, a memoryview or an mmap.
         repack: On the CPU, keep a copy with dense rows on huge pages instead of the
-            arrays. It takes `owned_bytes`, at most 1.1 times their size and 256 bytes, and
-            cannot be pickled.
+            arrays. It takes `owned_bytes`, at most 1.1 times their size, a grid included,
+            and 256 bytes, and cannot be pickled.
     """
 
     def __init__(
@@ -156,6 +194,8 @@ class Weights(Traceable):
         *,
         scales: Array | None = None,
         tensor_scale: Array | float | None = None,
+        zeros: Array | None = None,
+        grid: Array | None = None,
         shape: Sequence[int] | None = None,
         repack: bool = False,
     ) -> None:
@@ -175,7 +215,9 @@ class Weights(Traceable):
         if isinstance(tensor_scale, numbers.Real):
             number, tensor_scale = tensor_scale, empty_beside("data", data, (), "float32")
             tensor_scale[...] = number
-        self._arrays = [data, scales, tensor_scale]
+        if grid is None and format in GRID_FORMATS and data is not None:
+            grid = grid_beside(format, data)
+        self._arrays = [data, scales, tensor_scale, zeros, grid]
         self._handle = handle = WeightsHandle(self._arrays, code, repack)
         self.format: Format = handle.format
         self.shape: tuple[int, ...] = handle.shape
@@ -222,23 +264,24 @@ class Weights(Traceable):
         return f"Weights(shape={self.shape}, format={self.format!r})"
 
 
-def _rebuild(format: Format, data: Array, scales: Array, tensor_scale: Array) -> Weights:
-    return Weights(data, format, scales=scales, tensor_scale=tensor_scale)
+def _rebuild(format: Format | None, *arrays: Array) -> Weights:
+    """Older pickles have fewer arrays."""
+    return Weights(format=format, **dict(zip(_NAMES, arrays, strict=False)))
 
 
 _described: dict[object, Weights] = {}
 _MOST_DESCRIBED = 16384
 
 
-def described(format: Format | None, data: Array, scales: Array, tensor_scale: Array) -> Weights:
+def described(format: Format | None, *arrays: Array) -> Weights:
     """Returns weights that own nothing, for one call during which the caller keeps the tensors
     alive. They only describe memory, so they are cached by address and layout."""
-    addresses, layouts = read(_NAMES, [data, scales, tensor_scale])
+    addresses, layouts = read(_NAMES, [*arrays])
     found = _described.get(key := (format, *addresses, layouts))
     if found is None:
         if len(_described) >= _MOST_DESCRIBED:
             _described.clear()
-        found = Weights(data, format, scales=scales, tensor_scale=tensor_scale)
+        found = _rebuild(format, *arrays)
         found._let_go()
         _described[key] = found
     return found

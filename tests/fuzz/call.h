@@ -7,7 +7,7 @@
 #include "tests/c/check.h"
 #include "tests/fuzz/random.h"
 
-enum { MOST_OPERANDS = 32, MOST_SCALARS = 48, MOST_HANDLES = 8, MOST_INDICES = 2048 };
+enum { MOST_OPERANDS = 64, MOST_SCALARS = 48, MOST_HANDLES = 8, MOST_INDICES = 2048 };
 
 /* A tensor among the arguments. An optional one is listed even if it is left out. */
 typedef struct operand {
@@ -20,6 +20,7 @@ typedef struct operand {
     int64_t *indices, index_count; /* The contents in row-major order, or else they are random. */
     bool any_bits;                 /* Floats include NaN and infinity. */
     bool from_half;                /* Floats are at least 1/2 in magnitude. */
+    bool ones;                     /* Every byte is 1, which is a number in every grid. */
     bool null_data;
 
     struct operand *host; /* Whose allocation it lies in, if not its own. */

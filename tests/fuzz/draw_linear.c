@@ -32,19 +32,27 @@ static void draw_weights(fuzz_call *c, tw_weights_options *a, int64_t E, int64_t
     const tw_format format =
         c->float_weights ? (tw_format)between(TW_FORMAT_FP32, TW_FORMAT_BF16) : any_format(K);
     const tw_format_layout layout = tw_layout_of(format);
-    const bool by_row = tw_has_row_scales(format), named = layout.block_bytes || one_in(2);
+    const bool by_row = tw_has_row_scales(format),
+               named = layout.block_bytes || layout.grouped || one_in(2);
     const bool one_scale = layout.tensor_scale && one_in(2);
     /* NOLINTNEXTLINE(clang-analyzer-core.DivideZero): every format's values have a dtype. */
     const int64_t length = tw_value_bytes(format, K) / tw_dtype_bytes(layout.values);
+    const shape groups = stack_of(E, N, one_in(2) ? 1 : tw_ceil_div(K, layout.block_columns));
     operand *first =
         INPUT(data, named ? or_bytes(layout.values) : layout.values, stack_of(E, N, length));
     if (by_row)
         INPUT(scales, only_if(!one_scale, TW_FLOAT32), stack_of(E, N, between(0, 1)));
+    else if (layout.grouped)
+        INPUT(scales, one_in(2) ? TW_FLOAT32 : one_in(2) ? TW_FLOAT16 : TW_BFLOAT16, groups);
     else
         INPUT(scales, named ? or_bytes(layout.scales) : layout.scales,
               stack_of(E, tw_ceil_div(N, layout.block_rows), tw_ceil_div(K, layout.block_columns)));
-    operand *last = INPUT(tensor_scale, only_if(one_scale, TW_FLOAT32),
-                          one_in(2) ? (shape){0} : SHAPE(tw_max(E, 1)));
+    INPUT(tensor_scale, only_if(one_scale, TW_FLOAT32),
+          one_in(2) ? (shape){0} : SHAPE(tw_max(E, 1)));
+    INPUT(zeros, only_if(layout.grouped && one_in(2), TW_UINT8), groups);
+    operand *last = INPUT(grid, only_if(tw_has_grid(format), TW_INT8),
+                          SHAPE(tw_grid_entries(format), tw_grid_of(format).width));
+    last->ones = true;
     SCALAR(SCALAR_ENUM, format, named ? format : TW_FORMAT_FROM_DTYPES, TW_LAST_FORMAT + 1);
     FLAG(repack, one_in(3));
     for (operand *o = first; o <= last; o++)

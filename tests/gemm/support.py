@@ -43,7 +43,9 @@ def roundings(isa, kernel, precise, formats, dtype):
     if precise or not allowed:
         return of_x, of_weights
     all_gguf = set(formats) <= set(GGUF)
-    scaled = {"bfloat16"} if set(formats) & {*GGUF, "block_fp8"} else set()  # Others are exact.
+    scaled = (
+        {"bfloat16"} if set(formats) & {*GGUF, "block_fp8", "int4"} else set()
+    )  # Others are exact.
     if on_gpu:
         if short_sums:
             return {"short sums"}, set()

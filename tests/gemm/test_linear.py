@@ -8,13 +8,23 @@ from ml_dtypes import bfloat16
 
 import tilewright as tw
 from reference.isas import capabilities
-from reference.weights import ALL_FORMATS, GGUF, GGUF_BLOCKS, K_MULTIPLE, every_code, random_weights
+from reference.weights import (
+    ALL_FORMATS,
+    GGUF,
+    GGUF_BLOCKS,
+    K_MULTIPLE,
+    SAMPLED_FORMATS,
+    every_code,
+    random_weights,
+)
 from tests.gemm.support import FLOATS, KERNELS, check_glu, check_linear, matrix, tokens
 from tests.support import guarded, needs, same_bits, scattered, untouched_around
 
 PATHS = [{"kernel": kernel, "precise": precise} for kernel in KERNELS for precise in (False, True)]
 EDGES = [1, 2, 3, 15, 16, 17, 31, 32, 33, 255, 256, 257]
+FLOAT16_D = [format for format in GGUF if GGUF_BLOCKS[format].d_kind == "float16"]
 every_format = pytest.mark.parametrize("format", ALL_FORMATS)
+sampled_formats = pytest.mark.parametrize("format", SAMPLED_FORMATS)
 # One of each way to round and to scale.
 some_formats = pytest.mark.parametrize("format", ["fp32", "bf16", "block_fp8", "mxfp4", "q4_k"])
 
@@ -45,7 +55,7 @@ def test_decoding_is_exact_where_bfloat16_holds_the_weights(context, format):
         np.testing.assert_array_equal(out, stored.values().T, kernel)
 
 
-@pytest.mark.parametrize("format", GGUF)
+@pytest.mark.parametrize("format", FLOAT16_D)
 def test_gguf_blocks_are_rounded_once_to_bfloat16(context, format):
     """Each row has one block with an odd d or dmin. The identity would turn an infinite weight
     into NaN, so such a row is multiplied by its own signs."""
@@ -98,7 +108,8 @@ def test_integer_sums_hold_at_their_extremes(context, format):
         random_weights(np.random.default_rng(0), format, (256, 256)),
         GGUF_BLOCKS[format],
     )
-    factors = range(block.d_at, block.d_at + (4 if block.has_mins else 2))
+    size = {"float16": 2 + 2 * block.has_mins, "e8m0": 1, "e4m3": 4, "top nibbles": 8}[block.d_kind]
+    factors = range(block.d_at, block.d_at + size)
     others = np.setdiff1d(range(block.size), factors)
     stored.data.reshape(256, -1, block.size)[..., others] = np.arange(256)[:, None, None]
     x = np.zeros((8, 256), np.float32)
@@ -129,7 +140,7 @@ def test_every_format_and_dtype(context, format):
         check_glu(context, x, gate, up, **path)
 
 
-@every_format
+@sampled_formats
 def test_edge_sizes(context, format):
     """Each of T, N and K takes every edge, with the large ones apart."""
     for i, count in enumerate(EDGES):
@@ -247,11 +258,11 @@ def test_unaligned_addresses(context, format):
         check_linear(context, tokens(3, 512), matrix(format, 34, 512), **options)
 
 
-@pytest.mark.parametrize("seed", range(36))
+@pytest.mark.parametrize("seed", range(len(ALL_FORMATS) + 10))
 def test_random_shapes_formats_and_layouts(context, seed):
     rng = np.random.default_rng(seed)
     formats = [ALL_FORMATS[seed % len(ALL_FORMATS)]] * 2
-    formats[1] = rng.choice(ALL_FORMATS) if seed >= 24 else formats[1]
+    formats[1] = rng.choice(ALL_FORMATS) if seed >= len(ALL_FORMATS) else formats[1]
     count, rows, columns = rng.integers(1, [40, 70, 600])
     columns = fitting(columns, *formats)
     gate, up = (random_weights(rng, format, (rows, columns)) for format in formats)
@@ -277,7 +288,7 @@ def test_broadcast_tokens_rows_and_bias(context, format):
         check_linear(context, x, stored, bias=np.broadcast_to(np.float32(2), 20), kernel=kernel)
 
 
-@every_format
+@sampled_formats
 def test_outliers_tiny_and_huge_rows_and_empty_blocks(context, format):
     x, stored = tokens(9, 768, np.float32), matrix(format, 34, 768)
     x[0, 5], x[1, 300], x[2] = 1e3, -1e4, 0
@@ -299,7 +310,7 @@ def test_the_smallest_normal_number(context):
         check_linear(context, x, matrix("q8_0", 34, 512), kernel=kernel)
 
 
-@pytest.mark.parametrize("format", GGUF)
+@pytest.mark.parametrize("format", FLOAT16_D)
 def test_integer_sums_do_not_overflow(context, format):
     """Tokens that are parallel to the rows give the largest sums, as do rows of one repeated
     byte. The last rows are all zeros."""
@@ -330,7 +341,9 @@ def test_nan_and_infinity_stay_in_their_token(context, format):
             assert op is tw.glu or not np.isfinite(out[3:5]).any()
 
 
-@pytest.mark.parametrize("format", ["fp32", "fp16", "bf16", "block_fp8", "mxfp8", "nvfp4", *GGUF])
+@pytest.mark.parametrize(
+    "format", ["fp32", "fp16", "bf16", "block_fp8", "mxfp8", "nvfp4", *FLOAT16_D]
+)
 def test_a_nan_weight_stays_in_its_row(context, format):
     stored, x = matrix(format, 20, 512).placed(np.copy), tokens(3, 512)
     (stored.scales if format == "nvfp4" else stored.data).view(np.uint8)[5, :210] = 0xFF

@@ -11,14 +11,23 @@ from ml_dtypes import bfloat16
 import reference
 import tilewright as tw
 from reference.mirror import Mirror
-from reference.weights import ALL_FORMATS, GGUF, K_MULTIPLE, PLAIN, every_code, random_weights
+from reference.weights import (
+    ALL_FORMATS,
+    FUSED_FORMATS,
+    GGUF,
+    K_MULTIPLE,
+    PLAIN,
+    every_code,
+    random_weights,
+)
 from tests.gemm.support import FLOATS, check_glu, check_linear, matrix, tokens
 from tests.gemm.test_linear import GATINGS, every_format
 from tests.moe import support as moe_support
 from tests.support import gpu_context, on, same_bits, scattered, untouched_around
 
 TENSOR_KERNELS = ["gemv", "tiles", "split_k"]
-streamed_formats = pytest.mark.parametrize("format", [f for f in ALL_FORMATS if f != "fp32"])
+streamed_formats = pytest.mark.parametrize("format", FUSED_FORMATS)
+FUSED_GGUF = [format for format in GGUF if format in FUSED_FORMATS]
 
 
 @pytest.fixture(params=[None, "sm_80", "sm_120"], scope="module")
@@ -78,7 +87,7 @@ def test_edge_sizes(gpu, format, kernel):
         check_glu(gpu, x, stored, matrix(format, rows, columns, seed=1), kernel=kernel)
 
 
-@pytest.mark.parametrize("format", ["bf16", "fp16", "block_fp8", "nvfp4", *GGUF])
+@pytest.mark.parametrize("format", ["bf16", "fp16", "block_fp8", "nvfp4", *FUSED_GGUF])
 @pytest.mark.parametrize(
     ("count", "rows"),
     [(3, 30000), (3, 40000), (30, 40000), (60, 40000), (120, 20000), (1000, 9000)],
@@ -126,7 +135,7 @@ def test_replays_finish_their_own_sums_of_the_last_rows(gpu):
         assert outs[0].cpu().equal(rights[turn % 2]) and outs[1].cpu().equal(rights[2])
 
 
-@pytest.mark.parametrize("format", ["bf16", "fp8", "mxfp4", *GGUF])
+@pytest.mark.parametrize("format", ["bf16", "fp8", "mxfp4", *FUSED_GGUF])
 @pytest.mark.parametrize(
     ("count", "kernel"), [(8, "gemv"), *((n, "tiles") for n in (32, 128, 512, 700, 1024))]
 )
@@ -239,7 +248,7 @@ def test_a_thread_that_has_never_used_cuda(gpu):
         assert thread.submit(call).result().equal(right)
 
 
-@pytest.mark.parametrize("format", ["bf16", "block_fp8", "mxfp4", "nvfp4", *GGUF])
+@pytest.mark.parametrize("format", ["bf16", "block_fp8", "mxfp4", "nvfp4", *FUSED_GGUF])
 def test_a_rows_neighbours_do_not_reach_it(gpu, format):
     """Rows end inside a K tile, and what follows them and the tokens is NaN."""
     columns = 256 if K_MULTIPLE[format] == 256 else 160
@@ -258,7 +267,7 @@ def test_a_rows_neighbours_do_not_reach_it(gpu, format):
         )
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(len(ALL_FORMATS) + 9))
 def test_random_shapes_formats_and_layouts(gpu, seed):
     rng = np.random.default_rng(seed)
     format, (count, rows, columns) = (
@@ -273,7 +282,7 @@ def test_random_shapes_formats_and_layouts(gpu, seed):
 
     x = lay(tokens(count, columns, own_dtype(format)))
     outs = [lay(np.zeros((count, rows), FLOATS[i])) for i in rng.integers(3, size=2)]
-    options = {"lay": lay} if seed >= 12 else {}
+    options = {"lay": lay} if seed % 2 else {}
     check_linear(gpu, x, gate, bias=lay(tokens(1, rows)[0]), out=outs[0], **options)
     check_glu(gpu, x, gate, up, out=outs[1], **options)
     assert all(map(untouched_around, outs))

@@ -11,7 +11,8 @@ from tests.gemm.support import matrix, tokens
 from tests.support import same_bits
 
 X = tokens(3, 512)
-GGUF_TYPES = {"fp32": "F32", "fp16": "F16", "bf16": "BF16"} | {f: f.upper() for f in GGUF}
+GGUF_TYPES = {"fp32": "F32", "fp16": "F16", "bf16": "BF16"}
+GGUF_TYPES |= {format: format.removeprefix("gguf_").upper() for format in GGUF}
 
 
 def through_gguf(path, arrays, **options):
@@ -86,7 +87,7 @@ def test_refused_gguf_tensors(tmp_path):
     swapped = through_gguf(tmp_path / "big.gguf", arrays, endianess=import_gguf().GGUFEndian.BIG)
     for tensor, format, kind, message in [
         (read["activations"], None, tw.UnsupportedError, "data: .* Q4_K, .* got Q8_K in activ"),
-        (read["interleaved"], "mxfp4", tw.UnsupportedError, "data: .* got MXFP4 in interleaved"),
+        (read["interleaved"], "mxfp4", ValueError, "format: interleaved is 'gguf_mxfp4', got"),
         (read["norm"], None, ValueError, r"shape: expected \[N, K\] or \[E, N, K\], got \[8\]"),
         (swapped["good"], None, tw.UnsupportedError, "data: good .* other byte order"),
         (good, "q5_k", ValueError, "format: good is 'q4_k', got 'q5_k'"),

@@ -12,6 +12,7 @@ from ml_dtypes import bfloat16
 import tilewright as tw
 from reference.weights import ALL_FORMATS, E4M3, E8M0, FORMATS, random_weights
 from tests.support import Exporter, same_bits, zeros
+from tilewright.weights import GRID_FORMATS, grid_beside
 
 RNG = np.random.default_rng(0)
 
@@ -92,9 +93,10 @@ def test_the_size_of_repacked_weights(format):
     for shape in (1, 256), (3, 5, 768), (7, 4096):
         stored = random_weights(RNG, format, shape)
         assert stored.weights().owned_bytes == 0
-        assert (
-            stored.bytes() <= stored.weights(repack=True).owned_bytes <= 1.1 * stored.bytes() + 256
+        size = stored.bytes() + (
+            grid_beside(format, stored.data).size if format in GRID_FORMATS else 0
         )
+        assert size <= stored.weights(repack=True).owned_bytes <= 1.1 * size + 256
 
 
 def test_repacked_weights_let_their_arrays_go():

@@ -20,6 +20,7 @@ from tests.hf.support import (
     write_gguf,
 )
 from tests.support import gpu_context
+from tilewright.weights import GGUF_TYPES
 
 MOE = "qwen3_5_moe_text"
 
@@ -65,7 +66,8 @@ def test_transformers_reads_the_same_from_a_qwen3_5_file(tmp_path):
 
 
 @pytest.mark.parametrize("format", [None, "int8"])
-def test_types_without_a_kernel_are_widened(tmp_path, format):
+def test_types_without_a_kernel_are_widened(tmp_path, format, monkeypatch):
+    monkeypatch.delitem(GGUF_TYPES, "Q5_0")
     model = model_of("llama")
     path = write_gguf(
         model, tmp_path / "model.gguf", lambda name: "Q5_0" if name == "output.weight" else "BF16"
@@ -340,7 +342,7 @@ def test_every_format_stays_at_its_own_size(tmp_path, format, context):
     """The tied embedding is both looked up and multiplied."""
     model = model_of("llama", hidden_size=256, num_hidden_layers=1, tie_word_embeddings=True)
     stored = random_weights(np.random.default_rng(0), format, (99, 256))
-    number = gguf.GGMLQuantizationType[format.upper()]
+    number = gguf.GGMLQuantizationType[format.removeprefix("gguf_").upper()]
     path = write_gguf(
         model,
         tmp_path / "m.gguf",
@@ -357,12 +359,7 @@ def test_every_format_stays_at_its_own_size(tmp_path, format, context):
         assert distance(loaded.lm_head(torch.eye(256)).T, torch.from_numpy(values)) < 5e-3
 
 
-COMMON_TYPES = "Q4_0 Q4_1 Q5_1 IQ4_NL MXFP4 Q2_K Q3_K IQ2_XXS IQ3_S IQ1_S"
-
-
-@pytest.mark.parametrize(
-    "kind", [kind for kind in COMMON_TYPES.split() if kind.lower() not in GGUF]
-)
+@pytest.mark.parametrize("kind", ["TQ1_0", "TQ2_0"])
 def test_widened_types_have_the_values_of_the_gguf_package(tmp_path, kind):
     model = model_of("llama", hidden_size=256, num_hidden_layers=1)
     number = gguf.GGMLQuantizationType[kind]

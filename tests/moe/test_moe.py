@@ -9,7 +9,7 @@ from ml_dtypes import bfloat16
 import reference
 import tilewright as tw
 from reference.mirror import Mirror
-from reference.weights import ALL_FORMATS, FORMATS, GGUF, K_MULTIPLE, PLAIN, every_code
+from reference.weights import FORMATS, GGUF, K_MULTIPLE, PLAIN, SAMPLED_FORMATS, every_code
 from tests.moe.support import BOUNDS, Bank, check, inputs, run
 from tests.support import gpu_context, guarded, same_bits, scattered, untouched_around
 
@@ -121,7 +121,7 @@ def test_tiny_and_large_activations(backend, format, tokens):
 
 @pytest.mark.parametrize("call_tokens", [1, 256])
 @pytest.mark.parametrize("dtype", BOUNDS)
-@pytest.mark.parametrize("format", [f for f in ALL_FORMATS if f not in PLAIN])
+@pytest.mark.parametrize("format", [f for f in SAMPLED_FORMATS if f not in PLAIN])
 def test_decoding_is_exact(backend, format, dtype, call_tokens):
     """silu(32) = 32 in float32, so token t's activations are 32 at t, and pick column t of down."""
     bank = Bank(np.random.default_rng(0), "bf16", None, 256, 256)
@@ -190,7 +190,7 @@ def test_in_place(backend, tokens):
 
 
 @pytest.mark.parametrize("side", ["start", "end"])
-@pytest.mark.parametrize("format", ALL_FORMATS)
+@pytest.mark.parametrize("format", SAMPLED_FORMATS)
 def test_nothing_past_the_weights_is_read(format, side):
     rng = np.random.default_rng(8)
     step = K_MULTIPLE[format]

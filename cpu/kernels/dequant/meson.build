@@ -1,2 +1,2 @@
-# The tables serve every ISA, so they are compiled once.
-sources += files('byte_scales.c')
+# These serve every ISA, so they are compiled once.
+sources += files('byte_scales.c', 'scalar.c')

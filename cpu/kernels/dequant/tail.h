@@ -4,6 +4,7 @@
 #pragma once
 
 #include "cpu/kernels/dequant/dequant.h"
+#include "cpu/kernels/dequant/scalar.h"
 
 enum { TAIL_COLUMNS = 128 };
 
@@ -49,8 +50,8 @@ static __attribute__((noinline, unused)) void
 dequant_tail(float to[TAIL_COLUMNS], const tw_weight_view *view, tw_weight_row row, int first) {
     const int count = (int)tw_min(TAIL_COLUMNS, view->columns - first);
     if (tw_layout_of(view->format).cpu != TW_CPU_FLOAT) {
-        for (int i = 0; i < TAIL_COLUMNS; i++)
-            to[i] = i < count ? tw_weight_at(view, row, first + i) : 0;
+        tw_dequant_scalar(to, view, row, first, count);
+        memset(to + count, 0, (size_t)(TAIL_COLUMNS - count) * sizeof *to);
     } else {
         WITH_FORMAT(FLOAT_CASES, view->format, dequant_tail_as, to, view, row, first, count)
     }

@@ -9,6 +9,7 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .. import Weights, embedding
+from ..weights import GGUF_TYPES
 from ._scaled import dequantise
 
 Module = Any
@@ -163,7 +164,9 @@ class Packed(_ReadOnly):
             return (integers * scales).flatten(-2).to(self.dtype)
         import gguf
 
-        kind = gguf.GGMLQuantizationType[self.format.upper().replace("FP", "F")]
+        kind = gguf.GGMLQuantizationType[
+            {own: name for name, own in GGUF_TYPES.items()}[self.format]
+        ]
         values = gguf.quants.dequantize(codes.cpu().contiguous().numpy(), kind)
         return torch.from_numpy(values).to(codes.device, self.dtype)
 
