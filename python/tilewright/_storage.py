@@ -37,10 +37,16 @@ def _check_within(name: str, view: Array, tensor: Array) -> None:
         raise ValueError(f"{name}: is a view of a tensor that has been given other memory")
 
 
+@functools.lru_cache(1024)
+def _window(address: int, words: int) -> memoryview:
+    """Calls that share a tensor share its views, which then stay in the CPU's cache."""
+    return memoryview((ctypes.c_size_t * words).from_address(address)).cast("B")
+
+
 def _view_of(address: int, words: int, *expected: int) -> memoryview | None:
     """Returns a view of the words after an object's two-word header, or None if the expected values
     are not among them."""
-    view = memoryview((ctypes.c_size_t * words).from_address(address + 16)).cast("B")
+    view = _window(address + 16, words)
     return view if set(expected) <= set(view.cast("P")) else None
 
 
