@@ -166,8 +166,9 @@ TW_INLINE void dot_byte_group(tw_format format, int tokens, const gemv_args *arg
     const lane_order order = order_of(format);
     const int steps = steps_in_group(order), groups = STEPS / steps;
     /* Several dot products advance together, to hide their latency: those of the tokens, and with
-     * few tokens those of two groups. Without VNNI there is less to hide, and more to hold. */
-    const int most = TW_INT16_DOT ? 4 : 2, at_once = (int)tw_min(tokens, most);
+     * few tokens those of two groups. With 16 registers, 4 tokens would spill their sums. */
+    const int most = VEC_REGISTERS == 16 ? (tokens > 2 ? 1 : 2) : TW_INT16_DOT ? 4 : 2;
+    const int at_once = (int)tw_min(tokens, most);
     const int together = 2 * tokens <= most ? 2 : 1;
     const byte_planes *x[MAX_TOKENS];
     u8vec codes[STEPS][4];

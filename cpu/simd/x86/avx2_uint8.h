@@ -62,6 +62,7 @@ TW_INLINE i16vec u8_madd(u8vec a, u8vec b) {
 
 #if TW_INT16_DOT
 TW_INLINE ivec u8_dot(u8vec a, u8vec b, ivec sums) {
-    return (ivec)_mm256_dpbusd_avx_epi32((__m256i)sums, (__m256i)a, (__m256i)b);
+    __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b));
+    return sums;
 }
 #endif
