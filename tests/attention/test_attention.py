@@ -236,7 +236,7 @@ def test_strides_and_alignment_do_not_change_the_bits(backend, format, seed):
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("side", ["start", "end"])
 def test_nothing_outside_the_arrays_is_touched(context, format, side):
-    for tokens, dim in (1, 48), (11, 64), (11, 48):
+    for tokens, dim in (1, 48), (1, 64), (1, 96), (11, 64), (11, 48):
         stored = make_cache([37], 1, dim, format, "padded").args
         args = {name: x[:, :37] if x.ndim == 4 else x for name, x in stored.items()}
         args |= {"q": normal(tokens, 3, dim), "out": np.empty((tokens, 3, dim), bfloat16)}

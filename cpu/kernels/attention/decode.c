@@ -7,7 +7,7 @@
  *     P = 2^(scale_log2 S - row_max)               row_sum += the sum of P over the keys
  *     O += P V                                     [rows][dim]
  *
- * Keys lie along the SIMD lanes. A KV tile is 64 or 128 keys with bfloat16 operands on AMX
+ * Keys lie along the SIMD lanes. A KV tile is 32 to 256 keys with bfloat16 operands on AMX
  * (decode_tile_amx.h), and 64 keys in float32 elsewhere (decode_tile_vector.h). An ISA with
  * bfloat16 dot products but no matrix unit has no decode kernel of its own, and uses that of its
  * float32 ISA.
@@ -122,6 +122,11 @@ static void open_kv_tile(kv_tile *tile, decode_state *s, const tw_attention_job 
     locate_rows(&tile->k, &s->ahead[0], &cache->k, job, &tile->list, calls);
     locate_rows(&tile->v, &s->ahead[1], &cache->v, job, &tile->list, calls);
 }
+
+_Static_assert(sizeof(decode_state) + 2 * sizeof(kv_tile) + sizeof(tw_value_repair) +
+                       TW_ATTENTION_JOB_HEADS * sizeof(gqa_group) <=
+                   TW_ATTENTION_FIXED_BYTES,
+               "A job's state fits the scratch.");
 
 static vec attention_decode_pass(const tw_attention_job *job, char *scratch) {
     decode_state *s = take_scratch(&scratch, sizeof *s);

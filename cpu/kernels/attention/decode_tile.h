@@ -33,6 +33,7 @@ typedef struct decode_state {
     tile_prefetcher ahead[2]; /* The next tile's K and V. */
     _Alignas(64) operand staging[STAGED_OPERANDS];
     _Alignas(64) float scores[TW_ATTENTION_DECODE_ROWS * MAX_KV_TILE]; /* [rows][MAX_KV_TILE] */
+    /* P's padding rows are not written. They reach only the padding rows of O. */
 #if TW_MATRIX_UNIT
     _Alignas(64) uint32_t probs[2 * TW_ATTENTION_DECODE_ROWS][MAX_KV_TILE];
 #else

@@ -31,11 +31,13 @@ _Static_assert(BUFFER_STRIDE + KEY_BLOCK * BLOCK_COLUMNS <= STAGED_OPERANDS, "Bo
     FORMAT_CASE(TW_FORMAT_FP8, __VA_ARGS__)                                                        \
     FORMAT_CASE(TW_FORMAT_NVFP4, __VA_ARGS__)
 
-/* A longer tile saves instructions, which limit a quantised cache. But a job may have to wait for
- * its whole first tile, so that pays only in long jobs. */
+/* A longer tile saves instructions, which limit a quantised cache, so in a long job each format's
+ * tile has the same bytes. A short job's is shorter, since it may have to wait for its first. */
 static int kv_tile_keys(const tw_attention_job *job) {
-    const bool quantised = job->problem->cache.k.format != TW_FORMAT_BF16;
-    return quantised && job->end_key - job->first_key > 4 * MAX_KV_TILE ? MAX_KV_TILE : 64;
+    const tw_format format = job->problem->cache.k.format;
+    if (job->end_key - job->first_key > 2 * MAX_KV_TILE)
+        return MAX_KV_TILE * 4 / tw_layout_of(format).bits;
+    return format == TW_FORMAT_BF16 ? KEY_BLOCK : 2 * KEY_BLOCK;
 }
 
 /* Packs Q^T as a B operand [dim][TILE], which has room for all 16 rows. */
@@ -104,7 +106,9 @@ TW_INLINE void dequant_part(tw_format format, decode_state *s, kv_block next, in
     if (next.buffer) {
         TW_UNROLL
         for (int key = part * PART_KEYS; key < (part + 1) * PART_KEYS; key++) {
-            const tw_weight_row row = row_in(format, next.rows, key);
+            tw_weight_row row = row_in(format, next.rows, key);
+            if (format == TW_FORMAT_NVFP4)
+                __asm__("" : "+r"(row.scales)); /* gcc would add the offset twice. */
             TW_UNROLL
             for (int first = 0; first < BLOCK_COLUMNS; first += block_columns(format))
                 look_up_block(format, &next.buffer[key * BLOCK_COLUMNS + first], row, 1, first);

@@ -9,6 +9,7 @@
 enum {
     TW_ATTENTION_PANEL = 32,        /* A job's first row and first key are multiples of this. */
     TW_ATTENTION_JOB_ROWS = 512,    /* The most rows times heads, so that O stays in L2. */
+    TW_ATTENTION_JOB_HEADS = 16,    /* The most KV heads in a decode job. */
     TW_ATTENTION_STAGED_ROWS = 320, /* Room for dequantised K and V, in rows of float32. */
     TW_ATTENTION_DECODE_ROWS = 16   /* The most rows that attention_decode takes. */
 };
@@ -43,10 +44,11 @@ static inline int tw_visible_keys(const tw_attention_job *job, int row) {
                                 : range->keys;
 }
 
+enum { TW_ATTENTION_FIXED_BYTES = 128 << 10 }; /* The scratch that does not grow with dim. */
+
 /* The size of a thread's scratch, for either kernel on any ISA. */
 static inline int64_t tw_attention_scratch_bytes(int dim) {
-    enum { FIXED_BYTES = 128 << 10 };
     return (2 * TW_ATTENTION_JOB_ROWS + TW_ATTENTION_STAGED_ROWS) *
                (tw_round_up(dim, 32) * 4 + 64) +
-           FIXED_BYTES;
+           TW_ATTENTION_FIXED_BYTES;
 }

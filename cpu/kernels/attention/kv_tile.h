@@ -5,7 +5,7 @@
 #include "cpu/kernels/attention/rows.h"
 
 enum {
-    MAX_KV_TILE = 128,
+    MAX_KV_TILE = MAX_LISTED_KEYS,
     KEY_BLOCK = 32 /* A tile's length is padded to a multiple of this. */
 };
 
@@ -65,12 +65,13 @@ TW_INLINE void prefetch_some_lines(tile_prefetcher *f) {
     f->left.start = left.start;
 }
 
+/* It is out of line, since few calls reach the end of a range. */
 static __attribute__((noinline, unused)) void prefetch_across_ranges(tile_prefetcher *f) {
     prefetch_some_lines(f);
 }
 
-/* prefetch_some_lines in a third of the instructions, for a constant `most` that is at least
- * lines_per_call. It prefetches that many lines, of which the next call may repeat the last. */
+/* prefetch_some_lines in a third of the instructions. `most` is a constant, and should be at least
+ * lines_per_call. That many lines are prefetched, of which the next call may repeat the last. */
 TW_INLINE void prefetch_unrolled(tile_prefetcher *f, int most) {
     const uintptr_t start = f->left.start;
     if (__builtin_expect(start + most * CACHE_LINE > f->left.end, 0)) {

@@ -12,7 +12,8 @@ void list_keys(key_list *list, const tw_attention_job *job, int first, int lengt
     const int page_keys = keys_in_page(job);
     for (int i = 0; i < count;) {
         tw_key_place place = tw_place_key(s, &job->range, first + i);
-        for (; i < count && place.row < page_keys; place.row++)
+        for (const int end = i + (int)tw_min(count - i, page_keys - place.row); i < end;
+             place.row++)
             list->places[i++] = place;
     }
     for (int i = 0; i < length; i++)

@@ -18,7 +18,6 @@ enum {
     MAX_KV_SPLITS = 128,   /* In a call, besides one for each sequence. */
     SPLIT_ROWS = 2048,     /* A sequence's rows times its splits stay within this. */
     JOB_HEAD_BYTES = 2048, /* The most that a decode job reads of each key, over all its heads. */
-    MAX_JOB_HEADS = 16,
     MERGE_HEADROOM = 2 * MAX_KV_SPLITS, /* Divides the merge's weights, so no sum overflows. */
     MERGE_JOB_PARTIALS = 16,            /* About how many partial rows a job of the merge reads. */
     EVEN_JOBS = 16                      /* From this many decode jobs, splits are a power of two. */
@@ -216,7 +215,7 @@ static int job_heads_for(const tw_cache *cache, int64_t splits, int threads) {
     if (!heads_lie_together(&cache->k, cache->dim) || !heads_lie_together(&cache->v, cache->dim))
         return 1;
     const int64_t most = tw_min(JOB_HEAD_BYTES / tw_value_bytes(cache->k.format, cache->dim),
-                                tw_min(MAX_JOB_HEADS, cache->heads));
+                                tw_min(TW_ATTENTION_JOB_HEADS, cache->heads));
     int best = 1;
     for (int64_t heads = 1, least_time = INT64_MAX; heads <= most; heads++) {
         const int64_t jobs = splits * tw_ceil_div(cache->heads, heads);
