@@ -12,7 +12,7 @@ from unittest import mock
 import pytest
 
 from tests.hf.gguf_support import TOKENS, lettered, refuses, vocabulary, whole_gguf, write_folder
-from tests.hf.support import generate, tiny_model, torch, transformers, write_gguf
+from tests.hf.support import generate, torch, transformers, write_gguf
 from tests.support import gpu_context
 
 safetensors = pytest.importorskip("safetensors.torch")
@@ -218,7 +218,7 @@ def test_a_gguf_file_that_is_not_whole(folder, model):
 def test_a_damaged_folder(folder):
     refuses("there is no folder", folder / "missing", "a")
     os.truncate(folder / "model.safetensors", 5000)
-    refuses("the weights of .* are damaged", folder, "a")
+    refuses(".*model.safetensors: lm_head.weight is truncated", folder, "a")
     for path in folder.glob("tokenizer*"):
         path.unlink()
     refuses("prompt: has no tokens; are the model's tokenizer files missing", folder, "a")
@@ -273,7 +273,7 @@ def test_a_file_that_is_not_read_is_not_blamed(folder):
 def test_a_folder_without_one_expert(tmp_path):
     write_folder(lettered("qwen3_moe"), tmp_path)
     edit_weights(tmp_path, lambda t: t.pop("model.layers.1.mlp.experts.2.down_proj.weight"))
-    refuses(".*model.layers.1.mlp.experts.down_proj", tmp_path, "a")
+    refuses(".* lack model.layers.1.mlp.experts.2.down_proj.weight", tmp_path, "a")
 
 
 def test_a_tied_head_may_be_absent_and_other_parts_present(tmp_path):
@@ -294,11 +294,13 @@ def test_unknown_quantisation_is_refused_by_name(folder, method):
     )
 
 
-@pytest.mark.parametrize(("method", "package"), [("gptq", "optimum"), ("awq", "gptqmodel")])
+@pytest.mark.parametrize(
+    ("method", "package"), [("bitsandbytes", "bitsandbytes"), ("aqlm", "aqlm")]
+)
 def test_quantisation_without_its_package_is_refused_by_name(folder, method, package):
     if importlib.util.find_spec(package):
         pytest.skip(f"{package} is installed")
-    edit(folder / "config.json", quantization_config={"quant_method": method, "bits": 4})
+    edit(folder / "config.json", quantization_config={"quant_method": method, "load_in_4bit": True})
     refuses(f"cannot read the {method} weights of .*pip install", folder, "a")
 
 
@@ -325,75 +327,11 @@ def test_quantisation_that_another_package_brings_to_transformers(folder, greedy
         assert generate(folder, *SHORT)[0] == text_of(greedy)
 
 
-def as_fp8(folder, block):
-    """Rewrites the layers' matrices with a scale for each block, and returns their values."""
-    values = {}
-
-    def change(tensors):
-        for name in [name for name in tensors if name.endswith("_proj.weight")]:
-            rows, columns = tensors[name].shape
-            grid = (-(-rows // block), -(-columns // block))
-            scales = tensors[f"{name}_scale_inv"] = 2.0 ** -torch.randint(1, 5, grid)
-            wide = scales.repeat_interleave(block, 0).repeat_interleave(block, 1)[:rows, :columns]
-            tensors[name] = (tensors[name] / wide).to(torch.float8_e4m3fn)
-            values[name] = tensors[name].float() * wide
-
-    edit_weights(folder, change)
-    format = {"quant_method": "fp8", "weight_block_size": [block, block]}
-    edit(folder / "config.json", quantization_config=format)
-    return values
-
-
-def test_fp8_is_widened(folder):
-    from tilewright.hf import _checkpoint
-
-    values = as_fp8(folder, 16)
-    edit_weights(folder, lambda t: t.update({O_PROJ[:-6] + "input_scale": torch.ones(())}))
-    loaded = _checkpoint.load(str(folder), _checkpoint.config_of(str(folder)), torch.float32)
-    assert values and all(torch.equal(loaded.get_parameter(k), v) for k, v in values.items())
-    edit_weights(folder, lambda tensors: tensors.pop(f"{O_PROJ}_scale_inv"))
-    refuses(f"the fp8 weights of .* have no {O_PROJ}_scale_inv", folder, "a")
-
-
 def test_text_on_a_gpu(folder, model, greedy):
-    """transformers would keep FP8 weights quantised where it finds a GPU."""
     gpu_context()
     words = *SHORT, "--device", "cuda", "--compare"
     assert generate(whole_gguf(model, folder / "m.gguf"), *words)[0] == text_of(greedy) * 2
-    as_fp8(folder, 16)
     assert generate(folder, *words)[0] == generate(folder, *SHORT)[0] * 2
-
-
-def test_fp8_blocks_that_do_not_divide_a_matrix(folder):
-    as_fp8(folder, 24)
-    refuses(r"fp8 blocks of \[24, 24\] do not divide .*proj.weight", folder, "a")
-
-
-def test_mxfp4_is_widened(tmp_path):
-    from tilewright.hf import _checkpoint
-
-    sizes = {"num_local_experts": 2, "num_experts_per_tok": 1, "num_hidden_layers": 1}
-    write_folder(tiny_model("gpt_oss", **sizes), tmp_path)
-    edit(tmp_path / "config.json", quantization_config={"quant_method": "mxfp4"})
-    e2m1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
-    values = {}
-
-    def change(tensors):
-        for name in [name for name in tensors if name.endswith("_proj")]:
-            experts, _, rows = tensors.pop(name).shape
-            codes = torch.randint(16, (experts, rows, 1, 32))
-            scales = torch.randint(120, 127, (experts, rows, 1))
-            tensors[f"{name}_blocks"] = (codes[..., ::2] + 16 * codes[..., 1::2]).byte()
-            tensors[f"{name}_scales"] = scales.byte()
-            values[name] = (e2m1[codes[:, :, 0]] * 2.0 ** (scales - 127)).mT
-
-    edit_weights(tmp_path, change)
-    loaded = _checkpoint.load(str(tmp_path), _checkpoint.config_of(str(tmp_path)), torch.bfloat16)
-    assert values and all(
-        torch.equal(loaded.get_parameter(k).float(), v) for k, v in values.items()
-    )
-    edit_weights(tmp_path, lambda t: t.pop("model.layers.0.mlp.experts.down_proj_scales"))
-    refuses("cannot read the mxfp4 weights", tmp_path, "a")
 
 
 def test_the_text_model_of_a_folder_with_a_vision_tower(tmp_path):

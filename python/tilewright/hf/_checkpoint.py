@@ -12,8 +12,7 @@ from typing import Any
 
 import numpy as np
 import transformers
-from huggingface_hub import snapshot_download
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from transformers.quantizers import AutoHfQuantizer
 from transformers.utils import cached_file
@@ -22,7 +21,6 @@ from .._library import UnsupportedError
 from ._calls import Module
 from ._tokenizer import named_ends, render_chat
 
-_WIDENED = ("fp8", "mxfp4")  # transformers dequantises these by itself.
 # A folder may hold other text files, which need not be well formed.
 _TEXT_FILES = re.compile(
     r"(config|generation_config|tokenizer\w*|vocab|special_tokens_map|added_tokens|\w.*index)\.json"
@@ -44,7 +42,7 @@ def _unreadable(name: str) -> str | None:
 
 
 @contextlib.contextmanager
-def _reading(what: str, name: str) -> Iterator[None]:
+def reading(what: str, name: str) -> Iterator[None]:
     """Turns the parsers' many kinds of error into a ValueError that names the file."""
     try:
         yield
@@ -67,7 +65,7 @@ def config_of(name: str) -> Any:
         raise ValueError(
             f"{name} has no config.json" + (f"; name a file, as {files[0]}" if files else "")
         )
-    with _reading("config", name):
+    with reading("config", name):
         config = AutoConfig.from_pretrained(name)
     known = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or hasattr(config, "auto_map")
     # transformers would run BERT, or BART's decoder alone, as a causal language model.
@@ -77,17 +75,28 @@ def config_of(name: str) -> Any:
     return config
 
 
-def _configured_ends(name: str, config: Any) -> set[int]:
-    """Returns the end-of-sequence tokens in the configs. The generation config is read here,
-    because transformers ignores one that it cannot parse."""
-    listed = [getattr(part, "eos_token_id", None) for part in (config, config.get_text_config())]
+def _generation_settings(name: str) -> dict[str, Any]:
+    """They are read here, because transformers ignores a file that it cannot parse."""
     try:
         path = cached_file(name, "generation_config.json")
     except OSError:
-        path = None
-    if path:
-        with _reading("generation config", name):
-            listed.append(json.loads(Path(path).read_bytes()).get("eos_token_id"))
+        return {}
+    with reading("generation config", name):
+        return dict(json.loads(Path(path).read_bytes()))
+
+
+def generation_config_of(name: str, config: Any) -> Any:
+    settings = _generation_settings(name)
+    with reading("generation config", name):
+        if settings:
+            return GenerationConfig.from_dict(settings)
+        return GenerationConfig.from_model_config(config)
+
+
+def _configured_ends(name: str, config: Any) -> set[int]:
+    """Returns the end-of-sequence tokens in the configs."""
+    listed = [getattr(part, "eos_token_id", None) for part in (config, config.get_text_config())]
+    listed.append(_generation_settings(name).get("eos_token_id"))
     ends = [end for part in listed if part is not None for end in np.ravel(part).tolist()]
     if not all(isinstance(end, int) for end in ends):
         raise ValueError(
@@ -98,7 +107,7 @@ def _configured_ends(name: str, config: Any) -> set[int]:
 
 class ModelTokenizer:
     def __init__(self, name: str, config: Any) -> None:
-        with _reading("tokenizer", name):
+        with reading("tokenizer", name):
             own = self.own = AutoTokenizer.from_pretrained(name)
             own("a", verbose=False)  # Some settings are first read here.
         self.vocabulary: dict[str, int] = own.get_vocab()
@@ -120,29 +129,6 @@ class ModelTokenizer:
         )
 
 
-def _check_fp8(name: str, block: list[int] | None) -> None:
-    """Refuses FP8 weights that transformers would dequantise wrongly. It takes a missing scale for
-    1, and divides a matrix evenly among its scales whatever the block size."""
-    shapes, quantised = {}, []
-    with _reading("weights", name):
-        pattern = "model*.safetensors"
-        folder = name if Path(name).is_dir() else snapshot_download(name, allow_patterns=pattern)
-        for path in Path(folder).glob(pattern):
-            with safe_open(path, "pt") as file:
-                for key in file.keys():  # noqa: SIM118
-                    shapes[key] = file.get_slice(key).get_shape()
-                    quantised += [key] * file.get_slice(key).get_dtype().startswith("F8_E4M3")
-    for key in quantised:
-        if (grid := shapes.get(f"{key}_scale_inv")) is None:
-            raise UnsupportedError(f"the fp8 weights of {name} have no {key}_scale_inv")
-        sizes = zip(shapes[key][-2:], grid[-2:], block or [], strict=False)
-        if any(count > 1 and count * side != size for size, count, side in sizes):
-            raise UnsupportedError(
-                f"fp8 blocks of {block} do not divide {key}, of {shapes[key]}, into its {grid} "
-                "scales, which is not supported"
-            )
-
-
 def _check_format(name: str, format: dict[str, Any]) -> None:
     method = format.get("quant_method")
     if not method or not AutoHfQuantizer.supports_quant_method(format):
@@ -150,17 +136,18 @@ def _check_format(name: str, format: dict[str, Any]) -> None:
             f"the weights of {name} are quantised by {method or 'an unnamed method'}, "
             "which is not supported; take the unquantised model, or a GGUF file"
         )
-    if method in ("fp8", "mxfp8"):
-        _check_fp8(name, format.get("weight_block_size"))
 
 
-def _matters(model: Module, key: str) -> bool:
+def modules_of(model: Module) -> dict[str, Module]:
+    """Some checkpoints, such as GPT-2's, name their tensors from the base model."""
+    return dict(model.base_model.named_modules()) | dict(model.named_modules())
+
+
+def matters(modules: dict[str, Module], key: str) -> bool:
     """Returns whether the output depends on a tensor that the model has no place for. A bias or a
     scale beside a weight matters, and so does a weight among the layers. Old masks, vision towers,
     multi-token prediction layers and activation scales do not."""
-    config = model.config.get_text_config()
-    # Some checkpoints, such as GPT-2's, name their tensors from the base model.
-    modules = dict(model.base_model.named_modules()) | dict(model.named_modules())
+    config = modules[""].config.get_text_config()
     owner, _, own_name = key.rpartition(".")
     if hasattr(modules.get(owner), "weight"):
         return own_name not in ("input_scale", "k_scale", "v_scale")
@@ -176,17 +163,13 @@ def _first_of(keys: list[str]) -> str:
 
 
 def load(name: str, config: Any, dtype: Any) -> Module:
-    """Loads the model. Quantised weights are made dense where transformers can do that, even if
-    there is a GPU. For its other quantisation methods, transformers names the package that it
-    needs."""
+    """Loads the model. If it is quantised, transformers names any package that it needs."""
     config, what = copy.deepcopy(config), "weights"
     for part in (config, config.get_text_config()):
         if (format := getattr(part, "quantization_config", None)) is not None:
             _check_format(name, format)
             what = f"{format['quant_method']} weights"
-            if format["quant_method"] in _WIDENED:
-                format["dequantize"] = True
-    with _reading(what, name):
+    with reading(what, name):
         model, report = AutoModelForCausalLM.from_pretrained(
             name,
             config=config,
@@ -201,6 +184,7 @@ def load(name: str, config: Any, dtype: Any) -> Module:
         raise ValueError(
             f"expected {list(expected)} for {key} by the config of {name}, got {list(got)}"
         )
-    if unused := [key for key in report["unexpected_keys"] if _matters(model, key)]:
+    modules = modules_of(model)
+    if unused := [key for key in report["unexpected_keys"] if matters(modules, key)]:
         raise ValueError(f"the config of {name} has no place for {_first_of(unused)}")
     return model

@@ -10,7 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM, GenerationConfig
 
 from ..context import Context
-from . import _checkpoint, _hub, _patch
+from . import _checkpoint, _hub, _patch, _safetensors
 from ._calls import DTYPES, Module
 from ._packed import EightBits
 
@@ -67,17 +67,18 @@ def _without_weights(source: Source, dtype: Any) -> Module:
     return model
 
 
-def _from_checkpoint(source: Source, dtype: Any, context: Context | None, progress: bool) -> Module:
-    assert source.checkpoint is not None
-    return _checkpoint.load(source.checkpoint, source.config, dtype)
-
-
 def make(source: Source, options: _patch.Options, dtype: Any, progress: bool) -> Module:
+    widened: dict[str, str] = {}
     if source.file is None:
-        model = _from_checkpoint(source, dtype, options.context, progress)
+        assert source.checkpoint is not None
+        name, config = source.checkpoint, source.config
+        generation_config = _checkpoint.generation_config_of(name, config)
+        model, widened = _safetensors.load(name, config, dtype=dtype, progress=progress)
+        model.generation_config = generation_config
     else:
         model = _without_weights(source, dtype)
-    _patch.apply(model.eval().requires_grad_(False), options, source.file, progress)
+    report = _patch.apply(model.eval().requires_grad_(False), options, source.file, progress)
+    report.widened |= widened
     return model
 
 

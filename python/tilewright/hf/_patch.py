@@ -35,6 +35,10 @@ def _usable(model: Module, rule: _swap.Rule) -> list[Module]:
     return [m for m in model.modules() if _swap.rule_for(m) is rule and not rule.obstacle(m)]
 
 
+def _splittable(model: Module) -> list[Module]:
+    return [layer for layer in _usable(model, _moe.EXPERTS) if not _moe.fusion_obstacle(layer)]
+
+
 def _multiplied(model: Module) -> set[Module]:
     """Returns the modules whose weights may be quantised. A linear with few outputs is left out: it
     is a gate, which is small and sensitive to rounding."""
@@ -61,7 +65,7 @@ def _quantise(model: Module, format: EightBits) -> None:
 def _move(model: Module, device: Any, budget: int | None, host: Context | None) -> None:
     """Moves the model. With a budget the experts stay on the CPU, and each layer gets an equal
     share of the budget for copies."""
-    layers = [] if budget is None else _usable(model, _moe.EXPERTS)
+    layers = [] if budget is None else _splittable(model)
     kept = [layer.cpu()._parameters for layer in layers]
     for layer in layers:
         vars(layer).pop(_split.SPLIT, None)
@@ -126,7 +130,7 @@ class Options:
 
 
 def _check(model: Module, options: Options, loads: bool) -> None:
-    if options.expert_budget is not None and not _usable(model, _moe.EXPERTS):
+    if options.expert_budget is not None and not _splittable(model):
         raise ValueError("expert_budget: the model has no experts that Tilewright runs")
     if loads or options.weights is not None or options.device is not None:
         offloads = any(getattr(vars(m).get("_hf_hook"), "offload", False) for m in model.modules())
