@@ -5,7 +5,7 @@ import string
 import numpy as np
 import pytest
 
-from tests.hf.support import ARCHITECTURES, generate, tiny_model, transformers, write_gguf
+from tests.hf.support import ARCHITECTURES, generate, hf, tiny_model, transformers, write_gguf
 
 accelerate, gguf = pytest.importorskip("accelerate"), pytest.importorskip("gguf")
 TOKENS = ["<|endoftext|>", *string.ascii_lowercase, "ab", "yz"]
@@ -66,7 +66,7 @@ def described(c):
 
 
 def write_file(path, architecture, keys, tensors):
-    """Keys that are None are left out."""
+    """Keys that are None are left out, and bytes that come without their type are Q8_0."""
     writer = gguf.GGUFWriter(path, architecture)
     for key, value in keys.items():
         if value is not None:
@@ -74,7 +74,9 @@ def write_file(path, architecture, keys, tensors):
             kind = gguf.GGUFValueType.UINT32 if type(value) is int and value >= 0 else kind
             writer.add_key_value(architecture * key.startswith(".") + key, value, kind)
     for name, array in tensors.items():
-        writer.add_tensor(name, np.ascontiguousarray(array))
+        array, kind = array if isinstance(array, tuple) else (array, None)
+        kind = kind or (gguf.GGMLQuantizationType.Q8_0 if array.dtype == np.uint8 else None)
+        writer.add_tensor(name, np.ascontiguousarray(array), raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -82,9 +84,14 @@ def write_file(path, architecture, keys, tensors):
     return path
 
 
-def whole_gguf(model, path, keys=None, change=lambda tensors: None):
+def tensors_of(model, path, kind="F32"):
+    reader = gguf.GGUFReader(write_gguf(model, path, lambda name: kind))
+    return {tensor.name: tensor.data.copy() for tensor in reader.tensors}
+
+
+def whole_gguf(model, path, keys=None, change=lambda tensors: None, kind="F32"):
     """With the config and a tokenizer. `change` edits the arrays by their names in the file."""
-    tensors = {t.name: t.data.copy() for t in gguf.GGUFReader(write_gguf(model, path)).tensors}
+    tensors = tensors_of(model, path, kind)
     change(tensors)
     keys = described(model.config) | vocabulary() | (keys or {})
     return write_file(path, ARCHITECTURES[model.config.model_type], keys, tensors)
@@ -109,6 +116,25 @@ def write_folder(model, path, tokens=TOKENS):
     numbers = {token: number for number, token in enumerate(tokens)}
     transformers.Qwen2Tokenizer(numbers, [("a", "b")]).save_pretrained(path)
     return path
+
+
+def write_parts(model, stem, count=4, kind="F32"):
+    """A split file, whose first part has the keys and no tensors."""
+    paths = [stem.with_name(f"{stem.name}-{n + 1:05}-of-{count:05}.gguf") for n in range(count)]
+    tensors = [*tensors_of(model, paths[0], kind).items()]
+    for number, path in enumerate(paths):
+        keys = {"split.no": number, "split.count": count, "split.tensors.count": len(tensors)}
+        keys |= {} if number else described(model.config) | vocabulary()
+        own = dict(tensors[number - 1 :: count - 1]) if number else {}
+        write_file(path, ARCHITECTURES[model.config.model_type], keys, own)
+    return paths
+
+
+def refused(model, path, message, kind=ValueError):
+    before = [*map(id, model.parameters())]
+    with pytest.raises(kind, match=f"^gguf: {message}"):
+        hf.patch(model, gguf=path)
+    assert before == [*map(id, model.parameters())]
 
 
 def refuses(message, *words):

@@ -107,11 +107,8 @@ def _converted(name, array, config):
     """A parameter as llama.cpp stores it, under names that its table knows."""
     family = config.model_type
     if family == "llama" and re.search("[qk]_proj", name):
-        array = (
-            array.reshape(-1, 2, config.head_dim // 2, array.shape[1])
-            .swapaxes(1, 2)
-            .reshape(array.shape)
-        )
+        halves = array.reshape(-1, 2, config.head_dim // 2, *array.shape[1:])
+        array = halves.swapaxes(1, 2).reshape(array.shape)
     if family in HYBRIDS and name.endswith("norm.weight") and "linear_attn" not in name:
         array = array + 1
     if "conv1d" in name or "shared_expert_gate" in name:

@@ -64,7 +64,7 @@ def edit_weights(folder, change):
 def test_a_gguf_file_alone_gives_the_models_text(tmp_path, model, greedy, name):
     from tilewright.hf import _gguf_file
 
-    with mock.patch.object(_gguf_file, "_tensors", wraps=_gguf_file._tensors) as parsed:
+    with mock.patch.object(_gguf_file, "parse", wraps=_gguf_file.parse) as parsed:
         text, notes = generate(whole_gguf(model, tmp_path / name), *SHORT, "--compare")
     assert text == text_of(greedy) * 2 and parsed.call_count == 1
     assert notes.count("The text is cut off by --max-new-tokens 8.\n") == 2

@@ -1,5 +1,7 @@
 """tilewright.hf.patch with the weights of a GGUF file."""
 
+import itertools
+import re
 import struct
 
 import numpy as np
@@ -7,7 +9,17 @@ import pytest
 
 import tilewright as tw
 from reference.weights import GGUF, random_weights
-from tests.hf.gguf_support import config_in, empty_like, gguf, model_of, whole_gguf, write_file
+from tests.hf.gguf_support import (
+    config_in,
+    described,
+    empty_like,
+    gguf,
+    model_of,
+    refused,
+    tensors_of,
+    whole_gguf,
+    write_file,
+)
 from tests.hf.support import (
     ARCHITECTURES,
     assert_same_but_for_tokens,
@@ -112,7 +124,7 @@ def test_split_experts_from_a_file(tmp_path):
     ("family", "changes", "message"),
     [
         ("qwen3", {}, "expected the architecture llama, got qwen3"),
-        ("llama", {"num_hidden_layers": 2}, "has no tensor blk.2.attn_q.weight for model.layers.2"),
+        ("llama", {"num_hidden_layers": 2}, ".*gguf has no tensor blk.2.attn_q.weight for model"),
         ("llama", {"num_hidden_layers": 4}, "the model has no place for blk.3"),
         (
             "llama",
@@ -148,23 +160,8 @@ def test_an_unknown_family_and_a_model_without_weights(tmp_path):
         hf.patch(empty_like(model_of("llama").config), weights="int8")
 
 
-def refused(model, path, message, kind=ValueError):
-    before = [*map(id, model.parameters())]
-    with pytest.raises(kind, match=f"^gguf: {message}"):
-        hf.patch(model, gguf=path)
-    assert before == [*map(id, model.parameters())]
-
-
-def joined(fused, *parts):
-    return lambda tensors: tensors.update({fused: np.concatenate([*map(tensors.pop, parts)])})
-
-
 def added(name):
     return lambda tensors: tensors.update({name: np.ones(4, np.float32)})
-
-
-def renamed(old, new):
-    return lambda tensors: tensors.update({new: tensors.pop(old)})
 
 
 @pytest.fixture(scope="module")
@@ -177,9 +174,9 @@ def hybrid():
     [
         (
             lambda t: t.pop("blk.1.attn_output.weight"),
-            "has no tensor blk.1.attn_output.weight for .*1.self_attn.o_proj",
+            ".*m.gguf has no tensor blk.1.attn_output.weight for .*1.self_attn.o_proj",
         ),
-        (lambda t: t.pop("output.weight"), "has no tensor output.weight for lm_head"),
+        (lambda t: t.pop("output.weight"), ".*m.gguf has no tensor output.weight for lm_head"),
         (added("blk.1.attn_output.bias"), "the model has no place for blk.1.attn_output.bias"),
         (added("blk.1.attn_q.scale"), "the model has no place for blk.1.attn_q.scale"),
         (added("rope_factors_long.weight"), "the model has no place for rope_factors_long"),
@@ -190,7 +187,8 @@ def hybrid():
         ),
         (
             lambda t: t.update({"blk.0.ffn_up_exps.weight": np.ones((4, 32, 16), np.float32)}),
-            r"expected \[4, 32, 32\] for .*gate_up_proj, got \[4, 32, 16\] in blk.0.ffn_up_exps",
+            r"expected \[4, 32, 32\] for .*gate_up_proj, got \[4, 32, 16\] in blk.0.ffn_up_exps"
+            ".weight of .*m.gguf$",
         ),
     ],
 )
@@ -201,30 +199,6 @@ def test_tensors_that_are_absent_spare_or_wrong(tmp_path, hybrid, change, messag
 @pytest.mark.parametrize(
     ("keys", "change", "message"),
     [
-        (
-            {},
-            joined("blk.0.attn_qkv_gate.weight", "blk.0.attn_qkv.weight", "blk.0.attn_gate.weight"),
-            "fused GDN projections .* blk.0.attn_qkv_gate",
-        ),
-        (
-            {},
-            joined(
-                "blk.2.ssm_beta_alpha.weight", "blk.2.ssm_beta.weight", "blk.2.ssm_alpha.weight"
-            ),
-            "fused GDN projections .* blk.2.ssm_beta_alpha",
-        ),
-        (
-            {},
-            joined("blk.1.attn_qkv.weight", *(f"blk.1.attn_{part}.weight" for part in "qkv")),
-            "--fuse-qkv.* blk.1.attn_qkv",
-        ),
-        (
-            {".attention.head_count_kv": [0, 1, 0]},
-            renamed("blk.0.ssm_dt.bias", "blk.0.ssm_dt"),
-            "Ollama .* blk.0.ssm_dt",
-        ),
-        ({}, added("v.patch_embed.weight"), "Ollama .* v.patch_embed"),
-        ({}, added("mtp.fc.weight"), "Ollama .* mtp.fc"),
         ({"prism.hadamard.weight_names": ["output.weight"]}, len, "Hadamard"),
         ({"general.type": "adapter"}, len, "general.type adapter"),
         ({".rope.scaling.novel": 2}, len, "qwen35moe.rope.scaling.novel is not supported"),
@@ -249,15 +223,6 @@ def test_blocks_that_predict_further_tokens_are_skipped(tmp_path, hybrid):
     assert config_in(path).num_hidden_layers == 3
 
 
-def test_a_split_file_names_its_missing_part(tmp_path, hybrid):
-    parts = [tmp_path / f"m-0000{number}-of-00004.gguf" for number in (1, 2, 3, 4)]
-    for number, part in enumerate(parts):
-        write_file(part, "qwen35moe", {"split.no": number, "split.count": 4}, {})
-    refused(hybrid, parts[1], "is one of 4 parts; merge them", tw.UnsupportedError)
-    parts[2].unlink()
-    refused(hybrid, parts[0], "part 3 of 4 is missing: .*m-00003-of-00004.gguf")
-
-
 def with_type(number):
     """The head's entry has its name, the rank, two sizes and the type."""
 
@@ -271,8 +236,8 @@ def with_type(number):
 @pytest.mark.parametrize(
     ("change", "kind", "message"),
     [
-        (with_type(99), tw.UnsupportedError, "output.weight has the type 99, which"),
-        (with_type(26), tw.UnsupportedError, "output.weight has the type I32, which"),
+        (with_type(99), tw.UnsupportedError, "output.weight has the type 99, which .*m.gguf$"),
+        (with_type(26), tw.UnsupportedError, "output.weight has the type I32, which .*m.gguf$"),
         (with_type(12), ValueError, r".* output.weight cannot have the shape \[99, 32\] in Q4_K"),
         (
             lambda data: data[:100] + bytes(len(data) - 100),
@@ -296,45 +261,6 @@ def test_a_header_that_cannot_be_followed(tmp_path, hybrid, change, kind, messag
     path = whole_gguf(hybrid, tmp_path / "m.gguf")
     path.write_bytes(change(path.read_bytes()))
     refused(hybrid, path, message, kind)
-
-
-def test_the_header_is_parsed_as_the_gguf_package_does(tmp_path, hybrid):
-    from tilewright.hf._gguf_file import read
-
-    def describe(writer):
-        for kind in ("uint8", "int8", "uint16", "int16", "int32", "uint64", "int64", "float64"):
-            getattr(writer, f"add_{kind}")(kind, -100 if kind[0] != "u" else 200)
-        writer.add_array("words", ["", "größer"])
-        writer.add_custom_alignment(256)
-
-    path = write_gguf(hybrid, tmp_path / "m.gguf", lambda name: "Q8_0", describe)
-    ours, theirs = read(path), gguf.GGUFReader(path)
-    assert ours.metadata == {k: v.contents() for k, v in theirs.fields.items() if "GGUF." not in k}
-    assert [(t.name, t.type, t.shape, t.data.tobytes()) for t in ours.tensors.values()] == [
-        (t.name, t.tensor_type, tuple(t.shape[::-1]), t.data.tobytes()) for t in theirs.tensors
-    ]
-
-
-def test_a_header_with_random_damage_is_parsed_or_named(tmp_path):
-    from tilewright.hf._gguf_file import read
-
-    tensors = {name: np.ones((2, 8), np.float32) for name in ("a.weight", "b.weight")}
-    path = write_file(tmp_path / "m.gguf", "llama", {"list": ["a", "b"], "size": 3}, tensors)
-    data, random, causes = path.read_bytes(), np.random.default_rng(0), []
-    for _ in range(400):
-        damaged = bytearray(data)
-        damaged[random.integers(len(data) - 128)] = random.integers(256)
-        path.write_bytes(damaged)
-        try:
-            read(path)
-        except (ValueError, tw.UnsupportedError) as cause:
-            causes.append(str(cause))
-    assert all(cause.startswith("gguf: ") for cause in causes)
-    assert len(causes) > 100
-    at = data.index(b"b.weight") + 8 + 4 + 16 + 4  # Its offset follows its rank, sizes and type.
-    path.write_bytes(data[:at] + bytes(8) + data[at + 8 :])
-    with pytest.raises(ValueError, match=r"is damaged: a.weight overlaps b.weight"):
-        read(path)
 
 
 @pytest.mark.parametrize("format", GGUF)
@@ -373,3 +299,52 @@ def test_widened_types_have_the_values_of_the_gguf_package(tmp_path, kind):
     )
     assert hf.patch(model, gguf=path).widened == {"lm_head.weight": kind}
     assert np.array_equal(model.lm_head.weight.detach(), gguf.dequantize(codes, number))
+
+
+def mixed_file(model, path, formats, scaled=False):
+    """Returns a file whose matrices are random blocks of the formats in turn, and one of the
+    floats that the gguf package makes of them."""
+    rng, turns, floats = np.random.default_rng(0), itertools.cycle(formats), {}
+    stored = tensors_of(model, path)
+    for name, array in [*stored.items()]:
+        floats[name] = array
+        if array.ndim > 1 and not re.search("conv1d|gate_inp", name):
+            format = next(turns)
+            kind = gguf.GGMLQuantizationType[format.removeprefix("gguf_").upper()]
+            stored[name] = random_weights(rng, format, array.shape).data, kind
+            floats[name] = gguf.dequantize(*stored[name])
+            if scaled:
+                scale = np.float32(rng.uniform(0.5, 1, array.shape[:-2] or 1))
+                stored[name[:-6] + "scale"] = stored[name[:-6] + "input_scale"] = scale
+                floats[name] *= scale.reshape(*array.shape[:-2], 1, 1)
+    keys, architecture = described(model.config), ARCHITECTURES[model.config.model_type]
+    return (
+        write_file(path, architecture, keys, stored),
+        write_file(path.with_suffix(".floats"), architecture, keys, floats),
+    )
+
+
+def wide_model(family):
+    sizes = {"hidden_size": 256, "head_dim": 128, "moe_intermediate_size": 256, "num_experts": 2}
+    sizes |= {"shared_expert_intermediate_size": 256, "num_hidden_layers": 2}
+    sizes |= {"linear_num_value_heads": 4, "linear_value_head_dim": 64}
+    return model_of(family, layer_types=["linear_attention", "full_attention"], **sizes)
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize(
+    ("family", "formats"), [(MOE, GGUF), ("qwen3_next", GGUF[::-1]), (MOE, ["gguf_nvfp4"])]
+)
+def test_a_type_for_each_tensor(tmp_path, family, formats, device):
+    """As in dynamic files. A file of NVFP4 has a scale beside each matrix."""
+    if device == "cuda":
+        gpu_context()
+    paths = mixed_file(wide_model(family), tmp_path / "m", formats, scaled=len(formats) == 1)
+    model, floats = (hf.load(path, dtype="float32", device=device) for path in paths)
+    hf.unpatch(floats)
+    torch.testing.assert_close(model.state_dict(), floats.state_dict(), atol=0, rtol=2e-7)
+    ids = torch.tensor([[5, 9, 2, 7]], device=device)
+    out = model.generate(ids, max_new_tokens=4, output_logits=True, return_dict_in_generate=True)
+    assert typical_distance(torch.cat(out.logits), floats(out.sequences).logits[0, 3:-1]) < 0.03
+    report = hf.report_of(model)
+    assert not report.widened and report.looped == (3 if device == "cpu" else 0)

@@ -124,7 +124,7 @@ CONTRADICTIONS = {
     "ssm.group_count": (4, "2"),
     "ssm.time_step_rank": (3, "6"),
     "ssm.inner_size": (48, "96"),
-    "ssm.v_head_reordered": (False, "True"),
+    "rope.mrope_interleaved": (False, "True"),
     "expert_count": (8, "4"),
     "expert_used_count": (1, "2"),
     "expert_weights_norm": (False, "True"),

@@ -6,7 +6,7 @@ import contextlib
 import copy
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -110,7 +110,7 @@ class ModelTokenizer:
         with reading("tokenizer", name):
             own = self.own = AutoTokenizer.from_pretrained(name)
             own("a", verbose=False)  # Some settings are first read here.
-        self.vocabulary: dict[str, int] = own.get_vocab()
+        self.vocabulary: Mapping[str, int] = own.get_vocab()
         if not self.vocabulary.keys() - {*own.get_added_vocab(), *own.all_special_tokens, "▁"}:
             raise ValueError("prompt: has no tokens; are the model's tokenizer files missing?")
         self.ends = named_ends(self.vocabulary) | _configured_ends(name, config)

@@ -2,33 +2,33 @@
 alone do not show the number of heads, the norms' epsilon, RoPE or the routing."""
 
 import math
-import re
 from collections.abc import Iterator
 from typing import Any
 
-import gguf
 import numpy as np
+from huggingface_hub.errors import StrictDataclassError
 from transformers import AutoConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from .._library import UnsupportedError
 from ._gguf_file import File
+from ._gguf_layout import HYBRIDS, plain
 
 _ARCHITECTURES = {
     "llama": "llama", "qwen2": "qwen2", "qwen3": "qwen3", "qwen3_moe": "qwen3moe",
     "qwen3_next": "qwen3next", "qwen3_5_text": "qwen35", "qwen3_5_moe_text": "qwen35moe",
 }  # fmt: skip
-HYBRIDS = ("qwen3next", "qwen35", "qwen35moe")
 _WITH_EXPERTS = ("qwen3moe", "qwen3next", "qwen35moe")
 ROPE_FACTORS = "rope_freqs.weight"
+_LARGEST_SIZE = 1 << 18
 
 # The config's attribute for each key.
 _SIZES = {
     "embedding_length": "hidden_size",
     "attention.head_count": "num_attention_heads",
     "attention.head_count_kv": "num_key_value_heads",
-    "attention.layer_norm_rms_epsilon": "rms_norm_eps",
 }
+_EPSILON = "attention.layer_norm_rms_epsilon"
 _GDN_SIZES = {
     "ssm.conv_kernel": "linear_conv_kernel_dim",
     "ssm.state_size": "linear_key_head_dim",
@@ -47,7 +47,7 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "expert_gating_func": (1, 0), "expert_weights_scale": (1, 0),
     "rope.scaling.alpha": (0,), "rope.scaling.attn_factor": (1,),
     "rope.scaling.yarn_ext_factor": (1, -1), "rope.scaling.yarn_log_multiplier": (0,),
-    "ssm.dt_b_c_rms": (False,), "ssm.v_head_reordered": (True,),
+    "rope.mrope_interleaved": (True,), "ssm.dt_b_c_rms": (False,), "ssm.v_head_reordered": (False,),
 }  # fmt: skip
 # YaRN's parameters, with their names in a config and their defaults.
 _YARN = {
@@ -58,27 +58,6 @@ _YARN = {
 }
 _SCALING = ("rope.scaling.type", "rope.scaling.factor", "rope.scale_linear")
 _KNOWN = {*_NEUTRAL, *_YARN, *_SCALING, "rope.scaling.finetuned", "rope.scaling.yarn_attn_factor"}
-
-
-def _check_layout(file: File) -> None:
-    if (kind := file.metadata.get("general.type", "model")) != "model":
-        raise UnsupportedError(f"gguf: expected a model, got general.type {kind}")
-    if file.section("prism.hadamard"):
-        raise UnsupportedError(
-            "gguf: its matrices expect inputs rotated by a Hadamard transform (prism.hadamard.*), "
-            "which is not supported"
-        )
-    for name in file.tensors:
-        block = re.sub(r"(?<=\d\.).*", "", name)
-        if re.search(r"\.(attn_qkv_gate|ssm_beta_alpha)\.", name):
-            layout = "with fused GDN projections"
-        elif ".attn_qkv." in name and f"{block}ssm_conv1d.weight" not in file.tensors:
-            layout = "with fused q, k and v (--fuse-qkv)"
-        elif name.endswith(".ssm_dt") or name.startswith(("v.", "mtp.")):
-            layout = "of Ollama"
-        else:
-            continue
-        raise UnsupportedError(f"gguf: the layout {layout} is not supported, and it has {name}")
 
 
 def _sizes(architecture: str) -> dict[str, str]:
@@ -111,7 +90,9 @@ def _scaling(keys: dict[str, Any]) -> tuple[str, Any]:
 def _rope_factors(file: File) -> Any:
     """What each of RoPE's frequencies is divided by, as in Llama 3.1, or None."""
     stored = file.tensors.get(ROPE_FACTORS)
-    return stored and gguf.quants.dequantize(stored.data, stored.type).ravel()
+    if stored and stored.type.name != "F32":
+        raise ValueError(f"gguf: expected F32 as {ROPE_FACTORS}, got {stored.type.name}")
+    return stored and stored.data.view(np.float32).ravel()
 
 
 def _number(file: File, keys: dict[str, Any], key: str, default: Any = None) -> Any:
@@ -124,32 +105,47 @@ def _number(file: File, keys: dict[str, Any], key: str, default: Any = None) -> 
     return value
 
 
+def _size(file: File, keys: dict[str, Any], key: str, default: Any = None) -> int:
+    most = 1 << 31 if key == "context_length" else _LARGEST_SIZE
+    if type(value := _number(file, keys, key, default)) is not int or value > most:
+        raise ValueError(
+            f"gguf: expected a whole number up to {most} as {file.architecture}.{key}, got {value}"
+        )
+    return value
+
+
 def _rope_parameters(file: File, keys: dict[str, Any], head_dim: int) -> dict[str, Any]:
     rope = {"rope_type": "default", "rope_theta": _number(file, keys, "rope.freq_base", 1e4)}
     if file.architecture in HYBRIDS:
-        rotated = _number(file, keys, "rope.dimension_count", head_dim)
+        rotated = _size(file, keys, "rope.dimension_count", head_dim)
         rope["partial_rotary_factor"] = rotated / head_dim
     if file.architecture.startswith("qwen35") and "rope.dimension_sections" in keys:
-        rope |= {"mrope_section": keys["rope.dimension_sections"][:3], "mrope_interleaved": True}
+        if len(sections := keys["rope.dimension_sections"]) < 3 or min(sections) < 0:
+            raise ValueError(f"gguf: expected 3 sizes as rope.dimension_sections, got {sections}")
+        rope |= {"mrope_section": sections[:3], "mrope_interleaved": True}
     kind, factor = _scaling(keys)
     if kind in ("linear", "yarn"):
-        rope |= {"rope_type": kind, "factor": float(factor)}
+        key = "rope.scaling.factor"
+        rope |= {"rope_type": kind, "factor": float(_number(file, keys, key, factor))}
     elif (factors := _rope_factors(file)) is not None:
         # LongRoPE is the kind that takes a divisor for each frequency.
         rope |= {"rope_type": "longrope", "factor": 1.0, "attention_factor": 1.0}
         rope |= dict.fromkeys(["short_factor", "long_factor"], factors.tolist())
     if rope["rope_type"] in ("yarn", "longrope"):
-        length = keys.get("rope.scaling.original_context_length")
-        rope["original_max_position_embeddings"] = length or _number(file, keys, "context_length")
+        key = "rope.scaling.original_context_length"
+        length = _number(file, keys, key if keys.get(key) else "context_length")
+        rope["original_max_position_embeddings"] = length
     if kind == "yarn":
         rope = {name: keys[key] for key, (name, _) in _YARN.items() if key in keys} | rope
+        for key in "rope.scaling.yarn_beta_fast", "rope.scaling.yarn_beta_slow":
+            _number(file, keys, key, 1)
     return rope
 
 
 def _from_tensors(file: File, layers: int) -> dict[str, Any]:
     """The settings that follow from the tensors' names and shapes, which the keys may omit."""
     if "token_embd.weight" not in file.tensors:
-        raise ValueError("gguf: has no tensor token_embd.weight")
+        raise ValueError(f"gguf: {file.path} has no tensor token_embd.weight")
 
     def having(name: str) -> list[int]:
         return [layer for layer in range(layers) if f"blk.{layer}.{name}" in file.tensors]
@@ -179,36 +175,39 @@ def _from_tensors(file: File, layers: int) -> dict[str, Any]:
 
 def config_of(file: File) -> Any:
     """A key that is absent has llama.cpp's default, which is often not that of transformers."""
-    _check_layout(file)
+    file = plain(file)
     families = {architecture: family for family, architecture in _ARCHITECTURES.items()}
     if file.architecture not in families:
         raise UnsupportedError(
             f"gguf: expected one of the architectures {', '.join(families)}, "
-            f"got {file.architecture}"
+            f"got {file.architecture} in {file.path}"
         )
     keys = _keys(file)
     keys.setdefault("attention.head_count_kv", keys.get("attention.head_count"))
-    sizes = {name: _number(file, keys, key) for key, name in _sizes(file.architecture).items()}
-    layers = _number(file, keys, "block_count") - keys.get("nextn_predict_layers", 0)
-    if layers > len(file.tensors):
-        raise ValueError(f"gguf: has {len(file.tensors)} tensors for {layers} layers")
+    sizes: dict[str, Any] = {
+        name: _size(file, keys, key) for key, name in _sizes(file.architecture).items()
+    }
+    sizes["rms_norm_eps"] = float(_number(file, keys, _EPSILON))
+    layers = _size(file, keys, "block_count") - keys.get("nextn_predict_layers", 0)
+    if not 0 < layers <= len(file.tensors):
+        raise ValueError(f"gguf: {file.path} has {len(file.tensors)} tensors for {layers} layers")
     head_dim = sizes["hidden_size"] // sizes["num_attention_heads"]
-    head_dim = _number(file, keys, "attention.key_length", head_dim)
+    head_dim = _size(file, keys, "attention.key_length", head_dim)
     sizes |= _from_tensors(file, layers) | {"num_hidden_layers": layers, "head_dim": head_dim}
     if "context_length" in keys:
-        sizes["max_position_embeddings"] = _number(file, keys, "context_length")
+        sizes["max_position_embeddings"] = _size(file, keys, "context_length")
     if file.architecture in HYBRIDS:
-        inner = _number(file, keys, "ssm.inner_size")
+        inner = _size(file, keys, "ssm.inner_size")
         sizes["linear_value_head_dim"] = inner // sizes["linear_num_value_heads"]
     if file.architecture in ("qwen3moe", "qwen3next"):
         sizes["norm_topk_prob"] = bool(keys.get("expert_weights_norm", True))
-    config = AutoConfig.for_model(
-        families[file.architecture],
-        rope_parameters=_rope_parameters(file, keys, head_dim),
-        bos_token_id=None,
-        eos_token_id=None,
-        **sizes,
-    )
+    sizes |= {"rope_parameters": _rope_parameters(file, keys, head_dim)}
+    try:
+        config = AutoConfig.for_model(
+            families[file.architecture], bos_token_id=None, eos_token_id=None, **sizes
+        )
+    except StrictDataclassError as cause:
+        raise ValueError(f"gguf: transformers refuses the sizes in {file.path}: {cause}") from None
     if conflict := next(_conflicts(file, config), None):
         raise UnsupportedError("gguf: {} is {}, and only {} is supported".format(*conflict))
     return config
@@ -218,6 +217,7 @@ def _allowed(keys: dict[str, Any], config: Any, head_dim: int) -> dict[str, tupl
     """The values that each key may have. The first is the model's own."""
     architecture, rope = architecture_of(config), config.rope_parameters
     own = {key: getattr(config, name) for key, name in _sizes(architecture).items()}
+    own[_EPSILON] = config.rms_norm_eps
     own["block_count"] = config.num_hidden_layers + keys.get("nextn_predict_layers", 0)
     own["attention.key_length"] = own["attention.value_length"] = head_dim
     own["rope.freq_base"] = rope["rope_theta"]
@@ -238,6 +238,7 @@ def _allowed(keys: dict[str, Any], config: Any, head_dim: int) -> dict[str, tupl
     if architecture.startswith("qwen35"):
         sections = list(rope.get("mrope_section", [11, 11, 10]))
         allowed["rope.dimension_sections"] = sections, [*sections, 0]
+        allowed["ssm.v_head_reordered"] = True, False
     window, stated = getattr(config, "sliding_window", None), keys.get("attention.sliding_window")
     if window or not isinstance(stated, int) or stated < config.max_position_embeddings:
         allowed["attention.sliding_window"] = (window or 0,)
@@ -255,7 +256,8 @@ def _shown(value: Any) -> str:
     """A file holds float32, so numbers are compared as that prints them."""
     if isinstance(value, bool) or not isinstance(value, int | float):
         return str(value)
-    single = np.float32(value)
+    with np.errstate(over="ignore"):
+        single = np.float32(value)
     return str(int(single) if float(single).is_integer() else single)
 
 
@@ -321,7 +323,6 @@ def architecture_of(config: Any) -> str:
 
 def check(file: File, config: Any) -> None:
     """Refuses a file that the model of this config would not run as the file says."""
-    _check_layout(file)
     if file.architecture != (expected := architecture_of(config)):
         raise ValueError(f"gguf: expected the architecture {expected}, got {file.architecture}")
     if conflict := next(_conflicts(file, config), None):

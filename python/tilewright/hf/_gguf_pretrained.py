@@ -30,7 +30,7 @@ class GGUFTokenizer(PreTrainedTokenizer):  # type: ignore[misc]
         return self.vocab_size
 
     def get_vocab(self) -> dict[str, int]:
-        return self._own.vocabulary.copy()
+        return {token: number for number, token in enumerate(self._own.tokens)}
 
     def _add_tokens(self, new_tokens: Any, special_tokens: bool = False) -> int:
         for token in map(str, new_tokens):
@@ -43,10 +43,11 @@ class GGUFTokenizer(PreTrainedTokenizer):  # type: ignore[misc]
         return [self._own.tokens[number] for number in self._own.numbers(text, not is_plain)]
 
     def _convert_token_to_id(self, token: str) -> int | None:
-        return self._own.vocabulary.get(token, self._own.vocabulary.get(self.unk_token))
+        number = self._own.vocabulary.get(token)
+        return self._own.vocabulary.get(self.unk_token) if number is None else number
 
     def _convert_id_to_token(self, index: int) -> str:
-        return self._own.tokens[index]
+        return str(self._own.tokens[index])
 
     def build_inputs_with_special_tokens(self, ids: list[int], second: Any = None) -> list[int]:
         return self._own.framed([*ids, *(second or [])])

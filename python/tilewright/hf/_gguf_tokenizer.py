@@ -1,14 +1,15 @@
 """The tokenizer that a GGUF file describes: SentencePiece or byte BPE, with llama.cpp's results.
 transformers makes its own from the architecture's name, and ignores much of what the file says."""
 
+import bisect
 import heapq
-import itertools
 import re
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from tokenizers import Regex, pre_tokenizers
 
 from .._library import UnsupportedError
@@ -106,11 +107,45 @@ def _merged(text: str, rank: Callable[[str, str], float | None]) -> list[str]:
     return [piece for piece in pieces if piece]
 
 
-def _list(keys: dict[str, Any], key: str, default: Any = None) -> list[Any]:
+class _Index(Mapping[str, int]):
+    """Each string's place in a list, found by its hash. A dict would need the strings as objects,
+    which for Qwen3.5's tokens and merges take 80 MB. A repeated string has its first place, or with
+    `takes_last` its last."""
+
+    def __init__(self, strings: Sequence[str], takes_last: bool = False) -> None:
+        self._strings, self._takes_last = strings, takes_last
+        hashes = np.fromiter(map(hash, strings), np.int64, len(strings))
+        places = hashes.argsort()
+        self._hashes, self._places = hashes[places].data, places.data
+
+    def get(self, text: Any, default: Any = None) -> Any:
+        at, found = bisect.bisect_left(self._hashes, key := hash(text)), []
+        while at < len(self._hashes) and self._hashes[at] == key:
+            found += [self._places[at]] * (self._strings[self._places[at]] == text)
+            at += 1
+        return (max if self._takes_last else min)(found) if found else default
+
+    def __getitem__(self, text: str) -> int:
+        if (place := self.get(text)) is None:
+            raise KeyError(text)
+        return int(place)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(dict.fromkeys(self._strings))
+
+    def __len__(self) -> int:
+        return len({*self._strings})
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Each process has its own hashes."""
+        return _Index, (self._strings, self._takes_last)
+
+
+def _list(keys: dict[str, Any], key: str, default: Any = None) -> Sequence[Any]:
     """One of the vocabulary's lists. With a default it has a value for each token."""
     if default is not None and key not in keys:
         return [default] * len(keys["tokens"])
-    if not isinstance(values := keys.get(key), list):
+    if not isinstance(values := keys.get(key), Sequence):
         raise ValueError(f"gguf: has no list tokenizer.ggml.{key}. {_ADVICE}")
     if default is not None and len(values) < len(keys["tokens"]):
         raise ValueError(
@@ -119,15 +154,16 @@ def _list(keys: dict[str, Any], key: str, default: Any = None) -> list[Any]:
     return values
 
 
-def ends_of(file: File) -> set[int]:
+def ends_of(file: File, vocabulary: Mapping[str, int] | None = None) -> set[int]:
     """The tokens that end a turn."""
     keys = file.section("tokenizer.ggml")
     ends = [keys.get(f"{name}_token_id") for name in ("eos", "eot", "eom")]
     if ends[0] is None and keys.get("model") == "llama":
         ends[0] = 2
-    ends += _list(keys, "eos_token_ids") if "eos_token_ids" in keys else []
-    tokens = _list(keys, "tokens") if "tokens" in keys else []
-    ends += named_ends({token: n for n, token in enumerate(tokens) if token in END_NAMES})
+    ends += keys.get("eos_token_ids", [])
+    if vocabulary is None:
+        vocabulary = {t: n for n, t in enumerate(keys.get("tokens", [])) if t in END_NAMES}
+    ends += named_ends(vocabulary)
     return {end for end in ends if end is not None}
 
 
@@ -143,7 +179,7 @@ def generation_tokens(file: File) -> dict[str, Any]:
     }
 
 
-def check_vocabulary(file: File, vocabulary: dict[str, int], prompt: list[int]) -> None:
+def check_vocabulary(file: File, vocabulary: Mapping[str, int], prompt: list[int]) -> None:
     """Refuses another model's tokenizer. Converters rename spare tokens and write some spaces as
     U+2581, so only the ordinary tokens and those of the prompt must agree."""
     keys, used = file.section("tokenizer.ggml"), set(prompt)
@@ -168,22 +204,22 @@ class FileTokenizer:
             raise UnsupportedError(f"gguf: the tokenizer {model!r} is not supported. {_ADVICE}")
         for key in filter(keys.get, _UNSUPPORTED):
             raise UnsupportedError(f"gguf: tokenizer.ggml.{key} is not supported. {_ADVICE}")
-        self.vocabulary = dict(zip(self.tokens, itertools.count()))
-        self.ends = ends_of(file)
+        self.vocabulary: Mapping[str, int] = _Index(self.tokens, takes_last=True)
+        self.ends = ends_of(file, self.vocabulary)
         self.template = file.metadata.get("tokenizer.chat_template")
         self._kinds = list(_list(keys, "token_type", _NORMAL))
-        for name in self.vocabulary.keys() & END_NAMES:  # Some converters took them for words.
+        # Some converters took the ends of turns for words.
+        for name in filter(self.vocabulary.__contains__, END_NAMES):
             if self._kinds[self.vocabulary[name]] != _USER_DEFINED:
                 self._kinds[self.vocabulary[name]] = _CONTROL
-        kinds = zip(self.tokens, self._kinds, strict=False)
-        whole = [token for token, kind in kinds if token and kind in _WHOLE]
+        numbers = np.flatnonzero(np.isin(self._kinds[: len(self.tokens)], _WHOLE))
+        whole = filter(None, (self.tokens[number] for number in numbers))
         self._whole = sorted(whole, key=lambda token: -len(token.encode(errors="surrogateescape")))
         # Phi-3's special tokens swallow the white space after them, which only its name tells.
         self._strips = bool(re.search("phi-?3", str(file.metadata.get("general.name")).lower()))
         self._rule = None if model == "llama" else self._rule_of(file)
         if self._rule:
-            merges = _list(keys, "merges")  # Of a pair that is listed twice, the first counts.
-            self._ranks = dict(zip(reversed(merges), itertools.count(len(merges), -1)))
+            self._ranks = _Index(_list(keys, "merges"))
         else:
             self._scores = _list(keys, "scores", 0.0)
             self._keys = {"unknown_token_id": 0, "bos_token_id": 1, "eos_token_id": 2} | keys

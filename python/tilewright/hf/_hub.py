@@ -38,7 +38,7 @@ def _models(files: list[str]) -> dict[str, list[str]]:
 
 def _matching(names: list[str], tag: str) -> list[str]:
     """The tag is a file's name or a whole word of it, so F16 is not BF16 and Q2_K not Q2_K_L."""
-    word = re.compile(rf"(^|[-._]){re.escape(tag)}(?=[-.]|$)", re.IGNORECASE)
+    word = re.compile(rf"(^|[-.]|(?<![0-9k])_){re.escape(tag)}(?=[-.]|$)", re.IGNORECASE)
     exact = [name for name in names if _PART.sub("", tag) in (name, Path(name).name)]
     found = exact or [name for name in names if word.search(Path(name).name)]
     # unsloth's UD-Q2_K is another file than its Q2_K.

@@ -1,6 +1,7 @@
 """Tensor subclasses that hold quantised weights in place of a model's parameters."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
@@ -9,7 +10,7 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .. import Weights, embedding
-from ..weights import GGUF_TYPES
+from ..weights import GGUF_TYPES, GRID_FORMATS, grid_beside
 from ._scaled import dequantise
 
 Module = Any
@@ -336,9 +337,18 @@ def same_order(first: Tensor, second: Tensor) -> bool:
     return first is second or (first is not None and second is not None and first.equal(second))
 
 
+@functools.cache
+def _grid(format: str, device: Any) -> Tensor:
+    """A `handle` owns nothing, so a GPU's copy of the grid must be kept here."""
+    with torch.inference_mode(False):
+        return grid_beside(format, torch.empty(0, device=device))
+
+
 def owning_handle(weight: Tensor) -> Weights:
     if type(weight) is Packed:
         beside = {name: part for name, part in weight._inner().items() if name in _BESIDE}
+        if weight.format in GRID_FORMATS:
+            beside["grid"] = _grid(weight.format, weight.device)
         made = Weights(weight.codes, weight.format, **beside)
         made._handle.arrays = []  # Nothing writes them, so split experts need not watch them.
         return made

@@ -148,7 +148,11 @@ def apply(model: Module, options: Options, gguf: Any, progress: bool | None = No
     if gguf is not None:
         from . import _gguf
 
-        report.widened = _gguf.load(model, gguf, _multiplied(model))
+        # A shared expert's gate, which has one output, is a vector of floats to `moe`.
+        linears = (m for m in _usable(model, _dense.LINEAR) if m.out_features > 1)
+        multiplied = {*linears, *_usable(model, _moe.EXPERTS)}
+        plan = _gguf.Plan(multiplied, options.weights is not None, options.device)
+        report.widened = _gguf.load(model, gguf, plan, progress)
     try:
         if options.weights is not None:
             _quantise(model, options.weights)

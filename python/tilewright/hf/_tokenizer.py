@@ -1,5 +1,6 @@
 """What the command line needs of a tokenizer, whether a model's or a GGUF file's."""
 
+from collections.abc import Mapping
 from typing import Any, Protocol
 
 from transformers.utils.chat_template_utils import render_jinja_template
@@ -12,7 +13,7 @@ END_NAMES = {
 
 
 class Tokenizer(Protocol):
-    vocabulary: dict[str, int]
+    vocabulary: Mapping[str, int]
     ends: set[int]  # The tokens that end a turn.
 
     def encode(self, text: str, raw: bool, thinks: bool | None = None) -> list[int]:
@@ -23,8 +24,8 @@ class Tokenizer(Protocol):
         """Decodes without control tokens. An unfinished character becomes U+FFFD."""
 
 
-def named_ends(vocabulary: dict[str, int]) -> set[int]:
-    names = vocabulary.keys() & END_NAMES
+def named_ends(vocabulary: Mapping[str, int]) -> set[int]:
+    names = {name for name in END_NAMES if name in vocabulary}
     if {"<|return|>", "<|call|>"} <= names:  # In gpt-oss, <|end|> only ends the reasoning.
         names.discard("<|end|>")
     return {vocabulary[name] for name in names}
