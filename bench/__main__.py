@@ -20,7 +20,7 @@ import tilewright as tw
 from bench import model, report
 from bench.attention import exp2
 from bench.gemm import driver, glu_gpu, linear
-from bench.harness import MODELS, OURS, Result, Settings, progress, reuse_heap
+from bench.harness import MODELS, OURS, WINDOWS, Result, Settings, progress, reuse_heap
 from bench.moe import split
 from bench.peers import ggml, llama
 from bench.race import models, perplexity, program, step
@@ -156,6 +156,14 @@ def parse_arguments() -> argparse.Namespace:
         help=f"files of {model.TRAINED}, for --op perplexity",
     )
     add(
+        "--windows",
+        type=int,
+        choices=range(2, WINDOWS + 1),
+        default=WINDOWS,
+        metavar="N",
+        help="windows of 512 tokens, for --op perplexity (default: %(default)s)",
+    )
+    add(
         "--models",
         type=Path,
         default=MODELS,
@@ -271,6 +279,7 @@ def main() -> None:
         llama_perplexity=arguments.llama_perplexity,
         models=arguments.models,
         ggufs=arguments.gguf,
+        windows=arguments.windows,
     )
     if arguments.load:
         record = json.loads(arguments.load.read_text())

@@ -14,6 +14,7 @@ import tilewright as tw
 
 COLD_BYTES = 400 << 20  # More than a last-level cache holds.
 OURS = "tilewright"
+WINDOWS = 16  # The most that the text of --op perplexity has.
 MODELS = Path("build/models")
 _TURN_SECONDS = 0.01
 _IDLE_SECONDS = 0.03
@@ -34,6 +35,7 @@ class Settings:
     llama_perplexity: Path | None = None
     models: Path = MODELS  # The folder for GGUF files of random weights.
     ggufs: list[Path] = field(default_factory=list)  # Files of a trained model.
+    windows: int = WINDOWS  # Of its text.
 
     def contexts(self) -> list[tw.Context]:
         return [tw.Context(threads=count, isa=isa) for count in self.threads for isa in self.isas]

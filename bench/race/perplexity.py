@@ -9,14 +9,14 @@ from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
-from bench.harness import Result, Settings
+from bench.harness import WINDOWS, Result, Settings
 from bench.model import TRAINED
 from bench.peers import llama
 from bench.race import generation
 
 PEERS: list[str] = []  # It is given with --llama-perplexity.
 DEVICES = ["cpu"]
-WINDOW, WINDOWS = 512, 16
+WINDOW = 512
 TOPICS = ["execmodel", "exceptions", "objects", "types"]  # Of Python's language reference.
 
 
@@ -47,11 +47,11 @@ def _perplexity(logits: Iterator[Any], windows: Any) -> float:
     return math.exp(sum(float(cross_entropy(x.float(), ids)) for x, ids in pairs) / len(windows))
 
 
-def of_peer(program: Path, file: Path, text: str, threads: int) -> float:
+def of_peer(program: Path, file: Path, text: str, threads: int, windows: int = WINDOWS) -> float:
     with tempfile.NamedTemporaryFile("w", encoding="utf-8") as stored:
         stored.write(text)
         stored.flush()
-        sizes = ["-c", WINDOW, "-b", WINDOW, "--chunks", WINDOWS, "-t", threads, "-ngl", 0]
+        sizes = ["-c", WINDOW, "-b", WINDOW, "--chunks", windows, "-t", threads, "-ngl", 0]
         done = llama.run(program, "-m", file, "-f", stored.name, *sizes)
     found = re.search(r"Final estimate: PPL[^=]*=.*?([\d.]+) \+/-", done.stdout + done.stderr)
     if done.returncode or not found:
@@ -75,7 +75,7 @@ def _file_figures(settings: Settings, file: Path, text: str, windows: Any) -> It
         yield label, of_prefill(model, windows)
     program = settings.llama_perplexity
     if program and settings.wants(label := f"{file.name}, llama-perplexity"):
-        yield label, of_peer(program, file, text, max(settings.threads))
+        yield label, of_peer(program, file, text, max(settings.threads), len(windows))
     # Results do not depend on the thread count.
     for isa, context in {context.info.isa: context for context in contexts}.items():
         model = generation.load(config, file, context)
@@ -90,7 +90,7 @@ def figures(settings: Settings) -> Iterator[tuple[str, float]]:
 
     text = "\n".join(topics[name] for name in TOPICS)
     ids = AutoTokenizer.from_pretrained(TRAINED)(text, verbose=False).input_ids
-    windows = torch.tensor(ids[: WINDOWS * WINDOW]).view(WINDOWS, WINDOW)
+    windows = torch.tensor(ids[: settings.windows * WINDOW]).view(-1, WINDOW)
     torch.set_num_threads(max(settings.threads))
     with torch.no_grad():
         if settings.wants(label := "unquantised float32"):
