@@ -147,25 +147,25 @@ typedef struct tw_format_layout {
       .groups = {TW_GROUP_SCALES_SPLIT6, 2, 32}) \
     X(A, TW_FORMAT_Q4_0, INT16, FUSED, TW_GGUF("q4_0", 4, 32, 18), \
       .d_at = 0, .low = {2, 4, 16}, .codes = TW_CODES_UNSIGNED, .bias = 8) \
-    X(A, TW_FORMAT_Q4_1, SCALAR, GENERAL, TW_GGUF("q4_1", 4, 32, 20), \
+    X(A, TW_FORMAT_Q4_1, INT16, GENERAL, TW_GGUF("q4_1", 4, 32, 20), \
       .d_at = 0, .low = {4, 4, 16}, .codes = TW_CODES_UNSIGNED, \
       .mins = TW_MINS_ADDED, .dmin_at = 2) \
-    X(A, TW_FORMAT_Q5_0, SCALAR, GENERAL, TW_GGUF("q5_0", 5, 32, 22), \
+    X(A, TW_FORMAT_Q5_0, INT16, GENERAL, TW_GGUF("q5_0", 5, 32, 22), \
       .d_at = 0, .low = {6, 4, 16}, .high = {2, 1, 1}, .codes = TW_CODES_UNSIGNED, .bias = 16) \
-    X(A, TW_FORMAT_Q5_1, SCALAR, GENERAL, TW_GGUF("q5_1", 5, 32, 24), \
+    X(A, TW_FORMAT_Q5_1, INT16, GENERAL, TW_GGUF("q5_1", 5, 32, 24), \
       .d_at = 0, .low = {8, 4, 16}, .high = {4, 1, 1}, .codes = TW_CODES_UNSIGNED, \
       .mins = TW_MINS_ADDED, .dmin_at = 2) \
-    X(A, TW_FORMAT_Q2_K, SCALAR, GENERAL, TW_GGUF("q2_k", 2, 256, 84), \
+    X(A, TW_FORMAT_Q2_K, INT16, GENERAL, TW_GGUF("q2_k", 2, 256, 84), \
       .d_at = 80, .low = {16, 2, 32}, .codes = TW_CODES_UNSIGNED, \
       .groups = {TW_GROUP_SCALES_NIBBLES, 0, 16}, .mins = TW_MINS_NIBBLES, .dmin_at = 82) \
-    X(A, TW_FORMAT_Q3_K, SCALAR, GENERAL, TW_GGUF("q3_k", 3, 256, 110), \
+    X(A, TW_FORMAT_Q3_K, INT16, GENERAL, TW_GGUF("q3_k", 3, 256, 110), \
       .d_at = 108, .low = {32, 2, 32}, .high = {0, 1, 32}, .codes = TW_CODES_UNSIGNED, \
       .bias = 4, .groups = {TW_GROUP_SCALES_PLANES6, 96, 16}) \
-    X(A, TW_FORMAT_IQ4_NL, SCALAR, GENERAL, TW_GGUF("iq4_nl", 4, 32, 18), \
+    X(A, TW_FORMAT_IQ4_NL, INT16, GENERAL, TW_GGUF("iq4_nl", 4, 32, 18), \
       .d_at = 0, .low = {2, 4, 16}, .codes = TW_CODES_IQ4) \
-    X(A, TW_FORMAT_GGUF_MXFP4, SCALAR, GENERAL, TW_GGUF("gguf_mxfp4", 4, 32, 17), \
+    X(A, TW_FORMAT_GGUF_MXFP4, INT16, GENERAL, TW_GGUF("gguf_mxfp4", 4, 32, 17), \
       .d_at = 0, .d_kind = TW_D_E8M0, .d_shift = 1, .low = {1, 4, 16}, .codes = TW_CODES_E2M1) \
-    X(A, TW_FORMAT_GGUF_NVFP4, SCALAR, GENERAL, TW_GGUF("gguf_nvfp4", 4, 64, 36), \
+    X(A, TW_FORMAT_GGUF_NVFP4, INT16, GENERAL, TW_GGUF("gguf_nvfp4", 4, 64, 36), \
       .d_at = 0, .d_kind = TW_D_UE4M3, .d_shift = 1, .low = {4, 4, 8}, .codes = TW_CODES_E2M1) \
     X(A, TW_FORMAT_IQ1_S, SCALAR, GENERAL, TW_GGUF("iq1_s", 1, 256, 50), \
       .d_at = 0, .d_shift = 3, TW_GRID(32)) \

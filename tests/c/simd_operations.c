@@ -118,6 +118,8 @@ static void run_u8_load_transposed(char *out, const char *in, int variant) {
 WRAP_VALUE(u8_repeat, load_table(in))
 WRAP_VALUE(u8_shuffle, (u8vec)IN(0), (u8vec)IN(1))
 WRAP_VALUE(u8_widen_f16, (u8vec)IN(0), variant)
+WRAP_VALUE(u8_widen_halves, (u8vec)IN(0), variant)
+WRAP_VALUE(u8_deinterleave, (u8vec)IN(0), (u8vec)IN(1), variant)
 WRAP(u8_round_planes, u8vec planes[2]; u8_round_planes(planes, (vec[]){IN(0), IN(1), IN(2), IN(3)});
      memcpy(out, planes, sizeof planes))
 WRAP_VALUE(u8_madd, (u8vec)IN(0), (u8vec)IN(1))
@@ -227,6 +229,8 @@ static const simd_operation table[] = {
     ROW(u8_repeat, BYTES, 16, V, same_bits),
     ROW(u8_shuffle, BYTES, 2 * V, V, same_bits),
     ROW(u8_widen_f16, HALVES, V, V, same_floats, .variants = 4),
+    ROW(u8_widen_halves, HALVES, V, V, same_floats, .variants = 2),
+    ROW(u8_deinterleave, BYTES, 2 * V, V, same_bits, .variants = 2),
     ROW(u8_round_planes, FLOATS, 4 * V, 2 * V, same_rounded_planes, .lowest = -32769,
         .highest = 32768),
     ROW(u8_madd, BYTES, 2 * V, V, same_bits),

@@ -19,6 +19,9 @@ __attribute__((constructor(101))) static void fill_byte_tables(void) {
             tw_byte_scales[format][byte] =
                 tw_load_number((char[sizeof(float)]){(char)byte}, layout.scales, 0) *
                 (layout.values == TW_FLOAT8_E4M3 ? TW_E4M3_BIAS_SCALE : 1);
+        for (int byte = 0; byte < 256 && tw_has_byte_d(format); byte++)
+            tw_byte_scales[format][byte] =
+                tw_gguf_d(format, (tw_gguf_block){(char[]){(char)byte}, 0}, 0);
     }
     for (int code = 0; code < 128; code++) {
         tw_e4m3_magnitudes[code] = tw_from_e4m3((uint8_t)code);

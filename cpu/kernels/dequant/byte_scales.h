@@ -13,8 +13,14 @@ TW_TRAIT bool tw_has_byte_scales(tw_format format) {
     return scales == TW_FLOAT8_E8M0 || scales == TW_FLOAT8_E4M3;
 }
 
-/* The value of each scale byte, for the formats that have byte scales. If a format's values are
- * e4m3, the entries include TW_E4M3_BIAS_SCALE. */
+/* Whether a GGUF format's d is one byte. */
+TW_TRAIT bool tw_has_byte_d(tw_format format) {
+    const tw_d_kind kind = tw_layout_of(format).d_kind;
+    return kind == TW_D_E8M0 || kind == TW_D_UE4M3;
+}
+
+/* The value of each scale byte, for the formats that have byte scales or a byte d. If a format's
+ * values are e4m3, the entries include TW_E4M3_BIAS_SCALE. */
 extern float tw_byte_scales[TW_LAST_FORMAT + 1][256] __attribute__((visibility("hidden")));
 
 /* The 128 magnitudes of e4m3. */

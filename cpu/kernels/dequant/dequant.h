@@ -71,10 +71,32 @@ TW_TRAIT int block_columns(tw_format format) {
     return layout.block_columns > least ? layout.block_columns : least;
 }
 
-/* The bits that a GGUF weight's integer q takes. */
+/* The bits that a GGUF weight's integer q takes, once it is biased to be unsigned. */
 TW_TRAIT int code_bits(tw_format format) {
     const tw_format_layout layout = tw_layout_of(format);
-    return layout.codes == TW_CODES_UNSIGNED ? layout.low.bits + layout.high.bits : 8;
+    return layout.codes == TW_CODES_UNSIGNED ? layout.low.bits + layout.high.bits
+           : layout.codes == TW_CODES_E2M1   ? 5
+                                             : 8;
+}
+
+/* The q of each code of 4 bits, or of the low 4 bits of a wider one. */
+TW_INLINE bytes16 nibble_codebook(tw_format format) {
+    const tw_format_layout layout = tw_layout_of(format);
+    const bytes16 codes = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    REQUIRE_TRAIT(layout.low.bits == 4 && layout.codes != TW_CODES_GRID);
+    return layout.codes == TW_CODES_IQ4    ? (bytes16)TW_IQ4_CODEBOOK
+           : layout.codes == TW_CODES_E2M1 ? (bytes16)TW_E2M1_CODEBOOK
+                                           : codes - (int8_t)layout.bias;
+}
+
+/* The d of `column` in a GGUF block. */
+TW_INLINE vec splat_d(tw_format format, const char *block, int column) {
+    const tw_format_layout layout = tw_layout_of(format);
+    const char *d = block + layout.d_at + column / tw_d_columns(format);
+    if (tw_has_byte_d(format))
+        return vec_broadcast(&tw_byte_scales[format][(uint8_t)*d]);
+    REQUIRE_TRAIT(layout.d_kind == TW_D_FLOAT16 && !layout.d_shift);
+    return vec_splat_f16(d);
 }
 
 /* The leading columns that the vector dequantisers can take, which lie in whole, dense blocks. The
@@ -97,8 +119,12 @@ enum { SUPER_BLOCK = 256 }; /* The columns of a GGUF block that has group scales
  * only a load. */
 typedef struct group_factors {
     _Alignas(64) uint32_t scales[16]; /* Each int16 scale twice, ready to broadcast. */
-    float mins[16];                   /* The last 8 are dmin times each min. */
+    float mins[16];                   /* dmin times each min, at min_index. */
 } group_factors;
+
+TW_TRAIT int min_index(tw_format format, int column) {
+    return tw_layout_of(format).groups.columns == 16 ? column / 16 : 8 + column / 32;
+}
 
 /* A super-block's 16 group scales, or 8 scales and then any mins, as a signed byte each. */
 TW_INLINE bytes16 load_group_integers(tw_format format, const char *data) {
@@ -106,12 +132,16 @@ TW_INLINE bytes16 load_group_integers(tw_format format, const char *data) {
     const tw_group_scales groups = tw_layout_of(format).groups;
     const tw_gguf_block block = {data, 1};
     REQUIRE_TRAIT(tw_layout_of(format).block_columns == SUPER_BLOCK);
-    if (groups.kind == TW_GROUP_SCALES_INT8) {
+    if (groups.kind == TW_GROUP_SCALES_INT8 || groups.kind == TW_GROUP_SCALES_NIBBLES) {
         REQUIRE_TRAIT(groups.columns == 16);
         bytes16 scales;
         memcpy(&scales, data + groups.at, sizeof scales);
-        return scales;
+        return groups.kind == TW_GROUP_SCALES_NIBBLES ? scales & 15 : scales;
     }
+    if (groups.kind == TW_GROUP_SCALES_PLANES6)
+        return (bytes16)(halves){tw_unpack_planes6(block, groups.at, 0),
+                                 tw_unpack_planes6(block, groups.at, 1)} -
+               TW_SPLIT6_BIAS;
     if (groups.kind == TW_GROUP_SCALES_SPLIT6)
         return (bytes16)(halves){tw_unpack_split6(block, groups.at)} - TW_SPLIT6_BIAS;
     REQUIRE_TRAIT(groups.kind == TW_GROUP_SCALES_PACKED6);
@@ -120,6 +150,13 @@ TW_INLINE bytes16 load_group_integers(tw_format format, const char *data) {
     /* Unpack in scalar registers, since the vector units are busy. */
     __asm__("" : "+r"(scales), "+r"(mins));
     return (bytes16)(halves){scales, mins};
+}
+
+/* dmin times LANES of a super-block's 16 mins, from number `first`. */
+TW_INLINE vec nibble_mins(tw_format format, const char *data, int first) {
+    const tw_format_layout layout = tw_layout_of(format);
+    const ivec mins = ivec_load_bytes(data + layout.groups.at + first) >> 4 & 15;
+    return __builtin_convertvector(mins, vec) * vec_splat_f16(data + layout.dmin_at);
 }
 
 /* Unpacks the group scales of the block at `column`, if the format has any. This has a long
@@ -138,7 +175,9 @@ TW_INLINE void unpack_group_scales(tw_format format, tw_weight_row row, int colu
         const uvec low = tw_has_mins(format) ? (uvec)some : (uvec)some & 0xffff;
         if (i < count)
             vec_store(&groups->scales[i], (vec)(low | (uvec)some << 16));
-        if (i + LANES > 8 && tw_has_mins(format))
+        if (layout.mins == TW_MINS_NIBBLES)
+            vec_store(&groups->mins[i], nibble_mins(format, data, i));
+        else if (i + LANES > 8 && tw_has_mins(format))
             vec_store(&groups->mins[i],
                       __builtin_convertvector(some, vec) * vec_splat_f16(data + layout.dmin_at));
     }
@@ -152,7 +191,7 @@ TW_INLINE weight_block open_block(tw_format format, const tw_weight_view *view, 
     const tw_format_layout layout = tw_layout_of(format);
     weight_block block = {row.values + tw_value_bytes(format, column)};
     if (layout.block_bytes)
-        block.scales[0] = block.scales[1] = vec_splat_f16(block.values + layout.d_at);
+        block.scales[0] = block.scales[1] = splat_d(format, block.values, 0);
     if (layout.scales == TW_DTYPE_NONE) {
         if (layout.values == TW_FLOAT8_E4M3)
             block.scales[0] = block.scales[1] = vec_splat(TW_E4M3_BIAS_SCALE);
@@ -196,22 +235,43 @@ TW_INLINE i16vec plane_int16(const char *block, tw_bit_plane plane, int column, 
                         : moved & (uint16_t)(((1 << bits) - 1) << to));
 }
 
+/* 16 in each column of the vector pair at `column` whose bit is set among the 32 at `bits`. */
+TW_INLINE i16vec fifth_bits(const char *bits, int column) {
+    uint16_t halves[2];
+    memcpy(halves, bits, sizeof halves);
+    const u16vec first = (u16vec){0} + halves[column / 16], second = (u16vec){0} + halves[1];
+    const u16vec all = LANES == 16 ? (u16vec)select_by_16((vec)first, (vec)second, 0) : first;
+    const uvec pairs = ((uvec){0} + 0x20001) << (uvec)((column + 2 * vec_lane_numbers()) % 16);
+    return (i16vec)((all & (u16vec)pairs) == (u16vec)pairs) & 16;
+}
+
+/* Moves the 32 nibbles of two runs of 8 bytes to where one run of 16 would have them. */
+TW_INLINE bytes16 join_nibble_runs(const char *from) {
+    typedef uint64_t halves __attribute__((vector_size(16)));
+    uint64_t runs[2];
+    memcpy(runs, from, sizeof runs);
+    const uint64_t swapped = (runs[0] >> 4 ^ runs[1]) & 0x0f0f0f0f0f0f0f0f;
+    return (bytes16)(halves){runs[0] ^ swapped << 4, runs[1] ^ swapped};
+}
+
 /* The integers q of the vector pair at `column` of a GGUF block. */
 TW_INLINE i16vec load_q(tw_format format, const char *block, int column) {
     const tw_format_layout layout = tw_layout_of(format);
     const char *low = block + tw_field_at(layout.low, column).byte;
     if (layout.codes == TW_CODES_INT8)
         return i16_load_bytes(low, true);
-    if (layout.codes == TW_CODES_IQ4) {
-        REQUIRE_TRAIT(layout.low.width == 16);
-        return i16_look_up((bytes16)TW_IQ4_CODEBOOK, low - column % 16, column % 32);
+    if (layout.low.width == 8) {
+        const bytes16 joined = join_nibble_runs(block + layout.low.at + column / 32 * 16);
+        REQUIRE_TRAIT(!layout.high.bits);
+        return i16_look_up(nibble_codebook(format), &joined, column % 32);
+    }
+    if (layout.low.width == 16) { /* One lookup unpacks the nibbles and subtracts the bias. */
+        const i16vec q = i16_look_up(nibble_codebook(format), low - column % 16, column % 32);
+        REQUIRE_TRAIT(!layout.high.bits || (layout.high.bits == 1 && layout.high.width == 1 &&
+                                            layout.block_columns == 32));
+        return layout.high.bits ? q + fifth_bits(block + layout.high.at, column) : q;
     }
     REQUIRE_TRAIT(layout.codes == TW_CODES_UNSIGNED);
-    if (layout.low.width == 16) { /* One lookup unpacks the nibbles and subtracts the bias. */
-        REQUIRE_TRAIT(layout.low.bits == 4 && !layout.high.bits);
-        const bytes16 codes = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-        return i16_look_up(codes - (int8_t)layout.bias, low - column % 16, column % 32);
-    }
     i16vec code = plane_int16(block, layout.low, column, 0);
     if (layout.high.bits)
         code |= plane_int16(block, layout.high, column, layout.low.bits);
@@ -223,8 +283,7 @@ TW_INLINE i16vec load_q(tw_format format, const char *block, int column) {
 TW_INLINE i16vec dequant_int16(tw_format format, const weight_block *block,
                                const group_factors *groups, int column) {
     const tw_format_layout layout = tw_layout_of(format);
-    REQUIRE_TRAIT(layout.block_bytes &&
-                  (layout.mins == TW_MINS_NONE || layout.mins == TW_MINS_PACKED6));
+    REQUIRE_TRAIT(layout.block_bytes);
     if (!tw_has_group_scales(format))
         return load_q(format, block->values, column);
     if (layout.groups.columns == 16) {
@@ -259,10 +318,15 @@ TW_INLINE vec_pair dequant_vec_pair(tw_format format, const weight_block *block,
     TW_UNROLL
     for (int i = 0; i < 2; i++) {
         const int own = column + i * LANES;
-        const vec scale = block->scales[2 * own / block_columns(format)];
-        if (tw_has_mins(format))
+        const vec scale = layout.block_bytes && tw_d_columns(format) < layout.block_columns
+                              ? splat_d(format, block->values, own)
+                              : block->scales[2 * own / block_columns(format)];
+        if (layout.mins == TW_MINS_ADDED)
             w.half[i] = vec_fma(i16_to_floats(dequant_int16(format, block, groups, column), i),
-                                scale, -vec_broadcast(&groups->mins[8 + column / 32]));
+                                scale, vec_splat_f16(block->values + layout.dmin_at));
+        else if (tw_has_mins(format))
+            w.half[i] = vec_fma(i16_to_floats(dequant_int16(format, block, groups, column), i),
+                                scale, -vec_broadcast(&groups->mins[min_index(format, own)]));
         else if (layout.codes == TW_CODES_INT8 && !tw_has_group_scales(format))
             w.half[i] =
                 __builtin_convertvector(

@@ -8,15 +8,15 @@
 
 #include "cpu/kernels/dequant/dequant.h"
 
-/* A super-block's s for each group. If it has mins, the last 8 are its m. */
+/* A super-block's s for each group, and then its m for each, if it has mins. */
 typedef struct float_factors {
-    _Alignas(64) float at[16];
+    _Alignas(64) float at[32];
 } float_factors;
 
 TW_TRAIT bool looks_up_weights(tw_format format) {
     const tw_format_layout layout = tw_layout_of(format);
     return layout.block_bytes && layout.low.bits == 4 && !layout.high.bits &&
-           layout.groups.columns != 16;
+           layout.groups.columns != 16 && tw_d_columns(format) >= 32;
 }
 
 TW_TRAIT bool dequantises_to_bf16(tw_format format) {
@@ -30,7 +30,9 @@ TW_INLINE void unpack_float_factors(tw_format format, const char *block, float_f
         return;
     const bytes16 integers = load_group_integers(format, block);
     vec d = vec_splat_f16(block + layout.d_at);
-    if (tw_has_mins(format))
+    if (layout.mins == TW_MINS_NIBBLES)
+        vec_store(&to->at[16], nibble_mins(format, block, 0));
+    else if (tw_has_mins(format))
         d = vec_select(vec_lane_numbers() < 8, d, vec_splat_f16(block + layout.dmin_at));
     vec_store(to->at, __builtin_convertvector(ivec_load_bytes(&integers), vec) * d);
     __asm__("" : "+m"(*to));
@@ -40,10 +42,13 @@ TW_INLINE void unpack_float_factors(tw_format format, const char *block, float_f
 TW_INLINE vec scale_codes(tw_format format, const char *block, const float_factors *factors,
                           int column, vec q) {
     const tw_format_layout layout = tw_layout_of(format);
+    if (layout.mins == TW_MINS_ADDED)
+        return vec_fma(q, splat_d(format, block, column), vec_splat_f16(block + layout.dmin_at));
     if (!tw_has_group_scales(format))
-        return q * vec_splat_f16(block + layout.d_at);
+        return q * splat_d(format, block, column);
     const float *s = &factors->at[column / layout.groups.columns];
-    return tw_has_mins(format) ? vec_fma(q, vec_broadcast(s), -vec_broadcast(s + 8))
+    return tw_has_mins(format) ? vec_fma(q, vec_broadcast(s),
+                                         -vec_broadcast(s + SUPER_BLOCK / layout.groups.columns))
                                : q * vec_broadcast(s);
 }
 
@@ -51,8 +56,7 @@ TW_INLINE void look_up_weights(tw_format format, uint16_t *to, const char *block
                                const float_factors *factors) {
     const tw_format_layout layout = tw_layout_of(format);
     const bytes16 codes = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-    const bytes16 integers =
-        layout.codes == TW_CODES_IQ4 ? (bytes16)TW_IQ4_CODEBOOK : codes - (int8_t)layout.bias;
+    const bytes16 integers = nibble_codebook(format);
     vec q = {0};
     for (int i = 0; i < 16; i++)
         q[i] = integers[i];

@@ -25,7 +25,8 @@ typedef enum lane_order {
     ((order) == GROUPS_OF_32 ? LANE_COLUMN_32(step, lane) : LANE_COLUMN_16(step, lane))
 
 TW_TRAIT lane_order order_of(tw_format format) {
-    return tw_layout_of(format).groups.columns == 16 ? GROUPS_OF_16 : GROUPS_OF_32;
+    return tw_layout_of(format).groups.columns == 16 || tw_d_columns(format) == 16 ? GROUPS_OF_16
+                                                                                   : GROUPS_OF_32;
 }
 
 TW_TRAIT int steps_in_group(lane_order order) {
@@ -42,9 +43,12 @@ TW_TRAIT int first_shift(tw_format format, tw_bit_plane plane, int step) {
 }
 
 /* With VNNI, the nibbles of a group are masked but not shifted down, if they are all that its codes
- * have. They are then this many bits too far left. */
+ * have. So are a nibble's two codes of 2 bits, on any ISA. They are then this many bits too far
+ * left. */
 TW_TRAIT int code_shift(tw_format format, int step) {
     const tw_format_layout layout = tw_layout_of(format);
+    if (code_bits(format) == 2)
+        return first_shift(format, layout.low, step) % 4;
     const bool stays = layout.codes == TW_CODES_UNSIGNED && !layout.high.bits &&
                        layout.low.bits == 4 && layout.low.width == 32;
     return stays && TW_INT16_DOT ? first_shift(format, layout.low, step) : 0;
@@ -53,7 +57,14 @@ TW_TRAIT int code_shift(tw_format format, int step) {
 /* q = code - code_bias */
 TW_TRAIT int code_bias(tw_format format) {
     const tw_format_layout layout = tw_layout_of(format);
-    return layout.codes == TW_CODES_UNSIGNED ? layout.bias : 128;
+    return layout.codes == TW_CODES_UNSIGNED ? layout.bias
+           : layout.codes == TW_CODES_E2M1   ? 12
+                                             : 128;
+}
+
+/* The start of the block that has `column`, or else of the last of `columns`. */
+TW_TRAIT int block_at(tw_format format, int column, int columns) {
+    return (int)tw_value_bytes(format, column < columns ? column : columns - 1);
 }
 
 /* The bytes of a plane that hold a step, with every lane's bits at first_shift. Columns from
@@ -74,7 +85,7 @@ TW_INLINE void load_plane(tw_format format, tw_bit_plane plane, const char *cons
         const int byte = tw_field_at(plane, column % block).byte - 16 * half;
         REQUIRE_TRAIT(!takes_half || (byte - plane.at) % 32 == 0);
         REQUIRE_TRAIT(tw_field_at(plane, column).shift >= first_shift(format, plane, step));
-        at[i] = (int)tw_value_bytes(format, tw_min(column, columns - 1)) + byte;
+        at[i] = block_at(format, column, columns) + byte;
     }
     uvec runs[8];
     u8_load_transposed(runs, rows, at, takes_half ? 32 : 16);
@@ -82,6 +93,49 @@ TW_INLINE void load_plane(tw_format format, tw_bit_plane plane, const char *cons
     TW_UNROLL
     for (int j = 0; j < 4; j++)
         to[j] = runs[4 * half + j] >> (uvec)(shifts - first_shift(format, plane, step));
+}
+
+/* The first 16 bytes of four short blocks, `apart` columns from each other, as one block to a lane.
+ */
+TW_INLINE void load_headers(tw_format format, const char *const rows[], int column, int apart,
+                            int columns, uvec to[4]) {
+    int at[4];
+    TW_UNROLL
+    for (int i = 0; i < 4; i++)
+        at[i] = block_at(format, column + i * apart, columns);
+    u8_load_transposed(to, rows, at, 16);
+}
+
+/* load_plane for nibbles in runs of 8 bytes, of which two neighbouring lanes share 16. */
+TW_INLINE void load_nibble_runs(tw_format format, const char *const rows[], int step, int columns,
+                                uvec to[4]) {
+    const tw_format_layout layout = tw_layout_of(format);
+    u8vec pairs[2];
+    TW_UNROLL
+    for (int i = 0; i < 2; i++) {
+        const int column = LANE_COLUMN_16(step, 2 * i);
+        pairs[i] =
+            u8_load_rows(rows, block_at(format, column, columns) +
+                                   tw_field_at(layout.low, column % layout.block_columns).byte);
+    }
+    TW_UNROLL
+    for (int j = 0; j < 4; j++)
+        to[j] = (uvec)u8_deinterleave(pairs[0], pairs[1], j % 2) >> j / 2 * 4;
+}
+
+/* load_plane for a fifth bit of each code, which a block of 32 has in one word. Each byte gets a
+ * copy of the byte that has its bit. */
+TW_INLINE void load_fifth_bits(tw_format format, const char *const rows[], int step, int columns,
+                               uvec to[4]) {
+    const int at = tw_layout_of(format).high.at;
+    uvec headers[4];
+    load_headers(format, rows, step / 2 * 32, 64, columns, headers);
+    TW_UNROLL
+    for (int j = 0; j < 4; j++) {
+        const int byte = at + step % 2 * 2 + j / 2;
+        to[j] = (uvec)u8_shuffle((u8vec)headers[byte / 4],
+                                 (u8vec)((vec_lane_numbers() % 4 * 4 + byte % 4) * 0x01010101));
+    }
 }
 
 /* Moves the bits of each byte at position `from` to position `to`, and leaves others about them. */
@@ -113,8 +167,13 @@ typedef struct step_planes {
 TW_INLINE void load_step(tw_format format, const char *const rows[], int step, int columns,
                          step_planes *to) {
     const tw_format_layout layout = tw_layout_of(format);
-    load_plane(format, layout.low, rows, step, columns, to->low);
-    if (layout.high.bits)
+    if (layout.low.width == 8)
+        load_nibble_runs(format, rows, step, columns, to->low);
+    else
+        load_plane(format, layout.low, rows, step, columns, to->low);
+    if (layout.high.width == 1)
+        load_fifth_bits(format, rows, step, columns, to->high);
+    else if (layout.high.bits)
         load_plane(format, layout.high, rows, step, columns, to->high);
 }
 
@@ -123,14 +182,19 @@ TW_INLINE u8vec lane_codes(tw_format format, const step_planes *planes, int step
     const tw_format_layout layout = tw_layout_of(format);
     const int kept = code_shift(format, step);
     const uvec low = move_bits(planes->low[j], first_shift(format, layout.low, step), kept);
+    if (layout.high.width == 1) {
+        const u8vec bits = (u8vec)((uvec){0} + (0x08040201u << j % 2 * 4));
+        return (u8vec)(low & low_bits_of_bytes(4)) |
+               ((u8vec)(((u8vec)planes->high[j] & bits) == bits) & 16);
+    }
     const u8vec codes =
         (u8vec)(layout.high.bits ? join_planes(layout, low, planes->high[j],
                                                first_shift(format, layout.high, step))
                                  : low & low_bits_of_bytes(layout.low.bits) << kept);
     if (layout.codes == TW_CODES_INT8)
         return codes ^ 0x80;
-    if (layout.codes == TW_CODES_IQ4)
-        return u8_shuffle(u8_repeat((bytes16)TW_IQ4_CODEBOOK ^ INT8_MIN), codes);
+    if (layout.codes == TW_CODES_IQ4 || layout.codes == TW_CODES_E2M1)
+        return u8_shuffle(u8_repeat(nibble_codebook(format)) + (uint8_t)code_bias(format), codes);
     REQUIRE_TRAIT(layout.codes == TW_CODES_UNSIGNED);
     return codes;
 }

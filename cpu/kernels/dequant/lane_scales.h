@@ -45,6 +45,35 @@ TW_INLINE ivec unpack_split6(u8vec window, int at, ivec groups) {
     return ((low & 0x0f) | (high & 0x30)) - TW_SPLIT6_BIAS;
 }
 
+/* tw_unpack_planes6 for all 16 groups, as signed bytes. */
+TW_INLINE u8vec unpack_planes6(u8vec window, int at) {
+    const ivec lanes = vec_lane_numbers() % 4, bytes = (ivec){0} + 0x03020100 + at * 0x01010101;
+    const uvec low =
+        (uvec)u8_shuffle(window, (u8vec)(bytes + lanes % 2 * 0x04040404)) >> (uvec)(lanes / 2 * 4);
+    const uvec high = (uvec)u8_shuffle(window, (u8vec)(bytes + 0x08080808)) >> (uvec)(lanes * 2);
+    return (u8vec)((low & 0x0f0f0f0f) | (high << 4 & 0x30303030)) - TW_SPLIT6_BIAS;
+}
+
+/* The first 4 bytes of each lane's block of 32 columns. */
+TW_INLINE uvec first_words(tw_format format, const char *const rows[], int step, int columns) {
+    uvec headers[4];
+    REQUIRE_TRAIT(tw_layout_of(format).d_at == 0);
+    load_headers(format, rows, step / 2 * 32, 64, columns, headers);
+    return headers[0];
+}
+
+/* The e4m3 of each lane's 16 columns, over TW_E4M3_BIAS_SCALE. Two steps share a conversion. */
+TW_INLINE vec ue4m3_scales(tw_format format, const char *const rows[], int step, int columns) {
+    REQUIRE_TRAIT(tw_layout_of(format).block_columns == 64 && tw_layout_of(format).d_at == 0);
+    uvec headers[4];
+    load_headers(format, rows, 0, 64, columns, headers);
+    const u8vec bytes = (u8vec)headers[0], valid = bytes & 0x7f & ~(u8vec)(bytes == 0x7f);
+    const ivec first = lane_columns(format, step / 2 * 2) / 16,
+               second = lane_columns(format, step / 2 * 2 + 1) / 16;
+    const uvec pairs = (uvec)u8_shuffle(valid, (u8vec)((uvec)(first | second << 16) | 0x80008000));
+    return u8_widen_halves((u8vec)(pairs << 7), step % 2);
+}
+
 /* The d of each lane's block of 32 columns. Those past `columns` repeat the last. Scalar code
  * gathers them, since the vector units are the busy ones. */
 TW_INLINE vec short_block_scales(tw_format format, const char *const rows[], int step,
@@ -66,12 +95,18 @@ TW_INLINE vec short_block_scales(tw_format format, const char *const rows[], int
 #endif
 }
 
-/* The scale of the group that each lane has in a step, divided by 2 to the power of code_shift. In
- * a super-block it remains to be multiplied by super_block_scales. */
+/* The scale of the group that each lane has in a step, divided by 2 to the power of code_shift. It
+ * remains to be multiplied by common_scales, if the format has_common_scales. */
 TW_INLINE vec lane_scales(tw_format format, const char *const rows[], int step, int columns) {
     const tw_format_layout layout = tw_layout_of(format);
+    if (layout.d_kind == TW_D_UE4M3)
+        return ue4m3_scales(format, rows, step, columns);
     if (!tw_has_group_scales(format)) {
         REQUIRE_TRAIT(layout.block_columns == 32 && !code_shift(format, step));
+        if (layout.d_kind == TW_D_E8M0)
+            return (vec)(first_words(format, rows, step, columns) << 23 & 0x7f800000);
+        if (tw_has_mins(format) || layout.high.bits) /* These load the blocks' headers anyway. */
+            return u8_widen_halves((u8vec)first_words(format, rows, step, columns), 0);
         return short_block_scales(format, rows, step, columns);
     }
     REQUIRE_TRAIT(layout.block_columns == SUPER_BLOCK);
@@ -85,6 +120,14 @@ TW_INLINE vec lane_scales(tw_format format, const char *const rows[], int step, 
     if (layout.groups.kind == TW_GROUP_SCALES_INT8) {
         REQUIRE_TRAIT(layout.groups.columns == 16);
         scales = pick_bytes(window, groups, 3);
+    } else if (layout.groups.kind == TW_GROUP_SCALES_PLANES6) {
+        REQUIRE_TRAIT(layout.groups.columns == 16 && at <= 4);
+        scales = pick_bytes(unpack_planes6(window, at), groups, 3);
+    } else if (layout.groups.kind == TW_GROUP_SCALES_NIBBLES) {
+        /* The scales are moved left instead, by what the codes are not. */
+        REQUIRE_TRAIT(layout.groups.columns == 16 && at == 0 && code_bits(format) == 2);
+        const uvec moved = ((uvec)window & 0x0f0f0f0f) << (2 - code_shift(format, step));
+        return __builtin_convertvector(pick_bytes((u8vec)moved, groups, 0), vec);
     } else if (layout.groups.kind == TW_GROUP_SCALES_SPLIT6) {
         REQUIRE_TRAIT(layout.groups.columns == 32 && at <= 10);
         scales = unpack_split6(window, at, groups);
@@ -95,19 +138,45 @@ TW_INLINE vec lane_scales(tw_format format, const char *const rows[], int step, 
     return __builtin_convertvector(scales, vec) * (1.f / (float)(1 << code_shift(format, step)));
 }
 
-/* Each row's d. Signed bytes are converted at the top of a lane, which this corrects for. */
-TW_INLINE vec super_block_scales(tw_format format, const char *const rows[]) {
-    const tw_format_layout layout = tw_layout_of(format);
-    return block_floats(format, rows, layout.d_at) *
-           (layout.groups.kind == TW_GROUP_SCALES_INT8 ? 0x1p-24f : 1);
+TW_TRAIT bool has_common_scales(tw_format format) {
+    return tw_has_group_scales(format) || tw_has_byte_d(format);
 }
 
-/* dmin min for the group that each lane has in a step. */
-TW_INLINE vec lane_mins(tw_format format, const char *const rows[], int step) {
+/* The factor that a row's 256 columns share: a super-block's d, and the power of two by which
+ * lane_scales is off. Signed bytes, for one, are converted at the top of a lane. */
+TW_INLINE vec common_scales(tw_format format, const char *const rows[]) {
     const tw_format_layout layout = tw_layout_of(format);
-    REQUIRE_TRAIT(layout.mins == TW_MINS_PACKED6 && layout.groups.kind == TW_GROUP_SCALES_PACKED6);
-    const int first = window_at(format, layout.groups.at);
-    const ivec mins = unpack_packed6(u8_load_rows(rows, first), layout.groups.at - first,
-                                     lane_columns(format, step) / 32, 1);
-    return __builtin_convertvector(mins, vec) * block_floats(format, rows, layout.dmin_at);
+    const tw_group_scale_kind kind = layout.groups.kind;
+    if (tw_has_byte_d(format))
+        return vec_splat((layout.d_kind == TW_D_UE4M3 ? TW_E4M3_BIAS_SCALE : 1) /
+                         (float)(1 << layout.d_shift));
+    return block_floats(format, rows, layout.d_at) *
+           (kind == TW_GROUP_SCALES_INT8 || kind == TW_GROUP_SCALES_PLANES6 ? 0x1p-24f
+            : kind == TW_GROUP_SCALES_NIBBLES                               ? 0.25f
+                                                                            : 1);
+}
+
+/* The min of the group that each lane has in a step. It remains to be multiplied by common_mins. */
+TW_INLINE vec lane_mins(tw_format format, const char *const rows[], int step, int columns) {
+    const tw_format_layout layout = tw_layout_of(format);
+    if (layout.mins == TW_MINS_ADDED) {
+        REQUIRE_TRAIT(layout.dmin_at == 2);
+        return u8_widen_halves((u8vec)first_words(format, rows, step, columns), 1);
+    }
+    const int first = window_at(format, layout.groups.at), at = layout.groups.at - first;
+    const u8vec window = u8_load_rows(rows, first);
+    const ivec groups = lane_columns(format, step) / layout.groups.columns;
+    REQUIRE_TRAIT(layout.mins == TW_MINS_PACKED6 || (layout.mins == TW_MINS_NIBBLES && at == 0));
+    return __builtin_convertvector(
+        layout.mins == TW_MINS_PACKED6
+            ? unpack_packed6(window, at, groups, 1)
+            : pick_bytes((u8vec)((uvec)window >> 4 & 0x0f0f0f0f), groups, 0),
+        vec);
+}
+
+/* A super-block's dmin, or -1 where lane_mins is itself added. */
+TW_INLINE vec common_mins(tw_format format, const char *const rows[]) {
+    const tw_format_layout layout = tw_layout_of(format);
+    return layout.mins == TW_MINS_ADDED ? vec_splat(-1)
+                                        : block_floats(format, rows, layout.dmin_at);
 }

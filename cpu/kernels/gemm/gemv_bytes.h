@@ -125,7 +125,7 @@ TW_INLINE void prefetch_share(tw_format format, const byte_cursor *at, int share
     }
 }
 
-/* Adds `together` of each lane's groups, from `first`, to `partial`, without super_block_scales.
+/* Adds `together` of each lane's groups, from `first`, to `partial`, without common_scales.
  * The first tokens to pass unpack the codes, and leave them in `codes` for the others. */
 TW_INLINE void dot_lane_groups(tw_format format, const byte_cursor *at, int columns, int first,
                                int together, bool is_first, u8vec codes[STEPS][4],
@@ -185,12 +185,16 @@ TW_INLINE void dot_byte_group(tw_format format, int tokens, const gemv_args *arg
     }
     TW_UNROLL
     for (int t = 0; t < tokens; t++) {
-        if (tw_has_group_scales(format))
-            partial[t] *= super_block_scales(format, at->rows);
-        TW_UNROLL
-        for (int g = 0; g < tw_has_mins(format) * groups; g++)
-            partial[t] =
-                vec_fma(-lane_mins(format, at->rows, g * steps), lane_sums(x[t], g), partial[t]);
+        if (has_common_scales(format))
+            partial[t] *= common_scales(format, at->rows);
+        if (tw_has_mins(format)) {
+            vec offsets = lane_mins(format, at->rows, 0, columns) * lane_sums(x[t], 0);
+            TW_UNROLL
+            for (int g = 1; g < groups; g++)
+                offsets = vec_fma(lane_mins(format, at->rows, g * steps, columns),
+                                  lane_sums(x[t], g), offsets);
+            partial[t] = vec_fma(-common_mins(format, at->rows), offsets, partial[t]);
+        }
         acc[t] = vec_fma(partial[t], vec_splat(packed_group(args, t, number)->scale), acc[t]);
     }
 }

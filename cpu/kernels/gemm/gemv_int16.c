@@ -8,17 +8,16 @@ static int64_t int16_token_bytes(int columns) {
 #if HAS_WIDENED_LOOP
 static void pack_widened(int16_group *group, quantiser q) {
     round_group(group->x, q, QUANT_GROUP);
-    memset(group->sums, 0, sizeof group->sums);
-    for (int g = 0; g < 8; g++) {
-#if HAS_BYTE_LOOP
-        group->sums[8 + g] = group->planes[GROUPS_OF_32].sums[g % 2][g / 2];
-#else
+#if !HAS_BYTE_LOOP
+    for (int g = 0; g < 16; g++) {
         int sum = 0;
-        for (int i = 0; i < 32; i++)
-            sum += group->x[32 * g + i];
-        group->sums[8 + g] = (float)sum;
-#endif
+        for (int i = 0; i < 16; i++)
+            sum += group->x[16 * g + i];
+        group->sums_of_16[g] = (float)sum;
     }
+    for (int g = 0; g < 8; g++)
+        group->sums_of_32[8 + g] = group->sums_of_16[2 * g] + group->sums_of_16[2 * g + 1];
+#endif
 }
 #endif
 

@@ -24,10 +24,12 @@ typedef struct byte_planes {
 typedef struct int16_group {
 #if HAS_WIDENED_LOOP
     int16_t x[QUANT_GROUP];
-    _Alignas(64) float sums[16]; /* 8 zeros, then the sum of each 32 of x, for the mins. */
 #endif
 #if HAS_BYTE_LOOP
     byte_planes planes[2]; /* For each lane_order. */
+#else
+    /* For the mins, at min_index: the sum of each 16 of x, and of each 32. */
+    _Alignas(64) float sums_of_16[16], sums_of_32[16];
 #endif
     float scale;
 } int16_group;
@@ -36,8 +38,8 @@ TW_INLINE const int16_group *packed_group(const gemv_args *args, int token, int 
     return (const int16_group *)args->x[token] + number;
 }
 
-/* Whether a quantisation group has 8 of the format's blocks, and not one super-block. */
+/* Whether a quantisation group has several of the format's blocks, and not one super-block. */
 TW_TRAIT bool has_short_blocks(tw_format format) {
-    REQUIRE_TRAIT(block_columns(format) == 32 || block_columns(format) == QUANT_GROUP);
-    return block_columns(format) == 32;
+    REQUIRE_TRAIT(QUANT_GROUP % block_columns(format) == 0);
+    return block_columns(format) < QUANT_GROUP;
 }

@@ -16,15 +16,15 @@ typedef struct row_factors {
     _Alignas(64) float d[16]; /* The first 8 are the d of each short block. */
 } row_factors;
 
-/* The float16 d of 8 short blocks. Those past `columns` repeat the last. */
-TW_INLINE bytes16 load_short_scales(tw_format format, const char *blocks, int columns) {
+/* The float16 at byte `at` of 8 short blocks. Those past `columns` repeat the last. */
+TW_INLINE bytes16 load_short_scales(tw_format format, const char *blocks, int at, int columns) {
     typedef uint16_t eight __attribute__((vector_size(16)));
     eight all = {0};
     TW_UNROLL
     for (int i = 0; i < 8; i++) {
         const char *block = blocks + tw_value_bytes(format, tw_min(32 * i, columns - 1));
         uint16_t d;
-        memcpy(&d, block + tw_layout_of(format).d_at, sizeof d);
+        memcpy(&d, block + at, sizeof d);
         all[i] = d;
 #if TW_X86
         __asm__("" : "+x"(all)); /* Forces one insert, where gcc would shift and combine. */
@@ -37,16 +37,24 @@ TW_INLINE bytes16 load_short_scales(tw_format format, const char *blocks, int co
 TW_INLINE void load_row_factors(tw_format format, tw_weight_row row, int first, int columns,
                                 row_factors *to) {
     unpack_group_scales(format, row, first, &to->groups);
-    if (!has_short_blocks(format))
+    if (!has_short_blocks(format) || tw_has_byte_d(format))
         return;
+    const tw_format_layout layout = tw_layout_of(format);
     const char *blocks = row.values + tw_value_bytes(format, first);
-    const bytes16 halves[2] = {columns - first >= QUANT_GROUP
-                                   ? load_short_scales(format, blocks, QUANT_GROUP)
-                                   : load_short_scales(format, blocks, columns - first)};
+    const bytes16 halves[2] = {
+        columns - first >= QUANT_GROUP
+            ? load_short_scales(format, blocks, layout.d_at, QUANT_GROUP)
+            : load_short_scales(format, blocks, layout.d_at, columns - first)};
     TW_UNROLL
     for (int i = 0; i < 8; i += LANES)
         vec_store(&to->d[i], vec_load_f16((const char *)halves + 2 * i));
     __asm__("" : "+m"(to->d));
+    if (layout.mins == TW_MINS_ADDED) {
+        const bytes16 added[2] = {
+            load_short_scales(format, blocks, layout.dmin_at, columns - first)};
+        for (int i = 0; i < 8; i += LANES)
+            vec_store(&to->groups.mins[8 + i], -vec_load_f16((const char *)added + 2 * i));
+    }
 }
 
 /* Adds the dot products of one block of each row to `partial`, without the scale of x. The block
@@ -55,39 +63,62 @@ TW_INLINE void dot_widened_block(tw_format format, gemv_tile tile, const gemv_ar
                                  const tw_weight_row rows[], const row_factors factors[],
                                  int number, int offset, vec partial[MAX_TOKENS][MAX_ROWS]) {
     weight_block blocks[MAX_ROWS];
-    ivec integers[MAX_TOKENS][MAX_ROWS] = {{{0}}};
     TW_UNROLL
     for (int r = 0; r < tile.rows; r++) {
         const tw_weight_row group = {rows[r].values + number * tw_value_bytes(format, QUANT_GROUP)};
         blocks[r] = open_block(format, args->view, group, offset);
-        if (has_short_blocks(format))
+        if (has_short_blocks(format) && !tw_has_byte_d(format))
             blocks[r].scales[0] = vec_broadcast(&factors[r].d[offset / 32]);
     }
+    const int span = tw_d_columns(format);
+    REQUIRE_TRAIT(span >= VEC_PAIR);
     UNROLL_VEC_PAIRS
-    for (int column = 0; column < block_columns(format); column += VEC_PAIR) {
-        i16vec w[MAX_ROWS];
-        TW_UNROLL
-        for (int r = 0; r < tile.rows; r++)
-            w[r] = dequant_int16(format, &blocks[r], &factors[r].groups, column);
-        TW_UNROLL
-        for (int t = 0; t < tile.tokens; t++) {
-            const i16vec x = (i16vec)vec_load(packed_group(args, t, number)->x + offset + column);
+    for (int first = 0; first < block_columns(format); first += span) {
+        ivec integers[MAX_TOKENS][MAX_ROWS] = {{{0}}};
+        UNROLL_VEC_PAIRS
+        for (int column = first; column < first + span; column += VEC_PAIR) {
+            i16vec w[MAX_ROWS];
             TW_UNROLL
             for (int r = 0; r < tile.rows; r++)
-                integers[t][r] = column ? i16_dot(w[r], x, integers[t][r]) : i16_madd(w[r], x);
+                w[r] = dequant_int16(format, &blocks[r], &factors[r].groups, column);
+            TW_UNROLL
+            for (int t = 0; t < tile.tokens; t++) {
+                const i16vec x =
+                    (i16vec)vec_load(packed_group(args, t, number)->x + offset + column);
+                TW_UNROLL
+                for (int r = 0; r < tile.rows; r++)
+                    integers[t][r] =
+                        column > first ? i16_dot(w[r], x, integers[t][r]) : i16_madd(w[r], x);
+            }
+        }
+        TW_UNROLL
+        for (int i = 0; i < tile.tokens * tile.rows; i++) {
+            const int t = i / tile.rows, r = i % tile.rows;
+            const vec d = first ? splat_d(format, blocks[r].values, first) : blocks[r].scales[0];
+            partial[t][r] = vec_fma(__builtin_convertvector(integers[t][r], vec), d, partial[t][r]);
         }
     }
+}
+
+/* Subtracts a quantisation group's mins from `partial`. Where there is a loop on bytes, it takes
+ * every format that has them. */
+TW_INLINE void subtract_mins(tw_format format, gemv_tile tile, const gemv_args *args,
+                             const row_factors factors[], int number,
+                             vec partial[MAX_TOKENS][MAX_ROWS]) {
+#if HAS_BYTE_LOOP
+    (void)tile, (void)args, (void)factors, (void)number, (void)partial;
+    REQUIRE_TRAIT(!tw_has_mins(format));
+#else
     TW_UNROLL
-    for (int i = 0; i < tile.tokens * tile.rows; i++) {
-        const int t = i / tile.rows, r = i % tile.rows;
-        partial[t][r] = vec_fma(__builtin_convertvector(integers[t][r], vec), blocks[r].scales[0],
-                                partial[t][r]);
-        /* Start at the vector that holds entry 8, since the first 8 are zeros. */
-        for (int g = 8 / LANES * LANES; g < 16 && tw_has_mins(format); g += LANES)
+    for (int i = 0; i < tw_has_mins(format) * tile.tokens * tile.rows; i++) {
+        const int t = i / tile.rows, r = i % tile.rows, first = min_index(format, 0);
+        const int16_group *x = packed_group(args, t, number);
+        for (int g = first; g < 16; g += LANES)
             partial[t][r] =
                 vec_fma(-vec_load(&factors[r].groups.mins[g]),
-                        vec_load(&packed_group(args, t, number)->sums[g]), partial[t][r]);
+                        vec_load(first ? &x->sums_of_32[g] : &x->sums_of_16[g]), partial[t][r]);
     }
+#endif
 }
 
 /* The dot products of whole rows, [tokens][rows]. Iteration -1 only unpacks the first scales. */
@@ -118,6 +149,7 @@ TW_INLINE void dot_widened_rows(tw_format format, gemv_tile tile, const gemv_arg
             dot_widened_block(format, tile, args, rows, factors[number & 1], number, offset,
                               partial);
         }
+        subtract_mins(format, tile, args, factors[number & 1], number, partial);
         TW_UNROLL
         for (int i = 0; i < tile.tokens * tile.rows; i++) {
             const int t = i / tile.rows, r = i % tile.rows;

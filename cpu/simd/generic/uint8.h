@@ -55,6 +55,22 @@ static inline vec u8_widen_f16(u8vec x, int lane) {
     return y;
 }
 
+/* Widens the low (0) or high (1) float16 of each lane. */
+static inline vec u8_widen_halves(u8vec x, int half) {
+    vec y = {0};
+    for (int i = 0; i < LANES; i++)
+        y[i] = tw_load_float((const char *)&x + 4 * i + 2 * half, TW_FLOAT16);
+    return y;
+}
+
+/* Gives each row its even (0) or odd (1) lanes of `a`, and then those of `b`. */
+static inline u8vec u8_deinterleave(u8vec a, u8vec b, int odd) {
+    uvec y = {0};
+    for (int i = 0; i < LANES; i++)
+        y[i] = ((uvec)(i % 4 < 2 ? a : b))[i / 4 * 4 + i % 2 * 2 + odd];
+    return (u8vec)y;
+}
+
 /* Rounds to integers as i16_round does, and splits each into signed bytes as 256 to[1] + to[0]. A
  * row's lane i has the bytes of that row of x[i]. A float beyond 32639 gives any value. */
 static inline void u8_round_planes(u8vec to[2], const vec x[4]) {

@@ -43,6 +43,17 @@ TW_INLINE vec u8_widen_f16(u8vec x, int lane) {
     return _mm256_cvtph_ps(_mm256_castsi256_si128(_mm256_permutevar8x32_epi32((__m256i)x, picks)));
 }
 
+TW_INLINE vec u8_widen_halves(u8vec x, int half) {
+    const bytes16 halves_apart = {0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15};
+    const __m256i rows = (__m256i)u8_shuffle(x, u8_repeat(halves_apart));
+    return i16_as_f16((i16vec)_mm256_permute4x64_epi64(rows, 0xd8), half);
+}
+
+TW_INLINE u8vec u8_deinterleave(u8vec a, u8vec b, int odd) {
+    return (u8vec)(odd ? _mm256_shuffle_ps((vec)a, (vec)b, 0xdd)
+                       : _mm256_shuffle_ps((vec)a, (vec)b, 0x88));
+}
+
 TW_INLINE void u8_round_planes(u8vec to[2], const vec x[4]) {
     __m256i low[2], high[2];
     TW_UNROLL

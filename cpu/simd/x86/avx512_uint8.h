@@ -79,6 +79,17 @@ TW_INLINE vec u8_widen_f16(u8vec x, int lane) {
     return _mm512_cvtph_ps(_mm512_castsi512_si256(_mm512_permutexvar_epi32(picks, (__m512i)x)));
 }
 
+TW_INLINE vec u8_widen_halves(u8vec x, int half) {
+    const ivec lanes = vec_lane_numbers(), first = lanes % 8 * 4 + lanes / 8;
+    return i16_as_f16(
+        (i16vec)_mm512_permutexvar_epi16((__m512i)(first | (first + 2) << 16), (__m512i)x), half);
+}
+
+TW_INLINE u8vec u8_deinterleave(u8vec a, u8vec b, int odd) {
+    return (u8vec)(odd ? _mm512_shuffle_ps((vec)a, (vec)b, 0xdd)
+                       : _mm512_shuffle_ps((vec)a, (vec)b, 0x88));
+}
+
 TW_INLINE void u8_round_planes(u8vec to[2], const vec x[4]) {
     __m512i low[2], high[2];
     TW_UNROLL
