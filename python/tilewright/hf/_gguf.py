@@ -179,7 +179,7 @@ def _codes(p: _Parameter) -> tuple[str, Tensor, dict[str, Tensor]]:
 def _packed(p: _Parameter) -> Packed:
     """Blocks lie within rows, so rows can be permuted, but not columns. Copying the rows once is
     cheaper than permuting each output, but two parts may differ in type."""
-    inner = {"column_order": None if p.columns is None else p.columns.argsort()}
+    inner: dict[str, Any] = {"column_order": None if p.columns is None else p.columns.argsort()}
     if p.sources[1:]:
         inner["row_order"] = p.rows
         p, tail = (dataclasses.replace(p, sources=[source], rows=None) for source in p.sources)

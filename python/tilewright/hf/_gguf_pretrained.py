@@ -16,8 +16,8 @@ class GGUFTokenizer(PreTrainedTokenizer):  # type: ignore[misc]
 
     def __init__(self, file: File) -> None:
         own = self._own = FileTokenizer(file)
-        named = own.named_tokens()
-        named = {"pad_token": named.get("eos_token")} | named
+        named: dict[str, Any] = own.named_tokens()
+        named.setdefault("pad_token", named.get("eos_token"))
         super().__init__(
             **named, chat_template=own.template, padding_side="left", name_or_path=file.path
         )

@@ -213,7 +213,7 @@ class FileTokenizer:
             if self._kinds[self.vocabulary[name]] != _USER_DEFINED:
                 self._kinds[self.vocabulary[name]] = _CONTROL
         numbers = np.flatnonzero(np.isin(self._kinds[: len(self.tokens)], _WHOLE))
-        whole = filter(None, (self.tokens[number] for number in numbers))
+        whole = filter(None, (self.tokens[number] for number in numbers.tolist()))
         self._whole = sorted(whole, key=lambda token: -len(token.encode(errors="surrogateescape")))
         # Phi-3's special tokens swallow the white space after them, which only its name tells.
         self._strips = bool(re.search("phi-?3", str(file.metadata.get("general.name")).lower()))

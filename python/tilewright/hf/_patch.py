@@ -167,7 +167,7 @@ def apply(model: Module, options: Options, gguf: Any, progress: bool | None = No
         for part in _packed.stored(weight) if weight.is_cpu else ():
             context.bind_memory(part)  # type: ignore[union-attr]
     report.no_program = _model.apply(model, report)
-    vars(model)[_REPORT] = report
+    model.__dict__[_REPORT] = report
     return report
 
 

@@ -10,8 +10,8 @@ class Report:
 
     `replaced` has the kind of each layer that runs on Tilewright. `left` has the reason for each
     token mixer, linear, MLP, RMS norm, router or set of experts that does not. `widened` has the
-    weights that are quantised in the file but held dense: small gates, and weights of a type
-    that has no kernel.
+    weights that are quantised in the file but held dense, such as those of a type that has no
+    kernel.
 
     `no_program` says why decode steps will run layer by layer, or is None if each will replay one
     program. `replayed` and `declined` go on counting as the model runs: the steps that replayed a
