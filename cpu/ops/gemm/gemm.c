@@ -98,7 +98,7 @@ int64_t tw_place_groups(tw_token_group *groups, int count, char *packed) {
 }
 
 void tw_pack_groups(const tw_team *team, tw_token_group *groups, int count, char *packed) {
-    enum { BYTES_WORTH_A_REGION = 24 << 10, BYTES_WORTH_A_STAGE = 12 << 10, MOST_JOB_PARTS = 8 };
+    enum { BYTES_WORTH_A_REGION = 40 << 10, BYTES_WORTH_A_STAGE = 20 << 10, MOST_JOB_PARTS = 8 };
     const bool is_serial = tw_place_groups(groups, count, packed) <
                            (team->spinning ? BYTES_WORTH_A_STAGE : BYTES_WORTH_A_REGION);
     pack_plan plan = {groups, count};
