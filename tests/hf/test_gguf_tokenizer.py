@@ -103,6 +103,8 @@ def test_special_tokens_match_whole_and_only_control_tokens_are_hidden():
     tokenizer, text = byte_bpe([], special), "a<think><c><c>é<n><|im_end|>"
     assert pieces(tokenizer, text) == "a <think> <c> <c>é < n > <|im_end|>"
     assert tokenizer.decode([*tokenizer.encode(text, True), 9999]) == "a<think><c>é<n>"
+    assert tokenizer.decode(tokenizer.numbers(text, matches_control=False)) == text
+    assert tokenizer.vocabulary["<think>"] in tokenizer.numbers(text, matches_control=False)
 
 
 def random_texts(count):

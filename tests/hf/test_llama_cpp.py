@@ -45,16 +45,18 @@ def quantise(source, path, *words):
     return path
 
 
-@pytest.mark.parametrize("family", ARCHITECTURES)
+@pytest.mark.parametrize("family", sorted(ARCHITECTURES.keys() - {"qwen2"}))
 def test_a_tiny_model_with_every_fusion(tmp_path, folder, family):  # noqa: F811
-    """The converter knows only published tokenizers, so the model takes SmolLM2's."""
+    """The converter knows only published tokenizers, so the model takes SmolLM2's. Beside Qwen2,
+    transformers would change that one's rules."""
     sizes = {"vocab_size": 49152, "hidden_size": 256, "head_dim": 128, "initializer_range": 0.05}
     sizes |= {"tie_word_embeddings": True, "linear_num_key_heads": 3, "linear_num_value_heads": 9}
     sizes |= {"linear_key_head_dim": 32, "linear_value_head_dim": 32, "norm_topk_prob": True}
+    sizes["attention_bias"] = family == "llama"
     model, is_hybrid = model_of(family, **sizes), "next" in family or "3_5" in family
     model.save_pretrained(tmp_path)
     transformers.AutoTokenizer.from_pretrained(folder).save_pretrained(tmp_path)
-    options = "--outtype", "f32", "--fuse-qkv", "--fuse-gate-up-exps", *["--no-mtp"] * is_hybrid
+    options = "--outtype", "f32", "--fuse-qkv", *["--fuse-gate-up-exps", "--no-mtp"] * is_hybrid
     path = convert(tmp_path, tmp_path / "m.gguf", *options)
     floats = hf.load(path, dtype="float32")
     torch.testing.assert_close(floats.state_dict(), model.state_dict())
@@ -64,7 +66,11 @@ def test_a_tiny_model_with_every_fusion(tmp_path, folder, family):  # noqa: F811
     small.generate(torch.tensor([[5, 9]]), max_new_tokens=3, min_new_tokens=3)
     report = hf.report_of(small)
     assert report.looped == 2 and not report.widened
-    assert typical_distance(logits_of(small), logits_of(model)) < 0.2
+    logits = logits_of(small)
+    hf.unpatch(small)
+    assert typical_distance(logits, logits_of(small)) < 0.03
+    for name, weight in model.named_parameters():
+        assert distance(small.get_parameter(name), weight) < 0.06, name
 
 
 def test_smollm2_quantised_and_split(tmp_path, folder):  # noqa: F811

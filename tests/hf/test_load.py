@@ -57,8 +57,11 @@ def test_a_loaded_model_is_patched_and_generates(tmp_path, model, path, kind):
 
 
 def test_a_file_gives_bfloat16_and_its_ends(tmp_path, model):
-    loaded = hf.load(whole_gguf(model, tmp_path / "m", vocabulary(eot_token_id=5)))
+    loaded = hf.load(
+        whole_gguf(model, tmp_path / "m", vocabulary(eot_token_id=5, padding_token_id=-1))
+    )
     assert loaded.dtype == torch.bfloat16 and loaded.generation_config.eos_token_id == [0, 5]
+    assert loaded.generation_config.pad_token_id == 0
     assert loaded.model.rotary_emb.inv_freq.equal(model.model.rotary_emb.inv_freq)
 
 

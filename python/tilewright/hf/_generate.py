@@ -74,7 +74,8 @@ def _prepare(args: argparse.Namespace) -> _Job:
     if args.gguf is not None:
         from . import _gguf_config, _gguf_tokenizer
 
-        source = replace(source, file=_load.read_gguf(_load.gguf_path(args.gguf) or args.gguf))
+        path = _load.gguf_path(args.gguf) if ":" in args.gguf else None
+        source = replace(source, file=_load.read_gguf(path or args.gguf))
         _gguf_config.check(source.file, source.config.get_text_config())
         _gguf_tokenizer.check_vocabulary(source.file, tokenizer.vocabulary, prompt)
         tokenizer.ends |= _gguf_tokenizer.ends_of(source.file)

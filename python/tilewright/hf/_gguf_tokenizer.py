@@ -2,6 +2,7 @@
 transformers makes its own from the architecture's name, and ignores much of what the file says."""
 
 import bisect
+import functools
 import heapq
 import re
 import unicodedata
@@ -167,15 +168,18 @@ def ends_of(file: File, vocabulary: Mapping[str, int] | None = None) -> set[int]
     return {end for end in ends if end is not None}
 
 
-def generation_tokens(file: File) -> dict[str, Any]:
-    """The special tokens of a generation config. Rows that have ended get an end as padding."""
-    keys, ends = file.section("tokenizer.ggml"), sorted(ends_of(file))
+def generation_tokens(file: File, vocabulary_size: int) -> dict[str, Any]:
+    """The special tokens of a generation config. Some files give -1 for one that is absent."""
+    keys, known = file.section("tokenizer.ggml"), range(vocabulary_size)
+    ends = sorted(end for end in ends_of(file) if end in known)
+
+    def first(*numbers: int) -> int | None:
+        return next((number for number in numbers if number in known), None)
+
     return {
-        "bos_token_id": keys.get("bos_token_id"),
+        "bos_token_id": first(keys.get("bos_token_id", -1)),
         "eos_token_id": ends or None,
-        "pad_token_id": keys.get(
-            "padding_token_id", keys.get("eos_token_id", min(ends, default=None))
-        ),
+        "pad_token_id": first(*(keys.get(f"{n}_token_id", -1) for n in ("padding", "eos")), *ends),
     }
 
 
@@ -243,10 +247,12 @@ class FileTokenizer:
             )
         return int(number)
 
-    def _parts(self, text: str) -> list[str | int]:
+    def _parts(self, text: str, matches_control: bool) -> list[str | int]:
         """The special tokens, which match whole and the longest first, and the text between."""
         parts: list[str | int] = [text]
         for token in (token for token in self._whole if token in text):
+            if not matches_control and self.is_control(self.vocabulary[token]):
+                continue
             strips = self._strips and token not in ("<unk>", "<s>", "<|endoftext|>")
             pattern = re.compile(re.escape(token) + r"\s*" * strips, re.ASCII)
             earlier, parts = parts, []
@@ -258,6 +264,7 @@ class FileTokenizer:
         return [part for part in parts if part != ""]
 
     def _sentence_pieces(self, text: str) -> list[str]:
+        @functools.cache
         def rank(left: str, right: str) -> float | None:
             number = self.vocabulary.get(left + right)
             return None if number is None else -self._scores[number]
@@ -268,31 +275,34 @@ class FileTokenizer:
             pieces += [piece] if known else [f"<0x{byte:02X}>" for byte in piece.encode()]
         return pieces
 
+    def _word_pieces(self, word: str, rule: _Rule) -> list[str]:
+        letters = word.encode().decode("latin-1").translate(_LETTER_OF)
+        if rule.whole_words and letters in self.vocabulary:
+            return [letters]
+        return _merged(letters, lambda left, right: self._ranks.get(f"{left} {right}"))
+
     def _byte_pieces(self, text: str, rule: _Rule) -> list[str]:
         splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rule.patterns]
-        pieces = []
-        for word, _ in pre_tokenizers.Sequence(splits).pre_tokenize_str(text):
-            letters = word.encode().decode("latin-1").translate(_LETTER_OF)
-            if rule.whole_words and letters in self.vocabulary:
-                pieces.append(letters)
-            else:
-                pieces += _merged(letters, lambda left, right: self._ranks.get(f"{left} {right}"))
-        return pieces
+        words = [word for word, _ in pre_tokenizers.Sequence(splits).pre_tokenize_str(text)]
+        pieces = {word: self._word_pieces(word, rule) for word in {*words}}
+        return [piece for word in words for piece in pieces[word]]
 
     def _numbers(self, text: str) -> list[int]:
         if self._keys.get("normalizer.nfc"):
             text = unicodedata.normalize("NFC", text)
         pieces = self._byte_pieces(text, self._rule) if self._rule else self._sentence_pieces(text)
-        for piece in pieces:
-            if piece not in self.vocabulary:
+        numbers = {}
+        for piece in dict.fromkeys(pieces):
+            if (number := self.vocabulary.get(piece)) is None:
                 missing = self._bytes(piece, _NORMAL if self._rule else _BYTE)
                 raise ValueError(f"prompt: the file's vocabulary has no token for {missing!r}")
-        return [self.vocabulary[piece] for piece in pieces]
+            numbers[piece] = number
+        return [numbers[piece] for piece in pieces]
 
-    def numbers(self, text: str, matches_special: bool = True) -> list[int]:
+    def numbers(self, text: str, matches_control: bool = True) -> list[int]:
         """The text's own tokens, without BOS and EOS."""
         ids = []
-        for part in self._parts(text) if matches_special else [text] * bool(text):
+        for part in self._parts(text, matches_control):
             ids += self._numbers(part) if isinstance(part, str) else [part]
         return ids
 

@@ -63,7 +63,7 @@ def _without_weights(source: Source, dtype: Any) -> Module:
         model = AutoModelForCausalLM.from_config(config, dtype=dtype or torch.bfloat16)
     with torch.device("cpu"):  # RoPE's frequencies are the only buffers.
         model.model.rotary_emb = type(model.model.rotary_emb)(config)
-    model.generation_config = GenerationConfig(**generation_tokens(source.file))
+    model.generation_config = GenerationConfig(**generation_tokens(source.file, config.vocab_size))
     return model
 
 
