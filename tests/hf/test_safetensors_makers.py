@@ -125,6 +125,7 @@ def test_the_gptq_packers_of_auto_round(tmp_path, module, format):
     def draw(rng, shape):
         layer, scales, zeros = _on_a_grid(rng, shape, 128)
         packed = kind(4, 128, *shape[::-1], bias=False)
+        packed.device = "cpu"
         packed.pack(layer, scales, zeros, None, "cpu")
         return packed.state_dict(), layer.weight
 

@@ -5,6 +5,7 @@ kernels can read as they are stay mapped. The others are read a piece at a time,
 into their final place. So the model takes about the size of its files, also while it is loaded."""
 
 import copy
+import ctypes
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -27,6 +28,7 @@ from ._safetensors_layouts import FLOATS, Layout, Parts, Shape, Wanted
 from ._safetensors_schemes import scheme_of
 
 Advance = Callable[[int], object]  # Counts the bytes that have been loaded.
+_LIBC = ctypes.CDLL(None)
 # A stack's halves, under the two sets of names that checkpoints give each expert's matrices.
 _EXPERT_NAMES = {
     "gate_up_proj": (("gate_proj", "up_proj"), ("w1", "w3")),
@@ -35,7 +37,7 @@ _EXPERT_NAMES = {
 # Activations and the KV cache are not quantised, and the model makes its own masks and frequencies.
 _NEEDLESS = re.compile(
     r"[._]((input|output|activation|q|k|v|kv|prob)_(global_)?(scale|zero_point)"
-    r"|[kv]_proj\.[kv]_bias|inv_freq|masked_bias|attn\.bias|attention\.bias)$"
+    r"|[kv]_proj\.[kv]_bias|inv_freq|masked_bias)$|\.(attn|attention)\.bias$"
 )
 
 
@@ -355,6 +357,8 @@ def _fill(model: Module, checkpoint: _Checkpoint, progress: bool) -> dict[str, s
             if any(re.search(pattern, name) for pattern in wider) and like.is_floating_point():
                 like = like.float()
             weight = _read(plan, like, module, bar.update)
+            if plan.halves[0][0].layout:  # The holes that temporaries leave would add a tenth.
+                _LIBC.malloc_trim(0)
             # Routers and the shared expert's gate are small, and are fused only as floats.
             if type(weight) is Packed and (
                 _is_a_router(module) or len(weight) == 1 == like.ndim - 1

@@ -161,9 +161,10 @@ def _column_order(stored: Stored | None, group: int) -> Tensor:
 
 
 def _permute_columns(codes: Tensor, order: Tensor) -> None:
+    halves = [(half // 2, (half % 2 * 4).byte()) for half in (order[::2], order[1::2])]
     for rows in codes.split(max((1 << 19) // codes.shape[1], 1)):
-        values = nibbles(rows).index_select(1, order)
-        rows.copy_(values[:, ::2] | values[:, 1::2] << 4)
+        low, high = (rows.gather(1, at.expand_as(rows)) >> shift for at, shift in halves)
+        rows.copy_(low & 15 | high << 4)
 
 
 def _int4(
