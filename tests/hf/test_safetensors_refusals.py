@@ -16,7 +16,7 @@ from tests.hf.safetensors_support import (
     save,
     write,
 )
-from tests.hf.support import hf, torch
+from tests.hf.support import hf, tiny_model, torch
 from tilewright import UnsupportedError
 
 LAYER = "model.layers.0"
@@ -165,6 +165,13 @@ def test_a_layer_that_cannot_be_quantised(tmp_path):
     norm = {"model.norm.weight": torch.ones(128).to(torch.float8_e4m3fn)}
     write(tmp_path, dense_model(), "fp8", change=lambda tensors: tensors.update(norm))
     refuses(tmp_path, "model.norm.weight is F8_E4M3, but its layer needs floats")
+
+
+def test_tensors_that_transformers_would_join(tmp_path):
+    model = tiny_model("olmo_hybrid")
+    model.config.quantization_config = {"quant_method": "fp8"}
+    model.save_pretrained(tmp_path)
+    refuses(tmp_path, r"model.safetensors: \S+_conv1d.weight needs a conversion that is not")
 
 
 def test_no_weight_is_read_before_a_refusal(tmp_path, monkeypatch):

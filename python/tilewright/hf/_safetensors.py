@@ -156,6 +156,9 @@ class _Checkpoint:
     def take(self, name: str, like: Tensor, quantised: Shape | None) -> _Source:
         """`quantised` is the shape in which the tensor is quantised, or None if it must not be."""
         if (stored := self.find(name)) is None:
+            for key, other in self.unused.items():
+                if key != name == rename_source_key(key, [], self._converters)[0]:
+                    raise UnsupportedError(f"{other} needs a conversion that is not supported")
             raise ValueError(f"the weights of {self.folder} lack {name}")
         require_known_dtype(stored)
         is_plain = stored.dtype in FLOATS or not like.is_floating_point()
