@@ -94,7 +94,12 @@ def grid_beside(format: str, data: Array) -> Array:
     grid = _package_grid(format)
     if (torch := sys.modules.get("torch")) and isinstance(data, torch.Tensor):
         return torch.from_numpy(grid).to(data.device)
-    beside = empty_beside("data", data, grid.shape, "int8")
+    try:
+        beside = empty_beside("data", data, grid.shape, "int8")
+    except TypeError:
+        raise TypeError(
+            f"grid: is needed, since no new {type(data).__name__} can be made"
+        ) from None
     if isinstance(beside, np.ndarray):
         return grid
     beside.set(grid)  # CuPy's copy from the host.

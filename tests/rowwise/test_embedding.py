@@ -7,13 +7,18 @@ from ml_dtypes import bfloat16
 import tilewright as tw
 from reference import wide
 from reference.mirror import Mirror
-from reference.weights import ALL_FORMATS, K_MULTIPLE, every_code
+from reference.weights import ALL_FORMATS, GRID_FORMATS, K_MULTIPLE, every_code, import_gguf
 from tests.gemm.support import FLOATS, matrix
 from tests.support import guarded, on, same_bits, scattered, untouched_around, zeros
+from tilewright.weights import grid_beside
 
 
 def look_up(context, ids, stored, out, **options):
-    weights = stored.placed(Mirror(context)).weights()
+    mirror, grid = Mirror(context), None
+    if mirror.on_gpu and stored.format in GRID_FORMATS:  # No grid can be made beside a GpuView.
+        import_gguf()
+        grid = mirror(grid_beside(stored.format, stored.data))
+    weights = stored.placed(mirror).weights(grid=grid)
     return on(context, tw.embedding, ids, weights, out=out, **options)
 
 
