@@ -104,7 +104,7 @@ class _Cursor:
 
     def strings(self, count: int) -> Strings:
         data, first, length_at = self.data, self.at, _LENGTH.unpack_from
-        starts, size = array.array("Q", [0]), 0
+        starts, size = array.array("I", [0]), 0
         try:
             for _ in range(count):
                 size += 8 + length_at(data, first + size)[0]
@@ -181,6 +181,7 @@ def parse(path: str, data: mmap.mmap) -> tuple[dict[str, Any], dict[str, Entry]]
         sizes = cursor.numbers("Q", cursor.count("I", f"axes for {name}", _MOST_AXES))
         kind = cursor.number("I")
         table[name] = Entry(cursor.number("Q"), tuple(reversed(sizes)), kind)
+    data.madvise(mmap.MADV_DONTNEED, 0, cursor.at)  # Its values have been copied.
     alignment = metadata.get("general.alignment", 32)
     if alignment < 0 or alignment.bit_count() != 1:
         raise damaged(path, f"general.alignment is {alignment}, not a power of two")

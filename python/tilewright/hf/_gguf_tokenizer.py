@@ -116,7 +116,7 @@ class _Index(Mapping[str, int]):
     def __init__(self, strings: Sequence[str], takes_last: bool = False) -> None:
         self._strings, self._takes_last = strings, takes_last
         hashes = np.fromiter(map(hash, strings), np.int64, len(strings))
-        places = hashes.argsort()
+        places = hashes.argsort().astype(np.int32)
         self._hashes, self._places = hashes[places].data, places.data
 
     def get(self, text: Any, default: Any = None) -> Any:
