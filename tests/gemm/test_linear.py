@@ -129,6 +129,8 @@ def test_every_tile_of_the_gemv_at_every_ragged_end(context, format):
             stored = matrix(format, 7, columns)
             x = tokens(count, columns)
             check_linear(context, x, stored, kernel="gemv", lay=lambda a: guarded(a, "end"))
+    x = tokens(3, K_MULTIPLE[format])  # Short rows are padded 32 at a time.
+    check_linear(context, x, matrix(format, 70, x.shape[1]), lay=lambda a: guarded(a, "start"))
 
 
 @every_format

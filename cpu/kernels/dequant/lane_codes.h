@@ -62,17 +62,11 @@ TW_TRAIT int code_bias(tw_format format) {
                                              : 128;
 }
 
-/* The start of the block that has `column`, or else of the last of `columns`. */
-TW_TRAIT int block_at(tw_format format, int column, int columns) {
-    return (int)tw_value_bytes(format, column < columns ? column : columns - 1);
-}
-
-/* The bytes of a plane that hold a step, with every lane's bits at first_shift. Columns from
- * `columns` on, which is where the rows end, are taken from their last block. Where it can, this
+/* The bytes of a plane that hold a step, with every lane's bits at first_shift. Where it can, this
  * loads runs of 32 bytes and takes half of each, which lets the compiler share the loads with
  * another step. */
 TW_INLINE void load_plane(tw_format format, tw_bit_plane plane, const char *const rows[], int step,
-                          int columns, uvec to[4]) {
+                          uvec to[4]) {
     REQUIRE_TRAIT(plane.width % 16 == 0);
     const int block = block_columns(format);
     const bool takes_half = order_of(format) == GROUPS_OF_32 && block * plane.bits % 256 == 0;
@@ -85,7 +79,7 @@ TW_INLINE void load_plane(tw_format format, tw_bit_plane plane, const char *cons
         const int byte = tw_field_at(plane, column % block).byte - 16 * half;
         REQUIRE_TRAIT(!takes_half || (byte - plane.at) % 32 == 0);
         REQUIRE_TRAIT(tw_field_at(plane, column).shift >= first_shift(format, plane, step));
-        at[i] = block_at(format, column, columns) + byte;
+        at[i] = (int)tw_value_bytes(format, column) + byte;
     }
     uvec runs[8];
     u8_load_transposed(runs, rows, at, takes_half ? 32 : 16);
@@ -98,24 +92,23 @@ TW_INLINE void load_plane(tw_format format, tw_bit_plane plane, const char *cons
 /* The first 16 bytes of four short blocks, `apart` columns from each other, as one block to a lane.
  */
 TW_INLINE void load_headers(tw_format format, const char *const rows[], int column, int apart,
-                            int columns, uvec to[4]) {
+                            uvec to[4]) {
     int at[4];
     TW_UNROLL
     for (int i = 0; i < 4; i++)
-        at[i] = block_at(format, column + i * apart, columns);
+        at[i] = (int)tw_value_bytes(format, column + i * apart);
     u8_load_transposed(to, rows, at, 16);
 }
 
 /* load_plane for nibbles in runs of 8 bytes, of which two neighbouring lanes share 16. */
-TW_INLINE void load_nibble_runs(tw_format format, const char *const rows[], int step, int columns,
-                                uvec to[4]) {
+TW_INLINE void load_nibble_runs(tw_format format, const char *const rows[], int step, uvec to[4]) {
     const tw_format_layout layout = tw_layout_of(format);
     u8vec pairs[2];
     TW_UNROLL
     for (int i = 0; i < 2; i++) {
         const int column = LANE_COLUMN_16(step, 2 * i);
         pairs[i] =
-            u8_load_rows(rows, block_at(format, column, columns) +
+            u8_load_rows(rows, (int)tw_value_bytes(format, column) +
                                    tw_field_at(layout.low, column % layout.block_columns).byte);
     }
     TW_UNROLL
@@ -125,11 +118,10 @@ TW_INLINE void load_nibble_runs(tw_format format, const char *const rows[], int 
 
 /* load_plane for a fifth bit of each code, which a block of 32 has in one word. Each byte gets a
  * copy of the byte that has its bit. */
-TW_INLINE void load_fifth_bits(tw_format format, const char *const rows[], int step, int columns,
-                               uvec to[4]) {
+TW_INLINE void load_fifth_bits(tw_format format, const char *const rows[], int step, uvec to[4]) {
     const int at = tw_layout_of(format).high.at;
     uvec headers[4];
-    load_headers(format, rows, step / 2 * 32, 64, columns, headers);
+    load_headers(format, rows, step / 2 * 32, 64, headers);
     TW_UNROLL
     for (int j = 0; j < 4; j++) {
         const int byte = at + step % 2 * 2 + j / 2;
@@ -163,18 +155,17 @@ typedef struct step_planes {
     uvec low[4], high[4];
 } step_planes;
 
-/* Loads a step of the 256 columns at `rows`, of which the first `columns` exist. */
-TW_INLINE void load_step(tw_format format, const char *const rows[], int step, int columns,
-                         step_planes *to) {
+/* Loads a step of the 256 columns at `rows`. */
+TW_INLINE void load_step(tw_format format, const char *const rows[], int step, step_planes *to) {
     const tw_format_layout layout = tw_layout_of(format);
     if (layout.low.width == 8)
-        load_nibble_runs(format, rows, step, columns, to->low);
+        load_nibble_runs(format, rows, step, to->low);
     else
-        load_plane(format, layout.low, rows, step, columns, to->low);
+        load_plane(format, layout.low, rows, step, to->low);
     if (layout.high.width == 1)
-        load_fifth_bits(format, rows, step, columns, to->high);
+        load_fifth_bits(format, rows, step, to->high);
     else if (layout.high.bits)
-        load_plane(format, layout.high, rows, step, columns, to->high);
+        load_plane(format, layout.high, rows, step, to->high);
 }
 
 /* Vector j of a step's codes. */

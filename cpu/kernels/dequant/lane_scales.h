@@ -55,18 +55,18 @@ TW_INLINE u8vec unpack_planes6(u8vec window, int at) {
 }
 
 /* The first 4 bytes of each lane's block of 32 columns. */
-TW_INLINE uvec first_words(tw_format format, const char *const rows[], int step, int columns) {
+TW_INLINE uvec first_words(tw_format format, const char *const rows[], int step) {
     uvec headers[4];
     REQUIRE_TRAIT(tw_layout_of(format).d_at == 0);
-    load_headers(format, rows, step / 2 * 32, 64, columns, headers);
+    load_headers(format, rows, step / 2 * 32, 64, headers);
     return headers[0];
 }
 
 /* The e4m3 of each lane's 16 columns, over TW_E4M3_BIAS_SCALE. Two steps share a conversion. */
-TW_INLINE vec ue4m3_scales(tw_format format, const char *const rows[], int step, int columns) {
+TW_INLINE vec ue4m3_scales(tw_format format, const char *const rows[], int step) {
     REQUIRE_TRAIT(tw_layout_of(format).block_columns == 64 && tw_layout_of(format).d_at == 0);
     uvec headers[4];
-    load_headers(format, rows, 0, 64, columns, headers);
+    load_headers(format, rows, 0, 64, headers);
     const u8vec bytes = (u8vec)headers[0], valid = bytes & 0x7f & ~(u8vec)(bytes == 0x7f);
     const ivec first = lane_columns(format, step / 2 * 2) / 16,
                second = lane_columns(format, step / 2 * 2 + 1) / 16;
@@ -74,14 +74,13 @@ TW_INLINE vec ue4m3_scales(tw_format format, const char *const rows[], int step,
     return u8_widen_halves((u8vec)(pairs << 7), step % 2);
 }
 
-/* The d of each lane's block of 32 columns. Those past `columns` repeat the last. Scalar code
+/* The d of each lane's block of 32 columns. Scalar code
  * gathers them, since the vector units are the busy ones. */
-TW_INLINE vec short_block_scales(tw_format format, const char *const rows[], int step,
-                                 int columns) {
+TW_INLINE vec short_block_scales(tw_format format, const char *const rows[], int step) {
     uint64_t own[LANE_ROWS] = {0};
     TW_UNROLL
     for (int i = 0; i < LANES; i++) {
-        const int64_t column = tw_min(LANE_COLUMN_32(step, i % 4), columns - 1);
+        const int64_t column = LANE_COLUMN_32(step, i % 4);
         uint16_t d;
         memcpy(&d, rows[i / 4] + tw_value_bytes(format, column) + tw_layout_of(format).d_at,
                sizeof d);
@@ -97,17 +96,17 @@ TW_INLINE vec short_block_scales(tw_format format, const char *const rows[], int
 
 /* The scale of the group that each lane has in a step, divided by 2 to the power of code_shift. It
  * remains to be multiplied by common_scales, if the format has_common_scales. */
-TW_INLINE vec lane_scales(tw_format format, const char *const rows[], int step, int columns) {
+TW_INLINE vec lane_scales(tw_format format, const char *const rows[], int step) {
     const tw_format_layout layout = tw_layout_of(format);
     if (layout.d_kind == TW_D_UE4M3)
-        return ue4m3_scales(format, rows, step, columns);
+        return ue4m3_scales(format, rows, step);
     if (!tw_has_group_scales(format)) {
         REQUIRE_TRAIT(layout.block_columns == 32 && !code_shift(format, step));
         if (layout.d_kind == TW_D_E8M0)
-            return (vec)(first_words(format, rows, step, columns) << 23 & 0x7f800000);
+            return (vec)(first_words(format, rows, step) << 23 & 0x7f800000);
         if (tw_has_mins(format) || layout.high.bits) /* These load the blocks' headers anyway. */
-            return u8_widen_halves((u8vec)first_words(format, rows, step, columns), 0);
-        return short_block_scales(format, rows, step, columns);
+            return u8_widen_halves((u8vec)first_words(format, rows, step), 0);
+        return short_block_scales(format, rows, step);
     }
     REQUIRE_TRAIT(layout.block_columns == SUPER_BLOCK);
     const int first = layout.groups.kind == TW_GROUP_SCALES_INT8
@@ -157,11 +156,11 @@ TW_INLINE vec common_scales(tw_format format, const char *const rows[]) {
 }
 
 /* The min of the group that each lane has in a step. It remains to be multiplied by common_mins. */
-TW_INLINE vec lane_mins(tw_format format, const char *const rows[], int step, int columns) {
+TW_INLINE vec lane_mins(tw_format format, const char *const rows[], int step) {
     const tw_format_layout layout = tw_layout_of(format);
     if (layout.mins == TW_MINS_ADDED) {
         REQUIRE_TRAIT(layout.dmin_at == 2);
-        return u8_widen_halves((u8vec)first_words(format, rows, step, columns), 1);
+        return u8_widen_halves((u8vec)first_words(format, rows, step), 1);
     }
     const int first = window_at(format, layout.groups.at), at = layout.groups.at - first;
     const u8vec window = u8_load_rows(rows, first);

@@ -9,7 +9,10 @@
  * codes are transposed in registers so that each lane is one g (lane_codes.h). Its products are
  * then summed exactly in int32, and one conversion and one FMA scale a whole vector of groups.
  *
- * It is chosen on 8 lanes or more: with VNNI for every format, and otherwise up to 6 bits. */
+ * Without VNNI, products of bytes are summed in int16, which codes of over 6 bits would overflow.
+ * The even and the odd bytes of IQ4's codes are then multiplied as int16 instead, with VPMADDWD.
+ *
+ * It is chosen on 8 lanes or more, but for Q8_0 only with VNNI. */
 #pragma once
 
 #include "cpu/kernels/dequant/lane_scales.h"
@@ -33,6 +36,11 @@ TW_INLINE void add_products(byte_dot *dot, int bits, int done, int count, u8vec 
     dot->high = u8_dot(codes, high, dot->high);
     dot->low = u8_dot(codes, low, dot->low);
 #else
+    if (bits == 8) { /* The products are of int16, and `x` has pack_word_planes's form. */
+        const i16vec even = (i16vec)((u16vec)codes & 0xff), odd = (i16vec)((u16vec)codes >> 8);
+        dot->low = i16_dot(odd, (i16vec)high, i16_dot(even, (i16vec)low, dot->low));
+        return;
+    }
     u16vec high_pairs = dot->high_pairs + (u16vec)u8_madd(codes, high);
     u16vec low_pairs = dot->low_pairs + (u16vec)u8_madd(codes, low);
 #if TW_X86
@@ -102,6 +110,18 @@ TW_INLINE void pack_byte_planes(byte_planes to[2], quantiser q) {
     }
 }
 
+/* Makes the planes of the even and the odd columns as int16. */
+TW_INLINE void pack_word_planes(byte_planes *to, const byte_planes *from) {
+    TW_UNROLL
+    for (int j = 0; j < 16; j += LANES / 4) {
+        const u16vec low = (u16vec)vec_load(&from->bytes[0][j]),
+                     high = (u16vec)vec_load(&from->bytes[1][j]);
+        vec_store(&to->bytes[0][j], (vec)((high << 8) + (u16vec)((i16vec)(low << 8) >> 8)));
+        vec_store(&to->bytes[1][j], (vec)((high & 0xff00) + (u16vec)((i16vec)low >> 8)));
+    }
+    memcpy(to->sums, from->sums, 2 * sizeof *to->sums);
+}
+
 TW_INLINE vec lane_sums(const byte_planes *x, int group) {
     return (vec)u8_repeat((bytes16)x->sums[group]);
 }
@@ -127,9 +147,9 @@ TW_INLINE void prefetch_share(tw_format format, const byte_cursor *at, int share
 
 /* Adds `together` of each lane's groups, from `first`, to `partial`, without common_scales.
  * The first tokens to pass unpack the codes, and leave them in `codes` for the others. */
-TW_INLINE void dot_lane_groups(tw_format format, const byte_cursor *at, int columns, int first,
-                               int together, bool is_first, u8vec codes[STEPS][4],
-                               const byte_planes *const x[], int tokens, vec partial[]) {
+TW_INLINE void dot_lane_groups(tw_format format, const byte_cursor *at, int first, int together,
+                               bool is_first, u8vec codes[STEPS][4], const byte_planes *const x[],
+                               int tokens, vec partial[]) {
     const int steps = steps_in_group(order_of(format));
     step_planes planes[2];
     byte_dot dots[2][MAX_TOKENS] = {{{{0}}}};
@@ -139,7 +159,7 @@ TW_INLINE void dot_lane_groups(tw_format format, const byte_cursor *at, int colu
         const int step = (first + i) * steps + done / 4, j = done % 4;
         if (is_first) {
             if (j == 0)
-                load_step(format, at->rows, step, columns, &planes[i]);
+                load_step(format, at->rows, step, &planes[i]);
             codes[step][j] = lane_codes(format, &planes[i], step, j);
             prefetch_share(format, at, 4 * step + j);
         }
@@ -152,7 +172,7 @@ TW_INLINE void dot_lane_groups(tw_format format, const byte_cursor *at, int colu
     for (int n = 0; n < together * tokens; n++) {
         const int i = n / tokens, t = n % tokens, g = first + i;
         const float bias = (float)(code_bias(format) << code_shift(format, g * steps));
-        const vec scales = lane_scales(format, at->rows, g * steps, columns);
+        const vec scales = lane_scales(format, at->rows, g * steps);
         vec dot = finish_dot(&dots[i][t]);
         if (code_bias(format))
             dot = vec_fma(vec_splat(-bias), lane_sums(x[t], g), dot);
@@ -160,14 +180,20 @@ TW_INLINE void dot_lane_groups(tw_format format, const byte_cursor *at, int colu
     }
 }
 
-/* Adds the dot products of quantisation group `number`, which has `columns` columns, to `acc`. */
+/* Adds the dot products of quantisation group `number` to `acc`. */
 TW_INLINE void dot_byte_group(tw_format format, int tokens, const gemv_args *args,
-                              const byte_cursor *at, int number, int columns, vec acc[]) {
+                              const byte_cursor *at, int number, vec acc[]) {
     const lane_order order = order_of(format);
     const int steps = steps_in_group(order), groups = STEPS / steps;
+    const bool takes_words = !TW_INT16_DOT && code_bits(format) == 8;
+    REQUIRE_TRAIT(!takes_words || order == GROUPS_OF_32);
     /* Several dot products advance together, to hide their latency: those of the tokens, and with
-     * few tokens those of two groups. With 16 registers, 4 tokens would spill their sums. */
-    const int most = VEC_REGISTERS == 16 ? (tokens > 2 ? 1 : 2) : TW_INT16_DOT ? 4 : 2;
+     * few tokens those of two groups. With 16 registers, 4 tokens would spill their sums, unless
+     * each has only one. */
+    const int most = takes_words           ? 4
+                     : VEC_REGISTERS == 16 ? (tokens > 2 ? 1 : 2)
+                     : TW_INT16_DOT        ? 4
+                                           : 2;
     const int at_once = (int)tw_min(tokens, most);
     const int together = 2 * tokens <= most ? 2 : 1;
     const byte_planes *x[MAX_TOKENS];
@@ -175,12 +201,12 @@ TW_INLINE void dot_byte_group(tw_format format, int tokens, const gemv_args *arg
     vec partial[MAX_TOKENS];
     TW_UNROLL
     for (int t = 0; t < tokens; t++)
-        x[t] = &packed_group(args, t, number)->planes[order];
+        x[t] = &packed_group(args, t, number)->planes[takes_words ? WORD_PLANES : order];
     TW_UNROLL
     for (int first = 0; first < groups; first += together) {
         TW_UNROLL
         for (int t = 0; t < tokens; t += at_once)
-            dot_lane_groups(format, at, columns, first, together, t == 0, codes, &x[t], at_once,
+            dot_lane_groups(format, at, first, together, t == 0, codes, &x[t], at_once,
                             &partial[t]);
     }
     TW_UNROLL
@@ -188,23 +214,26 @@ TW_INLINE void dot_byte_group(tw_format format, int tokens, const gemv_args *arg
         if (has_common_scales(format))
             partial[t] *= common_scales(format, at->rows);
         if (tw_has_mins(format)) {
-            vec offsets = lane_mins(format, at->rows, 0, columns) * lane_sums(x[t], 0);
+            vec offsets = lane_mins(format, at->rows, 0) * lane_sums(x[t], 0);
             TW_UNROLL
             for (int g = 1; g < groups; g++)
-                offsets = vec_fma(lane_mins(format, at->rows, g * steps, columns),
-                                  lane_sums(x[t], g), offsets);
+                offsets =
+                    vec_fma(lane_mins(format, at->rows, g * steps), lane_sums(x[t], g), offsets);
             partial[t] = vec_fma(-common_mins(format, at->rows), offsets, partial[t]);
         }
         acc[t] = vec_fma(partial[t], vec_splat(packed_group(args, t, number)->scale), acc[t]);
     }
 }
 
-/* The dot products of whole rows, [tokens][rows]. */
+/* The dot products of whole rows of at least 256 columns, [tokens][rows]. A partial last group is
+ * taken as the row's last 256 columns, and x has zeros for those that were taken before. So the
+ * loop needs no second body.
+ */
 TW_INLINE void dot_byte_rows(tw_format format, gemv_tile tile, const gemv_args *args,
                              const tw_weight_row rows[], int columns,
                              float results[MAX_TOKENS][MAX_ROWS]) {
-    const int whole = columns / QUANT_GROUP, left = columns % QUANT_GROUP;
     const int64_t bytes = tw_value_bytes(format, QUANT_GROUP);
+    int64_t left = tw_value_bytes(format, columns) - bytes;
     byte_cursor at = {
         .ahead = (uintptr_t)rows[0].values + (uintptr_t)tile.bytes_ahead,
         .apart = (uintptr_t)(tile.is_one_stream ? bytes : rows[1].values - rows[0].values)};
@@ -212,15 +241,17 @@ TW_INLINE void dot_byte_rows(tw_format format, gemv_tile tile, const gemv_args *
     for (int r = 0; r < LANE_ROWS; r++)
         at.rows[r] = rows[r].values;
     vec acc[MAX_TOKENS] = {{0}};
-    for (int number = 0; number < whole; number++) {
-        dot_byte_group(format, tile.tokens, args, &at, number, QUANT_GROUP, acc);
+    for (int number = 0;; number++) {
+        dot_byte_group(format, tile.tokens, args, &at, number, acc);
+        if (left <= 0)
+            break;
+        const int64_t step = has_short_blocks(format) ? tw_min(bytes, left) : bytes;
+        left -= step;
         at.ahead += (uintptr_t)(tile.is_one_stream ? LANE_ROWS * bytes : bytes);
         TW_UNROLL
         for (int r = 0; r < LANE_ROWS; r++)
-            at.rows[r] += bytes;
+            at.rows[r] += step;
     }
-    if (has_short_blocks(format) && left > 0)
-        dot_byte_group(format, tile.tokens, args, &at, whole, left, acc);
     const ivec lanes = vec_lane_numbers() % 4;
     TW_UNROLL
     for (int t = 0; t < tile.tokens; t++) {

@@ -7,10 +7,9 @@
 #define HAS_BYTE_LOOP (TW_LANES >= 8)
 #define HAS_WIDENED_LOOP (!TW_INT16_DOT)
 
-/* Without VNNI, products of bytes are summed in int16, which codes of over 6 bits would overflow.
- */
+/* Without VNNI, signed bytes are widened faster than they are transposed. */
 TW_TRAIT bool multiplies_bytes(tw_format format) {
-    return HAS_BYTE_LOOP && (TW_INT16_DOT || code_bits(format) <= 6);
+    return HAS_BYTE_LOOP && (TW_INT16_DOT || tw_layout_of(format).codes != TW_CODES_INT8);
 }
 
 /* A quantisation group as 256 high + low in signed bytes, in one of lane_codes.h's orders. Each 16
@@ -20,13 +19,16 @@ typedef struct byte_planes {
     vec4 sums[4];                      /* The sum of x over each lane's groups. */
 } byte_planes;
 
+enum { WORD_PLANES = 2 };
+
 /* One quantisation group of a packed token. */
 typedef struct int16_group {
 #if HAS_WIDENED_LOOP
     int16_t x[QUANT_GROUP];
 #endif
 #if HAS_BYTE_LOOP
-    byte_planes planes[2]; /* For each lane_order. */
+    /* For each lane_order, and then without VNNI as int16. A partial group is at their end. */
+    byte_planes planes[WORD_PLANES + !TW_INT16_DOT];
 #else
     /* For the mins, at min_index: the sum of each 16 of x, and of each 32. */
     _Alignas(64) float sums_of_16[16], sums_of_32[16];

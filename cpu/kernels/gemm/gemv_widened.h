@@ -4,7 +4,7 @@
  *     dot += s (d sum_k (scale_g q_k) x_k - sum_g (dmin min_g) sum_{k in g} x_k)
  *
  * The sum over k is exact in int32, and the rest is float32. It is chosen where gemv_bytes.h is
- * not: for codes of 8 bits without VNNI, and on 4 lanes. */
+ * not: for Q8_0 without VNNI, and on 4 lanes. */
 #pragma once
 
 #include "cpu/kernels/gemm/gemv_int16_group.h"
