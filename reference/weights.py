@@ -35,7 +35,7 @@ class GgufBlock(NamedTuple):
         """The last axis of `factors` has d and perhaps dmin, in the format's dtype."""
         own = blocks[..., self.d_at :]
         if self.d_kind == "top nibbles":
-            nibbles = factors.view(np.uint16) >> np.uint16([0, 4, 8, 12]) & 15
+            nibbles = factors.view(np.uint16) >> np.array([0, 4, 8, 12], np.uint16) & 15
             own[..., 1:8:2] = own[..., 1:8:2] & 15 | nibbles << 4
         else:
             own[..., : factors.itemsize * factors.shape[-1]] = factors.view(np.uint8)

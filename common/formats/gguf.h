@@ -114,6 +114,7 @@ TW_DEFINITION int tw_gguf_field_of(tw_gguf_block block, tw_bit_fields fields, in
 
 TW_DEFINITION int tw_grid_q(tw_grid_layout layout, tw_gguf_block block, tw_gguf_grid grid,
                             int column) {
+    /* NOLINTNEXTLINE(clang-analyzer-core.DivideZero): a format with a grid has a width. */
     const int entry = column / layout.width;
     const int index = tw_gguf_field_of(block, layout.low, entry) |
                       tw_gguf_field_of(block, layout.high, entry) << layout.low.bits;

@@ -37,7 +37,7 @@ DENSE_DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 GGUF_TYPES: dict[str, Format] = {"F32": "fp32", "F16": "fp16", "BF16": "bf16"}
 GGUF_TYPES |= {name.upper(): name for name in get_args(Format) if re.match(r"i?q\d_", name)}
 GGUF_TYPES |= {"MXFP4": "gguf_mxfp4", "NVFP4": "gguf_nvfp4"}
-GRID_FORMATS = [name for name in get_args(Format) if re.match(r"iq[123]_", name)]
+GRID_FORMATS: list[Format] = [name for name in get_args(Format) if re.match(r"iq[123]_", name)]
 
 _NAMES = "data", "scales", "tensor_scale", "zeros", "grid"
 _OPTIONS = ArgumentStruct(

@@ -239,8 +239,9 @@ TW_INLINE i16vec plane_int16(const char *block, tw_bit_plane plane, int column, 
 TW_INLINE i16vec fifth_bits(const char *bits, int column) {
     uint16_t halves[2];
     memcpy(halves, bits, sizeof halves);
-    const u16vec first = (u16vec){0} + halves[column / 16], second = (u16vec){0} + halves[1];
-    const u16vec all = LANES == 16 ? (u16vec)select_by_16((vec)first, (vec)second, 0) : first;
+    const u16vec first = (u16vec){0} + halves[column / 16];
+    const u16vec all =
+        LANES == 16 ? (u16vec)select_by_16((vec)first, (vec)((u16vec){0} + halves[1]), 0) : first;
     const uvec pairs = ((uvec){0} + 0x20001) << (uvec)((column + 2 * vec_lane_numbers()) % 16);
     return (i16vec)((all & (u16vec)pairs) == (u16vec)pairs) & 16;
 }
