@@ -18,6 +18,7 @@ typedef enum tw_cpu_support {
     TW_CPU_SCALAR, /* Every weight goes through tw_weight_at. */
     TW_CPU_FLOAT,  /* The GEMV and GEMM dequantise to float vectors. */
     TW_CPU_INT16,  /* They can also multiply a GGUF block's integers by int16 activations. */
+    TW_CPU_STAGED, /* They dequantise through L1, and it has an int16 GEMV of its own. */
 } tw_cpu_support;
 
 typedef enum tw_cuda_support {
@@ -167,21 +168,21 @@ typedef struct tw_format_layout {
       .d_at = 0, .d_kind = TW_D_E8M0, .d_shift = 1, .low = {1, 4, 16}, .codes = TW_CODES_E2M1) \
     X(A, TW_FORMAT_GGUF_NVFP4, INT16, GENERAL, TW_GGUF("gguf_nvfp4", 4, 64, 36), \
       .d_at = 0, .d_kind = TW_D_UE4M3, .d_shift = 1, .low = {4, 4, 8}, .codes = TW_CODES_E2M1) \
-    X(A, TW_FORMAT_IQ1_S, SCALAR, GENERAL, TW_GGUF("iq1_s", 1, 256, 50), \
+    X(A, TW_FORMAT_IQ1_S, STAGED, GENERAL, TW_GGUF("iq1_s", 1, 256, 50), \
       .d_at = 0, .d_shift = 3, TW_GRID(32)) \
-    X(A, TW_FORMAT_IQ1_M, SCALAR, GENERAL, TW_GGUF("iq1_m", 1, 256, 56), \
+    X(A, TW_FORMAT_IQ1_M, STAGED, GENERAL, TW_GGUF("iq1_m", 1, 256, 56), \
       .d_at = 48, .d_kind = TW_D_TOP_NIBBLES, .d_shift = 3, TW_GRID(16)) \
-    X(A, TW_FORMAT_IQ2_XXS, SCALAR, GENERAL, TW_GGUF("iq2_xxs", 2, 256, 66), \
+    X(A, TW_FORMAT_IQ2_XXS, STAGED, GENERAL, TW_GGUF("iq2_xxs", 2, 256, 66), \
       .d_at = 0, .d_shift = 3, TW_GRID(32)) \
-    X(A, TW_FORMAT_IQ2_XS, SCALAR, GENERAL, TW_GGUF("iq2_xs", 2, 256, 74), \
+    X(A, TW_FORMAT_IQ2_XS, STAGED, GENERAL, TW_GGUF("iq2_xs", 2, 256, 74), \
       .d_at = 0, .d_shift = 3, TW_GRID(16)) \
-    X(A, TW_FORMAT_IQ2_S, SCALAR, GENERAL, TW_GGUF("iq2_s", 2, 256, 82), \
+    X(A, TW_FORMAT_IQ2_S, STAGED, GENERAL, TW_GGUF("iq2_s", 2, 256, 82), \
       .d_at = 0, .d_shift = 3, TW_GRID(16)) \
-    X(A, TW_FORMAT_IQ3_XXS, SCALAR, GENERAL, TW_GGUF("iq3_xxs", 3, 256, 98), \
+    X(A, TW_FORMAT_IQ3_XXS, STAGED, GENERAL, TW_GGUF("iq3_xxs", 3, 256, 98), \
       .d_at = 0, .d_shift = 2, TW_GRID(32)) \
-    X(A, TW_FORMAT_IQ3_S, SCALAR, GENERAL, TW_GGUF("iq3_s", 3, 256, 110), \
+    X(A, TW_FORMAT_IQ3_S, STAGED, GENERAL, TW_GGUF("iq3_s", 3, 256, 110), \
       .d_at = 0, TW_GRID(32)) \
-    X(A, TW_FORMAT_INT4, SCALAR, GENERAL, TW_SCALED("int4", TW_UINT8, 4, TW_FLOAT16, 1, 32), \
+    X(A, TW_FORMAT_INT4, STAGED, GENERAL, TW_SCALED("int4", TW_UINT8, 4, TW_FLOAT16, 1, 32), \
       .grouped = true, .bias = 8)
 /* clang-format on */
 

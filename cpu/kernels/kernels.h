@@ -112,9 +112,9 @@ typedef struct tw_kernels {
     /* NULL on an ISA that has bfloat16 dot products but no matrix unit. */
     tw_attention_decode_fn *attention_decode;
 
-    /* The int16 kernels are for GGUF weights, and round their operands to scaled 16-bit integers.
-     * gemm_int16 may be NULL. */
-    const tw_gemm_kernel *gemv, *gemv_int16, *gemm, *gemm_int16;
+    /* The int16 kernels are for GGUF and int4 weights, and round their operands to scaled 16-bit
+     * integers. So do gemv_grid and gemv_int4. gemv_int4 and gemm_int16 may be NULL. */
+    const tw_gemm_kernel *gemv, *gemv_int16, *gemv_grid, *gemv_int4, *gemm, *gemm_int16;
 } tw_kernels;
 
 #ifdef TW_ISA
@@ -123,6 +123,7 @@ TW_KERNEL_LIST(TW_DECLARE_KERNEL)
 TW_DECLARE_KERNEL(attention_decode)
 #undef TW_DECLARE_KERNEL
 extern const int64_t TW_PER_ISA(tw_gdn_scratch_bytes);
-extern const tw_gemm_kernel TW_PER_ISA(tw_gemv), TW_PER_ISA(tw_gemv_int16), TW_PER_ISA(tw_gemm),
+extern const tw_gemm_kernel TW_PER_ISA(tw_gemv), TW_PER_ISA(tw_gemv_int16),
+    TW_PER_ISA(tw_gemv_grid), TW_PER_ISA(tw_gemv_int4), TW_PER_ISA(tw_gemm),
     TW_PER_ISA(tw_gemm_int16);
 #endif

@@ -16,6 +16,10 @@ const tw_kernels TW_PER_ISA(tw_kernels) = {
 #endif
     .gemv = &TW_PER_ISA(tw_gemv),
     .gemv_int16 = &TW_PER_ISA(tw_gemv_int16),
+    .gemv_grid = &TW_PER_ISA(tw_gemv_grid),
+#if TW_LANES >= 8
+    .gemv_int4 = &TW_PER_ISA(tw_gemv_int4),
+#endif
     .gemm = &TW_PER_ISA(tw_gemm),
 #if TW_INT16_GEMM
     .gemm_int16 = &TW_PER_ISA(tw_gemm_int16),

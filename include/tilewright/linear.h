@@ -26,8 +26,8 @@ typedef struct tw_kernel_choice {
 /* out = x_scales (x W^T) + bias
  *
  * Unless `precise`, operands may be rounded to bfloat16 or to scaled 16-bit integers: with GGUF
- * weights always, and with bfloat16, 8-bit and FP4 weights if x is bfloat16 or of 8 bits. On a GPU,
- * also with 8-bit and FP4 weights if x is float16. */
+ * and int4 weights always, and with bfloat16, 8-bit and FP4 weights if x is bfloat16 or of 8 bits.
+ * On a GPU, also with 8-bit and FP4 weights if x is float16. */
 typedef struct tw_linear_args {
     size_t size; /* sizeof(tw_linear_args) */
     void *stream;

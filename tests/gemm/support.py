@@ -35,6 +35,7 @@ def roundings(isa, kernel, precise, formats, dtype):
     dtype = bfloat16 if np.dtype(dtype).itemsize == 1 else dtype
     allowed = all(
         f in GGUF
+        or (f == "int4" and not on_gpu)
         or (dtype == bfloat16 and f not in ("fp32", "fp16"))
         or (dtype == np.float16 and on_gpu and f not in PLAIN)
         for f in formats
@@ -56,9 +57,10 @@ def roundings(isa, kernel, precise, formats, dtype):
         return of_x, set() if kernel in ("general", "gemv") else scaled
     if kernel != "gemv" and capabilities(isa).bf16_dot:
         of_x, of_weights = {"bfloat16"}, scaled
-    if kernel != "gemv" and capabilities(isa).int16_gemm and all_gguf:
+    has_int16 = all_gguf or set(formats) == {"int4"}
+    if kernel != "gemv" and capabilities(isa).int16_gemm and has_int16:
         of_x, of_weights = {"int16"}, {"int16"}
-    if kernel != "tiles" and all_gguf:
+    if kernel != "tiles" and has_int16:
         of_x.add("int16")
     return of_x, of_weights
 

@@ -10,7 +10,7 @@ from ml_dtypes import bfloat16
 
 import tilewright as tw
 from reference.weights import Stored, import_gguf
-from tests.gemm.support import FLOATS, KERNELS, check_linear, matrix, tokens
+from tests.gemm.support import FLOATS, KERNELS, check_glu, check_linear, matrix, tokens
 from tests.support import guarded, same_bits, scattered
 from tilewright.weights import GRID_FORMATS, _package_grid, grid_beside
 
@@ -35,6 +35,34 @@ def test_the_given_grid_is_used_in_any_layout(context, format):
         np.testing.assert_allclose(product(laid).astype("f"), expected.astype("f"), 2**-7, 1e-5)
         assert same_bits(product(laid, repack=True), expected)
     assert not same_bits(product(grid[::-1].copy()), expected)
+
+
+@pytest.mark.parametrize("format", GRID_FORMATS)
+def test_grid_products_over_long_rows(context, format):
+    """17 blocks are more than the kernels unpack at once."""
+    stored = matrix(format, 3, 17 * 256)
+    for count, kernel in (1, "gemv"), (2, "gemv"), (7, "gemv"), (3, "tiles"):
+        x = tokens(count, 17 * 256)
+        check_linear(context, x, stored, kernel=kernel, lay=lambda a: guarded(a, "end"))
+
+
+def test_the_largest_integers_do_not_overflow(context):
+    data = np.full((1, 98), 0xFF, np.uint8)
+    data[:, :2] = np.float16([1]).view(np.uint8)
+    weights = tw.Weights(data, "iq3_xxs", grid=np.full((256, 4), 62, np.int8))
+    for kernel in KERNELS:
+        out = tw.linear(np.ones((1, 256), "f"), weights, kernel=kernel, context=context)
+        np.testing.assert_allclose(out, -256 * 62 * 31 / 4, 2**-8)
+
+
+@pytest.mark.parametrize(
+    "formats",
+    ["iq2_s q4_k", "q8_0 iq1_m", "iq3_s iq1_s", "int4 iq2_xxs", "q4_0 int4", "int4 int4"],
+)
+def test_a_glu_may_mix_them_with_other_formats(context, formats):
+    gate, up = (matrix(format, 19, 512, seed) for seed, format in enumerate(formats.split()))
+    for kernel in KERNELS:
+        check_glu(context, tokens(5, 512), gate, up, kernel=kernel)
 
 
 def test_bad_grids_are_refused(monkeypatch):
@@ -80,11 +108,45 @@ def test_int4_with_any_groups_scales_and_zeros(context, group):
                 check_linear(context, tokens(3, 384, bfloat16), stored, kernel=kernel, lay=lay)
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_int4_in_random_shapes(context, seed):
+    """Rows may end within a step of the GEMV, and have more groups than it widens at once."""
+    rng = np.random.default_rng(seed)
+    group = 32 * [1, 2, 3, 5, 4, 7][seed % 6]
+    columns = group * int(rng.integers(513, 560) if seed < 4 else rng.integers(1, 40))
+    rows = int(rng.integers(1, 7 if seed < 4 else 150))
+    stored = int4(columns, group, FLOATS[seed % 3], seed % 4 > 0, rows)
+    for count, kernel in (1, "gemv"), (2, "gemv"), (7, "gemv"), (3, "tiles"):
+        x = tokens(count, columns, FLOATS[rng.integers(3)])
+        check_linear(context, x, stored, kernel=kernel, lay=lambda a: guarded(a, "end"))
+
+
+def test_int4_with_dense_data_and_strided_factors(context):
+    stored, rng = int4(640, 32, np.float16, True), np.random.default_rng(0)
+
+    def scatter(a):
+        return scattered(a, rng)
+
+    for lay in np.asfortranarray, scatter, lambda a: np.repeat(a, 2, 1)[:, ::2]:
+        laid = Stored(stored.data, "int4", lay(stored.scales), zeros=lay(stored.zeros))
+        for kernel in KERNELS:
+            check_linear(context, tokens(3, 640), laid, kernel=kernel)
+
+
+def test_an_int4_scale_that_is_not_finite_stays_in_its_row(context):
+    stored = int4(96, 32, np.float32, True)
+    stored.scales[1::2] = np.nan
+    for kernel in KERNELS:
+        out = tw.linear(tokens(1, 96), stored.weights(), kernel=kernel, context=context)
+        assert np.isnan(out[0].astype("f")).tolist() == [row % 2 == 1 for row in range(9)]
+
+
 def test_int4_has_its_first_weight_in_the_low_nibble():
     data, scales = np.full((1, 16), 0xF1, np.uint8), np.float32([[2]])
     for zeros, expected in (None, [-14, 14]), (np.uint8([[3]]), [-4, 24]):
         weights = tw.Weights(data, "int4", scales=scales, zeros=zeros)
-        assert tw.linear(np.eye(2, 32, dtype=np.float32), weights)[:, 0].tolist() == expected
+        out = tw.linear(np.eye(2, 32, dtype=np.float32), weights, precise=True)
+        assert out[:, 0].tolist() == expected
 
 
 @pytest.mark.parametrize(

@@ -23,6 +23,7 @@
 /* FLOAT_CASES and INT16_CASES have a FORMAT_CASE for each row of TW_FORMATS with that CPU support.
  * PICK_ and the support select the first argument for FLOAT and the second for INT16. */
 #define PICK_SCALAR(if_float, if_int16)
+#define PICK_STAGED(if_float, if_int16)
 #define PICK_FLOAT(if_float, if_int16) if_float
 #define PICK_INT16(if_float, if_int16) if_int16
 #define UNPARENTHESISE(...) __VA_ARGS__
@@ -105,7 +106,8 @@ static inline int vector_columns(const tw_weight_view *view) {
     const tw_format_layout layout = tw_layout_of(view->format);
     const int block = block_columns(view->format);
     const bool dense = view->values.column_stride == tw_dtype_bytes(layout.values);
-    return dense && layout.cpu != TW_CPU_SCALAR ? view->columns / block * block : 0;
+    const bool is_inlined = layout.cpu == TW_CPU_FLOAT || layout.cpu == TW_CPU_INT16;
+    return dense && is_inlined ? view->columns / block * block : 0;
 }
 
 typedef struct weight_block {

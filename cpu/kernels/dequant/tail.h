@@ -1,10 +1,12 @@
 /* Dequantises the tail of a row, which is what lies past vector_columns: the end of a ragged row,
  * or all of a strided one. Plain and block-scaled values are gathered into whole, dense blocks for
- * the vector dequantisers. GGUF and TW_CPU_SCALAR formats go through tw_weight_at. */
+ * the vector dequantisers. staged.h takes the views that it can, and the rest go through
+ * tw_weight_at. */
 #pragma once
 
 #include "cpu/kernels/dequant/dequant.h"
 #include "cpu/kernels/dequant/scalar.h"
+#include "cpu/kernels/dequant/staged.h"
 
 enum { TAIL_COLUMNS = 128 };
 
@@ -50,7 +52,10 @@ static __attribute__((noinline, unused)) void
 dequant_tail(float to[TAIL_COLUMNS], const tw_weight_view *view, tw_weight_row row, int first) {
     const int count = (int)tw_min(TAIL_COLUMNS, view->columns - first);
     if (tw_layout_of(view->format).cpu != TW_CPU_FLOAT) {
-        tw_dequant_scalar(to, view, row, first, count);
+        if (tw_is_staged(view))
+            dequant_staged(to, TW_FLOAT32, view, row, first, count);
+        else
+            tw_dequant_scalar(to, view, row, first, count);
         memset(to + count, 0, (size_t)(TAIL_COLUMNS - count) * sizeof *to);
     } else {
         WITH_FORMAT(FLOAT_CASES, view->format, dequant_tail_as, to, view, row, first, count)

@@ -76,7 +76,7 @@ static __attribute__((noinline)) void gemv_padded_rows(const gemv_args *args) {
     }
 }
 
-static void gemv_int16(const gemv_args *args) {
+void gemv_int16_rows(const gemv_args *args) {
     if (args->view->columns < QUANT_GROUP && multiplies_bytes(args->view->format))
         gemv_padded_rows(args);
     else
@@ -84,7 +84,7 @@ static void gemv_int16(const gemv_args *args) {
 }
 
 static void gemv_int16_job(const tw_gemm_job *job, void *scratch) {
-    gemv_run_job(job, scratch, gemv_int16, int16_token_bytes(job->rows.views[0]->columns));
+    gemv_run_job(job, scratch, gemv_int16_rows, int16_token_bytes(job->rows.views[0]->columns));
 }
 
 const tw_gemm_kernel TW_PER_ISA(tw_gemv_int16) = {1, int16_token_bytes, gemv_pack_int16,

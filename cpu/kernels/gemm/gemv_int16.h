@@ -12,6 +12,10 @@
 #include "cpu/kernels/gemm/gemv_widened.h"
 #endif
 
+/* Multiplies a job's rows of one matrix, which is of a TW_CPU_INT16 format. */
+#define gemv_int16_rows TW_PER_ISA(tw_gemv_int16_rows)
+void gemv_int16_rows(const gemv_args *args);
+
 /* The dot products of whole rows, [tokens][rows]. */
 TW_INLINE void dot_int16_rows(tw_format format, gemv_tile tile, const gemv_args *args,
                               const tw_weight_row rows[], int columns,

@@ -92,7 +92,8 @@ static inline void stream_columns(streams *ahead, const panel *p, int first, int
         const tw_weight_view *view = rows->views[matrix];
         const tw_format_layout layout = tw_layout_of(view->format);
         const tw_weight_row row = tw_weight_row_at(view, view->format, rows->expert, rows->first);
-        const int count = (int)tw_min(columns, vector_columns(view) - first);
+        const int dense = tw_is_staged(view) ? view->columns : vector_columns(view);
+        const int count = (int)tw_min(columns, dense - first);
         if (count <= 0)
             continue;
         for (int i = 0; i < rows->count; i += part)
@@ -225,9 +226,33 @@ static __attribute__((noinline)) void dequant_group_tails(const group_k_block *g
     }
 }
 
+/* For the views of staged.h. Their rows are whole K tiles. */
+static __attribute__((noinline)) void dequant_group_staged(const group_k_block *g) {
+    const tw_weight_view *view = g->group.views[0];
+    for (int i = 0; i < g->group.count; i++) {
+        const tw_weight_row row = stored_row(view->format, &g->group, i);
+        operand *to = &g->to[i * g->ld];
+#if TW_INT16_OPERANDS
+        if (tw_has_grid(view->format)) {
+            g->scales[i] = dequant_grid_int16(to, view, row, g->column);
+        } else {
+            _Alignas(64) float floats[QUANT_GROUP];
+            dequant_staged(floats, TW_FLOAT32, view, row, g->column, g->depth);
+            g->scales[i] = quantise_group(to, floats, g->depth);
+        }
+#else
+        dequant_staged(to, OPERAND_DTYPE, view, row, g->column, g->depth);
+#endif
+        if (g->ahead)
+            streams_advance(g->ahead);
+    }
+}
+
 static void gemm_dequant_group(const group_k_block *g) {
     const tw_format format = g->group.views[0]->format;
-    if (!TW_INT16_OPERANDS && vector_columns(g->group.views[0]) == 0) {
+    if (tw_is_staged(g->group.views[0])) {
+        dequant_group_staged(g);
+    } else if (!TW_INT16_OPERANDS && vector_columns(g->group.views[0]) == 0) {
         dequant_group_tails(g);
         /* NOLINTNEXTLINE(bugprone-branch-clone): they differ unless emulated. */
     } else if (TW_INT16_OPERANDS || tw_layout_of(format).cpu == TW_CPU_INT16) {

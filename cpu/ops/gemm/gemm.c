@@ -1,15 +1,29 @@
 #include "cpu/ops/gemm/gemm.h"
 
+#include "cpu/kernels/dequant/staged.h"
+
 /* Whether the API lets operands be rounded to bfloat16 or int16, as tw_linear_args describes. */
 static bool may_round(const tw_weight_view *view, tw_dtype x) {
     const tw_format_layout layout = tw_layout_of(view->format);
-    return tw_is_gguf(view->format) ||
+    return tw_is_gguf(view->format) || view->format == TW_FORMAT_INT4 ||
            (x == TW_BFLOAT16 && (layout.values == TW_BFLOAT16 || layout.bits <= 8));
 }
 
 /* The int16 kernels need a format that opts in to them, stored densely. */
 static bool has_int16_kernels(const tw_weight_view *view) {
-    return tw_layout_of(view->format).cpu == TW_CPU_INT16 && view->values.column_stride == 1;
+    return tw_is_staged(view) ||
+           (tw_layout_of(view->format).cpu == TW_CPU_INT16 && view->values.column_stride == 1);
+}
+
+/* The int16 GEMV whose packed tokens serve both matrices, or NULL. */
+static const tw_gemm_kernel *int16_gemv(const tw_kernels *kernels, const tw_weight_view *gate,
+                                        const tw_weight_view *up) {
+    if (!has_int16_kernels(gate) || !has_int16_kernels(up))
+        return NULL;
+    if (gate->format == TW_FORMAT_INT4 || up->format == TW_FORMAT_INT4)
+        return gate->format == up->format ? kernels->gemv_int4 : NULL;
+    return tw_has_grid(gate->format) || tw_has_grid(up->format) ? kernels->gemv_grid
+                                                                : kernels->gemv_int16;
 }
 
 /* The crossover from the GEMV, which dequantises the weights again for every 4 tokens, to the GEMM,
@@ -26,15 +40,15 @@ tw_gemm_choice tw_choose_gemm_kernels(const tw_cpu *cpu, const tw_weight_view *w
                                       tw_product_kernel kernel, bool precise) {
     up = up ? up : weights;
     const bool rounds = !precise && may_round(weights, x) && may_round(up, x);
-    const bool int16 = rounds && has_int16_kernels(weights) && has_int16_kernels(up);
     const tw_kernels *kernels =
         rounds ? cpu->choice.isa->kernels : cpu->choice.isa->float32_kernels;
+    const tw_gemm_kernel *int16 = rounds ? int16_gemv(kernels, weights, up) : NULL;
     return (tw_gemm_choice){
-        int16 ? kernels->gemv_int16 : kernels->gemv,
+        int16 ? int16 : kernels->gemv,
         int16 && kernels->gemm_int16 ? kernels->gemm_int16 : kernels->gemm,
         kernel == TW_KERNEL_GEMV    ? TW_MAX_TOKENS
         : kernel == TW_KERNEL_TILES ? 0
-                                    : max_gemv_tokens(kernels, weights, int16),
+                                    : max_gemv_tokens(kernels, weights, int16 != NULL),
     };
 }
 

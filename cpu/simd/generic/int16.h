@@ -12,6 +12,15 @@ static inline i16vec i16_load_bytes(const void *from, bool is_signed) {
     return x;
 }
 
+/* Widens 2 LANES unsigned bytes, which are the entries of `table` at `indices`. An entry has
+ * `width` bytes, which is 4 or 8. */
+static inline i16vec i16_gather_bytes(const char *table, const uint16_t *indices, int width) {
+    uint8_t bytes[2 * LANES];
+    for (int i = 0; i < 2 * LANES / width; i++)
+        memcpy(&bytes[i * width], table + (size_t)indices[i] * width, (size_t)width);
+    return i16_load_bytes(bytes, false);
+}
+
 /* Looks up 2 LANES nibbles in `table`. The 16 bytes at `from` hold 32 nibbles: the low ones, then
  * the high ones. It starts at number `first`, which is a multiple of 2 LANES. */
 static inline i16vec i16_look_up(bytes16 table, const void *from, int first) {
@@ -30,6 +39,15 @@ static inline i16vec i16_round(vec first, vec second) {
         x[i] = (int16_t)(tw_float_bits){rounded}.bits;
     }
     return x;
+}
+
+/* Negates x[i] if bit 8 + i % 8 of bits[i] is set. An even bits[i] gives any value. */
+static inline i16vec i16_negate_by_bits(i16vec x, u16vec bits) {
+    u16vec own = {0};
+    for (int i = 0; i < 2 * LANES; i++)
+        own[i] = (uint16_t)(0x100 << i % 8);
+    const u16vec is_set = (u16vec)((bits & own) == own);
+    return (i16vec)(((u16vec)x ^ is_set) - is_set);
 }
 
 /* a[2 i] b[2 i] + a[2 i + 1] b[2 i + 1] */

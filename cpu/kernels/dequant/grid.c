@@ -1,0 +1,106 @@
+/* The first stage of grid.h, which extracts the bit fields of the grid types' blocks. */
+#include "cpu/kernels/dequant/grid.h"
+
+/* A vector of fields. Element i is field (first + i) / repeat. */
+TW_INLINE u16vec load_fields(tw_format format, const char *block, tw_bit_fields fields, int first,
+                             int repeat) {
+    u16vec x = {0};
+    if (!fields.bits)
+        return x;
+#if TW_LANES >= 8
+    if (fields.bits == 8 && fields.step == 8 && fields.stride == 32 && repeat == 1)
+        return (u16vec)i16_load_bytes(block + fields.at / 8 + first, false);
+    /* Each 8 fields lie within 16 bytes, which are shared with the 8 before if they can be. A
+     * shuffle fetches a field's two bytes, and a multiplication shifts it to their top. */
+    const int last_window = tw_layout_of(format).block_bytes - 16;
+    const u16vec elements = (u16vec)(vec_lane_numbers() * 0x20002 + 0x10000);
+    const char *windows[LANES / 4];
+    u16vec starts = {0};
+    int start = -16;
+    TW_UNROLL
+    for (int r = 0; r < LANES / 4; r++) {
+        const int end = tw_field_bit(fields, (first + 8 * r + 7) / repeat) + fields.bits;
+        if (end > 8 * (start + 16))
+            start = tw_field_bit(fields, (first + 8 * r) / repeat) / 8;
+        start = start < last_window ? start : last_window;
+        REQUIRE_TRAIT(end <= 8 * (start + 16));
+        windows[r] = block + start;
+        starts |= (u16vec)(elements >> 3 == (uint16_t)r) & (uint16_t)(8 * start);
+    }
+    const u16vec numbers = (elements + (uint16_t)first) / (uint16_t)repeat;
+    const u16vec bits = (uint16_t)fields.at + (numbers >> 2) * (uint16_t)fields.stride +
+                        (numbers & 3) * (uint16_t)fields.step - starts;
+    bytes16 shared;
+    memcpy(&shared, windows[0], sizeof shared);
+    const u8vec bytes = windows[0] == block + start ? u8_repeat(shared) : u8_load_rows(windows, 0);
+    x = (u16vec)u8_shuffle(bytes, (u8vec)((bits >> 3) * 0x101 + 0x100));
+    u16vec powers = ((u16vec){0} + 1) << ((uint16_t)(16 - fields.bits) - (bits & 7));
+#if TW_X86
+    __asm__("" : "+v"(powers)); /* gcc would make it a shift, which AVX2 lacks. */
+#endif
+    return x * powers >> (16 - fields.bits);
+#else
+    (void)format;
+    TW_UNROLL
+    for (int i = 0; i < VEC_PAIR; i++)
+        x[i] = (uint16_t)tw_gguf_field_of((tw_gguf_block){block, 1}, fields, (first + i) / repeat);
+    return x;
+#endif
+}
+
+/* Adds the eighth sign to each seven. */
+TW_INLINE u16vec with_parity(u16vec signs) {
+    u16vec folded = signs ^ signs >> 4;
+#if TW_LANES >= 8
+    const bytes16 odd = (bytes16){0, 1, 1, 0, 1, 0, 0, 1, 1, 0, 0, 1, 0, 1, 1, 0} * INT8_MIN;
+    return signs | (u16vec)u8_shuffle(u8_repeat(odd), (u8vec)folded);
+#else
+    folded ^= folded >> 2;
+    return signs | ((folded ^ folded >> 1) & 1) << 7;
+#endif
+}
+
+TW_INLINE float load_d(tw_format format, const char *block) {
+    const tw_format_layout layout = tw_layout_of(format);
+    uint16_t half;
+    memcpy(&half, block + layout.d_at, sizeof half);
+    if (layout.d_kind == TW_D_TOP_NIBBLES) {
+        uint64_t words;
+        memcpy(&words, block + layout.d_at, sizeof words);
+        half = (uint16_t)((words >> 12 & 0x000f000f000f000f) * 0x0001001001001000 >> 48);
+    }
+    return vec_splat_f16(&half)[0] * (1.0f / (float)(1 << layout.d_shift));
+}
+
+TW_INLINE void unpack_block(tw_format format, grid_block *to, const char *block) {
+    const tw_grid_layout grid = tw_grid_of(format);
+    const int eights_in_group = tw_layout_of(format).groups.columns / 8;
+    TW_UNROLL
+    for (int i = 0; i < SUPER_BLOCK / grid.width; i += VEC_PAIR)
+        vec_store(&to->indices[i],
+                  (vec)(load_fields(format, block, grid.low, i, 1) |
+                        load_fields(format, block, grid.high, i, 1) << grid.low.bits));
+    TW_UNROLL
+    for (int i = 0; i < SUPER_BLOCK / 8; i += VEC_PAIR) {
+        const u16vec scales = 2 * load_fields(format, block, grid.scales, i, eights_in_group) + 1;
+        u16vec signs = load_fields(format, block, grid.signs, i, 1);
+        if (grid.signs.bits == TW_SIGNS_PARITY)
+            signs = with_parity(signs);
+        vec_store(&to->factors[i],
+                  (vec)(grid.signs.bits == TW_SIGNS_DELTA ? scales * ((signs << 9) + 0x708)
+                                                          : scales | signs << 8));
+    }
+    to->d = load_d(format, block);
+}
+
+TW_INLINE void unpack_blocks(tw_format format, grid_block *to, const char *blocks, int count) {
+    for (int i = 0; i < count; i++)
+        unpack_block(format, &to[i], blocks + i * tw_value_bytes(format, SUPER_BLOCK));
+}
+
+#define GRID_CASE(format, ...) FORMAT_CASE(format, unpack_blocks, to, blocks, count)
+#define GRID_CASES(...) TW_GRIDS(GRID_CASE)
+
+void unpack_grid_blocks(grid_block *to, tw_format format, const char *blocks, int count) {
+    WITH_FORMAT(GRID_CASES, format, unpack_blocks, to, blocks, count)
+}
