@@ -28,10 +28,13 @@ static const tw_gemm_kernel *int16_gemv(const tw_kernels *kernels, const tw_weig
 
 /* The crossover from the GEMV, which dequantises the weights again for every 4 tokens, to the GEMM,
  * which dequantises them once but passes them through memory. Against a matrix unit, only formats
- * with integer group scales, such as the K-quants, stay on the GEMV for 2 more tokens. */
+ * with integer group scales, such as the K-quants, stay on the GEMV for 2 more tokens. The grid
+ * types cost the most to dequantise, so they leave it sooner. */
 static int max_gemv_tokens(const tw_kernels *kernels, const tw_weight_view *view, bool int16) {
     if (kernels->gemm->on_matrix_unit)
         return int16 && tw_has_group_scales(view->format) ? 6 : 4;
+    if (int16 && tw_has_grid(view->format))
+        return 12;
     return int16 ? 32 : kernels->gemm->token_block * 3 / 4;
 }
 
