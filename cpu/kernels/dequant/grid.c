@@ -76,6 +76,7 @@ TW_INLINE void unpack_block(tw_format format, grid_block *to, const char *block)
     const tw_grid_layout grid = tw_grid_of(format);
     const int eights_in_group = tw_layout_of(format).groups.columns / 8;
     TW_UNROLL
+    /* NOLINTNEXTLINE(clang-analyzer-core.DivideZero): only grid formats come here. */
     for (int i = 0; i < SUPER_BLOCK / grid.width; i += VEC_PAIR)
         vec_store(&to->indices[i],
                   (vec)(load_fields(format, block, grid.low, i, 1) |
