@@ -192,15 +192,18 @@ static void run_round(int *large_calls) {
 }
 
 static int contested;
-static _Atomic int contestants;
+static _Atomic int contestants, turns;
 
-/* Each waits for another, so one thread of a spinning team does not claim every worker. */
+/* Each waits for another, so one thread of a spinning team does not claim every worker. They
+ * write in turn, since the sanitizer can miss two writes at the same instant. */
 static void contest(void *shared, tw_worker *worker) {
     (void)shared, (void)worker;
-    atomic_fetch_add_explicit(&contestants, 1, memory_order_relaxed);
-    while (atomic_load_explicit(&contestants, memory_order_relaxed) < 2)
+    const int turn = atomic_fetch_add_explicit(&contestants, 1, memory_order_relaxed);
+    while (atomic_load_explicit(&contestants, memory_order_relaxed) < 2 ||
+           atomic_load_explicit(&turns, memory_order_relaxed) < turn)
         sched_yield();
     contested++;
+    atomic_fetch_add_explicit(&turns, 1, memory_order_relaxed);
 }
 
 static void race_in_team(void *context) {
