@@ -296,7 +296,9 @@ def test_a_streamer_shortens_the_text(hybrid):
 
 
 @pytest.mark.parametrize("has_run", [False, True])
-def test_ctrl_c_leaves_all_layers_at_one_token(monkeypatch, has_run):
+def test_ctrl_c_leaves_all_layers_at_one_token(monkeypatch, request, has_run):
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # Background jobs ignore it.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
     stock, model, _ = pair(HYBRID)
     replay, calls = library.tw_program_run, []
 
