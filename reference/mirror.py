@@ -8,7 +8,7 @@ import numpy as np
 
 import tilewright as tw
 from reference.ops import Array
-from tilewright import _dlpack
+from tilewright._binding import _dlpack
 
 
 class GpuView:

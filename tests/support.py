@@ -13,7 +13,8 @@ import pytest
 
 import tilewright as tw
 from reference.mirror import Mirror
-from tilewright import _batch, _library
+from tilewright import _library
+from tilewright._binding import _batch
 
 ROOT = Path(__file__).resolve().parent.parent
 BUILD = _library.path.parent

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 import reference
 import tilewright as tw
 from bench.harness import COLD_BYTES, OURS, Contender, race
-from tilewright._outputs import aligned_empty
+from tilewright._binding._outputs import aligned_empty
 
 DIM = 128
 ERROR_BOUND = 0.02

@@ -1,8 +1,8 @@
 """Inference kernels for hybrid language models, on NumPy arrays and torch tensors."""
 
-from ._batch import Batch
+from ._binding._batch import Batch
+from ._binding._op import Bound
 from ._library import UnsupportedError, version
-from ._op import Bound
 from .attention import KVCache, attention, kv_append
 from .context import Context, ContextInfo, default_context
 from .conv import causal_conv1d

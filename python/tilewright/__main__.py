@@ -161,7 +161,7 @@ def run(args: argparse.Namespace) -> None:
     if args.command == "info":
         print_info()
     else:
-        from .hf._generate import generate
+        from .hf._command._generate import generate
 
         generate(args)
     print(end="", flush=True)

@@ -2,11 +2,11 @@
 
 from typing import TYPE_CHECKING, Any, TypedDict
 
-from ._dispatch import op
+from ._binding._dispatch import op
+from ._binding._op import FLAG, ArgumentStruct, Bound, choice, nonzero_float
+from ._binding._outputs import empty_columns, traced_columns
+from ._binding._tensor import Array, indices, shape_of
 from ._library import library
-from ._op import FLAG, ArgumentStruct, Bound, choice, nonzero_float
-from ._outputs import empty_columns, traced_columns
-from ._tensor import Array, indices, shape_of
 from .context import Context, handle_of
 
 if TYPE_CHECKING:

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ._dlpack import current_stream
+from ._binding._dlpack import current_stream
+from ._binding._op import integer
+from ._binding._tensor import Array, host_extent
+from ._binding._traceable import Traceable
 from ._library import check, library
-from ._op import integer
-from ._tensor import Array, host_extent
-from ._traceable import Traceable
 
 
 def _parse_device(device: object) -> tuple[int, int]:

@@ -2,12 +2,12 @@
 
 from typing import TYPE_CHECKING, Literal
 
-from . import _batch
-from ._dispatch import op
+from ._binding import _batch
+from ._binding._dispatch import op
+from ._binding._op import ArgumentStruct, Bound, choice
+from ._binding._outputs import empty_like, traced_like
+from ._binding._tensor import Array
 from ._library import library
-from ._op import ArgumentStruct, Bound, choice
-from ._outputs import empty_like, traced_like
-from ._tensor import Array
 from .context import Context, handle_of
 
 if TYPE_CHECKING:

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from ._dispatch import op
+from ._binding._dispatch import op
+from ._binding._op import ArgumentStruct, Bound, nonzero_float
+from ._binding._outputs import empty_beside
+from ._binding._tensor import Array, indices, read, shape_of
 from ._library import library
-from ._op import ArgumentStruct, Bound, nonzero_float
-from ._outputs import empty_beside
-from ._tensor import Array, indices, read, shape_of
 from .context import Context, handle_of
 from .weights import DENSE_DTYPES, Weights
 

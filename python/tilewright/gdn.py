@@ -2,12 +2,12 @@
 
 from typing import TYPE_CHECKING, Any, Literal
 
-from . import _batch
-from ._dispatch import op
+from ._binding import _batch
+from ._binding._dispatch import op
+from ._binding._op import FLAG, ArgumentStruct, Bound, choice, nonzero_float
+from ._binding._outputs import empty_columns, empty_like, has_axes, traced_columns, traced_like
+from ._binding._tensor import Array, shape_of
 from ._library import library
-from ._op import FLAG, ArgumentStruct, Bound, choice, nonzero_float
-from ._outputs import empty_columns, empty_like, has_axes, traced_columns, traced_like
-from ._tensor import Array, shape_of
 from .context import Context, handle_of
 from .norm import GATE_ACTIVATIONS, GateActivation
 

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
-from ._dispatch import op
+from ._binding._dispatch import op
+from ._binding._op import FLAG, ArgumentStruct, Bound, Layouts, choice, finite_float, nonzero_float
+from ._binding._outputs import empty_columns, traced_columns
+from ._binding._tensor import Array, Layout
 from ._library import UnsupportedError, check, library
-from ._op import FLAG, ArgumentStruct, Bound, Layouts, choice, finite_float, nonzero_float
-from ._outputs import empty_columns, traced_columns
-from ._tensor import Array, Layout
 from .context import Context, handle_of
 from .weights import Weights
 

@@ -3,11 +3,11 @@
 import sys
 from typing import Any, Literal
 
-from ._dispatch import op
+from ._binding._dispatch import op
+from ._binding._op import FLAG, ArgumentStruct, Bound, Handle, choice, integer, nonzero_float
+from ._binding._outputs import empty_beside, empty_like, traced_like
+from ._binding._tensor import Array, indices, shape_of
 from ._library import UnsupportedError, library
-from ._op import FLAG, ArgumentStruct, Bound, Handle, choice, integer, nonzero_float
-from ._outputs import empty_beside, empty_like, traced_like
-from ._tensor import Array, indices, shape_of
 from .context import Context, handle_of
 from .linear import Kernel, gemm_scalars
 from .split import SplitExperts

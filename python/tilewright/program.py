@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple, NoReturn
 
+from ._binding._op import Bound, _autograd, owned_pointer, refuse_tracers
+from ._binding._storage import Words, joint_snapshot
+from ._binding._streams import current_stream, hand_back
 from ._library import check, error, library
-from ._op import Bound, _autograd, owned_pointer, refuse_tracers
-from ._storage import Words, joint_snapshot
-from ._streams import current_stream, hand_back
 from .context import Context, handle_of
 
 

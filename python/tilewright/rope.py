@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from ._dispatch import op
+from ._binding._dispatch import op
+from ._binding._op import FLAG, ArgumentStruct, Bound, choice, finite_float, integer, nonzero_float
+from ._binding._outputs import empty_like, traced_like
+from ._binding._tensor import Array, indices
 from ._library import UnsupportedError, check, library
-from ._op import FLAG, ArgumentStruct, Bound, choice, finite_float, integer, nonzero_float
-from ._outputs import empty_like, traced_like
-from ._tensor import Array, indices
 from .attention import _CACHE, _INDICES, _WRITTEN, KVCache, _cache_arrays
 from .context import Context, handle_of
 

@@ -3,11 +3,11 @@
 import sys
 from typing import Any
 
-from ._dispatch import op
+from ._binding._dispatch import op
+from ._binding._op import ArgumentStruct, Bound, finite_float, integer
+from ._binding._outputs import empty_beside
+from ._binding._tensor import Array, indices, shape_of
 from ._library import library
-from ._op import ArgumentStruct, Bound, finite_float, integer
-from ._outputs import empty_beside
-from ._tensor import Array, indices, shape_of
 from .context import Context, handle_of
 
 _LEAST_TOP_P = 1e-36  # It stands for 0, which in C selects the default.

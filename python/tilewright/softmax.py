@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from ._dispatch import op
+from ._binding._dispatch import op
+from ._binding._op import FLAG, ArgumentStruct, Bound, choice, nonzero_float
+from ._binding._outputs import empty_like, traced_like
+from ._binding._tensor import Array
 from ._library import library
-from ._op import FLAG, ArgumentStruct, Bound, choice, nonzero_float
-from ._outputs import empty_like, traced_like
-from ._tensor import Array
 from .context import Context, handle_of
 
 

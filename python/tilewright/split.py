@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from ._binding._op import finite_float, integer, owned_pointer
+from ._binding._storage import Hold
+from ._binding._traceable import Traceable
+from ._binding._watch import Watch
 from ._library import check, library
-from ._op import finite_float, integer, owned_pointer
-from ._storage import Hold
-from ._traceable import Traceable
-from ._watch import Watch
 from .context import Context, as_context, default_context
 from .weights import Experts, WeightsHandle, handles_of
 

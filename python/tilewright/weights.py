@@ -14,11 +14,11 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 
+from ._binding._op import FLAG, ArgumentStruct, Traceable, choice, integer, owned_pointer
+from ._binding._outputs import empty_beside
+from ._binding._storage import Hold
+from ._binding._tensor import Array, bytes_as, read, shape_of
 from ._library import UnsupportedError, check, library
-from ._op import FLAG, ArgumentStruct, Traceable, choice, integer, owned_pointer
-from ._outputs import empty_beside
-from ._storage import Hold
-from ._tensor import Array, bytes_as, read, shape_of
 from .context import handle_of
 
 # In the order of tw_format.

@@ -98,14 +98,14 @@ def whole_gguf(model, path, keys=None, change=lambda tensors: None, kind="F32"):
 
 
 def config_in(path):
-    from tilewright.hf import _gguf_config, _gguf_file
+    from tilewright.hf._gguf import _config, _file
 
-    return _gguf_config.config_of(_gguf_file.read(path))
+    return _config.config_of(_file.read(path))
 
 
 def header(keys, architecture="llama"):
     """A parsed file with these keys and no tensors."""
-    from tilewright.hf._gguf_file import File
+    from tilewright.hf._gguf._file import File
 
     present = {key: value for key, value in keys.items() if value is not None}
     return File("m.gguf", {"general.architecture": architecture} | present, {})

@@ -32,7 +32,7 @@ def pair(family="llama", **sizes):
 @pytest.fixture
 def calls(monkeypatch):
     run_layer_by_layer(monkeypatch)
-    return spy(monkeypatch, hf._attention, "attention")
+    return spy(monkeypatch, hf._layers._attention, "attention")
 
 
 def assert_alike(models, run):
@@ -130,9 +130,11 @@ def test_the_report_names_what_cannot_run(calls, sizes, reason):
 
 def test_a_call_that_falls_back_gets_no_mask_that_it_would_not_have_had(monkeypatch):
     (_, patched), ids, masks = pair(), tokens("none"), []
-    sdpa = hf._attention.sdpa_attention_forward
+    sdpa = hf._layers._attention.sdpa_attention_forward
     monkeypatch.setattr(
-        hf._attention, "sdpa_attention_forward", lambda *a, **k: masks.append(a[4]) or sdpa(*a, **k)
+        hf._layers._attention,
+        "sdpa_attention_forward",
+        lambda *a, **k: masks.append(a[4]) or sdpa(*a, **k),
     )
     patched(ids, ids > 0)
     assert masks == [None, None]
@@ -158,7 +160,7 @@ def test_a_padded_encoder(calls):
 def test_a_compiled_model(monkeypatch):
     (stock, patched), ids = pair(), tokens("left")
     expected = stock(ids, ids > 0).logits
-    monkeypatch.setattr(hf._attention, "sdpa_attention_forward", None)
+    monkeypatch.setattr(hf._layers._attention, "sdpa_attention_forward", None)
     compiled = torch.compile(patched, fullgraph=True, backend="aot_eager")
     logits = compiled(ids, ids > 0, use_cache=False).logits
     torch.testing.assert_close(logits, expected, atol=1e-4, rtol=1e-4)
@@ -284,13 +286,15 @@ def test_a_mask_that_is_edited_in_compiled_code_is_refused():
 @pytest.mark.parametrize("name", ["softcap", "cache", "position_bias"])
 def test_options_that_only_the_stock_function_knows(monkeypatch, name):
     layer, x = pair()[1].model.layers[0].self_attn, torch.randn(1, 2, 3, 8)
-    monkeypatch.setattr(hf._attention, "sdpa_attention_forward", lambda *a, **options: options)
+    monkeypatch.setattr(
+        hf._layers._attention, "sdpa_attention_forward", lambda *a, **options: options
+    )
     assert transformers.AttentionInterface()["sdpa"](layer, x, x, x, None, **{name: 1}) == {name: 1}
 
 
 def test_another_librarys_sdpa_stays(monkeypatch):
     stock, _ = pair()
-    function = functools.partial(hf._attention.sdpa_attention_forward)
+    function = functools.partial(hf._layers._attention.sdpa_attention_forward)
     monkeypatch.setitem(transformers.AttentionInterface._global_mapping, "sdpa", function)
     assert hf.patch(stock).left["model.layers.0.self_attn"] == "another library has replaced sdpa"
     assert transformers.AttentionInterface()["sdpa"] is function

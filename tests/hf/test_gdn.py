@@ -26,7 +26,7 @@ def models(request, device):
 @pytest.fixture
 def calls(monkeypatch):
     run_layer_by_layer(monkeypatch)
-    return spy(monkeypatch, hf._gdn, "gdn_layer")
+    return spy(monkeypatch, hf._layers._gdn, "gdn_layer")
 
 
 @pytest.mark.parametrize("how", [{}, {"do_sample": True}, {"num_beams": 3}], ids=str)
@@ -260,7 +260,7 @@ def test_the_report_names_what_was_left():
 
 
 def test_a_cache_with_unknown_fields_is_left_to_the_stock_code(monkeypatch):
-    kind = hf._gdn.LinearAttentionLayer
+    kind = hf._layers._gdn.LinearAttentionLayer
     start = kind.__init__
     monkeypatch.setattr(kind, "__init__", lambda self: start(self) or setattr(self, "newer", 0))
     report = hf.patch(tiny_model("qwen3_5_text"))
@@ -339,10 +339,10 @@ def test_the_stock_code_gives_no_cpu_tensors_to_fla(monkeypatch):
     choose = transformers.integrations.use_kernel_func_from_hub_with_fallback
     for name in "torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule":
         chosen = choose("chunk_gated_delta_rule", "fla")(
-            inspect.unwrap(hf._gdn.without_kernel_module(getattr(source, name)))
+            inspect.unwrap(hf._layers._gdn.without_kernel_module(getattr(source, name)))
         )
         monkeypatch.setattr(source, name, chosen)
-    hf._gdn._keep_gpu_kernels_off_cpu.cache_clear()
+    hf._layers._gdn._keep_gpu_kernels_off_cpu.cache_clear()
     hf.patch(model)
     logits = model(ids).logits
     assert logits.requires_grad and distance(logits, expected) < 2e-5

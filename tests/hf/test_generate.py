@@ -62,9 +62,9 @@ def edit_weights(folder, change):
 
 @pytest.mark.parametrize("name", ["model.gguf", "M.GGUF", "sha256-0f3a"])
 def test_a_gguf_file_alone_gives_the_models_text(tmp_path, model, greedy, name):
-    from tilewright.hf import _gguf_file
+    from tilewright.hf._gguf import _file
 
-    with mock.patch.object(_gguf_file, "parse", wraps=_gguf_file.parse) as parsed:
+    with mock.patch.object(_file, "parse", wraps=_file.parse) as parsed:
         text, notes = generate(whole_gguf(model, tmp_path / name), *SHORT, "--compare")
     assert text == text_of(greedy) * 2 and parsed.call_count == 1
     assert notes.count("The text is cut off by --max-new-tokens 8.\n") == 2
@@ -148,7 +148,7 @@ def test_sampling_among_one_token_is_greedy(clean_folder, greedy, words):
 
 @pytest.mark.parametrize("words", [(), ("--temperature", 3)], ids=str)
 def test_only_the_prompts_logits_are_copied(clean_folder, words):
-    from tilewright.hf._chooser import Chooser
+    from tilewright.hf._recorded._chooser import Chooser
 
     with mock.patch.object(
         Chooser, "__call__", autospec=True, side_effect=Chooser.__call__
@@ -396,12 +396,12 @@ def test_wrong_words(capsys, words, message):
 
 
 def test_a_missing_package(clean_folder):
-    with mock.patch.dict(sys.modules, {"tilewright.hf._generate": None}):
+    with mock.patch.dict(sys.modules, {"tilewright.hf._command._generate": None}):
         refuses(r".*_generate.* tilewright\[hf\]", clean_folder, "a")
 
 
 def test_an_unforeseen_error_is_a_message():
-    with mock.patch("tilewright.hf._generate._prepare", side_effect=KeyError("key")):
+    with mock.patch("tilewright.hf._command._generate._prepare", side_effect=KeyError("key")):
         refuses(r"KeyError\('key'\)$", "model", "a")
 
 

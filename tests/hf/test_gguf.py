@@ -116,7 +116,7 @@ def test_split_experts_from_a_file(tmp_path):
     hf.patch(model, gguf=write_gguf(model, tmp_path / "model.gguf", lambda name: "Q8_0"))
     expected = logits_of(model)
     hf.patch(model, device="cpu", expert_budget=20000)
-    assert len(hf._moe.split_of(model.model.layers[0].mlp.experts).experts.resident) == 2
+    assert len(hf._layers._moe.split_of(model.model.layers[0].mlp.experts).experts.resident) == 2
     assert distance(logits_of(model), expected) < 1e-3
 
 

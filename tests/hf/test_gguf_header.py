@@ -9,8 +9,8 @@ import pytest
 import tilewright as tw
 from tests.hf.gguf_support import described, gguf, lettered, vocabulary, whole_gguf, write_file
 from tests.hf.support import hf, write_gguf
-from tilewright.hf._gguf_file import read
-from tilewright.hf._gguf_header import Strings
+from tilewright.hf._gguf._file import read
+from tilewright.hf._gguf._header import Strings
 
 
 @pytest.fixture(scope="module")

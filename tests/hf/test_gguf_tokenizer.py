@@ -15,7 +15,7 @@ LETTERS = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
 
 
 def tokenizer_of(tokens, template=None, architecture="llama", **keys):
-    from tilewright.hf._gguf_tokenizer import FileTokenizer
+    from tilewright.hf._gguf._tokenizer import FileTokenizer
 
     keys = vocabulary(tokens, **keys) | {"tokenizer.chat_template": template}
     return FileTokenizer(header(keys, architecture))
@@ -124,7 +124,7 @@ def test_merges_are_those_of_the_tokenizers_package():
 @pytest.mark.parametrize("make", [sentence_piece, lambda: byte_bpe(MERGES)])
 def test_streamed_text_is_the_text(capsys, make):
     """Characters span tokens, and lines start with spaces."""
-    from tilewright.hf._stream import Streamer
+    from tilewright.hf._command._stream import Streamer
 
     tokenizer = make()
     for start, text in itertools.product(["", "to"], random_texts(40)):

@@ -119,21 +119,22 @@ def write_described(model, path, kind):
 )
 def test_each_weight_is_held_once_and_at_its_size(tmp_path, monkeypatch, kind, dtype, copied):
     """Only rows that are reordered and floats of another dtype leave the file."""
-    from tilewright.hf import _gguf, _packed
+    from tilewright.hf import _packed
+    from tilewright.hf._gguf import _weights
 
-    monkeypatch.setattr(_gguf, "_PIECE", 50000)
+    monkeypatch.setattr(_weights, "_PIECE", 50000)
     sizes = {"hidden_size": 512, "linear_value_head_dim": 64, "num_hidden_layers": 2}
     sizes |= {"layer_types": ["linear_attention", "full_attention"], "initializer_range": 0.02}
-    model, release, freed = model_of("qwen3_5_moe_text", **sizes), _gguf.Stored.release, []
-    file = _gguf.read(path := write_described(model, tmp_path / "m.gguf", kind))
+    model, release, freed = model_of("qwen3_5_moe_text", **sizes), _weights.Stored.release, []
+    file = _weights.read(path := write_described(model, tmp_path / "m.gguf", kind))
 
     def counted(stored, part):
         before = resident_bytes(part.ctypes.data, part.nbytes)
         release(stored, part)
         freed.append(before - resident_bytes(part.ctypes.data, part.nbytes))
 
-    monkeypatch.setattr(_gguf.Stored, "release", counted)
-    monkeypatch.setattr(_gguf, "read", lambda _: file)
+    monkeypatch.setattr(_weights.Stored, "release", counted)
+    monkeypatch.setattr(_weights, "read", lambda _: file)
     loaded, held, outside = hf.load(path, dtype=dtype), 0, 0
     mapping = np.frombuffer(file.tensors["output.weight"].mapping, np.uint8)
     for name, weight in model.named_parameters():

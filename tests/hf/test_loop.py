@@ -18,7 +18,7 @@ from tests.hf.support import hf, tiny_model, torch, transformers
 from tests.hf.test_program import DECLINED, HYBRID, PADDING, SERVED
 from tests.hf.test_program_cache import EDITS, counts, tensors
 from tilewright._library import library
-from tilewright.hf._chooser import Chooser
+from tilewright.hf._recorded._chooser import Chooser
 
 NEW = 8
 
@@ -54,7 +54,7 @@ def assert_as_in_stocks_loop(model, run):
     """Returns the report of our loop. `run` gets a patched copy of the model."""
     report = hf.patch(ours := copy.deepcopy(model))
     other = hf.patch(theirs := copy.deepcopy(model))
-    with mock.patch.object(hf._loop, "DIGESTS", ""):
+    with mock.patch.object(hf._recorded._loop, "DIGESTS", ""):
         expected = run(theirs)
     torch.testing.assert_close(run(ours), expected, rtol=0, atol=0, equal_nan=True)
     assert (report.replayed, report.declined) == (other.replayed, other.declined)
@@ -73,7 +73,7 @@ def hybrid():
 
 def test_the_installed_loop_is_known():
     """If this fails, compare transformers' `_sample` with _loop.py before listing the digest."""
-    assert hf._loop.digest() in hf._loop.DIGESTS.split()
+    assert hf._recorded._loop.digest() in hf._recorded._loop.DIGESTS.split()
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -119,7 +119,7 @@ def test_options(hybrid, name):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_random_ends_while_the_cache_grows(monkeypatch, seed):
-    monkeypatch.setattr(hf._cache, "_LEAST_ROOM", 1)
+    monkeypatch.setattr(hf._recorded._cache, "_LEAST_ROOM", 1)
 
     def run(model):
         draw = random.Random(seed)
@@ -196,7 +196,7 @@ def test_a_custom_generate_passes_a_cache_of_its_own(hybrid):
     """transformers has not marked that cache as the caller's."""
 
     def method(model, input_ids, logits_processor, stopping_criteria, generation_config, **options):
-        name = next(name for name in hf._decode.CACHE_NAMES if name in options)
+        name = next(name for name in hf._recorded._decode.CACHE_NAMES if name in options)
         options[name] = cache = transformers.DynamicCache(config=model.config)
         model._sample(input_ids, logits_processor, stopping_criteria, generation_config, **options)
         return cache
@@ -308,13 +308,13 @@ def test_ctrl_c_leaves_all_layers_at_one_token(monkeypatch, request, has_run):
             raise KeyboardInterrupt
         return replay(*arguments)
 
-    def interrupt_after(program, call=hf._step.StepProgram.__call__):
+    def interrupt_after(program, call=hf._recorded._step.StepProgram.__call__):
         call(program)
         if len(calls) == 3:
             signal.raise_signal(signal.SIGINT)
 
     monkeypatch.setattr(library, "tw_program_run", interrupt_before)
-    monkeypatch.setattr(hf._step.StepProgram, "__call__", interrupt_after)
+    monkeypatch.setattr(hf._recorded._step.StepProgram, "__call__", interrupt_after)
     cache = transformers.DynamicCache(config=model.config)
     with pytest.raises(KeyboardInterrupt):
         generate(model, past_key_values=cache)

@@ -248,7 +248,7 @@ def test_split_experts(calls, place, format):
     expected, experts = logits_of(model), model.model.layers[1].mlp.experts
     size = 3 * 32 * (32 + 4 if format else 32 * 4)
     hf.patch(model, device=place, expert_budget=3 * 2 * size)
-    split = hf._split.split_of(experts).experts
+    split = hf._layers._split.split_of(experts).experts
     assert split.resident == [0, 1] and experts.down_proj.is_cpu and model.device.type == place
     assert distance(logits_of(model), expected) < 2e-5
     counts = split.counts
@@ -257,7 +257,7 @@ def test_split_experts(calls, place, format):
     assert split.resident != [0, 1] and distance(logits_of(model), expected) < 2e-5
     assert model(torch.tensor([[5, 6]], device=place)).logits.requires_grad
     model.to(place, torch.float16)
-    assert logits_of(model).isfinite().all() and bool(hf._split.split_of(experts)) == (
+    assert logits_of(model).isfinite().all() and bool(hf._layers._split.split_of(experts)) == (
         place == "cpu"
     )
 
@@ -278,7 +278,7 @@ def test_a_split_follows_its_weights(place, change):
     hf.patch(split, device=place, expert_budget=3 * 2 * 12288)
     change(whole), change(split)
     assert distance(logits_of(split), logits_of(whole)) < 2e-5
-    assert hf._split.split_of(split.model.layers[0].mlp.experts).experts.counts.sum() == 80
+    assert hf._layers._split.split_of(split.model.layers[0].mlp.experts).experts.counts.sum() == 80
 
 
 @pytest.mark.parametrize("place", ["cpu", "cuda"])
@@ -290,7 +290,7 @@ def test_a_split_model_generates_in_bfloat16(place):
     hf.patch(model, device=place, expert_budget=3 * 2 * 6144)
     assert typical_distance(logits_of(model, 100), expected) < 0.03
     model.generate(torch.tensor([[5, 6, 7]], device=place), max_new_tokens=4)
-    counts = hf._split.split_of(model.model.layers[0].mlp.experts).experts.counts
+    counts = hf._layers._split.split_of(model.model.layers[0].mlp.experts).experts.counts
     assert counts.sum() == 2 * (200 + 3 + 3)
 
 
@@ -405,5 +405,5 @@ def test_a_split_model_is_copied(place, how):
     with torch.no_grad():
         experts.down_proj.neg_()
     assert distance(logits_of(other), expected) < 2e-5 < distance(logits_of(model), expected)
-    own = hf._split.split_of(other.model.layers[0].mlp.experts).experts
-    assert own.counts.sum() == 80 and own is not hf._split.split_of(experts).experts
+    own = hf._layers._split.split_of(other.model.layers[0].mlp.experts).experts
+    assert own.counts.sum() == 80 and own is not hf._layers._split.split_of(experts).experts

@@ -138,4 +138,6 @@ def test_split_experts_follow_writes_that_have_no_version(tmp_path, place, made)
             with torch.inference_mode(made == "inference"):
                 write(model.model.layers[0].mlp.experts.down_proj)
         assert distance(logits_of(split), logits_of(whole)) < 2e-5
-        assert not any(w._snapshot for w in hf._split.split_of(layer).experts._handle._watches)
+        assert not any(
+            w._snapshot for w in hf._layers._split.split_of(layer).experts._handle._watches
+        )

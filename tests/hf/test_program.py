@@ -122,7 +122,7 @@ def test_gguf(monkeypatch, tmp_path, family):
     model = tiny_model(family)
     report = hf.patch(model, gguf=write_gguf(model, tmp_path / "m.gguf", lambda name: "Q8_0"))
     hf.unpatch(stock := copy.deepcopy(model))
-    gathers = spy(monkeypatch, hf._step.Step, "_gather")
+    gathers = spy(monkeypatch, hf._recorded._step.Step, "_gather")
     assert distance(logits(model), logits(stock)) < 0.03 and report.replayed == 4
     assert bool(gathers) == (family == "qwen3_next")
 
@@ -279,11 +279,11 @@ def test_a_weight_that_is_only_an_attribute():
 
 @pytest.mark.skipif(sys.version_info >= (3, 13), reason="its dicts' version tags may miss changes")
 def test_the_raw_words_show_changes():
-    assert hf._changes._words_show_changes()
+    assert hf._recorded._changes._words_show_changes()
 
 
 def test_changes_are_seen_without_the_raw_words(monkeypatch):
-    monkeypatch.setattr(hf._changes, "_words_show_changes", lambda: False)
+    monkeypatch.setattr(hf._recorded._changes, "_words_show_changes", lambda: False)
     for change in "data", "hook", "subclass", "transpose":
         test_a_change_after_recording_is_seen(change)
 
@@ -337,11 +337,11 @@ def test_other_code_of_transformers_is_not_taken_for_the_known(monkeypatch):
     assert "its code is not" in hf.patch(tiny_model("llama")).no_program
 
 
-@pytest.mark.parametrize("name", hf._families.FAMILIES)
+@pytest.mark.parametrize("name", hf._recorded._families.FAMILIES)
 def test_the_installed_code_is_known(name):
     """If this fails, compare the family's code with _step.py before listing the new digest."""
-    family = hf._families.FAMILIES[name]
-    code = hf._families.code_of(getattr(transformers, f"{family.prefix}ForCausalLM"))
+    family = hf._recorded._families.FAMILIES[name]
+    code = hf._recorded._families.code_of(getattr(transformers, f"{family.prefix}ForCausalLM"))
     assert code.digest() in family.digests.split()
 
 
@@ -425,7 +425,7 @@ def test_top_p_cuts_between_equal_logits_as_stock_does(batch):
         scores = torch.randn(batch, 5000).bfloat16().float()
         scores = transformers.TopKLogitsWarper(50)(None, scores)
         expected = transformers.TopPLogitsWarper(0.8)(None, scores)
-        assert hf._model._TopPOfTheRest(0.8)(None, scores).equal(expected)
+        assert hf._recorded._model._TopPOfTheRest(0.8)(None, scores).equal(expected)
 
 
 def test_threads_share_a_model():

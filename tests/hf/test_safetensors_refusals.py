@@ -177,5 +177,5 @@ def test_tensors_that_transformers_would_join(tmp_path):
 def test_no_weight_is_read_before_a_refusal(tmp_path, monkeypatch):
     write(tmp_path, dense_model(), "awq", change=lambda tensors: tensors.pop("lm_head.weight"))
     for method in "_fill", "mapped":
-        monkeypatch.delattr(hf._safetensors_file.Stored, method)
+        monkeypatch.delattr(hf._safetensors._file.Stored, method)
     refuses(tmp_path, "lack lm_head.weight")

@@ -25,7 +25,7 @@ def only_ours(monkeypatch):
         made = []
         monkeypatch.setattr(model.model.layers[0].linear_attn._stock, "forward", None)
         monkeypatch.setattr(
-            hf._gdn, "gdn_layer", lambda *a, **k: made.append(k) or tw.gdn_layer(*a, **k)
+            hf._layers._gdn, "gdn_layer", lambda *a, **k: made.append(k) or tw.gdn_layer(*a, **k)
         )
         return made
 
@@ -45,9 +45,9 @@ def test_generate(models, only_ours, monkeypatch, drafter):
         assistant.generation_config.update(num_assistant_tokens=3, assistant_confidence_threshold=0)
     else:
         options["prompt_lookup_num_tokens"] = 3
-    calls, crops, crop = only_ours(patched), [], hf._gdn.LinearAttentionLayer.crop
+    calls, crops, crop = only_ours(patched), [], hf._layers._gdn.LinearAttentionLayer.crop
     monkeypatch.setattr(
-        hf._gdn.LinearAttentionLayer, "crop", lambda own, n: crops.append(n) or crop(own, n)
+        hf._layers._gdn.LinearAttentionLayer, "crop", lambda own, n: crops.append(n) or crop(own, n)
     )
     result = patched.generate(ids, **options)
     assert result.sequences.equal(expected.sequences)

@@ -19,7 +19,7 @@ from unittest import mock
 
 import tilewright as tw
 from tests.support import ROOT, run
-from tilewright._dispatch import Op
+from tilewright._binding._dispatch import Op
 
 LISTING = ROOT / "tests" / "project" / "interface.txt"
 PREFACE = "# The public interface. `make interface` adds to it. Offsets are for 64-bit Linux.\n"

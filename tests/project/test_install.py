@@ -62,6 +62,10 @@ def python(tmp_path_factory):
     return folder / "bin" / "python"
 
 
+def modules_in(package):
+    return {path.relative_to(package) for path in package.rglob("*.py")}
+
+
 @pytest.mark.parametrize("way", ["folder", "wheel", "git"])
 def test_pip_install(python, source, tmp_path, way):
     """Kernels take long to compile, so each has the portable ones, and only the wheel a GPU's,
@@ -82,6 +86,7 @@ def test_pip_install(python, source, tmp_path, way):
     run(*pip, "install", *FEWEST_KERNELS, target, cwd=tmp_path, **CLEAN)
     location, result = run(python, "-c", SMALLEST_CALL, cwd=tmp_path, **CLEAN).split()
     assert location.startswith(str(python.parent.parent)) and result == "1.5"
+    assert modules_in(Path(location).parent) == modules_in(source / "python/tilewright")
     info = run(python, "-m", "tilewright", "info", cwd=tmp_path, **CLEAN)
     assert "ISA:" in info and "cannot load" not in info
     shown = run(*pip, "show", "--files", "tilewright", **CLEAN).replace("ml-dtypes", "ml_dtypes")

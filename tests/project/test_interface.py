@@ -9,11 +9,12 @@ import sys
 import pytest
 
 from tests.project import interface
-from tilewright import _library, _tensor
-from tilewright._op import ArgumentStruct
+from tilewright import _library
+from tilewright._binding import _tensor
+from tilewright._binding._op import ArgumentStruct
 
 needs_clang = pytest.mark.skipif(not shutil.which("clang"), reason="needs clang")
-DLPACK = "tilewright._dlpack"  # Its structs are not ours.
+DLPACK = "tilewright._binding._dlpack"  # Its structs are not ours.
 
 
 @pytest.mark.parametrize("section", interface.SECTIONS)

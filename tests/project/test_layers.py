@@ -44,7 +44,8 @@ def imports():
 
 
 def test_imports_form_no_circle(imports):
-    assert "tilewright._traced" in imports["tilewright._dispatch"]  # Imported inside a function.
+    # This one is imported inside a function.
+    assert "tilewright._binding._traced" in imports["tilewright._binding._dispatch"]
     graphlib.TopologicalSorter(imports).prepare()
 
 

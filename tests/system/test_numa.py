@@ -8,7 +8,7 @@ import pytest
 
 import tilewright as tw
 from tests.support import built, gpu_context, needs, resident_kib, run, run_python
-from tilewright._tensor import host_extent
+from tilewright._binding._tensor import host_extent
 
 pytestmark = needs("hwloc")
 CPUS = sorted(os.sched_getaffinity(0))[:2]

@@ -8,8 +8,8 @@ import torch
 from torch.autograd import forward_ad
 from torch.nn.modules import module as torch_module
 
+from .._binding._op import is_making_fx
 from .._library import UnsupportedError
-from .._op import is_making_fx
 from ..context import Context, handle_of
 from ._packed import DTYPES as DTYPES
 from ._packed import Module as Module

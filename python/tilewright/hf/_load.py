@@ -10,9 +10,10 @@ import torch
 from transformers import AutoModelForCausalLM, GenerationConfig
 
 from ..context import Context
-from . import _checkpoint, _hub, _patch, _safetensors
+from . import _checkpoint, _hub, _patch
 from ._calls import DTYPES, Module
 from ._packed import EightBits
+from ._safetensors import _folder
 
 
 @dataclass(frozen=True)
@@ -25,13 +26,13 @@ class Source:
 
 
 def read_gguf(path: str) -> Any:
-    from . import _gguf_file
+    from ._gguf import _file
 
     if not Path(path).is_file():
         raise ValueError(
             f"{path} is not a file" if os.path.exists(path) else f"there is no file {path}"
         )
-    return _gguf_file.read(path)
+    return _file.read(path)
 
 
 def gguf_path(name: str) -> str | None:
@@ -48,14 +49,14 @@ def find(name_or_path: str | os.PathLike[str]) -> Source:
     name = os.path.expanduser(os.fsdecode(name_or_path))
     if (path := gguf_path(name)) is None:
         return Source(_checkpoint.config_of(name), name, None)
-    from . import _gguf_config
+    from ._gguf import _config
 
     file = read_gguf(path)
-    return Source(_gguf_config.config_of(file), None, file)
+    return Source(_config.config_of(file), None, file)
 
 
 def _without_weights(source: Source, dtype: Any) -> Module:
-    from ._gguf_tokenizer import generation_tokens
+    from ._gguf._tokenizer import generation_tokens
 
     config = copy.deepcopy(source.config.get_text_config())
     config.tie_word_embeddings |= getattr(source.config, "tie_word_embeddings", False)
@@ -73,7 +74,7 @@ def make(source: Source, options: _patch.Options, dtype: Any, progress: bool) ->
         assert source.checkpoint is not None
         name, config = source.checkpoint, source.config
         generation_config = _checkpoint.generation_config_of(name, config)
-        model, widened = _safetensors.load(name, config, dtype=dtype, progress=progress)
+        model, widened = _folder.load(name, config, dtype=dtype, progress=progress)
         model.generation_config = generation_config
     else:
         model = _without_weights(source, dtype)
@@ -115,6 +116,6 @@ def load_tokenizer(name_or_path: str | os.PathLike[str]) -> Any:
     source = find(name_or_path)
     if source.checkpoint is not None:
         return _checkpoint.ModelTokenizer(source.checkpoint, source.config).own
-    from ._gguf_pretrained import GGUFTokenizer
+    from ._gguf._pretrained import GGUFTokenizer
 
     return GGUFTokenizer(source.file)

@@ -8,11 +8,13 @@ from typing import Any, get_args
 import torch
 from transformers import PreTrainedModel
 
-from .._op import choice, integer
+from .._binding._op import choice, integer
 from ..context import Context, as_context
-from . import _attention, _dense, _gdn, _model, _moe, _packed, _split, _swap, _unknown
+from . import _packed
 from ._calls import CONTEXT, Module
+from ._layers import _attention, _dense, _gdn, _moe, _split, _swap, _unknown
 from ._packed import EightBits, Packed
+from ._recorded import _model
 from ._report import Report
 
 _REPORT = "_tilewright_report"
@@ -146,13 +148,13 @@ def apply(model: Module, options: Options, gguf: Any, progress: bool | None = No
     report, context = Report(), options.context
     _model.forget(model)
     if gguf is not None:
-        from . import _gguf
+        from ._gguf import _weights
 
         # A shared expert's gate, which has one output, is a vector of floats to `moe`.
         linears = (m for m in _usable(model, _dense.LINEAR) if m.out_features > 1)
         multiplied = {*linears, *_usable(model, _moe.EXPERTS)}
-        plan = _gguf.Plan(multiplied, options.weights is not None, options.device)
-        report.widened = _gguf.load(model, gguf, plan, progress)
+        plan = _weights.Plan(multiplied, options.weights is not None, options.device)
+        report.widened = _weights.load(model, gguf, plan, progress)
     try:
         if options.weights is not None:
             _quantise(model, options.weights)

@@ -1,0 +1,1 @@
+"""What the ops' wrappers share: reading tensors, packing calls, torch.compile and autograd."""

@@ -1,0 +1,1 @@
+"""Patches a model's layers, one by one."""

@@ -1,0 +1,1 @@
+"""Records a model's decode step as a program, and replays it."""

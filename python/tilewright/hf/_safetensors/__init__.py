@@ -1,0 +1,1 @@
+"""Reads a model from a folder of safetensors, which may be quantised."""

@@ -1,0 +1,184 @@
+"""Reads how a folder is quantised, and refuses a scheme whose values would be wrong.
+
+A scheme is a list of layouts. Which of them a matrix has, if any, shows in its tensors, so the
+configs' patterns of targets and of ignored layers are not needed."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from ..._library import UnsupportedError
+from .._scaled import FP8_BLOCK
+from . import _layouts as layouts
+from ._file import read_json
+from ._layouts import Layout
+
+Settings = dict[str, Any]
+_COMPRESSED_FORMATS = (
+    "float-quantized", "int-quantized", "naive-quantized", "pack-quantized", "mixed-precision",
+    "nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized",
+)  # fmt: skip
+
+
+class _Refused(Exception):
+    """The message names the setting."""
+
+
+def _require(settings: Settings, key: str, *allowed: Any) -> Any:
+    """Returns a setting, whose default is the first that is allowed."""
+    value = allowed[0] if settings.get(key) is None else settings[key]
+    if (value.lower() if isinstance(value, str) else value) not in allowed:
+        raise _Refused(f"{key} {value!r}")
+    return value.lower() if isinstance(value, str) else value
+
+
+def _forbid(settings: Settings, *keys: str) -> None:
+    for key in keys:
+        if settings.get(key):
+            raise _Refused(key)
+
+
+def _group(size: Any) -> int | None:
+    if size != -1 and (type(size) is not int or size < 1 or size % 32):
+        raise _Refused(f"group_size {size!r}")
+    return None if size == -1 else size
+
+
+def _block_fp8(key: str, block: Any, scale: str) -> Layout:
+    if len(block) != 2 or any(type(n) is not int or n < 1 or n % FP8_BLOCK for n in block):
+        raise _Refused(f"{key} {block}")
+    return layouts.block_fp8(tuple(block), scale)
+
+
+def _fp8(settings: Settings) -> list[Layout]:
+    _require(settings, "fmt", "e4m3")
+    block = settings.get("weight_block_size")
+    if settings["quant_method"] == "mxfp8" or block == [1, 32]:
+        return [layouts.microscaled("mxfp8", "weight", "weight_scale_inv")]
+    if block is not None:
+        return [_block_fp8("weight_block_size", block, "weight_scale_inv")]
+    names = "weight_scale", "weight_scale_inv"
+    found = [layouts.eight_bits("fp8", by, name) for name in names for by in ("tensor", "channel")]
+    return [*found, layouts.block_fp8((FP8_BLOCK, FP8_BLOCK), "weight_scale_inv")]
+
+
+def _modelopt_layout(algorithm: Any) -> Layout:
+    found = {
+        "FP8": layouts.eight_bits("fp8", "tensor"),
+        "FP8_PER_CHANNEL_PER_TOKEN": layouts.eight_bits("fp8", "channel"),
+        "FP8_PB_WO": layouts.block_fp8((FP8_BLOCK, FP8_BLOCK), "weight_scale"),
+        "MXFP8": layouts.microscaled("mxfp8", "weight"),
+        "NVFP4": layouts.nvfp4("weight", "weight_scale_2"),
+        "W4A16_NVFP4": layouts.nvfp4("weight", "weight_scale_2"),
+    }.get(str(algorithm).upper())
+    if found is None:
+        raise _Refused(f"quant_algo {algorithm!r}")
+    return found
+
+
+def _modelopt(settings: Settings) -> list[Layout]:
+    settings = settings.get("quantization", settings)
+    algorithms = [settings["quant_algo"]]
+    if algorithms == ["MIXED_PRECISION"]:
+        algorithms = [layer["quant_algo"] for layer in settings["quantized_layers"].values()]
+    # Without an algorithm only the KV cache is quantised.
+    return [_modelopt_layout(name) for name in dict.fromkeys(algorithms) if name is not None]
+
+
+def _compressed_group(weights: Settings) -> list[Layout]:
+    kind, bits = _require(weights, "type", "int", "float"), _require(weights, "num_bits", 8, 4)
+    size, is_symmetric = weights.get("group_size"), weights.get("symmetric", True)
+    by = weights.get("strategy") or {None: "tensor", -1: "channel"}.get(size, "group")
+    if (kind, bits) == ("int", 4) and by in ("group", "channel"):
+        return [layouts.packed_integers(4, _group(size) if by == "group" else None, is_symmetric)]
+    if is_symmetric:
+        match kind, bits, by, size:
+            case "float", 4, "tensor_group", 16:
+                return [layouts.nvfp4("weight_packed", "weight_global_scale")]
+            case "float", 4, "group", 32:
+                return [layouts.microscaled("mxfp4", "weight_packed")]
+            case "float", 8, "group", 32:
+                return [layouts.microscaled("mxfp8", "weight")]
+            case "float", 8, "block", _:
+                return [_block_fp8("block_structure", weights["block_structure"], "weight_scale")]
+            case "float", 8, "tensor" | "channel", _:
+                return [layouts.eight_bits("fp8", by)]
+            case "int", 8, "tensor" | "channel", _:
+                return [layouts.eight_bits("int8", by), layouts.packed_integers(8, None, True)]
+    raise _Refused(f"{'a' * (not is_symmetric)}symmetric {kind}{bits} weights by {by}")
+
+
+def _compressed_tensors(settings: Settings) -> list[Layout]:
+    _forbid(settings, "transform_config")
+    # Zeros that are stored like other values need nothing.
+    if (sparsity := (settings.get("sparsity_config") or {}).get("format", "dense")) != "dense":
+        raise _Refused(f"the sparsity format {sparsity!r}")
+    found = []
+    for group in (settings.get("config_groups") or {}).values():
+        if group.get("weights"):
+            _require(group if group.get("format") else settings, "format", *_COMPRESSED_FORMATS)
+            found += _compressed_group(group["weights"])
+    return found
+
+
+def _gptq(settings: Settings) -> list[Layout]:
+    _forbid(settings, "is_marlin_format", "rotation", "adapter")
+    key = "checkpoint_format" if settings.get("checkpoint_format") else "format"
+    version = 1 + (_require(settings, key, "gptq", "gptq_v2") == "gptq_v2")
+    found = []
+    for changes in None, *(settings.get("dynamic") or {}).values():  # Those of some layers.
+        own = settings | (changes or {})
+        _require(own, "bits", 4)
+        permutes = bool(own.get("desc_act")) and not own.get("static_groups")
+        group = _group(own.get("group_size", 128))
+        found.append(layouts.gptq(group, version, permutes and group is not None))
+    return found
+
+
+def _awq(settings: Settings) -> list[Layout]:
+    _forbid(settings, "rotation", "adapter")
+    _require(settings, "bits", 4)
+    _require(settings, "zero_point", True)
+    _require(settings, "version" if settings.get("version") else "format", "gemm")
+    if settings.get("backend") == "llm-awq":
+        raise _Refused("backend 'llm-awq'")
+    return [layouts.awq(_group(settings.get("group_size", 128)))]
+
+
+_METHODS: dict[str, Callable[[Settings], list[Layout]]] = {
+    "fp8": _fp8,
+    "mxfp8": _fp8,
+    "modelopt": _modelopt,
+    "mxfp4": lambda _: [layouts.microscaled("mxfp4", "weight_blocks", "weight_scales")],
+    "compressed-tensors": _compressed_tensors,
+    "gptq": _gptq,
+    "awq": _awq,
+}
+
+
+def _settings(folder: Path, config: Any) -> tuple[Path, Any]:
+    """Older checkpoints of ModelOpt and AutoGPTQ describe themselves in a file of their own."""
+    for part in config, config.get_text_config():
+        for key in "quantization_config", "compression_config":
+            if (settings := getattr(part, key, None)) is not None:
+                if isinstance(settings, dict) and "quant_algo" in settings:
+                    settings = {"quant_method": "modelopt"} | settings
+                return folder / "config.json", settings
+    for name, method in ("hf_quant_config.json", "modelopt"), ("quantize_config.json", "gptq"):
+        if (path := folder / name).is_file():
+            return path, {"quant_method": method} | read_json(path)
+    return folder / "config.json", None
+
+
+def scheme_of(folder: Path, config: Any) -> list[Layout] | None:
+    """Returns no layouts for an unquantised folder, and None for a method that is not known."""
+    path, settings = _settings(folder, config)
+    if settings is None:
+        return []
+    try:
+        method = settings.get("quant_method")
+        return _METHODS[method](settings) if method in _METHODS else None
+    except _Refused as setting:
+        raise UnsupportedError(f"{path}: {method} with {setting} is not supported") from None
+    except (AttributeError, KeyError, TypeError) as cause:
+        raise ValueError(f"{path}: its quantisation settings are malformed: {cause!r}") from None
