@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import ml_dtypes
@@ -25,8 +25,9 @@ class Ceilings:
         return max(flops / self.flops, moved_bytes / self.bytes_per_second)
 
 
-def best_rate(loop: str, isa: str, threads: int, seconds: float, runs: int) -> float:
-    """The best of many short runs, which gives the scheduler time to spread the threads."""
+def rate_meter(loop: str, isa: str, threads: int, seconds: float, runs: int) -> Callable[[], float]:
+    """Returns a function that measures a loop's rate. It takes the best of several short runs,
+    which gives the scheduler time to spread the threads."""
     if isa in EMULATED:
         raise ValueError(f"isa: {isa} is for tests, and its speed means nothing")
     module = ctypes.CDLL(str(_library.path.parent / "bench" / "libceilings.so"))
@@ -34,14 +35,19 @@ def best_rate(loop: str, isa: str, threads: int, seconds: float, runs: int) -> f
     context = tw.Context(threads=threads, isa=isa)
     noise = np.random.default_rng(0).standard_normal(1 << 19).astype(ml_dtypes.bfloat16)
     data = np.tile(noise, max(2 * COLD_BYTES // noise.nbytes * (loop == "read"), 2 * threads))
-    arguments = (
-        context._handle,
-        module[f"ceiling_{loop}_{isa}"],
-        ctypes.c_void_p(data.ctypes.data),
-        ctypes.c_int64(data.nbytes),
-        ctypes.c_double(seconds),
-    )
-    return max(float(module.ceiling_rate(*arguments)) for _ in range(runs))
+
+    def once() -> float:
+        memory = ctypes.c_void_p(data.ctypes.data), ctypes.c_int64(data.nbytes)
+        function = module[f"ceiling_{loop}_{isa}"]
+        return float(
+            module.ceiling_rate(context._handle, function, *memory, ctypes.c_double(seconds))
+        )
+
+    return lambda: max(once() for _ in range(runs))
+
+
+def best_rate(loop: str, isa: str, threads: int, seconds: float, runs: int) -> float:
+    return rate_meter(loop, isa, threads, seconds, runs)()
 
 
 @functools.cache

@@ -3,7 +3,8 @@ file and threads. The ceiling is the time to read what a step reads, or in prefi
 on the layers' weights."""
 
 import functools
-from collections.abc import Iterator
+import statistics
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from bench import ceilings
@@ -16,23 +17,32 @@ from tilewright.context import ContextInfo
 PEERS: list[str] = []  # They are given with --llama-bench.
 DEVICES = ["cpu"]
 CASES = [*generation.DECODES, Case(2048, 0)]
+_FLOOR = "ceiling"
 figures = ceilings.figures
 
-
-def _result(shape: files.Shape, mix: str, case: Case, info: ContextInfo) -> Result:
-    limits = ceilings.measure(info.isa, info.threads)
-    flops = case.tokens * files.layer_flops(shape)
-    if case.steps:
-        moved = files.step_bytes(shape, mix, case.batch, case.cached + case.steps // 2)
-        floor = moved / limits.bytes_per_second
-    else:
-        floor = flops / limits.flops
-    name = f"{shape.name} {mix} {case}"
-    return Result("race", name, info.isa, info.threads, flops, floor, {}, tokens=case.tokens)
+Timer = Callable[[], float]
 
 
-def _race(result: Result, case: Case, model: Any, peers: list[Peer], rounds: int) -> None:
-    timers = {OURS: generation.timer(model, case)}
+@functools.lru_cache(1)
+def _read_meter(isa: str, threads: int) -> Callable[[], float]:
+    return ceilings.rate_meter("read", isa, threads, 0.1, 3)
+
+
+def _floor_timer(shape: files.Shape, mix: str, case: Case, info: ContextInfo) -> Timer:
+    """Other guests move a virtual machine's read rate from minute to minute, so a decode step's
+    ceiling is measured anew in each round, next to our turn."""
+    if not case.steps:
+        flops = case.tokens * files.layer_flops(shape)
+        return lambda: flops / ceilings.measure(info.isa, info.threads).flops
+    moved = files.step_bytes(shape, mix, case.batch, case.cached + case.steps // 2)
+    meter = _read_meter(info.isa, info.threads)
+    return lambda: moved / meter()
+
+
+def _race(
+    result: Result, case: Case, model: Any, floor: Timer, peers: list[Peer], rounds: int
+) -> None:
+    timers = {_FLOOR: floor, OURS: generation.timer(model, case)}
     for peer in peers:
         if needed := peer.lacks(case):
             progress(f"{result.case}: leaving out {peer.name}, which needs {needed}")
@@ -48,19 +58,24 @@ def _race(result: Result, case: Case, model: Any, peers: list[Peer], rounds: int
         timers[peer.name] = functools.partial(peer.seconds, case, options)
         result.variants[peer.name] = peer.spelled(case, options)
     result.seconds = in_turns(timers, rounds)
+    result.floor_seconds = statistics.median(result.seconds.pop(_FLOOR))
 
 
 def results(settings: Settings) -> Iterator[Result]:
     for mix, shape in files.mixes_and_shapes():
         cases = [case for case in CASES if settings.wants(f"{shape.name} {mix} {case}")]
         for context in settings.contexts() if cases else ():
-            path = files.written(settings.models, shape, mix)
+            info, path = context.info, files.written(settings.models, shape, mix)
             model = generation.load(files.config(shape), path, context)
             peers = [
-                Peer(name, program, path, context.info.threads, shape.experts > 0)
+                Peer(name, program, path, info.threads, shape.experts > 0)
                 for name, program in settings.llama_benches.items()
             ]
             for case in cases:
-                result = _result(shape, mix, case, context.info)
-                _race(result, case, model, peers, settings.rounds)
+                name, flops = f"{shape.name} {mix} {case}", case.tokens * files.layer_flops(shape)
+                result = Result(
+                    "race", name, info.isa, info.threads, flops, 0, {}, tokens=case.tokens
+                )
+                floor = _floor_timer(shape, mix, case, info)
+                _race(result, case, model, floor, peers, settings.rounds)
                 yield result

@@ -1,6 +1,7 @@
 """That the benchmark runs and adds up. Nothing here asserts a speed."""
 
 import dataclasses
+import itertools
 import json
 import os
 import sys
@@ -158,6 +159,8 @@ def tiny(tmp_path, monkeypatch):
 
 
 def test_the_race_gives_each_peer_its_best_flags(tiny, tmp_path, monkeypatch):
+    rates = itertools.cycle([1e9, 4e9])
+    monkeypatch.setattr(models, "_read_meter", lambda isa, threads: rates.__next__)
     monkeypatch.setattr(models, "CASES", [Case(0, 2), Case(9, 2), Case(0, 2, 4), Case(8, 0)])
     peers = {
         name: script(tmp_path / name / "llama-bench", FAKE_PEER % f"-{name}")
@@ -172,6 +175,8 @@ def test_the_race_gives_each_peer_its_best_flags(tiny, tmp_path, monkeypatch):
     assert batched.variants == {"gp": "-fa on -rtr"}
     assert [r.tokens / r.median("gp") for r in results] == pytest.approx([500, 500, 1000, 2000])
     assert all(len(r.seconds[OURS]) == 2 for r in results)
+    moved = files.step_bytes(TINY_MOE, "Q4_K_M", 1, 1)
+    assert empty.floor_seconds == pytest.approx((moved / 1e9 + moved / 4e9) / 2)
     assert empty.floor_seconds < filled.floor_seconds < batched.floor_seconds
     assert "-n 2 -d 9" in (tmp_path / "d/llama-bench.log").read_text()
     assert "-n 0 -gp 9,2" in (tmp_path / "gp/llama-bench.log").read_text()
