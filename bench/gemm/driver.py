@@ -17,10 +17,11 @@ import numpy as np
 import reference
 import tilewright as tw
 from bench import ceilings
-from bench.gemm.matrices import aligned, aligned_copy, as_torch, repeated
+from bench.gemm.matrices import INT4_GROUPS, aligned, aligned_copy, as_torch, repeated
 from bench.harness import COLD_BYTES, OURS, Contender, Result, Settings, progress, race
 from reference.weights import ALL_FORMATS, GGUF, PLAIN, Stored
 
+CPU_FORMATS = list(dict.fromkeys([*ALL_FORMATS, *INT4_GROUPS]))
 KERNELS = ["gemv", "tiles", "library", "split_k"]
 OWN_PEERS = [*KERNELS, "repacked"]
 CHECKED = [0, -1]  # The tokens that are compared with the reference.
@@ -112,10 +113,11 @@ def sweep(
     cases_of: Callable[..., Mapping[str, Size]],
     make_weights: Callable[..., T],
     run: Callable[[str, T, Size, Settings], Iterable[Result]],
+    formats: Iterable[str] = ALL_FORMATS,
 ) -> Iterator[Result]:
     """Runs the wanted cases of every shape in every format. `cases_of` and `make_weights` are given
     the format and the shape. The weights are made once for all of their cases."""
-    for shape, format in itertools.product(shapes, ALL_FORMATS):
+    for shape, format in itertools.product(shapes, formats):
         cases = cases_of(format, *shape)
         if not (wanted := list(filter(settings.wants, cases))):
             continue

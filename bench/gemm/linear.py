@@ -78,4 +78,4 @@ def _run(case: str, layers: Layers, size: tuple[str, int], settings: Settings) -
 
 
 def results(settings: Settings) -> Iterator[Result]:
-    return driver.sweep(settings, SHAPES, _cases, Layers, _run)
+    return driver.sweep(settings, SHAPES, _cases, Layers, _run, driver.CPU_FORMATS)

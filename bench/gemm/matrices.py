@@ -11,8 +11,12 @@ import reference
 from reference.weights import Stored, random_weights
 
 ORIGINALS = 2  # Matrices that differ.
-PERIOD = 640  # Rows that differ. It divides no expert's size, so that gate and up differ too.
+# The rows that differ. They divide no expert's size, so that gate and up differ too.
+PERIOD, BLOCK_FP8_PERIOD = 160, 640
+# The group sizes of GPTQ and AWQ, which store zero points, and of compressed-tensors' finest int4.
+INT4_GROUPS = {"int4": 128, "int4_g32": 32}
 _ALIGNMENT = 4096
+_FILL_THREADS = 8
 
 
 def aligned(shape: tuple[int, ...], dtype: Any) -> Any:
@@ -33,11 +37,12 @@ def fill(stack: Any, originals: Any) -> None:
     """Fills the stack with the originals in turn. It uses several threads, since the page faults
     take longer than the copy."""
 
-    def copy(index: int) -> None:
-        stack[index] = originals[index % len(originals)]
+    def copy(first: int) -> None:
+        for index in range(first, len(stack), _FILL_THREADS):
+            stack[index] = originals[index % len(originals)]
 
-    with ThreadPoolExecutor(8) as threads:
-        list(threads.map(copy, range(len(stack))))
+    with ThreadPoolExecutor(_FILL_THREADS) as threads:
+        list(threads.map(copy, range(_FILL_THREADS)))
 
 
 def repeated(originals: Any, count: int) -> Any:
@@ -55,17 +60,30 @@ def as_torch(array: Any) -> Any:
     return torch.from_numpy(array)
 
 
+def _symmetric_int4(rng: np.random.Generator, format: str, shape: tuple[int, ...]) -> Stored:
+    """Any zero points are 8, so that ggml's Q4_0 can hold the same weights."""
+    *leading, columns = shape
+    data = rng.integers(256, size=(*leading, columns // 2), dtype=np.uint8)
+    sizes = rng.uniform(0.3, 1.6, (*leading, columns // INT4_GROUPS[format])) * columns**-0.5 / 5
+    scales = (sizes * rng.choice([-1, 1], sizes.shape)).astype(np.float16)
+    zeros = np.full(scales.shape, 8, np.uint8) if format == "int4" else None
+    return Stored(data, "int4", scales, zeros=zeros)
+
+
 class Matrices:
-    """ORIGINALS matrices [rows, columns], whose rows repeat every PERIOD."""
+    """ORIGINALS matrices [rows, columns], whose rows repeat."""
 
     def __init__(self, format: str, rows: int, columns: int) -> None:
+        period = BLOCK_FP8_PERIOD if format == "block_fp8" else PERIOD
+
         def grown(array: Any) -> Any:
             if array.ndim == 1:  # A scale per matrix.
                 return array
-            return array.take(range(array.shape[1] * rows // PERIOD), axis=1, mode="wrap")
+            return array.take(range(array.shape[1] * rows // period), axis=1, mode="wrap")
 
         rng = np.random.default_rng([rows, columns])
-        block = random_weights(rng, format, (ORIGINALS, PERIOD, columns))
+        draw = _symmetric_int4 if format in INT4_GROUPS else random_weights
+        block = draw(rng, format, (ORIGINALS, period, columns))
         self.rows, self.columns = rows, columns
         self.originals: Stored = block.placed(grown)
         self.bytes_each: int = self.originals.bytes() // ORIGINALS

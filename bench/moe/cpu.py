@@ -51,4 +51,4 @@ def _run(case: str, layers: Layers, tokens: int, settings: Settings) -> Iterator
 
 
 def results(settings: Settings) -> Iterator[Result]:
-    return driver.sweep(settings, SHAPES, _cases, Layers, _run)
+    return driver.sweep(settings, SHAPES, _cases, Layers, _run, driver.CPU_FORMATS)

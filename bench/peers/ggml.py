@@ -14,13 +14,14 @@ from typing import Any
 
 import numpy as np
 
-from bench.gemm.matrices import fill
-from reference.weights import import_gguf
+from bench.gemm.matrices import INT4_GROUPS, ORIGINALS, Matrices, fill, repeated
+from reference.weights import Stored, import_gguf
 from tilewright.weights import GGUF_TYPES
 
 FILES = ["libggml-base.so", "libggml-cpu.so"]
 CUDA_FILE = "libggml-cuda.so"
 TYPES: dict[str, str] = {format: name for name, format in GGUF_TYPES.items()}
+CPU_TYPES = TYPES | dict.fromkeys(INT4_GROUPS, "Q4_0")
 _ARRAY_TYPES = {"float32": 0, "int32": 26}
 _GRAPH_NODES = 64
 _HOLDS_WEIGHTS = 1  # A buffer's usage
@@ -70,11 +71,27 @@ def _backend(api: Library, threads: int) -> int:
 
 
 def _type_number(format: str) -> int:
-    return int(import_gguf().GGMLQuantizationType[TYPES[format]])
+    return int(import_gguf().GGMLQuantizationType[CPU_TYPES[format]])
 
 
 def _bytes_at(address: int, size: int) -> Any:
     return np.asarray((ctypes.c_uint8 * size).from_address(address))
+
+
+def as_q4_0(int4: Stored) -> Any:
+    """Returns the blocks that hold the same weights. Any zero points must be 8."""
+    *leading, _ = int4.data.shape
+    codes = np.stack([int4.data & 15, int4.data >> 4], -1).reshape(*leading, -1, 2, 16)
+    scales = int4.scales.repeat(codes.shape[-3] // int4.scales.shape[-1], -1)
+    fields = scales[..., None].view(np.uint8), codes[..., 0, :] | codes[..., 1, :] << 4
+    return np.concatenate(fields, -1).reshape(*leading, -1)
+
+
+def blocks(matrices: Matrices, stack: Stored) -> Any:
+    """Returns a stack of copies of `matrices` in ggml's type, which is Q4_0 for grouped int4."""
+    if stack.format == "int4":
+        return repeated(as_q4_0(matrices.originals), len(stack.data))
+    return stack.data
 
 
 class Context:
@@ -110,17 +127,18 @@ class Weights(Context):
     def __init__(self, api: Library, format: str, data: Any, columns: int) -> None:
         super().__init__(api, _CONTEXT_BYTES + len(data) * api.tensor_overhead())
         self._data, self._shape = data, (*data.shape[1:-1], columns)
-        self.tensors = [self.tensor(_type_number(format), self._shape) for _ in data]
+        self._type = _type_number(format)
+        self.tensors = [self.tensor(self._type, self._shape) for _ in data]
 
     def in_place(self) -> None:
         for array, tensor in zip(self._data, self.tensors, strict=True):
             self.borrow(array, tensor)
 
-    def repack(self, buffer_type: int, period: int) -> bool:
-        """Returns False if that buffer type cannot multiply them. `data` repeats after `period`."""
+    def repack(self, buffer_type: int) -> bool:
+        """Returns False if that buffer type cannot multiply them. Each matrix is packed on its own,
+        so only the ORIGINALS go through ggml, which takes one thread, and the rest are copied."""
         api, count = self.api, len(self.tensors)
         size = api.backend_buft_get_alloc_size(buffer_type, self.tensors[0])
-        size += -size % mmap.PAGESIZE
         buffer = api.backend_buft_alloc_buffer(buffer_type, count * size + mmap.PAGESIZE)
         start = api.backend_buffer_get_base(self.own(api.backend_buffer_free, buffer))
         start += -start % mmap.PAGESIZE
@@ -130,10 +148,13 @@ class Weights(Context):
             return False
         span = ctypes.c_void_p(start), ctypes.c_size_t(count * size)
         ctypes.CDLL(None).madvise(*span, mmap.MADV_HUGEPAGE)  # As NumPy does for ours.
-        for array, tensor in zip(self._data[:period], self.tensors, strict=False):
-            api.backend_tensor_set(tensor, array.ctypes.data, 0, array.nbytes)
-        packed = _bytes_at(start, count * size).reshape(count, size)
-        fill(packed[period:], packed[:period])
+        matrices = self._data.reshape(-1, *self._data.shape[-2:])
+        packed = _bytes_at(start, count * size).reshape(len(matrices), -1)
+        for matrix, to in zip(matrices[:ORIGINALS], packed, strict=False):
+            tensor = self.tensor(self._type, self._shape[-2:])
+            api.backend_tensor_alloc(buffer, tensor, to.ctypes.data)
+            api.backend_tensor_set(tensor, matrix.ctypes.data, 0, matrix.nbytes)
+        fill(packed[ORIGINALS:], packed[:ORIGINALS])
         return True
 
     def _any_product(self) -> Tensor:
@@ -144,12 +165,12 @@ class Weights(Context):
 
 
 def placements(
-    api: Library, format: str, stacks: Sequence[tuple[Any, int]], period: int
+    api: Library, format: str, stacks: Sequence[tuple[Any, int]]
 ) -> Iterator[tuple[str, list[Weights]]]:
     """The stacks (data, columns) in each type of buffer that can multiply by them all."""
     for buffer_type in api.extra_buffer_types():
         placed = [Weights(api, format, *stack) for stack in stacks]
-        if all(weights.repack(buffer_type, period) for weights in placed):
+        if all(weights.repack(buffer_type) for weights in placed):
             yield ctypes.string_at(api.backend_buft_name(buffer_type)).decode(), placed
     placed = [Weights(api, format, *stack) for stack in stacks]
     for weights in placed:

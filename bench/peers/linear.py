@@ -79,13 +79,15 @@ def by_onednn(op: str, layers: Layers, job: Job, packed: bool = False) -> Varian
 
 
 def by_ggml(op: str, layers: Layers, job: Job) -> Variants:
-    if layers.format not in ggml.TYPES:
+    if layers.format not in ggml.CPU_TYPES:
         return
-    api, stack = ggml.load(job.libraries["ggml"]), (layers.stack.data, layers.matrices.columns)
-    placed = layers.once(
-        "ggml", lambda: list(ggml.placements(api, layers.format, [stack], ORIGINALS))
-    )
-    for name, (weights,) in placed:
+    api = ggml.load(job.libraries["ggml"])
+
+    def place() -> list[tuple[str, list[ggml.Weights]]]:
+        stack = ggml.blocks(layers.matrices, layers.stack), layers.matrices.columns
+        return list(ggml.placements(api, layers.format, [stack]))
+
+    for name, (weights,) in layers.once("ggml", place):
         graphs, calls = ggml.Graphs(api, job.threads, layers.count), []
         x = graphs.borrow(aligned_copy(job.x, np.float32))
         for matrices in turns(op, weights.tensors):

@@ -20,15 +20,18 @@ MOST_BATCHED_TOKENS = 4  # transformers' batched_mm copies an expert for every c
 
 def by_ggml(layers: Layers, routing: Routing, job: Job) -> Variants:
     """The graph that llama.cpp builds when gate and up are one tensor."""
-    if layers.format not in ggml.TYPES:
+    if layers.format not in ggml.CPU_TYPES:
         return
     api, tokens = ggml.load(job.libraries["ggml"]), len(job.x)
-    stacks = [
-        (layers.by_layer(stack.data), part.columns)
-        for stack, part in zip(layers.stacks, layers.matrices, strict=True)
-    ]
-    placed = layers.once("ggml", lambda: list(ggml.placements(api, layers.format, stacks, 1)))
-    for name, (gate_up, down) in placed:
+
+    def place() -> list[tuple[str, list[ggml.Weights]]]:
+        stacks = [
+            (layers.by_layer(ggml.blocks(part, stack)), part.columns)
+            for stack, part in zip(layers.stacks, layers.matrices, strict=True)
+        ]
+        return list(ggml.placements(api, layers.format, stacks))
+
+    for name, (gate_up, down) in layers.once("ggml", place):
         graphs, calls = ggml.Graphs(api, job.threads, len(routing.turns)), []
         x = graphs.borrow(aligned_copy(job.x, np.float32)[:, None])
         weights = graphs.borrow(routing.weights[..., None])

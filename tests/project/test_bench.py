@@ -19,10 +19,10 @@ from bench.ceilings import Ceilings
 from bench.gemm import driver, linear, matrices
 from bench.harness import OURS, Contender, Result, Settings, race
 from bench.moe import cpu_workload, split
-from bench.peers import llama
+from bench.peers import ggml, llama
 from bench.race import files, generation, models, perplexity, program, step
 from bench.race.generation import Case
-from reference.weights import GGUF, import_gguf
+from reference.weights import GGUF, Stored, import_gguf
 from tests.support import built, gpu_context, run
 
 
@@ -66,6 +66,12 @@ def test_the_quick_reference_matches_the_repeated_weights(format):
     assert np.array_equal(made.values(), [gate, up]) and np.array_equal(third, gate)
     np.testing.assert_allclose(made.expected("linear", x), gate @ x)
     np.testing.assert_allclose(made.expected("glu", x), reference.silu(gate @ x) * (up @ x))
+
+
+@pytest.mark.parametrize("format", matrices.INT4_GROUPS)
+def test_ggml_gets_the_same_int4_weights(format):
+    made = matrices.Matrices(format, 8, 256)
+    assert np.array_equal(Stored(ggml.as_q4_0(made.originals), "q4_0").values(), made.values())
 
 
 def test_no_expert_returns_within_a_round_of_calls(monkeypatch):
