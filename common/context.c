@@ -1,5 +1,6 @@
 /* The public functions that create, describe and destroy a context. Each forwards to the backend of
  * the context's device. */
+#include <inttypes.h>
 #include <stdlib.h>
 
 #include "common/backend.h"
@@ -57,6 +58,10 @@ tw_status tw_context_create(const tw_context_options *given, tw_context **contex
     if (given)
         TW_TRY(tw_read_struct("options", given, TW_SIZE_THROUGH(tw_context_options, pin_threads),
                               &options, sizeof options));
+    if (options.round_activations & ~(uint64_t)(TW_ROUND_TO_INT8 | TW_ROUND_TO_BFLOAT16))
+        return TW_FAIL(TW_UNSUPPORTED,
+                       "round_activations: expected bits of tw_rounding, got %#" PRIx64,
+                       options.round_activations);
 
     creation c = {&options, {.device = options.device}};
     tw_call_with_stack(TW_LIBRARY_STACK, create_backend, &c);

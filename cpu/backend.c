@@ -20,6 +20,7 @@ static tw_status create(const tw_context_options *options, void **self) {
     if (!cpu)
         return TW_FAIL(TW_OUT_OF_MEMORY, "context: out of memory");
     cpu->listener = (tw_listener){&cpu->team, PTHREAD_MUTEX_INITIALIZER};
+    cpu->round_activations = options->round_activations;
     tw_status status = tw_choose_isa(options->isa, &cpu->choice);
     if (status == TW_OK)
         status = tw_team_init(&cpu->team, options);
@@ -42,6 +43,7 @@ static tw_status describe(const void *self, tw_context_info *info) {
     info->cores = cpu->team.topology.cores;
     info->numa_nodes = cpu->team.topology.numa_nodes;
     info->node_mask = cpu->team.topology.node_mask;
+    info->round_activations = cpu->round_activations;
     info->scratch_bytes = cpu->scratch.bytes;
     return TW_OK;
 }

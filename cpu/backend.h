@@ -13,6 +13,7 @@
 
 typedef struct tw_cpu {
     tw_isa_choice choice;
+    uint64_t round_activations;
     tw_team team;
     tw_scratch_pool scratch;
     tw_listener listener;

@@ -55,6 +55,7 @@ tw_status tw_cpu_create_program(void *self, void **state) {
     program->context = cpu;
     program->threads = cpu->team.threads;
     program->own.choice = cpu->choice;
+    program->own.round_activations = cpu->round_activations;
     program->own.team = cpu->team;
     program->own.team.spinning = spinning;
     *state = program;

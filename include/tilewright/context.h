@@ -19,6 +19,16 @@ typedef struct tw_context tw_context;
 typedef void tw_executor(void *executor_data, void (*work)(void *job, int32_t i), void *job,
                          int32_t count);
 
+/* Coarser roundings of activations that a context may allow, for speed. Each is a bit, and only a
+ * permission: a kernel that would gain nothing keeps more bits, and so does a `precise` call. */
+typedef enum tw_rounding {
+    /* The CPU's GEMV on GGUF weights may round x to int8, with a scale for each 32 columns. */
+    TW_ROUND_TO_INT8 = 1,
+    /* The CPU's GEMMs, delta rule and attention may round float32 and float16 operands to bfloat16,
+     * which AMX and the bfloat16 dot products need. Float32 weights and caches are not rounded. */
+    TW_ROUND_TO_BFLOAT16 = 2
+} tw_rounding;
+
 typedef struct tw_context_options {
     size_t size; /* sizeof(tw_context_options) */
     tw_device device;
@@ -42,6 +52,7 @@ typedef struct tw_context_options {
      * Either implies `pin_threads`. */
     uint64_t node_mask;
     const tw_context *near;
+    uint64_t round_activations; /* Bits of tw_rounding. TW_UNSUPPORTED if one is unknown. */
 } tw_context_options;
 
 /* The strings live as long as the context. */
@@ -59,7 +70,8 @@ typedef struct tw_context_info {
     int32_t numa_nodes;    /* NUMA nodes among them; 0 without hwloc. */
     int64_t scratch_bytes; /* Held for reuse by later calls, until tw_release_scratch. */
     bool pin_threads;
-    uint64_t node_mask; /* Those NUMA nodes that are below 64. */
+    uint64_t node_mask;         /* Those NUMA nodes that are below 64. */
+    uint64_t round_activations; /* As in the options, but 0 on a GPU, which uses none. */
 } tw_context_info;
 
 /* `options` may be NULL. Sets *context to NULL on failure. */

@@ -7,11 +7,12 @@ import sys
 import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from ._binding._dlpack import current_stream
-from ._binding._op import integer
+from ._binding._op import choice, integer
 from ._binding._tensor import Array, host_extent
 from ._binding._traceable import Traceable
 from ._library import check, library
@@ -31,6 +32,13 @@ def _node_mask(nodes: Iterable[int]) -> int:
     return sum(1 << node for node in numbers)
 
 
+ROUNDINGS = {"int8": 1, "bfloat16": 2}  # The bits of tw_rounding.
+
+
+def _rounding_bits(names: Iterable[str]) -> int:
+    return sum({choice("round_activations", name, ROUNDINGS) for name in names})
+
+
 class _Options(ctypes.Structure):
     _fields_ = (
         ("size", ctypes.c_size_t),
@@ -43,6 +51,7 @@ class _Options(ctypes.Structure):
         ("executor_data", ctypes.c_void_p),
         ("node_mask", ctypes.c_uint64),
         ("near", ctypes.c_void_p),
+        ("round_activations", ctypes.c_uint64),
     )
 
 
@@ -62,6 +71,7 @@ class _Info(ctypes.Structure):
         ("scratch_bytes", ctypes.c_int64),
         ("pin_threads", ctypes.c_bool),
         ("node_mask", ctypes.c_uint64),
+        ("round_activations", ctypes.c_uint64),
     )
 
 
@@ -83,6 +93,7 @@ class ContextInfo:
     built_with: tuple[str, ...]
     built_without: tuple[str, ...]
     nodes: tuple[int, ...]
+    round_activations: tuple[str, ...] = ()
 
 
 class Context(Traceable):
@@ -95,6 +106,11 @@ class Context(Traceable):
     defaults to the best that can run and is no better than TILEWRIGHT_ISA.
     `pin_threads` binds each thread to a core. So does `nodes`, which keeps the context to some
     NUMA nodes, and `near`, which takes those nearest to a GPU such as "cuda:0".
+
+    `round_activations` names a coarser rounding that ops may use for speed, or several. With
+    "int8", the CPU's GEMV on GGUF weights may round x to 8 bits, as llama.cpp does, and not to 16.
+    With "bfloat16", its GEMMs, delta rule and attention may round float32 and float16 operands to
+    bfloat16, and so use AMX. A call with `precise` still rounds nothing.
     """
 
     def __init__(
@@ -106,11 +122,16 @@ class Context(Traceable):
         pin_threads: bool = False,
         nodes: Iterable[int] | None = None,
         near: str | None = None,
+        round_activations: str | Iterable[str] = (),
     ) -> None:
         if not isinstance(isa, str | None):
             raise TypeError(f"isa: expected a name, got {type(isa).__name__}")
         device_type, device_index = _parse_device(device)
         nodes = None if nodes is None else list(nodes)
+        is_several = isinstance(round_activations, Iterable) and not isinstance(
+            round_activations, str
+        )
+        roundings: list[Any] = list(round_activations) if is_several else [round_activations]
         gpu = None if near is None else Context(near)
         options = _Options(
             size=ctypes.sizeof(_Options),
@@ -121,9 +142,17 @@ class Context(Traceable):
             pin_threads=pin_threads,
             node_mask=0 if nodes is None else _node_mask(nodes),
             near=gpu and gpu._handle,
+            round_activations=_rounding_bits(roundings),
         )
         self._make_another = functools.partial(
-            Context, str(device), threads, isa, pin_threads=pin_threads, nodes=nodes, near=near
+            Context,
+            str(device),
+            threads,
+            isa,
+            pin_threads=pin_threads,
+            nodes=nodes,
+            near=near,
+            round_activations=roundings,
         )
         self._gpu = device_index if device_type else None
         self._has_own_nodes = nodes is not None or near is not None
@@ -156,6 +185,9 @@ class Context(Traceable):
             built_with=tuple(info.built_with.decode().split()),
             built_without=tuple(info.built_without.decode().split()),
             nodes=tuple(node for node in range(64) if info.node_mask >> node & 1),
+            round_activations=tuple(
+                name for name, bit in ROUNDINGS.items() if info.round_activations & bit
+            ),
         )
 
     def bind_memory(self, array: Array) -> None:
@@ -194,7 +226,8 @@ class Context(Traceable):
 
     def __repr__(self) -> str:
         info = self.info
-        return f"Context(threads={info.threads}, isa={info.isa!r})"
+        rounds = f", round_activations={info.round_activations}" if info.round_activations else ""
+        return f"Context(threads={info.threads}, isa={info.isa!r}{rounds})"
 
 
 _shared_contexts: list[Context] = []
