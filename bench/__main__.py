@@ -17,7 +17,7 @@ import bench.attention.gpu
 import bench.moe.cpu
 import bench.moe.gpu
 import tilewright as tw
-from bench import model, report
+from bench import loading, model, report
 from bench.attention import exp2
 from bench.gemm import driver, glu_gpu, linear
 from bench.harness import MODELS, OURS, WINDOWS, Result, Settings, progress, reuse_heap
@@ -47,8 +47,9 @@ OPS = {
     "step": step,
     "program": program,
     "perplexity": perplexity,
+    "load": loading,
 }
-WHOLE_MODELS = {"race", "step", "perplexity"}  # These run on one thread only if asked to.
+WHOLE_MODELS = {"race", "step", "perplexity", "load"}  # These run on one thread only if asked to.
 NEED_TORCH = OPS.keys() - {"gdn_prefill", "linear", "moe_cpu", "program"}
 PEER_PACKAGES = {
     "sglang": ["torch"],
@@ -97,13 +98,13 @@ def named_executable(text: str) -> tuple[str, Path]:
 
 
 def check_model_arguments(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> None:
-    for flag, op in (
-        ("llama-bench", "race"),
-        ("llama-perplexity", "perplexity"),
-        ("gguf", "perplexity"),
+    for flag, ops in (
+        ("llama-bench", ["race"]),
+        ("llama-perplexity", ["perplexity"]),
+        ("gguf", ["perplexity", "load"]),
     ):
-        if getattr(arguments, flag.replace("-", "_")) and arguments.op != op:
-            parser.error(f"--{flag} needs --op {op}")
+        if getattr(arguments, flag.replace("-", "_")) and arguments.op not in ops:
+            parser.error(f"--{flag} needs --op {' or '.join(ops)}")
     if len({OURS, *dict(arguments.llama_bench)}) <= len(arguments.llama_bench):
         parser.error("--llama-bench: give each peer a name of its own, as NAME=FILE")
     if arguments.op == "perplexity" and not (arguments.gguf or arguments.load):
@@ -153,7 +154,7 @@ def parse_arguments() -> argparse.Namespace:
         default=[],
         type=Path,
         metavar="FILE",
-        help=f"files of {model.TRAINED}, for --op perplexity",
+        help="files for --op perplexity and --op load",
     )
     add(
         "--windows",

@@ -1,5 +1,5 @@
-"""Measures the perplexity of SmolLM2's GGUF files beside llama-perplexity's, by its rule: the text
-is cut into windows, and the tokens after the middle of each are scored."""
+"""Measures the perplexity of GGUF files beside llama-perplexity's, by its rule: the text is cut
+into windows, and the tokens after the middle of each are scored. A file gives the tokenizer too."""
 
 import math
 import re
@@ -10,9 +10,7 @@ from pydoc_data.topics import topics
 from typing import Any
 
 from bench.harness import WINDOWS, Result, Settings
-from bench.model import TRAINED
 from bench.peers import llama
-from bench.race import generation
 
 PEERS: list[str] = []  # It is given with --llama-perplexity.
 DEVICES = ["cpu"]
@@ -63,38 +61,47 @@ def results(settings: Settings) -> Iterator[Result]:
     yield from ()
 
 
-def _file_figures(settings: Settings, file: Path, text: str, windows: Any) -> Iterator[Any]:
-    from transformers import AutoConfig
+def windows_of(tokenizer: Any, text: str, count: int) -> Any:
+    """If the tokenizer adds BOS, that replaces the first token of each window."""
+    import torch
 
+    ids = tokenizer(text, split_special_tokens=True, verbose=False).input_ids
+    windows = torch.tensor(ids[: min(count, len(ids) // WINDOW) * WINDOW]).view(-1, WINDOW)
+    if ids[0] == tokenizer.bos_token_id:
+        windows[:, 0] = ids[0]
+    return windows
+
+
+def _file_figures(settings: Settings, file: Path, text: str) -> Iterator[tuple[str, float]]:
     from tilewright import hf
 
-    config, contexts = AutoConfig.from_pretrained(TRAINED), settings.contexts()
+    windows = windows_of(hf.load_tokenizer(file), text, settings.windows)
+    others: dict[str, float] = {}
     if settings.wants(label := f"{file.name}, dequantised to float32"):
-        model = generation.load(config, file, contexts[-1], "float32")
-        hf.unpatch(model)
-        yield label, of_prefill(model, windows)
+        hf.unpatch(model := hf.load(file, dtype="float32"))
+        others["float32"] = of_prefill(model, windows)
+        yield label, others["float32"]
     program = settings.llama_perplexity
     if program and settings.wants(label := f"{file.name}, llama-perplexity"):
-        yield label, of_peer(program, file, text, max(settings.threads), len(windows))
+        others["llama-perplexity"] = of_peer(
+            program, file, text, max(settings.threads), len(windows)
+        )
+        yield label, others["llama-perplexity"]
     # Results do not depend on the thread count.
-    for isa, context in {context.info.isa: context for context in contexts}.items():
-        model = generation.load(config, file, context)
+    for isa, context in {context.info.isa: context for context in settings.contexts()}.items():
+        model = hf.load(file, context=context)
         for way, measure in {"prefill": of_prefill, "decode": of_decode}.items():
             if settings.wants(label := f"{file.name}, tilewright {isa} {way}"):
-                yield label, measure(model, windows)
+                yield label, (ours := measure(model, windows))
+                for name, theirs in others.items():
+                    yield f"{label}, % above {name}", 100 * (ours / theirs - 1)
 
 
 def figures(settings: Settings) -> Iterator[tuple[str, float]]:
     import torch
-    from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    text = "\n".join(topics[name] for name in TOPICS)
-    ids = AutoTokenizer.from_pretrained(TRAINED)(text, verbose=False).input_ids
-    windows = torch.tensor(ids[: settings.windows * WINDOW]).view(-1, WINDOW)
     torch.set_num_threads(max(settings.threads))
+    text = "\n".join(topics[name] for name in TOPICS)
     with torch.no_grad():
-        if settings.wants(label := "unquantised float32"):
-            model = AutoModelForCausalLM.from_pretrained(TRAINED, dtype=torch.float32)
-            yield label, of_prefill(model, windows)
         for file in settings.ggufs:
-            yield from _file_figures(settings, file, text, windows)
+            yield from _file_figures(settings, file, text)

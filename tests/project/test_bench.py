@@ -13,7 +13,7 @@ import pytest
 
 import reference
 import tilewright as tw
-from bench import model, report
+from bench import loading, model, report
 from bench.__main__ import OPS, measure, parse_arguments
 from bench.ceilings import Ceilings
 from bench.gemm import driver, linear, matrices
@@ -310,6 +310,21 @@ def test_perplexity_scores_the_second_half_of_each_window(tiny, tmp_path):
     assert perplexity.of_decode(made, windows) == expected
     peer = script(tmp_path / "peer", "#!/bin/sh\necho 'Final estimate: PPL = 12.5 +/- 0.3' >&2")
     assert perplexity.of_peer(peer, tmp_path, "text", 1) == 12.5
+
+
+def test_perplexity_takes_its_tokens_from_the_file(tiny, tmp_path):
+    path = loading.with_vocabulary(tmp_path, dataclasses.replace(loading.SMALLEST, tied=False))
+    chosen = dataclasses.replace(settings("float32|prefill"), ggufs=[path], windows=2)
+    theirs, ours, above = dict(perplexity.figures(chosen)).values()
+    assert above == pytest.approx(100 * (ours / theirs - 1)) and abs(above) < 1
+
+
+def test_the_figures_of_a_load(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(loading, "SHAPE", loading.SMALLEST)
+    monkeypatch.setattr(loading, "_in_a_new_process", loading.first_token)
+    chosen = dataclasses.replace(settings(), models=tmp_path)
+    own, _, _, size, _, whole, rest = dict(loading.figures(chosen)).values()
+    assert whole == pytest.approx(rest + own / size)
 
 
 def test_the_figures_of_a_step(tiny, monkeypatch):
