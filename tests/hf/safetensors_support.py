@@ -108,6 +108,19 @@ def _int4(rng, shape, maker, group, has_zeros=True, permutes=None):
     return parts | {"g_idx": groups.astype(np.int32)}, values
 
 
+def _int8(rng, shape, maker, group=64):
+    """Symmetric, by group. GPTQ's is in act-order."""
+    groups = np.arange(shape[1]) // group
+    groups = groups if maker == "ct" else np.random.default_rng(0).permutation(groups)
+    codes, grid = rng.integers(256, size=shape), (shape[0], groups.max() + 1)
+    scales = _scales(rng, grid, shape[1], 80, ml_dtypes.bfloat16 if maker == "ct" else np.float16)
+    values = (codes - 128) * scales.astype(float)[:, groups]
+    if maker == "ct":
+        return {"weight_packed": _words(codes, 8), "weight_scale": scales}, values
+    parts = {"qweight": _words(codes, 8).T, "qzeros": _words(np.full(grid, 127).T, 8)}
+    return parts | {"scales": scales.T, "g_idx": groups.astype(np.int32)}, values
+
+
 def compressed(format, **weights):
     groups = {"group_0": {"targets": ["Linear"], "weights": weights}}
     return {"quant_method": "compressed-tensors", "format": format, "config_groups": groups}
@@ -150,6 +163,11 @@ SCHEMES = {
         partial(_eight_bits, kind=np.int8, block=(1, 0), dtype=np.float16),
     ),
     "ct packed int8": ("int8", compressed("pack-quantized", strategy="channel"), _packed_int8),
+    "ct int8 by group": (
+        "q8_0",
+        compressed("pack-quantized", group_size=64),
+        partial(_int8, maker="ct"),
+    ),
     "ct nvfp4": (
         "nvfp4",
         _FP4("nvfp4-pack-quantized", strategy="tensor_group", group_size=16),
@@ -176,6 +194,11 @@ SCHEMES = {
         "int4",
         GPTQ | {"desc_act": True},
         partial(_int4, maker="gptq", group=128, permutes="shared"),
+    ),
+    "gptq 8 bits act-order": (
+        "q8_0",
+        GPTQ | {"bits": 8, "group_size": 64, "desc_act": True},
+        partial(_int8, maker="gptq"),
     ),
     "awq": ("int4", AWQ, partial(_int4, maker="awq", group=64)),
 }

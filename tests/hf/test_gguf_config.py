@@ -24,10 +24,10 @@ def scaled(rope, family="llama"):
     return model_of(family, rope_parameters=rope, max_position_embeddings=64)
 
 
-def llama3_factors(tensors):
+def llama3_factors(tensors, length=32):
     """A frequency that turns under once in the trained context is divided by 8, one that turns over
     4 times is kept, and those between are blended."""
-    turns = 32 * 1e4 ** (-np.arange(8) / 8) / (2 * math.pi)
+    turns = length * 1e4 ** (-np.arange(8) / 8) / (2 * math.pi)
     kept = np.clip((turns - 1) / 3, 0, 1)
     tensors["rope_freqs.weight"] = np.float32(1 / (kept + (1 - kept) / 8))
 
@@ -88,9 +88,20 @@ def test_a_config_may_scale_rope_where_the_file_is_silent(tmp_path, rope):
     assert distance(logits_of(loaded), logits_of(model)) < 1e-4
 
 
-def test_experts_weights_that_are_not_normalised(tmp_path):
+def test_llama_3_1_alone_replays_a_program(tmp_path):
+    rope = {"rope_theta": 1e4} | LLAMA3 | {"original_max_position_embeddings": 8192}
+    model = model_of("llama", rope_parameters=rope, max_position_embeddings=131072)
+    path = whole_gguf(model, tmp_path / "m", change=lambda tensors: llama3_factors(tensors, 8192))
+    loaded = hf.load(path, dtype="float32")
+    assert loaded.model.rotary_emb.inv_freq.equal(model.model.rotary_emb.inv_freq)
+    loaded.generate(loaded.dummy_inputs["input_ids"][:1], max_new_tokens=3, min_new_tokens=3)
+    assert hf.report_of(loaded).looped == 2
+
+
+@pytest.mark.parametrize("key", [".expert_weights_norm", ".norm_top_k_prob"])
+def test_experts_weights_that_are_not_normalised(tmp_path, key):
     model = model_of("qwen3_moe", norm_topk_prob=False)
-    assert_followed(model, whole_gguf(model, tmp_path / "m.gguf", {".expert_weights_norm": False}))
+    assert_followed(model, whole_gguf(model, tmp_path / "m.gguf", {key: False}))
 
 
 def contradicts(model, path, name, stated, own):

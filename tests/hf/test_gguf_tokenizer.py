@@ -89,8 +89,9 @@ def test_the_rule_for_splitting_words(pre, expected):
     assert pieces(byte_bpe(MERGES, pre=pre), "1234'S aB(a.\ne\u0301") == expected
 
 
-def test_a_file_without_a_rule_has_that_of_its_family():
-    assert pieces(byte_bpe(MERGES, pre=None, architecture="qwen3"), "12(a") == "1 2 (a"
+@pytest.mark.parametrize("pre", [None, "default"])
+def test_a_file_without_a_rule_has_that_of_its_family(pre):
+    assert pieces(byte_bpe(MERGES, pre=pre, architecture="qwen3"), "12(a") == "1 2 (a"
 
 
 def test_only_some_rules_take_a_word_that_no_merge_makes():

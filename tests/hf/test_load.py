@@ -1,9 +1,11 @@
 """hf.load and hf.load_tokenizer: their sources, the memory that they take, and their progress."""
 
 import mmap
+import os
 import pickle
 import re
 import shutil
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -21,6 +23,7 @@ from tests.hf.gguf_support import (
     write_folder,
     write_parts,
 )
+from tests.hf.safetensors_support import assert_same_weights, dense_model, write
 from tests.hf.support import distance, generate, hf, logits_of, torch, typical_distance, write_gguf
 
 hub = pytest.importorskip("huggingface_hub")
@@ -225,8 +228,9 @@ def downloads(name, files):
         ("", REPOSITORY, "m-q4_k_m.gguf"),
         ("", "only.gguf mmproj.gguf", "only.gguf"),
         ("", "model.safetensors m-Q4_K_M.gguf", ""),
+        ("", "training_args.bin imatrix_m.gguf dflash-m-Q8_0.gguf m-Q8_0.gguf", "m-Q8_0.gguf"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_the_files_that_a_tag_selects(tag, files, expected):
     assert downloads(f"owner/m{tag}", files) == expected
@@ -265,10 +269,73 @@ def test_a_split_file_in_the_hubs_cache(snapshot, model, path):
     assert_is(hf.load("owner/m:F32", dtype="float32"), model)
     words = "cabd", "--max-new-tokens", 4
     assert generate("owner/m:f32", *words)[0] == generate(path, *words)[0]
+    for name in "hf.co/owner/m:latest", "https://huggingface.co/owner/m:F32":
+        assert_is(hf.load(name, dtype="float32"), model)
     refuses("owner/m has no GGUF models for Q8_0; .* m-F32.gguf", "owner/m:Q8_0", "a")
     refuses("owner/n is no file or folder, and cannot be read from the Hub", "owner/n:F32", "a")
     parts[2].unlink()
     refuses("gguf: part 3 of 4 is missing", "owner/m:F32", "a")
+
+
+@pytest.mark.parametrize("is_sharded", [False, True])
+def test_a_download_has_the_files_that_the_checkpoint_names(tmp_path, snapshot, is_sharded):
+    remote = write(tmp_path / "remote", model := dense_model(), "gptq", shards=1 + is_sharded)
+    index, names = remote / "model.safetensors.index.json", ["layers-[0]", "outside"]
+    for file, name in zip(sorted(remote.glob("*.safetensors")), names, strict=False):
+        file.rename(remote / f"{name}.safetensors")
+        if is_sharded:
+            index.write_text(index.read_text().replace(file.stem, name))
+    if is_sharded:
+        (remote / "consolidated.safetensors").touch()
+
+    def download(name, allow_patterns, **_):
+        for file in hub.utils.filter_repo_objects(
+            os.listdir(remote), allow_patterns=allow_patterns
+        ):
+            shutil.copy(remote / file, snapshot)
+        return snapshot
+
+    shutil.copy(remote / "config.json", snapshot)
+    with mock.patch("huggingface_hub.snapshot_download", download):
+        assert_same_weights(hf.load("owner/m"), model)
+    assert not (snapshot / "consolidated.safetensors").exists()
+
+
+def test_a_folder_with_one_gguf_model_stands_for_it(tmp_path, model):
+    """Repositories of GGUF files often have a config too."""
+    (folder := tmp_path / "repository/F32").mkdir(parents=True)
+    write_parts(model, folder / "m")
+    (folder.parent / "mmproj-F16.gguf").touch()
+    (folder.parent / "config.json").write_text('{"model_type": "llama"}')
+    for name in folder, folder.parent:
+        assert_is(hf.load(name, dtype="float32"), model)
+    (write_folder(model, folder.parent) / "model.safetensors").unlink()
+    words = "cabd", "--max-new-tokens", 4
+    assert generate(folder.parent, "--gguf", folder, *words)[0] == generate(folder, *words)[0]
+    (folder / "other.GGUF").touch()
+    refuses(".* has 2 GGUF models; name one: .*m-00001-of-00004.gguf, .*other.GGUF", folder, "a")
+
+
+@pytest.mark.parametrize(
+    ("name", "part", "advice"),
+    [
+        ("m.gguf.part1of2", slice(9000), "join the pieces with cat"),
+        ("m.gguf-split-b", slice(9000, None), "join the pieces with cat"),
+        ("model.safetensors", slice(8, None), "name its folder"),
+    ],
+)
+def test_a_file_that_is_only_a_part_says_what_to_do(tmp_path, path, name, part, advice):
+    (tmp_path / name).write_bytes(path.read_bytes()[part])
+    refuses(f"gguf: .*{name} is .*{advice}", tmp_path / name, "a")
+
+
+def test_a_file_that_exceeds_the_memory_is_mapped(tmp_path, model):
+    if Path("/proc/sys/vm/overcommit_memory").read_text().strip() == "2":
+        pytest.skip("this system reserves memory for every private mapping")
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE")
+    os.truncate(path := whole_gguf(model, tmp_path / "sparse.gguf"), 3 * memory)
+    assert_is(hf.load(path, dtype="float32"), model)
+    path.unlink()
 
 
 def test_a_checkpoint_in_the_hubs_cache(snapshot, model):

@@ -30,6 +30,7 @@ from tests.hf.support import generate, hf, logits_of, torch, transformers, typic
 from tests.support import gpu_context
 
 O_PROJ = "model.layers.0.self_attn.o_proj"
+AUTO_ROUND = {"quant_method": "auto-round", "bits": 4, "data_type": "int"}
 
 
 def check(folder, model, has_program=True):
@@ -266,6 +267,37 @@ def test_codes_are_mapped_or_else_leave_no_page_resident(tmp_path, scheme, stays
     assert (resident_bytes(path) >= loaded.lm_head.weight.codes.nbytes) == stays_mapped
     held = [part for weight in loaded.parameters() for part in hf._packed.stored(weight)]
     assert sum(part.nbytes for part in held) < 1.1 * path.stat().st_size
+
+
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_5_moe_text"])
+def test_fp8_blocks_without_a_kernel_are_widened(tmp_path, family):
+    model, draw = dense_model(family), partial(SCHEMES["fp8"][2], block=(48, 64))
+    settings = {"quant_method": "fp8", "weight_block_size": [48, 64]}
+    loaded = check(save(tmp_path, model.config, quantised(model, draw), settings), model)
+    wanted = [name for name in model.state_dict() if re.search(rf"{QUANTISED}|_proj$", name)]
+    assert hf.report_of(loaded).widened == dict.fromkeys(wanted, "fp8 in blocks of 48 x 64")
+
+
+@pytest.mark.parametrize(
+    ("scheme", "settings"),
+    [
+        ("gptq", {"quant_method": "GPTQ", "bits": 4}),
+        ("ct fp8", {"quant_method": "fbgemm_fp8"}),
+        ("gptq", {"quant_method": "auto-round", "extra_config": {"lm_head": {"bits": 16}}}),
+        ("gptq v2 by row", AUTO_ROUND | {"packing_format": "auto_round", "group_size": -1}),
+        ("awq", AUTO_ROUND | {"packing_format": "auto_round:auto_awq", "group_size": 64}),
+        (
+            "gptq 8 bits act-order",
+            AUTO_ROUND | {"extra_config": {"a": {"bits": 8, "group_size": 64}}},
+        ),
+    ],
+    ids=range(6),
+)
+def test_other_names_for_a_scheme_and_for_its_file(tmp_path, scheme, settings):
+    tensors = quantised(model := dense_model(), SCHEMES[scheme][2])
+    save(tmp_path, model.config, tensors, settings)
+    (tmp_path / "model.safetensors").rename(tmp_path / "4bit-128g.safetensors")
+    assert_same_weights(hf.load(tmp_path), model)
 
 
 def test_a_write_to_a_weight_does_not_reach_the_file(tmp_path):

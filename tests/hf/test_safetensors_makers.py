@@ -16,7 +16,8 @@ from tests.hf.support import hf, torch
 
 _PRESETS = {
     "FP8": "fp8", "FP8_DYNAMIC": "fp8", "FP8_BLOCK": "block_fp8", "W8A8": "int8", "W4A16": "int4",
-    "W4A16_ASYM": "int4", "NVFP4": "nvfp4", "MXFP4A16": "mxfp4", "MXFP8": "mxfp8",
+    "W8A16": "q8_0", "W4A16_ASYM": "int4", "NVFP4": "nvfp4", "MXFP4A16": "mxfp4",
+    "MXFP8": "mxfp8",
 }  # fmt: skip
 
 
@@ -40,7 +41,7 @@ def _observe(layer):
             getattr(layer, name).copy_(value.view_as(getattr(layer, name)))
 
 
-@pytest.mark.parametrize("preset", [*_PRESETS, "W8A16"])
+@pytest.mark.parametrize("preset", [*_PRESETS, "W8A16 by row"])
 @torch.no_grad()
 def test_compressed_tensors(tmp_path, preset):
     pytest.importorskip("compressed_tensors")
@@ -48,8 +49,8 @@ def test_compressed_tensors(tmp_path, preset):
     from compressed_tensors.compressors import ModelCompressor
 
     model = small_model("qwen3").bfloat16()
-    scheme = quantization.preset_name_to_scheme(preset, ["Linear"])
-    if preset == "W8A16":
+    scheme = quantization.preset_name_to_scheme(preset.split()[0], ["Linear"])
+    if preset == "W8A16 by row":
         scheme.weights = quantization.QuantizationArgs(strategy="channel")
     config = quantization.QuantizationConfig(config_groups={"all": scheme}, ignore=["lm_head"])
     quantization.apply_quantization_config(model, config)
@@ -92,11 +93,12 @@ def test_modelopt(tmp_path, algorithm):
     assert_same_weights(hf.load(tmp_path), model)
 
 
-def _on_a_grid(rng, shape, group):
-    """Returns a linear whose weights are exact in int4, and its scales and zero points."""
+def _on_a_grid(rng, shape, group, bits=4):
+    """Returns a linear whose weights are exact integers, and its scales and zero points."""
     grid = shape[0], shape[1] // group
     scales = torch.from_numpy(rng.uniform(0.01, 0.02, grid)).half().float()
-    zeros, codes = (torch.from_numpy(rng.integers(1, 16, size)) for size in (grid, shape))
+    zeros, codes = (torch.from_numpy(rng.integers(1, 2**bits, size)) for size in (grid, shape))
+    zeros = zeros if bits == 4 else zeros.fill_(128)
     layer = torch.nn.Linear(*shape[::-1], bias=False).requires_grad_(False)
     layer.weight[:] = (codes - zeros.repeat_interleave(group, 1)) * scales.repeat_interleave(
         group, 1
@@ -118,17 +120,23 @@ def test_autoawq(tmp_path):
     assert_same_weights(hf.load(save(tmp_path, model.config, quantised(model, draw), AWQ)), model)
 
 
-@pytest.mark.parametrize(("module", "format"), [("torch_zp", "gptq"), ("torch", "gptq_v2")])
-def test_the_gptq_packers_of_auto_round(tmp_path, module, format):
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize(
+    ("module", "format", "packing"),
+    [("torch_zp", "gptq", "auto_round:auto_gptq"), ("torch", "gptq_v2", "auto_round")],
+)
+def test_the_gptq_packers_of_auto_round(tmp_path, module, format, packing, bits):
     kind = pytest.importorskip(f"auto_round_extension.torch.qlinear_{module}").QuantLinear
 
     def draw(rng, shape):
-        layer, scales, zeros = _on_a_grid(rng, shape, 128)
-        packed = kind(4, 128, *shape[::-1], bias=False)
+        layer, scales, zeros = _on_a_grid(rng, shape, 128, bits)
+        packed = kind(bits, 128, *shape[::-1], bias=False)
         packed.device = "cpu"
         packed.pack(layer, scales, zeros, None, "cpu")
         return packed.state_dict(), layer.weight
 
-    model = small_model()
-    save(tmp_path, model.config, quantised(model, draw), GPTQ | {"checkpoint_format": format})
-    assert_same_weights(hf.load(tmp_path), model)
+    tensors = quantised(model := small_model(), draw)
+    own = {"quant_method": "auto-round", "packing_format": packing}
+    for settings in own, {"checkpoint_format": format}:
+        save(tmp_path, model.config, tensors, GPTQ | {"bits": bits} | settings)
+        assert_same_weights(hf.load(tmp_path), model)

@@ -79,21 +79,22 @@ def test_a_missing_shard_or_index(folder):
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        (GPTQ | {"bits": 8}, "bits 8"),
+        (GPTQ | {"bits": 8, "sym": False}, "8 asymmetric bits"),
         (GPTQ | {"dynamic": {"+:.*o_proj": {"bits": 3}}}, "bits 3"),
         (GPTQ | {"group_size": 16}, "group_size 16"),
         (GPTQ | {"checkpoint_format": "marlin"}, "checkpoint_format 'marlin'"),
         (GPTQ | {"rotation": "hadamard"}, "rotation"),
         (AWQ | {"version": "gemv"}, "version 'gemv'"),
         (AWQ | {"zero_point": False}, "zero_point False"),
-        ({"quant_method": "fp8", "weight_block_size": [64, 64]}, r"weight_block_size \[64, 64\]"),
+        ({"quant_method": "fp8", "weight_block_size": [0, 64]}, r"weight_block_size \[0, 64\]"),
+        ({"quant_method": "auto-round", "data_type": "mx_fp"}, "data_type 'mx_fp'"),
+        ({"quant_method": "auto-round", "rotation_config": {"a": 1}}, "rotation_config"),
         ({"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}, "quant_algo 'NVFP4_AWQ'"),
         (INT4 | {"transform_config": {"config_groups": {"u": {}}}}, "transform_config"),
         (INT4 | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "the sparsity format '.*'"),
         (INT4 | {"format": "marlin-24"}, "format 'marlin-24'"),
         (INT4 | {"format": "dense"}, "format 'dense'"),
         (compressed("pack-quantized", num_bits=3), "num_bits 3"),
-        (compressed("pack-quantized", group_size=128), "symmetric int8 weights by group"),
         (compressed("int-quantized", symmetric=False), "asymmetric int8 weights by tensor"),
     ],
 )
@@ -102,12 +103,40 @@ def test_a_scheme_that_is_not_supported(tmp_path, settings, cause):
     refuses(tmp_path, rf"config.json: {settings['quant_method']} with {cause} is not supported")
 
 
+def test_a_scheme_without_a_layout_is_left_to_transformers(tmp_path, monkeypatch):
+    """Unless transformers would ignore what sets it apart."""
+    model = dense_model()
+    monkeypatch.setattr(hf._checkpoint, "load", lambda *_: model)
+    assert hf.load(save(tmp_path, model.config, {}, GPTQ | {"bits": 3})) is model
+    save(tmp_path, model.config, {}, GPTQ | {"bits": 3, "adapter": {"rank": 8}})
+    refuses(tmp_path, "gptq with adapter is not supported$")
+
+
+@pytest.mark.parametrize(
+    ("part", "change", "message"),
+    [
+        ("qzeros", lambda zeros: zeros - 1, "is not 128, although the scheme is symmetric"),
+        ("scales", lambda scales: scales.float() * 1.0003, "has a scale that float16 cannot hold"),
+    ],
+)
+def test_8_bits_that_are_not_q8_0(tmp_path, part, change, message):
+    def edit(tensors):
+        tensors[f"{O_PROJ}.{part}"] = change(tensors[f"{O_PROJ}.{part}"])
+
+    write(tmp_path, dense_model(), "gptq 8 bits act-order", change=edit)
+    refuses(tmp_path, f"{O_PROJ}.{part} {message}")
+
+
 def test_settings_that_are_malformed_unknown_or_absent(tmp_path):
     tensors = quantised(model := dense_model(), SCHEMES["gptq"][2])
     save(tmp_path, model.config, tensors, INT4 | {"config_groups": ["a"]})
     refuses(tmp_path, "config.json: its quantisation settings are malformed")
     save(tmp_path, model.config, tensors, {"quant_method": "novel"})
     refuses(tmp_path, "quantised by novel, which is not supported")
+    (other := save(tmp_path / "other", model.config, tensors) / "quantize_config.json").write_text(
+        '{"quant_method": "novel"}'
+    )
+    refuses(other.parent, "quantize_config.json: novel with a file of settings")
     save(tmp_path, model.config, tensors)
     refuses(tmp_path, r"model.safetensors: \S+qweight is I32, and the config has no scheme for it")
 

@@ -52,7 +52,7 @@ def reading(what: str, name: str) -> Iterator[None]:
         raise
     except Exception as cause:
         plain = isinstance(cause, OSError | ValueError | RuntimeError | ImportError)
-        why = str(cause) if plain else repr(cause)
+        why = str(cause) if plain else " ".join(f"{type(cause).__name__}: {cause}".split())
         raise ValueError(f"cannot read the {what} of {name}: {_unreadable(name) or why}") from cause
 
 

@@ -1,4 +1,5 @@
-"""Finds a model's files on the Hugging Face Hub, or without a connection in its cache."""
+"""Finds a model's files in a folder, on the Hugging Face Hub, or without a connection in the Hub
+client's cache."""
 
 import re
 from pathlib import Path
@@ -8,7 +9,13 @@ import huggingface_hub
 _USUAL_TYPES = "Q4_K_M", "Q8_0"  # As in llama.cpp.
 _PART = re.compile(r"-\d{5}-of-\d{5}(?=\.gguf$)", re.IGNORECASE)
 # Vision towers, importance matrices and draft heads lie beside the models.
-_OTHERS = re.compile(r"mmproj|imatrix\.gguf$|^mtp[-_]", re.IGNORECASE)
+_OTHERS = re.compile(r"(?i)mmproj|^imatrix|imatrix\.gguf$|^(mtp|dflash|dspark|eagle3)[-_]")
+_CHECKPOINT = re.compile(r"\.safetensors$|pytorch_model.*\.bin$")
+
+
+def without_host(name: str) -> str:
+    """Takes a repository as a browser or Ollama writes it."""
+    return re.sub(r"^(https://)?(hf|huggingface)\.co/|:latest$", "", name)
 
 
 def _listing(repo: str) -> list[str]:
@@ -51,7 +58,7 @@ def gguf_of(name: str) -> str | None:
     repo, _, tag = name.partition(":")
     files = _listing(repo)
     models = _models(files)
-    if not tag and (not models or any(file.endswith((".safetensors", ".bin")) for file in files)):
+    if not tag and (not models or any(map(_CHECKPOINT.search, files))):
         return None
     choices = (_matching([*models], wanted) for wanted in ([tag] if tag else _USUAL_TYPES))
     found = next(filter(None, choices), [] if tag else [*models])
@@ -64,10 +71,21 @@ def gguf_of(name: str) -> str | None:
     return str(first)
 
 
-def folder_of(name: str) -> str:
-    """Returns the folder with a checkpoint's config and safetensors, which it may download."""
+def gguf_in(folder: Path) -> str | None:
+    """Returns the first file of a folder's one GGUF model, or None if the folder has none or is a
+    checkpoint."""
+    files = [path.name for path in folder.glob("[!.]*")]
+    if any(map(_CHECKPOINT.search, files)):
+        return None
+    models = _models([*files, *(str(p.relative_to(folder)) for p in folder.glob("[!.]*/[!.]*"))])
+    firsts = [str(folder / parts[0]) for parts in models.values()]
+    if firsts[1:]:
+        raise ValueError(f"{folder} has {len(firsts)} GGUF models; name one: {', '.join(firsts)}")
+    return next(iter(firsts), None)
+
+
+def folder_of(name: str, patterns: list[str]) -> Path:
+    """Returns a checkpoint's folder. From the Hub it first downloads the files that match."""
     if Path(name).is_dir():
-        return name
-    return str(
-        huggingface_hub.snapshot_download(name, allow_patterns=["*.json", "model*.safetensors"])
-    )
+        return Path(name)
+    return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))

@@ -37,17 +37,23 @@ def read_gguf(path: str) -> Any:
 
 def gguf_path(name: str) -> str | None:
     """A file is read as GGUF whatever its name, since Ollama's have no suffix."""
-    if Path(name).is_dir():
-        return None
+    if name and Path(name).is_dir():
+        return _hub.gguf_in(Path(name))
     is_local = name.startswith((".", "/")) or not name
-    if Path(name).exists() or (name.lower().endswith(".gguf") and (is_local or ":" not in name)):
+    if os.path.exists(name) or (name.lower().endswith(".gguf") and (is_local or ":" not in name)):
         return name
     return None if is_local else _hub.gguf_of(name)
 
 
-def find(name_or_path: str | os.PathLike[str]) -> Source:
+def name_of(name_or_path: str | os.PathLike[str]) -> str:
     name = os.path.expanduser(os.fsdecode(name_or_path))
-    if (path := gguf_path(name)) is None:
+    return name if os.path.exists(name) else _hub.without_host(name)
+
+
+def find(name_or_path: str | os.PathLike[str], needs_weights: bool = True) -> Source:
+    name = name_of(name_or_path)
+    is_described = not needs_weights and os.path.exists(os.path.join(name, "config.json"))
+    if is_described or (path := gguf_path(name)) is None:
         return Source(_checkpoint.config_of(name), name, None)
     from ._gguf import _config
 
@@ -97,7 +103,7 @@ def load(
     quantised, and those of a GGUF file stay mapped. `report_of` says what was patched.
 
     Args:
-        name_or_path: A GGUF file or any part of a split one, a checkpoint's folder, a name on the
+        name_or_path: A GGUF file or any part of a split one, a model's folder, a name on the
             Hugging Face Hub, or `repo:QUANT` for a GGUF file there, such as `owner/name:Q4_K_M`.
         dtype: That of the activations. The default is the checkpoint's, or with GGUF bfloat16.
         weights, device, expert_budget, context: As for `patch`.

@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import os
 import sys
 from dataclasses import dataclass, replace
 from typing import Any
@@ -62,7 +63,7 @@ def _encode(config: Any, tokenizer: Tokenizer, args: argparse.Namespace) -> list
 
 def _prepare(args: argparse.Namespace) -> _Job:
     """Reads everything but the weights."""
-    source = _load.find(args.model)
+    source = _load.find(args.model, needs_weights=args.gguf is None)
     tokenizer: Tokenizer
     if source.checkpoint is None:
         from .._gguf._tokenizer import FileTokenizer
@@ -74,8 +75,9 @@ def _prepare(args: argparse.Namespace) -> _Job:
     if args.gguf is not None:
         from .._gguf import _config, _tokenizer
 
-        path = _load.gguf_path(args.gguf) if ":" in args.gguf else None
-        source = replace(source, file=_load.read_gguf(path or args.gguf))
+        name = _load.name_of(args.gguf)
+        path = _load.gguf_path(name) if ":" in args.gguf or os.path.isdir(name) else None
+        source = replace(source, file=_load.read_gguf(path or name))
         _config.check(source.file, source.config.get_text_config())
         _tokenizer.check_vocabulary(source.file, tokenizer.vocabulary, prompt)
         tokenizer.ends |= _tokenizer.ends_of(source.file)

@@ -69,6 +69,8 @@ def _keys(file: File) -> dict[str, Any]:
     """The keys in the architecture's section. A key may list a value for each layer, with 0 for the
     layers that have no such part. Such a list is reduced to its one value."""
     keys = file.section(file.architecture)
+    if "norm_top_k_prob" in keys:  # As Ollama names it.
+        keys.setdefault("expert_weights_norm", keys["norm_top_k_prob"])
     for key, value in keys.items():
         if isinstance(value, list) and key != "rope.dimension_sections":
             values = [part for part in value if part or part is False]
@@ -114,6 +116,21 @@ def _size(file: File, keys: dict[str, Any], key: str, default: Any = None) -> in
     return value
 
 
+def _scaling_by_frequency(factors: Any, base: float) -> dict[str, Any]:
+    """Llama 3.1 and its successors keep the frequencies that turn over 4 times in 8192 tokens,
+    divide those that turn under once, and blend the others. For other factors there is LongRoPE,
+    which takes a divisor for each frequency but has no decode program."""
+    most, length = float(factors.max()), 8192
+    turns = length / (2 * math.pi) * base ** (-np.arange(len(factors)) / len(factors))
+    kept = np.clip((turns - 1) / 3, 0, 1)
+    if 1 < most < math.inf and np.allclose(factors * (kept + (1 - kept) / most), 1, rtol=1e-4):
+        limits = {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
+        limits["original_max_position_embeddings"] = length
+        return {"rope_type": "llama3", "factor": most, **limits}
+    divisors = dict.fromkeys(["short_factor", "long_factor"], factors.tolist())
+    return {"rope_type": "longrope", "factor": 1.0, "attention_factor": 1.0, **divisors}
+
+
 def _rope_parameters(file: File, keys: dict[str, Any], head_dim: int) -> dict[str, Any]:
     rope = {"rope_type": "default", "rope_theta": _number(file, keys, "rope.freq_base", 1e4)}
     if file.architecture in HYBRIDS:
@@ -128,9 +145,7 @@ def _rope_parameters(file: File, keys: dict[str, Any], head_dim: int) -> dict[st
         key = "rope.scaling.factor"
         rope |= {"rope_type": kind, "factor": float(_number(file, keys, key, factor))}
     elif (factors := _rope_factors(file)) is not None:
-        # LongRoPE is the kind that takes a divisor for each frequency.
-        rope |= {"rope_type": "longrope", "factor": 1.0, "attention_factor": 1.0}
-        rope |= dict.fromkeys(["short_factor", "long_factor"], factors.tolist())
+        rope |= _scaling_by_frequency(factors, rope["rope_theta"])
     if rope["rope_type"] in ("yarn", "longrope"):
         key = "rope.scaling.original_context_length"
         length = _number(file, keys, key if keys.get(key) else "context_length")

@@ -13,6 +13,7 @@ import gguf
 import numpy as np
 
 from ..._library import UnsupportedError
+from .._mapping import map_privately
 from ._header import Entry, damaged, parse, truncated
 
 
@@ -82,8 +83,7 @@ def _part(path: str) -> File:
     with open(path, "rb") as opened:
         if not os.fstat(opened.fileno()).st_size:
             raise truncated(path, "it is empty")
-        # The mapping is copy-on-write, so what is written to a weight stays out of the file.
-        mapping = mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_COPY)
+        mapping = map_privately(opened)
     metadata, table = parse(path, mapping)
     names = sorted(table, key=table.__getitem__)
     tensors = {name: _stored(path, mapping, name, table[name]) for name in names}

@@ -4,6 +4,7 @@ many seconds for a vocabulary, and its errors do not tell a new type from a dama
 Every count and length has a limit, so a damaged header costs little time and memory."""
 
 import array
+import bisect
 import itertools
 import mmap
 import re
@@ -34,7 +35,17 @@ _KEY_TYPES: dict[str, Any] = {
 }
 
 
+def _what_else(path: str) -> str | None:
+    """What a file's name says that it is, if not a whole GGUF file."""
+    if re.search(r"(?i)\.gguf(\.part\d+of\d+|-split-[a-z]+)$", path):
+        return "it is a piece of one; join the pieces with cat"
+    if re.search(r"(?i)(\.safetensors|config\.json|\.index\.json)$", path):
+        return "it is a part of a checkpoint; name its folder"
+    return None
+
+
 def truncated(path: str, how: str) -> ValueError:
+    how = _what_else(path) or how
     return ValueError(f"gguf: {path} is truncated or is not a GGUF file: {how}")
 
 
@@ -62,6 +73,13 @@ class Strings(Sequence[str]):
     def __iter__(self) -> Iterator[str]:
         data, spans = self.data, itertools.pairwise(self.starts)
         return (data[start + 8 : end].decode("utf-8", "surrogateescape") for start, end in spans)
+
+    def places(self, text: str) -> list[int]:
+        """Finds a string without decoding the others."""
+        encoded = text.encode(errors="surrogateescape")
+        found = re.finditer(re.escape(_LENGTH.pack(len(encoded)) + encoded), self.data)
+        places = ((bisect.bisect_left(self.starts, one.start()), one.start()) for one in found)
+        return [place for place, start in places if self.starts[place] == start]
 
     def __repr__(self) -> str:
         return repr(self[:8] + ["..."] * (len(self) > 8))
@@ -141,9 +159,10 @@ class _Cursor:
 
 def _check_preamble(cursor: _Cursor) -> None:
     if cursor.move_to(4) != b"GGUF":
-        raise ValueError(
-            f"gguf: {cursor.path} is not a GGUF file: it starts with {cursor.data[:24]!r}"
-        )
+        cause = _what_else(cursor.path) or f"it starts with {cursor.data[:24]!r}"
+        if cursor.data[:16] == b"version https://":
+            cause = "it is a Git LFS pointer; run git lfs pull"
+        raise ValueError(f"gguf: {cursor.path} is not a GGUF file: {cause}")
     version = cursor.number("I")
     if version in (2 << 24, 3 << 24):
         raise UnsupportedError(f"gguf: {cursor.path} is of the other byte order")

@@ -69,14 +69,15 @@ _RULES = {
         "llama3 llama-v3 llama-bpe falcon3 midm-2.0": _Rule((_words("{1,3}"),), True, True),
         "dbrx smaug-bpe": _Rule((_words("{1,3}"),)),
         "minicpm5": _Rule((r"\p{N}{1,3}", _words("+")), whole_words=True),
-        "qwen2 deepseek-r1-qwen megrez kormo stablelm2": _Rule((_words(""),)),
+        "qwen2 deepseek-r1-qwen megrez kormo stablelm2 f2llmv2 domyn-edge": _Rule((_words(""),)),
         "qwen35": _Rule((_words("", r"\p{L}\p{M}"),)),
-        "tekken": _Rule((_cased_words(""),), True, True),
-        "gpt-4o llama4 kanana2": _Rule((_cased_words("{1,3}", f"(?:{_SUFFIX})?"),)),
+        "tekken pixtral": _Rule((_cased_words(""),), True, True),
+        "gpt-4o llama4 kanana2 talkie": _Rule((_cased_words("{1,3}", f"(?:{_SUFFIX})?"),)),
     }.items()
     for name in names.split()
 }
-# Files from before `pre` have their family's rule. Llama's architecture has many families.
+# Files from before `pre` have their family's rule, and so have those whose converter wrote
+# "default" for a tokenizer that it did not know. Llama's architecture has many families.
 _FAMILY_RULES = dict.fromkeys(["qwen2", "qwen3", "qwen3moe", "qwen3next"], "qwen2")
 _FAMILY_RULES |= dict.fromkeys(["qwen35", "qwen35moe"], "qwen35")
 _UNSUPPORTED = (
@@ -115,12 +116,12 @@ class _Index(Mapping[str, int]):
 
     def __init__(self, strings: Sequence[str], takes_last: bool = False) -> None:
         self._strings, self._takes_last = strings, takes_last
-        hashes = np.fromiter(map(hash, strings), np.int64, len(strings))
+        hashes = np.fromiter(map(hash, strings), np.int64, len(strings)).astype(np.uint32)
         places = hashes.argsort().astype(np.int32)
         self._hashes, self._places = hashes[places].data, places.data
 
     def get(self, text: Any, default: Any = None) -> Any:
-        at, found = bisect.bisect_left(self._hashes, key := hash(text)), []
+        at, found = bisect.bisect_left(self._hashes, key := hash(text) & 0xFFFFFFFF), []
         while at < len(self._hashes) and self._hashes[at] == key:
             found += [self._places[at]] * (self._strings[self._places[at]] == text)
             at += 1
@@ -163,7 +164,8 @@ def ends_of(file: File, vocabulary: Mapping[str, int] | None = None) -> set[int]
         ends[0] = 2
     ends += keys.get("eos_token_ids", [])
     if vocabulary is None:
-        vocabulary = {t: n for n, t in enumerate(keys.get("tokens", [])) if t in END_NAMES}
+        tokens = keys.get("tokens")
+        vocabulary = {name: n for name in END_NAMES if tokens for n in tokens.places(name)}
     ends += named_ends(vocabulary)
     return {end for end in ends if end is not None}
 
@@ -211,7 +213,8 @@ class FileTokenizer:
         self.vocabulary: Mapping[str, int] = _Index(self.tokens, takes_last=True)
         self.ends = ends_of(file, self.vocabulary)
         self.template = file.metadata.get("tokenizer.chat_template")
-        self._kinds = list(_list(keys, "token_type", _NORMAL))
+        self._kinds = np.array(_list(keys, "token_type", _NORMAL)).clip(0, 255).astype(np.uint8)
+        keys.pop("token_type", None)
         # Some converters took the ends of turns for words.
         for name in filter(self.vocabulary.__contains__, END_NAMES):
             if self._kinds[self.vocabulary[name]] != _USER_DEFINED:
@@ -230,7 +233,9 @@ class FileTokenizer:
         self._space_first = not self._rule and keys.get("add_space_prefix", True)
 
     def _rule_of(self, file: File) -> _Rule:
-        name = self._keys.get("pre") or _FAMILY_RULES.get(file.architecture)
+        name = self._keys.get("pre") or None
+        if name in (None, "default"):
+            name = _FAMILY_RULES.get(file.architecture, name)
         if name is None:
             raise ValueError(
                 f"gguf: has no tokenizer.ggml.pre to say how text is split into words. {_ADVICE}"

@@ -3,6 +3,7 @@
 The headers are read here, since the safetensors package does not say which tensor is faulty."""
 
 import functools
+import glob
 import json
 import math
 import os
@@ -16,6 +17,7 @@ import torch
 
 from ..._library import UnsupportedError
 from .._calls import Tensor
+from .._mapping import map_privately
 
 DTYPES = {
     "F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16,
@@ -33,8 +35,8 @@ class _File:
 
     @functools.cached_property
     def mapping(self) -> Tensor:
-        """It is private, so a write to a weight never reaches the file."""
-        return torch.from_file(str(self.path), False, self.size, dtype=torch.uint8, device="cpu")
+        with open(self.path, "rb") as file:
+            return torch.frombuffer(map_privately(file), dtype=torch.uint8)
 
 
 @dataclass(frozen=True, slots=True)
@@ -150,15 +152,22 @@ def _tensors_of(path: Path) -> dict[str, Stored]:
     return tensors
 
 
-def _sharded(index: Path) -> dict[str, Stored]:
+def places_in(index: Path) -> dict[str, str]:
+    """Returns the shard of each tensor."""
     places = read_json(index).get("weight_map")
     if not isinstance(places, dict) or not all(type(name) is str for name in places.values()):
         raise ValueError(f"{index} has no weight_map from tensors to files")
+    for shard, name in {shard: name for name, shard in reversed(places.items())}.items():
+        if os.path.isabs(shard) or ".." in Path(shard).parts:
+            raise ValueError(f"{index} puts {name} outside the folder, in {shard}")
+    return places
+
+
+def _sharded(index: Path) -> dict[str, Stored]:
+    places = places_in(index)
     shards: dict[str, dict[str, Stored]] = {}
     for name, shard in places.items():
         if shard not in shards:
-            if os.path.isabs(shard) or ".." in Path(shard).parts:
-                raise ValueError(f"{index} puts {name} outside the folder, in {shard}")
             if not (path := index.parent / shard).is_file():
                 raise ValueError(f"{path} is missing; {index.name} says that it holds {name}")
             shards[shard] = _tensors_of(path)
@@ -168,7 +177,14 @@ def _sharded(index: Path) -> dict[str, Stored]:
     return unlisted | {name: shards[shard][name] for name, shard in places.items()}
 
 
-def tensors_in(folder: Path) -> dict[str, Stored] | None:
+def weight_patterns(folder: Path, is_quantised: bool) -> list[str]:
+    """Returns the names of the files that `tensors_in` would read, given only the JSON files."""
+    if (folder / _INDEX).is_file():
+        return [_WHOLE, *map(glob.escape, {*places_in(folder / _INDEX).values()})]
+    return ["*.safetensors" if is_quantised else _WHOLE]
+
+
+def tensors_in(folder: Path, is_quantised: bool) -> dict[str, Stored] | None:
     """Returns a folder's tensors by name, from the headers, or None if it has no safetensors."""
     if (folder / _WHOLE).is_file():
         return _tensors_of(folder / _WHOLE)
@@ -177,8 +193,8 @@ def tensors_in(folder: Path) -> dict[str, Stored] | None:
     files = sorted(folder.glob("[!.]*.safetensors"))
     if any(re.search(r"-\d+-of-\d+\.", path.name) for path in files):
         raise ValueError(f"{folder / _INDEX} is missing, although {files[0].name} is there")
-    # AutoGPTQ names its one file after the scheme.
-    return _tensors_of(files[0]) if len(files) == 1 and "gptq" in files[0].name else None
+    # Quantisers such as AutoGPTQ name their one file after the scheme.
+    return _tensors_of(files[0]) if len(files) == 1 and is_quantised else None
 
 
 def require_known_dtype(stored: Stored) -> None:

@@ -23,9 +23,9 @@ from .._calls import DTYPES, Module, Tensor
 from .._packed import Packed, replace
 from .._recorded._families import FAMILIES
 from ._file import DTYPES as STORED_DTYPES
-from ._file import Stored, require_known_dtype, tensors_in
+from ._file import Stored, require_known_dtype, tensors_in, weight_patterns
 from ._layouts import FLOATS, Layout, Parts, Shape, Wanted
-from ._schemes import scheme_of
+from ._schemes import NoLayoutError, scheme_of
 
 Advance = Callable[[int], object]  # Counts the bytes that have been loaded.
 _LIBC = ctypes.CDLL(None)
@@ -56,6 +56,17 @@ class _Source:
     @property
     def format(self) -> str:
         return self.layout.format if self.layout else "floats"
+
+    @property
+    def is_packed(self) -> bool:
+        return self.layout is not None and not self.layout.is_widened
+
+    def read_into(self, out: Tensor) -> Tensor:
+        """Gives the values of a source that is not packed."""
+        if self.layout:
+            return out.copy_(self.layout.convert(self.parts, self.shape)["values"])
+        self.first.read_into(out)
+        return out
 
     @property
     def kind(self) -> object:
@@ -180,7 +191,7 @@ class _Checkpoint:
         ]
         for half in halves:
             for source in half:
-                is_mixed = (source.layout is None) != (halves[0][0].layout is None)
+                is_mixed = source.is_packed != halves[0][0].is_packed
                 if is_mixed or source.kind != half[0].kind:
                     other = (halves[0] if is_mixed else half)[0]
                     raise UnsupportedError(
@@ -231,18 +242,17 @@ def _is_a_matrix(module: Module) -> bool:
     return isinstance(module, torch.nn.Linear | torch.nn.Embedding) or _is_a_router(module)
 
 
-def _floats(stored: Stored, dtype: Any) -> Tensor:
-    if STORED_DTYPES[stored.dtype] == dtype:
-        return stored.mapped()
-    stored.read_into(values := torch.empty(stored.shape, dtype=dtype, device="cpu"))
-    return values
+def _floats(source: _Source, like: Tensor) -> Tensor:
+    if STORED_DTYPES[source.first.dtype] == like.dtype:
+        return source.first.mapped()
+    return source.read_into(torch.empty_like(like, device="cpu"))
 
 
 def _stacked_floats(plan: _Plan, like: Tensor, advance: Advance) -> Tensor:
     stack = torch.empty_like(like, device="cpu")
     for half, sources in zip(stack.chunk(len(plan.halves), 1), plan.halves, strict=True):
         for matrix, source in zip(half, sources, strict=True):
-            source.first.read_into(matrix)
+            source.read_into(matrix)
             advance(source.nbytes)
     return stack
 
@@ -275,15 +285,15 @@ def _stacked_fields(sources: list[_Source], advance: Advance) -> dict[str, Tenso
 def _read(plan: _Plan, like: Tensor, module: Module, advance: Advance) -> Tensor:
     first = plan.halves[0][0]
     if not plan.is_stacked_here:
-        if first.layout is None:
-            weight = _floats(first.first, like.dtype)
+        if not first.is_packed:
+            weight = _floats(first, like)
         else:
             transposed = like.ndim == 3 and module.is_transposed
             fields = _fields(first, Stored.mapped)
             weight = Packed(like.shape, like.dtype, first.format, transposed=transposed, **fields)
         advance(first.nbytes)
         return weight
-    if first.layout is None:
+    if not first.is_packed:
         return _stacked_floats(plan, like, advance)
     fields = _stacked_fields(plan.halves[0], advance)
     for up in plan.halves[1:]:  # It stays apart from the gate, since it has scales of its own.
@@ -351,7 +361,8 @@ def _fill(model: Module, checkpoint: _Checkpoint, progress: bool) -> dict[str, s
         owner, _, own_name = name.rpartition(".")
         return model.get_submodule(owner), own_name
 
-    (plans, ties), widened = _plans(model, checkpoint), {}
+    plans, ties = _plans(model, checkpoint)
+    widened: dict[str, str] = {}
     wider = model._get_dtype_plan(model.dtype)
     with _progress.bar(sum(plan.nbytes for plan in plans.values()), progress) as bar:
         for name, plan in plans.items():
@@ -360,8 +371,9 @@ def _fill(model: Module, checkpoint: _Checkpoint, progress: bool) -> dict[str, s
             if any(re.search(pattern, name) for pattern in wider) and like.is_floating_point():
                 like = like.float()
             weight = _read(plan, like, module, bar.update)
-            if plan.halves[0][0].layout:  # The holes that temporaries leave would add a tenth.
-                _LIBC.malloc_trim(0)
+            if layout := plan.halves[0][0].layout:
+                _LIBC.malloc_trim(0)  # The holes that temporaries leave would add a tenth.
+                widened |= {name: layout.format} if layout.is_widened else {}
             # Routers and the shared expert's gate are small, and are fused only as floats.
             if type(weight) is Packed and (
                 _is_a_router(module) or len(weight) == 1 == like.ndim - 1
@@ -376,18 +388,34 @@ def _fill(model: Module, checkpoint: _Checkpoint, progress: bool) -> dict[str, s
     return widened
 
 
+def _by_transformers(name: str, config: Any, dtype: Any, refusal: str) -> Module:
+    """transformers may load what is refused here, if the method's package is installed."""
+    if not any(hasattr(part, "quantization_config") for part in (config, config.get_text_config())):
+        raise UnsupportedError(refusal)
+    try:
+        return _checkpoint.load(name, config, dtype)
+    except ValueError as cause:
+        raise UnsupportedError(f"{refusal}. With transformers: {cause}") from cause
+
+
 def load(name: str, config: Any, *, dtype: Any, progress: bool) -> tuple[Module, dict[str, str]]:
     """Returns the model, which is not patched yet, and the formats of the weights that were widened
-    to floats. transformers loads what is not in safetensors, what is quantised by another method,
+    to floats. transformers loads what is not in safetensors, what is quantised in another way,
     and the unquantised models of families that have no decode program."""
-    if scheme_of(Path(name), config) is None:  # Before a download, which a refusal would waste.
+    with _checkpoint.reading("config", name):
+        folder = _hub.folder_of(name, ["*.json"])  # A refusal would waste the weights' download.
+    try:
+        scheme = scheme_of(folder, config)
+    except NoLayoutError as refusal:
+        return _by_transformers(name, config, dtype, str(refusal)), {}
+    if scheme is None:
         return _checkpoint.load(name, config, dtype), {}
+    patterns = weight_patterns(folder, bool(scheme))
     with _checkpoint.reading("weights", name):
-        folder = Path(_hub.folder_of(name))
-    scheme, tensors = scheme_of(folder, config), tensors_in(folder)
-    if scheme is None or (scheme and tensors is None):
-        cause = "has no model.safetensors" if scheme else "is quantised by an unknown method"
-        raise ValueError(f"{folder} {cause}")
+        folder = _hub.folder_of(name, patterns)
+    tensors = tensors_in(folder, bool(scheme))
+    if scheme and tensors is None:
+        return _by_transformers(name, config, dtype, f"{folder} has no model.safetensors"), {}
     is_known = config.get_text_config().model_type.removesuffix("_text") in FAMILIES
     if tensors is None or not (scheme or is_known):
         return _checkpoint.load(name, config, dtype), {}

@@ -22,6 +22,7 @@ Fields = dict[str, Any]
 FLOATS = ("BF16", "F16", "F32", "F64")
 _E4M3, _E8M0 = ("F8_E4M3",), ("U8", "F8_E8M0")
 _INT4_GROUP = 32  # The kernels' groups are multiples of this.
+_Q8_BLOCK = 32
 _AWQ_ROWS = (0, 2, 4, 6, 1, 3, 5, 7)  # The row that each nibble of a word belongs to.
 
 
@@ -50,6 +51,7 @@ class Layout:
     convert: Callable[[Parts, Shape], Fields]
     columns: int = 1  # K must be a multiple of this.
     has_stacks: bool = True  # Whether one set of tensors may hold [E, N, K].
+    is_widened: bool = False  # No kernel reads it, so `convert` gives its "values" in float32.
 
 
 def _blocks(size: int, block: int) -> int:
@@ -86,7 +88,9 @@ def eight_bits(format: str, by: str, scale: str = "weight_scale") -> Layout:
 
 
 def block_fp8(block: Shape, scale: str) -> Layout:
-    """The block's sides are multiples of the kernels'. Blocks at the edges may be partial."""
+    """Blocks at the edges may be partial. Unless the block's sides are multiples of the kernels',
+    the weights are widened."""
+    is_widened = any(side % FP8_BLOCK for side in block)
 
     def grid(shape: Shape, sides: Shape) -> Shape:
         return *shape[:-2], *map(_blocks, shape[-2:], sides)
@@ -97,13 +101,17 @@ def block_fp8(block: Shape, scale: str) -> Layout:
     def convert(parts: Parts, shape: Shape) -> Fields:
         scales = _finite(parts[scale]).view(grid(shape, block))
         scales = scales.view(torch.float8_e8m0fnu) if scales.dtype == torch.uint8 else scales
-        ours = grid(shape, (FP8_BLOCK, FP8_BLOCK))
+        side = 1 if is_widened else FP8_BLOCK
+        ours = grid(shape, (side, side))
         for axis in -2, -1:
-            wide = scales.float().repeat_interleave(block[axis] // FP8_BLOCK, axis)
+            wide = scales.float().repeat_interleave(block[axis] // side, axis)
             scales = wide.narrow(axis, 0, ours[axis])
+        if is_widened:
+            return {"values": parts["weight"].read().view(torch.float8_e4m3fn).float().mul_(scales)}
         return {"codes": parts["weight"], "scales": scales.contiguous()}
 
-    return Layout("block_fp8", wanted, convert)
+    format = "fp8 in blocks of {} x {}".format(*block) if is_widened else "block_fp8"
+    return Layout(format, wanted, convert, is_widened=is_widened)
 
 
 def microscaled(format: str, codes: str, scale: str = "weight_scale") -> Layout:
@@ -186,6 +194,23 @@ def _int4(
     return {"codes": codes, **beside}
 
 
+def _q8_0(
+    unsigned: Tensor, scales: Tensor, origin: Stored, g_idx: Stored | None, group: int
+) -> Fields:
+    """Symmetric int8 in groups is GGUF's Q8_0, with each scale repeated. `unsigned` is [N, K] with
+    128 added. float16 holds a bfloat16 scale exactly, down to 2^-17."""
+    rows, columns = unsigned.shape
+    halves = scales.half()
+    if ((halves.float() - scales.float()).abs() > 2**-25).any():
+        raise UnsupportedError(f"{origin} has a scale that float16 cannot hold")
+    order = _column_order(g_idx, group)
+    unsigned = unsigned if order is None else unsigned[:, order]
+    groups = torch.arange(0, columns, _Q8_BLOCK, device="cpu") // group
+    parts = halves[:, groups].contiguous().view(torch.uint8), unsigned.bitwise_xor_(128)
+    blocks = torch.cat([part.reshape(rows, len(groups), -1) for part in parts], -1)
+    return {"codes": blocks} | ({} if order is None else {"column_order": order})
+
+
 def _check_stated_shape(parts: Parts, shape: Shape) -> None:
     if (stated := parts.get("weight_shape")) and (got := stated.read().tolist()) != [*shape]:
         raise ValueError(f"{stated} is {got}, and the config expects {[*shape]}")
@@ -194,6 +219,7 @@ def _check_stated_shape(parts: Parts, shape: Shape) -> None:
 def packed_integers(bits: int, group: int | None, is_symmetric: bool) -> Layout:
     """compressed-tensors' `pack-quantized`, which adds 2^(bits - 1) to values and to zero points.
     A `group` of None is a whole row."""
+    format = "q8_0" if bits == 8 and group else f"int{bits}"
 
     def wanted(shape: Shape) -> dict[str, Wanted]:
         rows, columns = shape[-2:]
@@ -216,6 +242,9 @@ def packed_integers(bits: int, group: int | None, is_symmetric: bool) -> Layout:
         if is_symmetric:
             _require_zeros(parts)
         codes, scales = parts["weight_packed"], _finite(parts["weight_scale"]).view(shape[0], -1)
+        if format == "q8_0":
+            unsigned, g_idx = codes.read().view(torch.uint8), parts.get("weight_g_idx")
+            return _q8_0(unsigned, scales, parts["weight_scale"], g_idx, group or shape[1])
         if bits == 8:
             signed = codes.read().view(torch.uint8).bitwise_xor_(128).view(torch.int8)
             return {"codes": signed, "scales": scales.float()}
@@ -224,7 +253,7 @@ def packed_integers(bits: int, group: int | None, is_symmetric: bool) -> Layout:
             zeros = _split_words(parts["weight_zero_point"].read().T).T[: shape[0]]
         return _int4(codes, scales, zeros, parts.get("weight_g_idx"), group, shape[1])
 
-    return Layout(f"int{bits}", wanted, convert, _INT4_GROUP if bits == 4 else 4, has_stacks=False)
+    return Layout(format, wanted, convert, 4 if format == "int8" else _INT4_GROUP, has_stacks=False)
 
 
 def _split_words(words: Tensor) -> Tensor:
@@ -232,34 +261,42 @@ def _split_words(words: Tensor) -> Tensor:
     return nibbles(words.flatten().view(torch.uint8)).view(len(words), -1)
 
 
-def _by_group(shape: Shape, group: int | None) -> dict[str, Wanted]:
+def _by_group(shape: Shape, group: int | None, bits: int = 4) -> dict[str, Wanted]:
     rows, groups = shape[-2], _groups(shape[-1], group)
     return {
-        "qzeros": Wanted(("I32",), (groups, _blocks(rows, 8))),
+        "qzeros": Wanted(("I32",), (groups, _blocks(rows, 32 // bits))),
         "scales": Wanted(FLOATS, (groups, rows)),
     }
 
 
-def gptq(group: int | None, version: int, needs_order: bool) -> Layout:
-    """Version 1 subtracts 0x11111111 from each word of zero points, so a zero point of 0 has
-    borrowed from the next. Adding it to the whole word undoes that, as in GPTQModel."""
+def gptq(bits: int, group: int | None, version: int, needs_order: bool) -> Layout:
+    """Version 1 subtracts 1 from each field of a word of zero points, so a zero point of 0 has
+    borrowed from the next. Adding it to the whole word undoes that, as in GPTQModel. With 8 bits
+    the scheme must be symmetric."""
+    each, ones = 32 // bits, {4: 0x11111111, 8: 0x01010101}[bits] * (version == 1)
 
     def wanted(shape: Shape) -> dict[str, Wanted]:
         rows, columns = shape[-2:]
         order = Wanted(("I32", "I64"), (columns,), is_optional=not needs_order)
-        codes = Wanted(("I32",), (columns // 8, rows))
-        return {"qweight": codes, **_by_group(shape, group), "g_idx": order}
+        codes = Wanted(("I32",), (columns // each, rows))
+        return {"qweight": codes, **_by_group(shape, group, bits), "g_idx": order}
 
     def convert(parts: Parts, shape: Shape) -> Fields:
         rows, columns = shape
-        words = torch.empty(rows, columns // 8, dtype=torch.int32, device="cpu")
+        words = torch.empty(rows, columns // each, dtype=torch.int32, device="cpu")
         for place, piece in parts["qweight"].pieces(16):
             words[:, place] = piece.T
-        zeros = _split_words(parts["qzeros"].read() + (0x11111111 if version == 1 else 0)).T[:rows]
-        scales = _finite(parts["scales"]).view(-1, rows).T
-        return _int4(words.view(torch.uint8), scales, zeros, parts.get("g_idx"), group, columns)
+        codes, zeros = words.view(torch.uint8), parts["qzeros"].read() + ones
+        scales, g_idx = _finite(parts["scales"]).view(-1, rows).T, parts.get("g_idx")
+        if bits == 4:
+            return _int4(codes, scales, _split_words(zeros).T[:rows], g_idx, group, columns)
+        if (zeros.view(torch.uint8)[:, :rows] != 128).any():
+            raise UnsupportedError(
+                f"{parts['qzeros']} is not 128, although the scheme is symmetric"
+            )
+        return _q8_0(codes, scales, parts["scales"], g_idx, min(group or columns, columns))
 
-    return Layout("int4", wanted, convert, _INT4_GROUP, has_stacks=False)
+    return Layout("int4" if bits == 4 else "q8_0", wanted, convert, _INT4_GROUP, has_stacks=False)
 
 
 def awq(group: int | None) -> Layout:

@@ -1,8 +1,9 @@
-"""Reads how a folder is quantised, and refuses a scheme whose values would be wrong.
+"""Reads how a folder is quantised, and refuses a scheme that no layout describes.
 
 A scheme is a list of layouts. Which of them a matrix has, if any, shows in its tensors, so the
 configs' patterns of targets and of ignored layers are not needed."""
 
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -18,10 +19,22 @@ _COMPRESSED_FORMATS = (
     "float-quantized", "int-quantized", "naive-quantized", "pack-quantized", "mixed-precision",
     "nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized",
 )  # fmt: skip
+_AUTO_ROUND_PACKINGS = {
+    "auto_round:auto_gptq": "gptq", "auto_round": "gptq_v2", "auto_round:gptqmodel": "gptq_v2",
+    "auto_round:auto_awq": "awq",
+}  # fmt: skip
 
 
 class _Refused(Exception):
     """The message names the setting."""
+
+
+class _Forbidden(_Refused):
+    """transformers would ignore the setting."""
+
+
+class NoLayoutError(UnsupportedError):
+    """The scheme is not read here, but its method's own package may read it."""
 
 
 def _require(settings: Settings, key: str, *allowed: Any) -> Any:
@@ -35,7 +48,7 @@ def _require(settings: Settings, key: str, *allowed: Any) -> Any:
 def _forbid(settings: Settings, *keys: str) -> None:
     for key in keys:
         if settings.get(key):
-            raise _Refused(key)
+            raise _Forbidden(key)
 
 
 def _group(size: Any) -> int | None:
@@ -45,7 +58,7 @@ def _group(size: Any) -> int | None:
 
 
 def _block_fp8(key: str, block: Any, scale: str) -> Layout:
-    if len(block) != 2 or any(type(n) is not int or n < 1 or n % FP8_BLOCK for n in block):
+    if len(block) != 2 or any(type(n) is not int or n < 1 for n in block):
         raise _Refused(f"{key} {block}")
     return layouts.block_fp8(tuple(block), scale)
 
@@ -105,11 +118,14 @@ def _compressed_group(weights: Settings) -> list[Layout]:
                 return [layouts.eight_bits("fp8", by)]
             case "int", 8, "tensor" | "channel", _:
                 return [layouts.eight_bits("int8", by), layouts.packed_integers(8, None, True)]
+            case "int", 8, "group", _:
+                return [layouts.packed_integers(8, _group(size), True)]
     raise _Refused(f"{'a' * (not is_symmetric)}symmetric {kind}{bits} weights by {by}")
 
 
 def _compressed_tensors(settings: Settings) -> list[Layout]:
-    _forbid(settings, "transform_config")
+    if settings.get("transform_config"):
+        raise _Refused("transform_config")
     # Zeros that are stored like other values need nothing.
     if (sparsity := (settings.get("sparsity_config") or {}).get("format", "dense")) != "dense":
         raise _Refused(f"the sparsity format {sparsity!r}")
@@ -128,10 +144,11 @@ def _gptq(settings: Settings) -> list[Layout]:
     found = []
     for changes in None, *(settings.get("dynamic") or {}).values():  # Those of some layers.
         own = settings | (changes or {})
-        _require(own, "bits", 4)
+        if (bits := _require(own, "bits", 4, 8)) == 8 and not own.get("sym", True):
+            raise _Refused("8 asymmetric bits")
         permutes = bool(own.get("desc_act")) and not own.get("static_groups")
         group = _group(own.get("group_size", 128))
-        found.append(layouts.gptq(group, version, permutes and group is not None))
+        found.append(layouts.gptq(bits, group, version, permutes and group is not None))
     return found
 
 
@@ -145,6 +162,20 @@ def _awq(settings: Settings) -> list[Layout]:
     return [layouts.awq(_group(settings.get("group_size", 128)))]
 
 
+def _auto_round(settings: Settings) -> list[Layout]:
+    """AutoRound packs as GPTQ or AWQ does. `extra_config` has the changes of some layers."""
+    _forbid(settings, *(key for key in settings if re.search("rotation|hadamard|transform", key)))
+    packing = _require(settings, "packing_format", *_AUTO_ROUND_PACKINGS)
+    format, found = _AUTO_ROUND_PACKINGS[packing], []
+    for changes in None, *(settings.get("extra_config") or {}).values():
+        own = settings | (changes or {})
+        if own.get("bits", 4) < 16:
+            _require(own, "data_type", "int")
+            own = {key: own[key] for key in ("bits", "group_size", "sym") if key in own}
+            found += _awq(own) if format == "awq" else _gptq(own | {"format": format})
+    return found
+
+
 _METHODS: dict[str, Callable[[Settings], list[Layout]]] = {
     "fp8": _fp8,
     "mxfp8": _fp8,
@@ -153,6 +184,8 @@ _METHODS: dict[str, Callable[[Settings], list[Layout]]] = {
     "compressed-tensors": _compressed_tensors,
     "gptq": _gptq,
     "awq": _awq,
+    "auto-round": _auto_round,
+    "fbgemm_fp8": lambda _: [layouts.eight_bits("fp8", "channel")],
 }
 
 
@@ -176,9 +209,13 @@ def scheme_of(folder: Path, config: Any) -> list[Layout] | None:
     if settings is None:
         return []
     try:
-        method = settings.get("quant_method")
+        method = str(settings.get("quant_method")).lower()
+        settings = settings | {"quant_method": method}
+        if method not in _METHODS and path.name != "config.json":
+            raise _Forbidden("a file of settings that transformers does not read")
         return _METHODS[method](settings) if method in _METHODS else None
     except _Refused as setting:
-        raise UnsupportedError(f"{path}: {method} with {setting} is not supported") from None
+        kind = UnsupportedError if isinstance(setting, _Forbidden) else NoLayoutError
+        raise kind(f"{path}: {method} with {setting} is not supported") from None
     except (AttributeError, KeyError, TypeError) as cause:
         raise ValueError(f"{path}: its quantisation settings are malformed: {cause!r}") from None
