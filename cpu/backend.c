@@ -24,11 +24,14 @@ static tw_status create(const tw_context_options *options, void **self) {
     tw_status status = tw_choose_isa(options->isa, &cpu->choice);
     if (status == TW_OK)
         status = tw_team_init(&cpu->team, options);
-    if (status == TW_OK)
-        *self = cpu;
-    else
+    if (status != TW_OK) {
         destroy(cpu);
-    return status;
+        return status;
+    }
+    const tw_isa *isa = cpu->choice.isa; /* One that runs everywhere only emulates the tiles. */
+    cpu->team.uses_tiles = isa->kernels->gemm->on_matrix_unit && isa->why_unavailable;
+    *self = cpu;
+    return TW_OK;
 }
 
 static tw_status describe(const void *self, tw_context_info *info) {

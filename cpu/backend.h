@@ -20,6 +20,12 @@ typedef struct tw_cpu {
     struct tw_onednn_plan *onednn_plans;
 } tw_cpu;
 
+/* Whether float32 and float16 operands may be rounded to bfloat16, and the ISA gains by it. */
+static inline bool tw_rounds_to_bfloat16(const tw_cpu *cpu) {
+    return cpu->round_activations & TW_ROUND_TO_BFLOAT16 &&
+           cpu->choice.isa->kernels != cpu->choice.isa->float32_kernels;
+}
+
 /* Whether an output is larger than the threads' L2 caches, and so suits non-temporal stores. */
 static inline bool tw_outgrows_caches(const tw_cpu *cpu, int64_t bytes) {
     return bytes > (int64_t)cpu->team.threads * (2 << 20);

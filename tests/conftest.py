@@ -3,7 +3,7 @@ import sys
 import pytest
 
 import tilewright as tw
-from reference.isas import EMULATED, NATIVE, can_run
+from reference.isas import EMULATED, NATIVE, can_run, capabilities
 from tests.support import gpu_context
 
 sys.modules["fla"] = None  # Or transformers would hand CPU tensors to its Triton kernels.
@@ -35,6 +35,14 @@ def isa(request):
 def context(isa):
     """One per ISA for the whole run, so its scratch holds whatever earlier tests left there."""
     return tw.Context(isa=isa)
+
+
+@pytest.fixture(
+    params=[name for name in NATIVE + EMULATED if capabilities(name).bf16_dot], scope="session"
+)
+def rounding(request):
+    """A context that may round to bfloat16, for each ISA that gains by it."""
+    return tw.Context(isa=_runnable(request.param), round_activations="bfloat16")
 
 
 @pytest.fixture(params=[*NATIVE, *EMULATED, "cuda", "cuda-sm_80", "cuda-sm_120"], scope="session")

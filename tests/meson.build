@@ -28,7 +28,7 @@ wrapped_allocator = declare_dependency(
 )
 
 # Run by test_c_programs.py. They link the internals.
-foreach name : ['api', 'system']
+foreach name : ['api', 'host', 'system']
   executable(
     name,
     'c' / name + '.c',

@@ -47,11 +47,16 @@ static inline int tw_gdn_value_head(const tw_gdn_problem *problem, int key_head,
  * take longer. */
 enum { TW_GDN_MOST_RECURRENT_TOKENS = 6 };
 
-/* Whether GEMM operands may be rounded to bfloat16. Keys of under 16 dimensions are excluded
- * because they are all nearly parallel, which is the worst case for bfloat16. */
+/* Whether GEMM operands may be rounded to bfloat16, as far as anything but the dtypes goes. Keys of
+ * under 16 dimensions are all nearly parallel, which is the worst case for bfloat16. */
+static inline bool tw_gdn_suits_bfloat16(const tw_gdn_problem *p) {
+    return p->key_dim >= 16 && !p->precise;
+}
+
+/* Whether they may be rounded in any context. */
 static inline bool tw_gdn_may_round(const tw_gdn_problem *p) {
     return p->q.dtype == TW_BFLOAT16 && p->k.dtype == TW_BFLOAT16 && p->v.dtype == TW_BFLOAT16 &&
-           p->out.dtype == TW_BFLOAT16 && p->key_dim >= 16 && !p->precise;
+           p->out.dtype == TW_BFLOAT16 && tw_gdn_suits_bfloat16(p);
 }
 
 /* A token multiplies the state by I - beta k k^T, whose eigenvalues are 1 and 1 - beta |k|^2. As

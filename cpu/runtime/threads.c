@@ -12,6 +12,7 @@
 #include "cpu/runtime/pinning.h"
 #include "cpu/runtime/region.h"
 #include "cpu/runtime/spinning_team.h"
+#include "cpu/runtime/tile_state.h"
 
 #if TW_HAVE_OPENMP
 #include <omp.h>
@@ -82,7 +83,9 @@ tw_status tw_team_init(tw_team *team, const tw_context_options *options) {
     if (sched_getaffinity(0, sizeof allowed, allowed.sets) != 0)
         return TW_FAIL(TW_DEVICE_ERROR, "context: cannot read the affinity mask");
 #if TW_HAVE_OPENMP
-    add_openmp_places(&allowed);
+    /* Even a query starts LLVM's OpenMP, which may then bind the calling thread. */
+    if (!options->executor || options->threads == 0)
+        add_openmp_places(&allowed);
 #endif
     tw_node_choice nodes;
     TW_TRY(read_nodes(options, &nodes));
@@ -133,8 +136,14 @@ typedef struct thread_part {
 static void work_in_kernel_mode(void *own) {
     thread_part *t = own;
     const tw_float_mode callers_mode = tw_get_float_mode();
+    const bool uses_tiles = t->region->team->uses_tiles;
+    tile_config callers_tiles;
+    if (uses_tiles)
+        tw_save_tile_config(&callers_tiles);
     tw_set_float_mode(TW_KERNEL_FLOAT_MODE);
     t->region->task(t->region->shared, &t->worker);
+    if (uses_tiles)
+        tw_restore_tile_config(&callers_tiles);
     tw_set_float_mode(callers_mode);
 }
 

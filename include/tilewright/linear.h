@@ -27,7 +27,8 @@ typedef struct tw_kernel_choice {
  *
  * Unless `precise`, operands may be rounded to bfloat16 or to scaled 16-bit integers: with GGUF
  * and int4 weights always, and with bfloat16, 8-bit and FP4 weights if x is bfloat16 or of 8 bits.
- * On a GPU, also with 8-bit and FP4 weights if x is float16. */
+ * On a GPU, also with 8-bit and FP4 weights if x is float16. The context's round_activations
+ * can allow more. */
 typedef struct tw_linear_args {
     size_t size; /* sizeof(tw_linear_args) */
     void *stream;

@@ -28,8 +28,9 @@ SHORT_SUM_UNIT = 2.0**-11
 STEEPEST_ACTIVATION = 1.13
 
 
-def roundings(isa, kernel, precise, formats, dtype):
+def roundings(context, kernel, precise, formats, dtype):
     """What x and the weights may each be rounded to, in a GEMM on matrices of `formats`."""
+    isa, any_x = context.info.isa, "bfloat16" in context.info.round_activations
     on_gpu = isa.startswith("sm_")
     short_sums = dtype == E4M3 and set(formats) == {"fp8"} and kernel in (None, "library")
     dtype = bfloat16 if np.dtype(dtype).itemsize == 1 else dtype
@@ -38,6 +39,7 @@ def roundings(isa, kernel, precise, formats, dtype):
         or (f == "int4" and not on_gpu)
         or (dtype == bfloat16 and f not in ("fp32", "fp16"))
         or (dtype == np.float16 and on_gpu and f not in PLAIN)
+        or (any_x and f != "fp32")
         for f in formats
     )
     of_x, of_weights = set(), set()
@@ -45,7 +47,7 @@ def roundings(isa, kernel, precise, formats, dtype):
         return of_x, of_weights
     all_gguf = set(formats) <= set(GGUF)
     scaled = (
-        {"bfloat16"} if set(formats) & {*GGUF, "block_fp8", "int4"} else set()
+        {"bfloat16"} if set(formats) & {*GGUF, "block_fp8", "int4", "fp16"} else set()
     )  # Others are exact.
     if on_gpu:
         if short_sums:
@@ -115,9 +117,7 @@ def _run(op, context, x, matrices, rows, lay, options):
     out = options.pop("out", None)
     out = lay(np.full((len(x), rows), np.nan, np.float32)) if out is None else out
     formats = [part.format for part in matrices if part]
-    rounded = roundings(
-        context.info.isa, options.get("kernel"), options.get("precise"), formats, x.dtype
-    )
+    rounded = roundings(context, options.get("kernel"), options.get("precise"), formats, x.dtype)
     return on(context, op, lay(x), *handles, out=out, **options), rounded
 
 

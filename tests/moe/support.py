@@ -66,7 +66,7 @@ def bound_for(backend, banks, dtype, kernel=None, precise=False):
     for bank in banks:
         for parts in (bank.gate, bank.up or bank.gate), (bank.down,):
             formats = [part.format for part in parts]
-            kinds |= roundings(backend.info.isa, kernel, precise, formats, dtype)[0]
+            kinds |= roundings(backend, kernel, precise, formats, dtype)[0]
     if "bfloat16" in kinds and dtype == bfloat16:  # x is exact, which leaves 2.1 times.
         return BOUNDS[bfloat16]
     return max([BOUNDS[np.float32], *(ROUNDED_BOUNDS[kind] for kind in kinds)])

@@ -60,7 +60,8 @@ def check(args, context, precise=False, out=None):
     expected = reference.gdn_prefill(**args)
     out = run_rule(tw.gdn_prefill, args, context, precise=precise, out=out)
     all_bf16 = all(x.dtype == bfloat16 for x in (args["q"], args["k"], args["v"], out))
-    rounded = all_bf16 and args["k"].shape[2] >= 16 and not precise and rounds_operands(context)
+    allowed = all_bf16 or "bfloat16" in context.info.round_activations
+    rounded = allowed and args["k"].shape[2] >= 16 and not precise and rounds_operands(context)
     for result, right in zip((out, args["state"]), expected, strict=True):
         bound = (BF16_GEMM_BOUND if rounded else FLOAT32_BOUND) + STORAGE_BOUND[result.dtype]
         # The error of a handful of numbers does not average out, so those are judged together.

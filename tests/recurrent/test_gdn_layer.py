@@ -50,7 +50,8 @@ def run_layer(args, context, **options):
 
 
 def check(args, batch, context, precise=False):
-    rounded = args["qkv"].dtype == bfloat16 and not precise
+    allowed = args["qkv"].dtype == bfloat16 or "bfloat16" in context.info.round_activations
+    rounded = allowed and not precise
     return check_batched(
         lambda: run_layer(args, context, **batch, precise=precise),
         lambda *call: advance(args, *call),

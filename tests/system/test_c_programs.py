@@ -46,6 +46,10 @@ def test_an_executor_gets_every_job_and_no_thread_is_started():
     run(built("tests/system"), "executor")
 
 
+def test_a_hosts_threads_keep_their_float_mode_and_tile_configuration():
+    run(built("tests/host"))
+
+
 def test_the_choice_among_a_gpus_kernels():
     run(built("tests/gpu_plan"), **LEAK_CHECK)
 

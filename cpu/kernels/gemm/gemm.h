@@ -74,7 +74,7 @@ static void gemm_pack_tokens(char *packed, const tw_token_rows *x, int first) {
             group->scales[t] = quantise_row(rows[t], depth, &from);
 #else
             const tw_matrix_view to = operand_view(rows[t], 0, 1, depth);
-            copy_view(&to, &from);
+            copy_operands(&to, &from);
 #endif
         }
         pack_b_transposed(group->x, VEC_PAIR, rows[0], LD, count, depth);

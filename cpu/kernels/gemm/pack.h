@@ -27,6 +27,24 @@ TW_INLINE void pack_b_transposed(operand *b, int n, operand *a, int lda, int row
 /* The rest is only for float operands, since int16 ones need scales (quantise.h). */
 #if !TW_INT16_OPERANDS
 
+/* copy_view into an operand_view. Dense float32 rows are rounded by the ISA's own conversion, which
+ * flushes denormals as the dot products do. */
+TW_INLINE void copy_operands(const tw_matrix_view *to, const tw_matrix_view *from) {
+    const int rows = to->rows, columns = to->columns;
+    if (!TW_BF16_DOT || from->dtype != TW_FLOAT32 || !tw_view_has_dense_rows(from) ||
+        from->rows != rows || from->columns != columns || columns % (2 * LANES)) {
+        copy_view(to, from);
+        return;
+    }
+    for (int row = 0; row < rows; row++) {
+        operand *rounded = (operand *)tw_view_at(to, row, 0);
+        const char *x = tw_view_at(from, row, 0);
+        for (int i = 0; i < columns; i += 2 * LANES, x += 2 * sizeof(vec))
+            vec_store_two_as(&rounded[i], OPERAND_DTYPE, vec_load(x), vec_load(x + sizeof(vec)),
+                             false);
+    }
+}
+
 /* Rounds LANES columns of rows `row` (which is even) and `row` + 1, and stores them in B. */
 TW_INLINE void pack_b_rows(operand *b, int n, int row, int column, vec upper, vec lower) {
 #if TW_BF16_DOT

@@ -153,9 +153,9 @@ static void convolve_rows(filter *f, int width, const tw_matrix_view *out,
 }
 
 /* The path for width 4, with the window in registers. It gives the same bits as convolve_rows. Both
- * views have dense rows of `dtype`, in whole vector pairs. */
-TW_INLINE void convolve_width4_as(filter *f, const tw_matrix_view out, const tw_matrix_view x,
-                                  tw_dtype dtype) {
+ * views have dense rows of whole vector pairs, and their dtypes are passed as constants. */
+TW_INLINE void convolve_width4_as(filter *f, const tw_matrix_view out, tw_dtype dtype,
+                                  const tw_matrix_view x, tw_dtype x_dtype) {
     const bool silu = f->silu;
     for (int column = 0; column < out.columns; column += VEC_PAIR) {
         vec_pair window[4], weights[4], bias;
@@ -166,10 +166,10 @@ TW_INLINE void convolve_width4_as(filter *f, const tw_matrix_view out, const tw_
                 window[j].half[i] = j < 3 ? vec_load(&f->inputs[j][column + i * LANES]) : (vec){0};
             }
         for (int t = 0; t < out.rows; t++) {
-            prefetch_to_l2(&x, dtype, t + ROWS_AHEAD, column);
-            prefetch_to_l1(&x, dtype, t + TOKEN_TILE, column);
+            prefetch_to_l2(&x, x_dtype, t + ROWS_AHEAD, column);
+            prefetch_to_l1(&x, x_dtype, t + TOKEN_TILE, column);
             prefetch_to_l1(&out, dtype, t + TOKEN_TILE, column);
-            window[3] = vec_pair_load(&x, dtype, true, t, column);
+            window[3] = vec_pair_load(&x, x_dtype, true, t, column);
             vec_pair y = bias;
             TW_UNROLL
             for (int i = 0; i < 2; i++) {
@@ -207,15 +207,16 @@ void TW_PER_ISA(tw_convolve)(const tw_conv_part *part, const tw_matrix_view *out
     const int length = first < history ? load_initial_state(state, part) : 0;
     load_window(f.inputs, part, state + length, first, history);
 
-    const bool width4 = width == 4 && is_in_vec_pairs(out) && is_in_vec_pairs(&part->x) &&
-                        out->dtype == part->x.dtype;
+    const bool width4 = width == 4 && is_in_vec_pairs(out) && is_in_vec_pairs(&part->x);
     for (int done = 0; done < out->rows; done += TOKEN_TILE) {
         const tw_matrix_view rows = tw_view_rows(*out, done, TOKEN_TILE);
         const tw_matrix_view x = tw_view_rows(part->x, first + done, rows.rows);
-        if (width4 && x.dtype == TW_BFLOAT16)
-            convolve_width4_as(&f, rows, x, TW_BFLOAT16);
-        else if (width4 && x.dtype == TW_FLOAT32)
-            convolve_width4_as(&f, rows, x, TW_FLOAT32);
+        if (width4 && x.dtype == TW_BFLOAT16 && rows.dtype == TW_BFLOAT16)
+            convolve_width4_as(&f, rows, TW_BFLOAT16, x, TW_BFLOAT16);
+        else if (width4 && x.dtype == TW_FLOAT32 && rows.dtype == TW_FLOAT32)
+            convolve_width4_as(&f, rows, TW_FLOAT32, x, TW_FLOAT32);
+        else if (TW_BF16_DOT && width4 && x.dtype == TW_FLOAT32 && rows.dtype == TW_BFLOAT16)
+            convolve_width4_as(&f, rows, TW_BFLOAT16, x, TW_FLOAT32);
         else
             convolve_rows(&f, width, &rows, &x);
     }

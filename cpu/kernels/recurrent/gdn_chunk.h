@@ -72,12 +72,12 @@ static inline void gdn_prepare_keys(key_terms *keys, chunk_workspace *work,
     const tw_matrix_view k_rows = operand_view(keys->kq[0], KEY_LD, CHUNK, depth);
     const tw_matrix_view q_rows = operand_view(keys->kq[CHUNK], KEY_LD, CHUNK, depth);
     lookahead_fetch(ahead);
-    copy_view(&k_rows, k);
+    copy_operands(&k_rows, k);
     lookahead_fetch(ahead);
     const operand *kt =
         transpose_operand(keys->kt, BLOCK, work->kt_right, keys->kq[0], KEY_LD, depth);
     lookahead_fetch(ahead);
-    copy_view(&q_rows, q);
+    copy_operands(&q_rows, q);
     lookahead_fetch(ahead);
     /* rq and rk first hold the squared norms. */
     if (problem->l2norm)

@@ -75,7 +75,7 @@ TW_INLINE bool store_residual(void *context) {
         for (int j = 0; j < STRIP; j += LANES) {
             float *acc = &pass->work->acc[i * STRIP + j];
             const vec ks = vec_load(acc) + vec_load(&hi_lo->low_ks[i * STRIP + j]);
-            const vec v = vec_load_as(pass_at(pass, i, j), pass_dtype(pass));
+            const vec v = load_values(pass, i, j);
             vec_store(acc,
                       vec_fma(vec_splat(pass->head->ks_scale[i]), ks, pass->head->beta[i] * v));
         }
@@ -90,7 +90,7 @@ gdn_advance_strip_hi_lo(float *state, int depth, const key_terms *keys, const he
                         const tw_matrix_view *v, const tw_matrix_view *out, bool stream_output,
                         hi_lo_workspace *hi_lo, lookahead *ahead) {
     strip_workspace *work = &hi_lo->high;
-    hi_lo_pass residuals = {start_values(work, head, v), hi_lo->low_ks};
+    hi_lo_pass residuals = {start_values(work, head, v, TW_DTYPE_NONE), hi_lo->low_ks};
     lookahead_fetch(ahead);
     for (int i = 0; i < depth; i += 2) {
         TW_UNROLL
@@ -119,5 +119,5 @@ gdn_advance_strip_hi_lo(float *state, int depth, const key_terms *keys, const he
     microkernel_add(state, head->decay, keys->kt, hi_lo->low_update, depth, STRIP, NO_SIDE_WORK);
     multiply_lower_in_place(work->acc, head->attention_f32);
     lookahead_fetch(ahead);
-    update_and_store(state, 1, depth, keys, head, out, stream_output, work);
+    update_and_store(state, 1, depth, keys, head, out, TW_DTYPE_NONE, stream_output, work);
 }

@@ -27,9 +27,10 @@
  * results.
  *
  * GEMM operands are bfloat16 if the ISA has bfloat16 dot products or AMX and the call allows it
- * (tw_gdn_may_round), and otherwise float32. Accumulators and S are float32; only the copies of S
- * that serve as operands are rounded. With bfloat16 operands, a chunk in which some beta |k|^2
- * is outside [0, 1 + 1/64] needs more precision, and takes gdn_hi_lo.h in place of gdn_strip.h.
+ * (tw_gdn_may_round) or its context does, and otherwise float32. Accumulators and S are float32;
+ * only the copies of S that serve as operands are rounded. With bfloat16 operands, a chunk in which
+ * some beta |k|^2 is outside [0, 1 + 1/64] needs more precision, and takes gdn_hi_lo.h in place of
+ * gdn_strip.h.
  *
  * The work is tiled in three units:
  *
@@ -155,6 +156,27 @@ static void store_strip(gdn_scratch *s, const tw_matrix_view *slot, const tw_mat
     round_stochastically(&to, &rows, STRIP, &checksum, s->rounded_strip);
 }
 
+/* With bfloat16 operands, the loads of V and the stores of O run between tile instructions, so the
+ * usual dtypes have code of their own: all bfloat16, and the layer's with a float32 output. */
+TW_INLINE void advance_chunk(gdn_scratch *s, float *state, int chunk, const head_terms *head,
+                             const tw_matrix_view *v, const tw_matrix_view *out) {
+    const key_terms *keys = &s->keys[chunk];
+    const bool stream = s->span->stream_output, narrow = TW_BF16_DOT && v->dtype == TW_BFLOAT16;
+    strip_workspace *work = &s->strip_work.high;
+    if (TW_BF16_DOT && head->hi_lo)
+        gdn_advance_strip_hi_lo(state, s->depth, keys, head, v, out, stream, &s->strip_work,
+                                &s->ahead);
+    else if (narrow && out->dtype == TW_BFLOAT16)
+        gdn_advance_strip(state, s->depth, keys, head, v, TW_BFLOAT16, out, TW_BFLOAT16, stream,
+                          work, &s->ahead);
+    else if (narrow && out->dtype == TW_FLOAT32)
+        gdn_advance_strip(state, s->depth, keys, head, v, TW_BFLOAT16, out, TW_FLOAT32, stream,
+                          work, &s->ahead);
+    else
+        gdn_advance_strip(state, s->depth, keys, head, v, TW_DTYPE_NONE, out, TW_DTYPE_NONE, stream,
+                          work, &s->ahead);
+}
+
 /* Takes each strip through all the span's chunks, and writes its outputs and checkpoints. Each
  * strip prefetches the next strip's rows, and the last strip prefetches the next span's first
  * chunk. */
@@ -182,13 +204,7 @@ static void advance_span(gdn_scratch *s) {
         for (int chunk = 0; chunk < s->chunks; chunk++) {
             const tw_matrix_view v = chunk_of(span, strip->v, chunk),
                                  out = chunk_of(span, strip->out, chunk);
-            const head_terms *head = &s->heads[strip->head][chunk];
-            if (TW_BF16_DOT && head->hi_lo)
-                gdn_advance_strip_hi_lo(state, s->depth, &s->keys[chunk], head, &v, &out,
-                                        span->stream_output, &s->strip_work, &s->ahead);
-            else
-                gdn_advance_strip(state, s->depth, &s->keys[chunk], head, &v, &out,
-                                  span->stream_output, &s->strip_work.high, &s->ahead);
+            advance_chunk(s, state, chunk, &s->heads[strip->head][chunk], &v, &out);
         }
         for (const tw_checkpoint *at = span->checkpoints; at < span->checkpoints_end; at++) {
             const tw_matrix_view slot = transposed_state(span, strip, at->slot);

@@ -28,8 +28,8 @@ typedef struct strip_workspace {
             operand weighted_update[CHUNK * STRIP]; /* w U */
         };
     };
-    float spare[CHUNK * STRIP];     /* Q S^T, if the microkernel's C may not overlay its B */
-    operand staging[CHUNK * STRIP]; /* V or O, if the caller's rows are partial or strided */
+    float spare[CHUNK * STRIP];   /* Q S^T, if the microkernel's C may not overlay its B */
+    float staging[CHUNK * STRIP]; /* V or O, if the caller's rows are partial or strided */
 } strip_workspace;
 
 TW_INLINE float *qs(strip_workspace *work) {
@@ -41,25 +41,32 @@ typedef struct row_pass {
     strip_workspace *work;
     const head_terms *head;
     tw_matrix_view rows; /* The caller's tensor, or the staging buffer. */
+    tw_dtype known;      /* The rows' dtype as a constant, or TW_DTYPE_NONE. */
     bool staged, stream;
     int next;
 } row_pass;
 
 TW_INLINE row_pass start_pass(strip_workspace *work, const head_terms *head,
-                              const tw_matrix_view *given) {
+                              const tw_matrix_view *given, tw_dtype known) {
     const bool staged =
         !tw_view_has_dense_rows(given) || given->rows != CHUNK || given->columns != STRIP;
-    return (row_pass){work, head,
-                      staged ? operand_view(work->staging, STRIP, CHUNK, STRIP) : *given, staged};
+    const tw_matrix_view staging =
+        tw_dense_view(work->staging, known ? known : TW_FLOAT32, STRIP, CHUNK, STRIP);
+    return (row_pass){work, head, staged ? staging : *given, known, staged};
 }
 
-/* The bfloat16 kernels only ever get bfloat16 V and O (tw_gdn_may_round), which saves a branch. */
 TW_INLINE tw_dtype pass_dtype(const row_pass *pass) {
-    return TW_BF16_DOT ? TW_BFLOAT16 : pass->rows.dtype;
+    return pass->known ? pass->known : pass->rows.dtype;
 }
 
 TW_INLINE char *pass_at(const row_pass *pass, int row, int column) {
     return tw_view_at(&pass->rows, row, 0) + column * tw_dtype_bytes(pass_dtype(pass));
+}
+
+/* A NaN in V that is not bfloat16 is made canonical, as make_nans_packable explains. */
+TW_INLINE vec load_values(const row_pass *pass, int row, int column) {
+    const vec v = vec_load_as(pass_at(pass, row, column), pass_dtype(pass));
+    return TW_BF16_DOT && pass->known != TW_BFLOAT16 ? vec_select(v == v, v, vec_splat(NAN)) : v;
 }
 
 /* Side work: packs two rows of R = beta V + ks_scale (K S^T) as a B operand. */
@@ -73,7 +80,7 @@ TW_INLINE bool pack_residual(void *context) {
         TW_UNROLL
         for (int half = 0; half < 2; half++) {
             const int i = pass->next + half;
-            const vec v = vec_load_as(pass_at(pass, i, j), pass_dtype(pass));
+            const vec v = load_values(pass, i, j);
             r[half] = vec_fma(vec_splat(pass->head->ks_scale[i]),
                               vec_load(&pass->work->acc[i * STRIP + j]), pass->head->beta[i] * v);
         }
@@ -121,16 +128,16 @@ TW_INLINE bool store_output(void *context) {
 }
 
 /* Whether to write O with non-temporal stores, which do not read the cache lines first. That pays
- * only on AMX, where the kernel waits for memory, and each row of the strip must be one whole
- * line. */
+ * only on AMX, where the kernel waits for memory, and each row of the strip must be whole
+ * lines. */
 static inline bool streams_output(const tw_matrix_view *out, bool wanted) {
     return TW_MATRIX_UNIT && wanted && tw_view_has_dense_rows(out) && out->columns == STRIP &&
            ((uintptr_t)out->data | (uintptr_t)out->row_stride) % CACHE_LINE == 0;
 }
 
 TW_INLINE row_pass start_values(strip_workspace *work, const head_terms *head,
-                                const tw_matrix_view *v) {
-    const row_pass values = start_pass(work, head, v);
+                                const tw_matrix_view *v, tw_dtype known) {
+    const row_pass values = start_pass(work, head, v, known);
     if (values.staged) {
         const tw_matrix_view staging = values.rows;
         copy_view(&staging, v);
@@ -140,9 +147,9 @@ TW_INLINE row_pass start_values(strip_workspace *work, const head_terms *head,
 
 /* S^T = decay S^T + K^T (w U), with the stores of O as its side work. */
 TW_INLINE void update_and_store(float *state, float decay, int depth, const key_terms *keys,
-                                const head_terms *head, const tw_matrix_view *out,
+                                const head_terms *head, const tw_matrix_view *out, tw_dtype known,
                                 bool stream_output, strip_workspace *work) {
-    row_pass outputs = start_pass(work, head, out);
+    row_pass outputs = start_pass(work, head, out, known);
     outputs.stream = !outputs.staged && streams_output(out, stream_output);
     microkernel_add(state, decay, keys->kt, work->weighted_update, depth, STRIP,
                     (side_work){store_output, &outputs});
@@ -153,12 +160,12 @@ TW_INLINE void update_and_store(float *state, float decay, int depth, const key_
 }
 
 /* Takes the strip `state`, which is S^T [depth][STRIP], through one chunk. It calls lookahead_fetch
- * STRIP_PREFETCH_CALLS times. */
-static inline void gdn_advance_strip(float *state, int depth, const key_terms *keys,
-                                     const head_terms *head, const tw_matrix_view *v,
-                                     const tw_matrix_view *out, bool stream_output,
-                                     strip_workspace *work, lookahead *ahead) {
-    row_pass values = start_values(work, head, v);
+ * STRIP_PREFETCH_CALLS times. `v_dtype` and `out_dtype` are constants, or TW_DTYPE_NONE for any. */
+TW_INLINE void gdn_advance_strip(float *state, int depth, const key_terms *keys,
+                                 const head_terms *head, const tw_matrix_view *v, tw_dtype v_dtype,
+                                 const tw_matrix_view *out, tw_dtype out_dtype, bool stream_output,
+                                 strip_workspace *work, lookahead *ahead) {
+    row_pass values = start_values(work, head, v, v_dtype);
     lookahead_fetch(ahead);
     const operand *old = pack_b(work->rounded_state, state, depth, STRIP);
     lookahead_fetch(ahead);
@@ -173,5 +180,5 @@ static inline void gdn_advance_strip(float *state, int depth, const key_terms *k
     pack_updates(work, head);
     microkernel_lower(work->acc, head->attention, work->update, STRIP); /* P U */
     lookahead_fetch(ahead);
-    update_and_store(state, head->decay, depth, keys, head, out, stream_output, work);
+    update_and_store(state, head->decay, depth, keys, head, out, out_dtype, stream_output, work);
 }

@@ -3,10 +3,11 @@
 #include "cpu/kernels/dequant/staged.h"
 
 /* Whether the API lets operands be rounded to bfloat16 or int16, as tw_linear_args describes. */
-static bool may_round(const tw_weight_view *view, tw_dtype x) {
+static bool may_round(const tw_cpu *cpu, const tw_weight_view *view, tw_dtype x) {
     const tw_format_layout layout = tw_layout_of(view->format);
     return tw_is_gguf(view->format) || view->format == TW_FORMAT_INT4 ||
-           (x == TW_BFLOAT16 && (layout.values == TW_BFLOAT16 || layout.bits <= 8));
+           (x == TW_BFLOAT16 && (layout.values == TW_BFLOAT16 || layout.bits <= 8)) ||
+           (tw_rounds_to_bfloat16(cpu) && view->format != TW_FORMAT_FP32);
 }
 
 /* The int16 kernels need a format that opts in to them, stored densely. */
@@ -42,7 +43,7 @@ tw_gemm_choice tw_choose_gemm_kernels(const tw_cpu *cpu, const tw_weight_view *w
                                       const tw_weight_view *up, tw_dtype x,
                                       tw_product_kernel kernel, bool precise) {
     up = up ? up : weights;
-    const bool rounds = !precise && may_round(weights, x) && may_round(up, x);
+    const bool rounds = !precise && may_round(cpu, weights, x) && may_round(cpu, up, x);
     const tw_kernels *kernels =
         rounds ? cpu->choice.isa->kernels : cpu->choice.isa->float32_kernels;
     const tw_gemm_kernel *int16 = rounds ? int16_gemv(kernels, weights, up) : NULL;

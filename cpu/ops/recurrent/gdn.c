@@ -40,7 +40,7 @@ typedef struct gdn_plan {
     bool stream_output;
     bool work_stealing;    /* Whether any sequence is long enough for it. */
     bool second_pass_norm; /* Whether chunked sequences leave their norm to the second pass. */
-    tw_dtype inner_dtype;
+    bool rounds;           /* Whether the chunked form may round its operands to bfloat16. */
     int64_t carry_bytes;
     const tw_sequence *sequences;
     int count;
@@ -68,6 +68,13 @@ static bool has_norm(const gdn_plan *plan, const tw_sequence *sequence) {
 static bool owns_key_head(const gdn_plan *plan, const tw_sequence *sequence) {
     return plan->problem->op == TW_GDN_LAYER && is_recurrent(plan, sequence) &&
            plan->max_width == plan->strips;
+}
+
+/* The recurrent form gains nothing from bfloat16, so only a call in bfloat16 gives it that. */
+static tw_dtype inner_dtype(const gdn_plan *plan, const tw_sequence *sequence) {
+    const bool narrow =
+        is_recurrent(plan, sequence) ? tw_gdn_may_round(plan->problem) : plan->rounds;
+    return narrow ? TW_BFLOAT16 : TW_FLOAT32;
 }
 
 static int64_t count_jobs(const gdn_plan *plan, int width) {
@@ -182,7 +189,7 @@ static void gdn_task(void *shared, tw_worker *worker) {
                 .sequence = sequence,
                 .recurrent = is_recurrent(plan, sequence),
                 .with_norm = has_norm(plan, sequence),
-                .inner_dtype = plan->inner_dtype,
+                .inner_dtype = inner_dtype(plan, sequence),
                 .stream_output = plan->stream_output,
                 .key_head = (int)((claimed - first) / jobs_per_head),
                 .first_strip = first_strip,
@@ -222,10 +229,13 @@ static void run_plan(gdn_plan *plan, const tw_team *team) {
 
 static gdn_plan plan_call(const tw_cpu *cpu, const tw_gdn_problem *problem) {
     const tw_isa *isa = cpu->choice.isa;
+    const bool rounds =
+        tw_gdn_may_round(problem) || (tw_rounds_to_bfloat16(cpu) && problem->op != TW_GDN_DECODE &&
+                                      tw_gdn_suits_bfloat16(problem));
     gdn_plan plan = {
         .problem = problem,
-        .kernels = tw_gdn_may_round(problem) ? isa->kernels : isa->float32_kernels,
-        .inner_dtype = tw_gdn_may_round(problem) ? TW_BFLOAT16 : TW_FLOAT32,
+        .kernels = rounds ? isa->kernels : isa->float32_kernels,
+        .rounds = rounds,
         .threads = cpu->team.threads,
         .strips_per_head = (int)tw_ceil_div(problem->value_dim, TW_GDN_STRIP),
     };
