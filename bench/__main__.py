@@ -27,6 +27,7 @@ from bench.race import models, perplexity, program, step
 from bench.recurrent import gdn_gpu, gdn_layer, gdn_prefill
 from bench.rowwise import softmax
 from reference.isas import NATIVE
+from tilewright.context import ROUNDINGS
 
 # Each module has PEERS, DEVICES, results(settings) and figures(settings).
 OPS = {
@@ -125,6 +126,13 @@ def parse_arguments() -> argparse.Namespace:
     add("--devices", nargs="+", choices=["cpu", "cuda"], help="default: the op's first")
     add("--isa", nargs="+", choices=native, default=[info.isa])
     add("--threads", nargs="+", type=int, help="default: 1 and all, or all for a GGUF file")
+    add(
+        "--round-activations",
+        nargs="+",
+        choices=list(ROUNDINGS),
+        default=[],
+        help="coarser roundings that our CPU contexts allow",
+    )
     add(
         "--peers",
         nargs="*",
@@ -253,6 +261,7 @@ def measure(op: ModuleType, settings: Settings, path: Path | None) -> dict[str, 
         "processor": processor(),
         "versions": {"tilewright": tw.__version__}
         | {name: version(_DISTRIBUTIONS.get(name, name)) for name in packages},
+        "round_activations": settings.round_activations,
         "figures": {},
         "results": [],
     }
@@ -281,6 +290,7 @@ def main() -> None:
         models=arguments.models,
         ggufs=arguments.gguf,
         windows=arguments.windows,
+        round_activations=arguments.round_activations,
     )
     if arguments.load:
         record = json.loads(arguments.load.read_text())
@@ -299,6 +309,8 @@ def main() -> None:
 
     results = [Result(**fields) for fields in record["results"] if settings.wants(fields["case"])]
     print(record["processor"], end="\n\n")
+    if roundings := record.get("round_activations"):
+        print(f"Our activations may be rounded to {' or '.join(roundings)}.", end="\n\n")
     if results:
         print(report.table(results), end="\n\n")
     for label, value in record["figures"].items():

@@ -36,9 +36,14 @@ class Settings:
     models: Path = MODELS  # The folder for GGUF files of random weights.
     ggufs: list[Path] = field(default_factory=list)  # Files of a trained model.
     windows: int = WINDOWS  # Of its text.
+    round_activations: list[str] = field(default_factory=list)  # What our contexts allow.
 
     def contexts(self) -> list[tw.Context]:
-        return [tw.Context(threads=count, isa=isa) for count in self.threads for isa in self.isas]
+        return [
+            tw.Context(threads=count, isa=isa, round_activations=self.round_activations)
+            for count in self.threads
+            for isa in self.isas
+        ]
 
     def wants(self, case: str) -> bool:
         return not self.only or any(re.search(pattern, case) for pattern in self.only)

@@ -12,6 +12,7 @@ class Isa:
 
     bf16_dot: bool = False  # GEMMs may round their operands to bfloat16.
     matrix_unit: bool = False
+    int16_dot: bool = False  # It has VNNI.
     int16_gemm: bool = False  # GEMMs on GGUF weights may round their operands to int16.
     float32: str | None = None  # The ISA whose kernels it uses for float32, if not its own.
     cpu_flag: str | None = None  # What /proc/cpuinfo shows where it can run.
@@ -22,13 +23,23 @@ class Isa:
 # Best first.
 _TABLE = {
     "amx": Isa(
-        bf16_dot=True, matrix_unit=True, float32="avx512", cpu_flag="amx_bf16", has_twin=True
+        bf16_dot=True,
+        int16_dot=True,
+        matrix_unit=True,
+        float32="avx512",
+        cpu_flag="amx_bf16",
+        has_twin=True,
     ),
     "avx512bf16": Isa(
-        bf16_dot=True, float32="avx512", cpu_flag="avx512_bf16", may_be_slower=True, has_twin=True
+        bf16_dot=True,
+        int16_dot=True,
+        float32="avx512",
+        cpu_flag="avx512_bf16",
+        may_be_slower=True,
+        has_twin=True,
     ),
     "avx512": Isa(cpu_flag="avx512vl", has_twin=True),
-    "avxvnni": Isa(int16_gemm=True, cpu_flag="avx_vnni"),
+    "avxvnni": Isa(int16_dot=True, int16_gemm=True, cpu_flag="avx_vnni"),
     "avx2": Isa(int16_gemm=True, cpu_flag="avx2"),
     "portable": Isa(),
 }

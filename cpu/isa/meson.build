@@ -157,7 +157,8 @@ foreach name, arguments : isa_arguments
     # It is compiled under its base's name, so as to call the base's other kernels. The symbols
     # that it defines are renamed.
     arguments += ['-UTW_ISA', '-DTW_ISA=' + base]
-    foreach symbol : ['gemm_int16', 'gemv_grid', 'gemv_int16', 'gemv_int16_rows', 'gemv_int4', 'kernels']
+    gemvs = ['gemv_grid', 'gemv_int16', 'gemv_int16_rows', 'gemv_int4', 'gemv_int8']
+    foreach symbol : gemvs + ['gains_from_int8', 'gemm_int16', 'kernels']
       arguments += f'-Dtw_@symbol@_@base@=tw_@symbol@_@name@'
     endforeach
   endif

@@ -115,6 +115,10 @@ typedef struct tw_kernels {
     /* The int16 kernels are for GGUF and int4 weights, and round their operands to scaled 16-bit
      * integers. So do gemv_grid and gemv_int4. gemv_int4 and gemm_int16 may be NULL. */
     const tw_gemm_kernel *gemv, *gemv_int16, *gemv_grid, *gemv_int4, *gemm, *gemm_int16;
+    /* Takes gemv_int16's place for the formats that gain from it, if a context allows int8. Both
+     * may be NULL. */
+    const tw_gemm_kernel *gemv_int8;
+    bool (*gains_from_int8)(tw_format format);
 } tw_kernels;
 
 #ifdef TW_ISA
@@ -125,5 +129,6 @@ TW_DECLARE_KERNEL(attention_decode)
 extern const int64_t TW_PER_ISA(tw_gdn_scratch_bytes);
 extern const tw_gemm_kernel TW_PER_ISA(tw_gemv), TW_PER_ISA(tw_gemv_int16),
     TW_PER_ISA(tw_gemv_grid), TW_PER_ISA(tw_gemv_int4), TW_PER_ISA(tw_gemm),
-    TW_PER_ISA(tw_gemm_int16);
+    TW_PER_ISA(tw_gemm_int16), TW_PER_ISA(tw_gemv_int8);
+bool TW_PER_ISA(tw_gains_from_int8)(tw_format format);
 #endif

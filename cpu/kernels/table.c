@@ -19,6 +19,8 @@ const tw_kernels TW_PER_ISA(tw_kernels) = {
     .gemv_grid = &TW_PER_ISA(tw_gemv_grid),
 #if TW_LANES >= 8
     .gemv_int4 = &TW_PER_ISA(tw_gemv_int4),
+    .gemv_int8 = &TW_PER_ISA(tw_gemv_int8),
+    .gains_from_int8 = TW_PER_ISA(tw_gains_from_int8),
 #endif
     .gemm = &TW_PER_ISA(tw_gemm),
 #if TW_INT16_GEMM

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from . import Context, UnsupportedError, __version__, _library
+from .context import ROUNDINGS
 
 
 def describe_gpu() -> str:
@@ -153,6 +154,13 @@ def parser() -> argparse.ArgumentParser:
         "--nodes",
         type=nodes,
         help="NUMA nodes for threads and weights, such as 0,1; or 'near' the GPU",
+    )
+    add(
+        "--round-activations",
+        action="append",
+        default=[],
+        choices=list(ROUNDINGS),
+        help="allow a coarser rounding for speed; int8 is what llama.cpp does with GGUF weights",
     )
     return whole
 

@@ -165,8 +165,8 @@ int main(int argc, char **argv) {
     SIMD_ISAS(FIND_OWN, FIND_GENERIC)
     CHECK(own);
     if (argc == 2) {
-        printf("bf16_dot=%d matrix_unit=%d int16_gemm=%d\n", own->bf16_dot, own->matrix_unit,
-               own->int16_gemm);
+        printf("bf16_dot=%d matrix_unit=%d int16_dot=%d int16_gemm=%d\n", own->bf16_dot,
+               own->matrix_unit, own->int16_dot, own->int16_gemm);
         return EXIT_SUCCESS;
     }
     tw_isa_choice choice;

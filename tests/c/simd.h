@@ -33,7 +33,7 @@ typedef struct simd_operation {
 
 typedef struct simd_operations {
     int lanes;
-    bool bf16_dot, matrix_unit, int16_gemm;
+    bool bf16_dot, matrix_unit, int16_dot, int16_gemm;
     const simd_operation *first;
     int count;
 } simd_operations;

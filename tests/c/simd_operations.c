@@ -272,5 +272,5 @@ static const simd_operation table[] = {
 #endif
 };
 
-const simd_operations SIMD_OPERATIONS = {LANES,         TW_BF16_DOT, TW_MATRIX_UNIT,
+const simd_operations SIMD_OPERATIONS = {LANES,         TW_BF16_DOT, TW_MATRIX_UNIT, TW_INT16_DOT,
                                          TW_INT16_GEMM, table,       TW_COUNT(table)};

@@ -32,6 +32,7 @@ tw_context_options any_context_options(void) {
         ask_build();
     tw_context_options options = {.size = sizeof options, .threads = 1};
     options.isa = build.isas[between(0, build.isa_count - 1)];
+    options.round_activations = one_in(3) ? TW_ROUND_TO_INT8 : 0;
     if (one_in(2)) {
         options.executor = execute_in_turn;
         options.threads = (int32_t)between(2, 5);

@@ -71,6 +71,12 @@ def test_a_gguf_file_alone_gives_the_models_text(tmp_path, model, greedy, name):
     assert notes.endswith("the texts are the same\n")
 
 
+def test_activations_are_rounded_further_only_if_asked(clean_folder):
+    assert "round_activations" not in generate(clean_folder, *SHORT)[1]
+    notes = generate(clean_folder, *SHORT, "--round-activations", "int8")[1]
+    assert "round_activations=('int8',)" in notes
+
+
 def test_a_file_beside_a_folder_must_agree_with_it(folder, model, greedy):
     path = folder / "model.gguf"
     assert generate(folder, *SHORT, "--gguf", whole_gguf(model, path))[0] == text_of(greedy)

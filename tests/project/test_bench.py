@@ -14,7 +14,7 @@ import pytest
 import reference
 import tilewright as tw
 from bench import loading, model, report
-from bench.__main__ import OPS, measure, parse_arguments
+from bench.__main__ import OPS, main, measure, parse_arguments
 from bench.ceilings import Ceilings
 from bench.gemm import driver, linear, matrices
 from bench.harness import OURS, Contender, Result, Settings, race
@@ -227,6 +227,17 @@ def test_wrong_peers_and_folders_are_refused(tmp_path, monkeypatch, capsys, argu
     with pytest.raises(SystemExit):
         parse_arguments()
     assert message in capsys.readouterr().err
+
+
+def test_our_contexts_round_activations_as_the_flag_says(monkeypatch, capsys):
+    def figures(settings):
+        yield from ((str(own.info.round_activations), 0) for own in settings.contexts())
+
+    monkeypatch.setattr(step, "figures", figures)
+    monkeypatch.setattr(sys, "argv", ["bench", "--op", "step", "--round-activations", "int8"])
+    pytest.importorskip("torch")
+    main()
+    assert "may be rounded to int8.\n\n('int8',): 0" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("mix", files.MIXES)

@@ -27,15 +27,18 @@ TW_INLINE vec block_floats(tw_format format, const char *const rows[], int at) {
     return (vec)pick_lanes((u8vec)pairs, (ivec){0} + (at - first) / 2 % 2);
 }
 
-/* tw_unpack_packed6 for the group that each lane names. A row's 4 lanes first become 4 scales, 4
- * mins, and the other 4 of each. */
-TW_INLINE ivec unpack_packed6(u8vec window, int at, ivec groups, int which) {
+/* tw_unpack_packed6 for all 8 groups. A row's 4 lanes become 4 scales, 4 mins, and the other 4 of
+ * each. */
+TW_INLINE u8vec unpack_packed6(u8vec window, int at) {
     REQUIRE_TRAIT(at == 0 || at == 4);
     const ivec lanes = vec_lane_numbers() % 4, is_split = lanes / 2;
     const uvec low = pick_lanes(window, at / 4 + lanes - lanes / 3) >> (uvec)(lanes / 3 * 4);
     const uvec high = pick_lanes(window, at / 4 + lanes % 2) >> (uvec)(is_split * 2);
-    return pick_bytes((u8vec)((low & 0x0f0f0f0f) | (high & 0x30303030)),
-                      groups / 4 * 8 + 4 * which + groups % 4, 0);
+    return (u8vec)((low & 0x0f0f0f0f) | (high & 0x30303030));
+}
+
+TW_INLINE ivec packed6_index(ivec groups, bool is_min) {
+    return groups / 4 * 8 + 4 * is_min + groups % 4;
 }
 
 /* tw_unpack_split6 for the group that each lane names, without the bias. */
@@ -94,6 +97,41 @@ TW_INLINE vec short_block_scales(tw_format format, const char *const rows[], int
 #endif
 }
 
+TW_TRAIT bool has_signed_scale_bytes(tw_format format) {
+    const tw_group_scale_kind kind = tw_layout_of(format).groups.kind;
+    return kind == TW_GROUP_SCALES_INT8 || kind == TW_GROUP_SCALES_PLANES6;
+}
+
+/* A K-quant's integer scale for the group that each lane has in a step, as a word of `bytes` bytes
+ * that fills the lane. A signed scale is the word's top byte. */
+TW_INLINE ivec lane_scale_words(tw_format format, const char *const rows[], int step, int bytes) {
+    const tw_format_layout layout = tw_layout_of(format);
+    const int first = layout.groups.kind == TW_GROUP_SCALES_INT8
+                          ? layout.groups.at
+                          : window_at(format, layout.groups.at);
+    const int at = layout.groups.at - first;
+    u8vec table = u8_load_rows(rows, first);
+    ivec indices = lane_columns(format, step) / layout.groups.columns;
+    if (layout.groups.kind == TW_GROUP_SCALES_INT8) {
+        REQUIRE_TRAIT(layout.groups.columns == 16);
+    } else if (layout.groups.kind == TW_GROUP_SCALES_PLANES6) {
+        REQUIRE_TRAIT(layout.groups.columns == 16 && at <= 4);
+        table = unpack_planes6(table, at);
+    } else if (layout.groups.kind == TW_GROUP_SCALES_NIBBLES) {
+        /* The scales are moved left by what the codes are not. */
+        REQUIRE_TRAIT(layout.groups.columns == 16 && at == 0 && code_bits(format) == 2);
+        table = (u8vec)(((uvec)table & 0x0f0f0f0f) << (2 - code_shift(format, step)));
+    } else {
+        REQUIRE_TRAIT(layout.groups.columns == 32 && layout.groups.kind == TW_GROUP_SCALES_PACKED6);
+        table = unpack_packed6(table, at);
+        indices = packed6_index(indices, false);
+    }
+    const uvec picks = ((uvec)indices ^ 0x80)
+                       << (has_signed_scale_bytes(format) ? 8 * (bytes - 1) : 0);
+    return (ivec)u8_shuffle(table,
+                            (u8vec)((bytes == 2 ? picks | picks << 16 : picks) ^ 0x80808080));
+}
+
 /* The scale of the group that each lane has in a step, divided by 2 to the power of code_shift. It
  * remains to be multiplied by common_scales, if the format has_common_scales. */
 TW_INLINE vec lane_scales(tw_format format, const char *const rows[], int step) {
@@ -109,32 +147,15 @@ TW_INLINE vec lane_scales(tw_format format, const char *const rows[], int step) 
         return short_block_scales(format, rows, step);
     }
     REQUIRE_TRAIT(layout.block_columns == SUPER_BLOCK);
-    const int first = layout.groups.kind == TW_GROUP_SCALES_INT8
-                          ? layout.groups.at
-                          : window_at(format, layout.groups.at);
-    const int at = layout.groups.at - first;
-    const u8vec window = u8_load_rows(rows, first);
-    const ivec groups = lane_columns(format, step) / layout.groups.columns;
-    ivec scales;
-    if (layout.groups.kind == TW_GROUP_SCALES_INT8) {
-        REQUIRE_TRAIT(layout.groups.columns == 16);
-        scales = pick_bytes(window, groups, 3);
-    } else if (layout.groups.kind == TW_GROUP_SCALES_PLANES6) {
-        REQUIRE_TRAIT(layout.groups.columns == 16 && at <= 4);
-        scales = pick_bytes(unpack_planes6(window, at), groups, 3);
-    } else if (layout.groups.kind == TW_GROUP_SCALES_NIBBLES) {
-        /* The scales are moved left instead, by what the codes are not. */
-        REQUIRE_TRAIT(layout.groups.columns == 16 && at == 0 && code_bits(format) == 2);
-        const uvec moved = ((uvec)window & 0x0f0f0f0f) << (2 - code_shift(format, step));
-        return __builtin_convertvector(pick_bytes((u8vec)moved, groups, 0), vec);
-    } else if (layout.groups.kind == TW_GROUP_SCALES_SPLIT6) {
-        REQUIRE_TRAIT(layout.groups.columns == 32 && at <= 10);
-        scales = unpack_split6(window, at, groups);
-    } else {
-        REQUIRE_TRAIT(layout.groups.columns == 32 && layout.groups.kind == TW_GROUP_SCALES_PACKED6);
-        scales = unpack_packed6(window, at, groups, 0);
+    if (layout.groups.kind == TW_GROUP_SCALES_SPLIT6) {
+        const int first = window_at(format, layout.groups.at), at = layout.groups.at - first;
+        REQUIRE_TRAIT(layout.groups.columns == 32 && at <= 10 && !code_shift(format, step));
+        return __builtin_convertvector(
+            unpack_split6(u8_load_rows(rows, first), at, lane_columns(format, step) / 32), vec);
     }
-    return __builtin_convertvector(scales, vec) * (1.f / (float)(1 << code_shift(format, step)));
+    const int shift = code_bits(format) == 2 ? 0 : code_shift(format, step);
+    return __builtin_convertvector(lane_scale_words(format, rows, step, 4), vec) *
+           (1.f / (float)(1 << shift));
 }
 
 TW_TRAIT bool has_common_scales(tw_format format) {
@@ -142,17 +163,17 @@ TW_TRAIT bool has_common_scales(tw_format format) {
 }
 
 /* The factor that a row's 256 columns share: a super-block's d, and the power of two by which
- * lane_scales is off. Signed bytes, for one, are converted at the top of a lane. */
-TW_INLINE vec common_scales(tw_format format, const char *const rows[]) {
+ * the lanes' scales are off. Those came from words of `bytes` bytes, which is 4 in lane_scales. */
+TW_INLINE vec common_scales(tw_format format, const char *const rows[], int bytes) {
     const tw_format_layout layout = tw_layout_of(format);
     const tw_group_scale_kind kind = layout.groups.kind;
     if (tw_has_byte_d(format))
         return vec_splat((layout.d_kind == TW_D_UE4M3 ? TW_E4M3_BIAS_SCALE : 1) /
                          (float)(1 << layout.d_shift));
-    return block_floats(format, rows, layout.d_at) *
-           (kind == TW_GROUP_SCALES_INT8 || kind == TW_GROUP_SCALES_PLANES6 ? 0x1p-24f
-            : kind == TW_GROUP_SCALES_NIBBLES                               ? 0.25f
-                                                                            : 1);
+    return block_floats(format, rows, layout.d_at) * (has_signed_scale_bytes(format)
+                                                          ? 1.f / (float)(1 << 8 * (bytes - 1))
+                                                      : kind == TW_GROUP_SCALES_NIBBLES ? 0.25f
+                                                                                        : 1);
 }
 
 /* The min of the group that each lane has in a step. It remains to be multiplied by common_mins. */
@@ -168,7 +189,7 @@ TW_INLINE vec lane_mins(tw_format format, const char *const rows[], int step) {
     REQUIRE_TRAIT(layout.mins == TW_MINS_PACKED6 || (layout.mins == TW_MINS_NIBBLES && at == 0));
     return __builtin_convertvector(
         layout.mins == TW_MINS_PACKED6
-            ? unpack_packed6(window, at, groups, 1)
+            ? pick_bytes(unpack_packed6(window, at), packed6_index(groups, true), 0)
             : pick_bytes((u8vec)((uvec)window >> 4 & 0x0f0f0f0f), groups, 0),
         vec);
 }

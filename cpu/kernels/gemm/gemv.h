@@ -4,10 +4,11 @@
  * Weights are read as they are stored, row-major, and are dequantised in registers. A register tile
  * is 2 or 4 rows by 1, 2 or 4 tokens, with a vector of float32 accumulators along K for each pair,
  * or in gemv_bytes.h 4 lanes of one. More tokens take further passes over the weights. There are
- * four kernels:
+ * five kernels:
  *
  *     tw_gemv         float32 x, dequantised weights and FMA; any format (gemv.c)
  *     tw_gemv_int16   int16 x and the integers of GGUF blocks (gemv_int16.c)
+ *     tw_gemv_int8    the same with int8 x, if the context allows it (gemv_int8.c)
  *     tw_gemv_grid    int16 x and the grid types, with a loop of its own (gemv_grid.c)
  *     tw_gemv_int4    int16 x and grouped int4, likewise (gemv_int4.c)
  *

@@ -9,6 +9,8 @@
  * codes are transposed in registers so that each lane is one g (lane_codes.h). Its products are
  * then summed exactly in int32, and one conversion and one FMA scale a whole vector of groups.
  *
+ * For int8 tokens (gemv_int8.c) there is only the low plane, and each g has a scale of x's too.
+ *
  * Without VNNI, products of bytes are summed in int16, which codes of over 6 bits would overflow.
  * The even and the odd bytes of IQ4's codes are then multiplied as int16 instead, with VPMADDWD.
  *
@@ -18,22 +20,35 @@
 #include "cpu/kernels/dequant/lane_scales.h"
 #include "cpu/kernels/gemm/gemv_int16_group.h"
 
-/* Each lane's dot product with the two planes of x, which are independent chains. */
+/* Without VNNI, the VPMADDWD that widens the sums can apply a K-quant's scales for nothing. With
+ * two planes that pays only for Q2_K, which has four groups to a lane and no bias. */
+TW_TRAIT bool scales_in_integers(tw_format format) {
+    return !TW_INT16_DOT && tw_has_group_scales(format) &&
+           code_bits(format) <= (TW_INT8_TOKENS ? 6 : 2);
+}
+
+/* Each lane's dot product with the planes of x, which are independent chains. */
 typedef struct byte_dot {
     ivec low, high;
-#if !TW_INT16_DOT
-    u16vec low_pairs, high_pairs;
-#endif
+    u16vec low_pairs, high_pairs; /* Without VNNI: the sums that have not been widened yet. */
 } byte_dot;
 
-/* Adds the products of `codes`, of `bits` bits, with vector j of x. They are number `done` of the
- * `count` that the dot product has. */
-TW_INLINE void add_products(byte_dot *dot, int bits, int done, int count, u8vec codes,
-                            const byte_planes *x, int j) {
-    const u8vec low = u8_repeat(x->bytes[0][j]), high = u8_repeat(x->bytes[1][j]);
+TW_INLINE u16vec add_pairs(u16vec sums, u8vec codes, u8vec x) {
+    sums += (u16vec)u8_madd(codes, x);
+#if TW_X86
+    __asm__("" : "+v"(sums)); /* gcc would regroup the sums, and spill. */
+#endif
+    return sums;
+}
+
+/* Adds the products of `codes`, of `bits` bits, with vector j of x. */
+TW_INLINE void add_plane_products(byte_dot *dot, int bits, u8vec codes, const byte_planes *x,
+                                  int j) {
+    const u8vec low = u8_repeat(x->bytes[0][j]), high = u8_repeat(x->bytes[X_PLANES - 1][j]);
 #if TW_INT16_DOT
-    (void)bits, (void)done, (void)count;
-    dot->high = u8_dot(codes, high, dot->high);
+    (void)bits;
+    if (X_PLANES == 2)
+        dot->high = u8_dot(codes, high, dot->high);
     dot->low = u8_dot(codes, low, dot->low);
 #else
     if (bits == 8) { /* The products are of int16, and `x` has pack_word_planes's form. */
@@ -41,29 +56,40 @@ TW_INLINE void add_products(byte_dot *dot, int bits, int done, int count, u8vec 
         dot->low = i16_dot(odd, (i16vec)high, i16_dot(even, (i16vec)low, dot->low));
         return;
     }
-    u16vec high_pairs = dot->high_pairs + (u16vec)u8_madd(codes, high);
-    u16vec low_pairs = dot->low_pairs + (u16vec)u8_madd(codes, low);
-#if TW_X86
-    __asm__("" : "+v"(high_pairs), "+v"(low_pairs)); /* gcc would regroup the sums, and spill. */
-#endif
-    dot->high_pairs = high_pairs;
-    dot->low_pairs = low_pairs;
-    /* The low plane's sums fit int16 for 16 products with 4 bits, 8 with 5 and 4 with 6. The high
-     * plane's always do, since its norm is about QUANT_NORM / 256. */
-    if ((done + 1) % tw_min(128 >> bits, count) == 0) {
-        dot->low += i16_madd((i16vec)dot->low_pairs, (i16vec){0} + 1);
-        dot->low_pairs = (u16vec){0};
-    }
+    if (X_PLANES == 2)
+        dot->high_pairs = add_pairs(dot->high_pairs, codes, high);
+    dot->low_pairs = add_pairs(dot->low_pairs, codes, low);
 #endif
 }
 
+/* The low plane's sums fit int16 for 8 vectors of codes with 4 bits, 4 with 5 and 2 with 6. The
+ * high plane's always do, since its norm is about QUANT_NORM / 256. */
+TW_INLINE bool is_time_to_widen(int bits, int done, int count) {
+    return !TW_INT16_DOT && bits < 8 && (done + 1) % tw_min(128 >> bits, count) == 0;
+}
+
+TW_INLINE void widen_low_pairs(byte_dot *dot, i16vec factors) {
+    dot->low += i16_madd((i16vec)dot->low_pairs, factors);
+    dot->low_pairs = (u16vec){0};
+}
+
+/* Adds vector number `done` of the `count` in a dot product, and widens its sums in time. */
+TW_INLINE void add_products(byte_dot *dot, int bits, int done, int count, u8vec codes,
+                            const byte_planes *x, int j) {
+    add_plane_products(dot, bits, codes, x, j);
+    if (is_time_to_widen(bits, done, count))
+        widen_low_pairs(dot, (i16vec){0} + 1);
+}
+
+TW_INLINE vec join_dot(ivec low, ivec high) {
+    return __builtin_convertvector(low + (ivec)((uvec)high << 8), vec);
+}
+
 TW_INLINE vec finish_dot(const byte_dot *dot) {
-#if TW_INT16_DOT
-    const ivec high = (ivec)((uvec)dot->high << 8);
-#else
-    const ivec high = i16_madd((i16vec)dot->high_pairs, (i16vec){0} + 256);
-#endif
-    return __builtin_convertvector(high + dot->low, vec);
+    if (TW_INT16_DOT || X_PLANES == 1)
+        return join_dot(dot->low, dot->high);
+    return __builtin_convertvector(dot->low + i16_madd((i16vec)dot->high_pairs, (i16vec){0} + 256),
+                                   vec);
 }
 
 /* Rounds a quantisation group into both orders. Two steps of GROUPS_OF_32 hold the same columns as
@@ -83,7 +109,7 @@ TW_INLINE void pack_byte_planes(byte_planes to[2], quantiser q) {
             u8_round_planes(planes[s], lanes);
         }
         TW_UNROLL
-        for (int plane = 0; plane < 2; plane++) {
+        for (int plane = 0; plane < X_PLANES; plane++) {
             const lane_pairs a = (lane_pairs)planes[0][plane], b = (lane_pairs)planes[1][plane];
             vec_store(&to[GROUPS_OF_32].bytes[plane][j], (vec)a);
             vec_store(&to[GROUPS_OF_32].bytes[plane][j + 4], (vec)b);
@@ -99,7 +125,13 @@ TW_INLINE void pack_byte_planes(byte_planes to[2], quantiser q) {
         byte_dot dot = {0};
         TW_UNROLL
         for (int j = 0; j < 4; j++)
-            add_products(&dot, 1, j, 4, (u8vec){0} + 1, &to[GROUPS_OF_16], 4 * step + j);
+            add_plane_products(&dot, 1, (u8vec){0} + 1, &to[GROUPS_OF_16], 4 * step + j);
+#if TW_INT8_TOKENS && !TW_INT16_DOT
+        const u16vec offsets = -dot.low_pairs * LARGEST_BIAS;
+        memcpy(&to[GROUPS_OF_16].offsets[step], &offsets, sizeof(bytes16));
+#endif
+        if (!TW_INT16_DOT)
+            widen_low_pairs(&dot, (i16vec){0} + 1);
         const vec floats = finish_dot(&dot);
         memcpy(&sums[step], &floats, sizeof *sums);
     }
@@ -110,6 +142,7 @@ TW_INLINE void pack_byte_planes(byte_planes to[2], quantiser q) {
     }
 }
 
+#if HAS_WIDENED_LOOP
 /* Makes the planes of the even and the odd columns as int16. */
 TW_INLINE void pack_word_planes(byte_planes *to, const byte_planes *from) {
     TW_UNROLL
@@ -121,9 +154,46 @@ TW_INLINE void pack_word_planes(byte_planes *to, const byte_planes *from) {
     }
     memcpy(to->sums, from->sums, 2 * sizeof *to->sums);
 }
+#endif
 
 TW_INLINE vec lane_sums(const byte_planes *x, int group) {
     return (vec)u8_repeat((bytes16)x->sums[group]);
+}
+
+/* These two include the scale that int8 has within its quantisation group. */
+TW_INLINE vec with_lane_scales(const byte_planes *x, int group, vec y) {
+#if TW_INT8_TOKENS
+    return y * (vec)u8_repeat((bytes16)x->scales[group]);
+#else
+    (void)x, (void)group;
+    return y;
+#endif
+}
+
+TW_INLINE vec scaled_lane_sums(const byte_planes *x, int group) {
+#if TW_INT8_TOKENS
+    return (vec)u8_repeat((bytes16)x->scaled_sums[group]);
+#else
+    return lane_sums(x, group);
+#endif
+}
+
+/* Whether a group's int16 sums start from -bias sum x. They may wrap around on the way, but end as
+ * those of signed codes, which take a bit less. */
+TW_TRAIT bool is_centred(tw_format format) {
+    return scales_in_integers(format) && code_bias(format);
+}
+
+TW_INLINE u16vec first_pairs(tw_format format, const byte_planes *x, int group) {
+#if TW_INT8_TOKENS && !TW_INT16_DOT
+    const int bias = code_bias(format);
+    if (is_centred(format)) {
+        REQUIRE_TRAIT(order_of(format) == GROUPS_OF_16 && LARGEST_BIAS % bias == 0);
+        return (u16vec)((i16vec)u8_repeat(x->offsets[group]) >> __builtin_ctz(LARGEST_BIAS / bias));
+    }
+#endif
+    (void)format, (void)x, (void)group;
+    return (u16vec){0};
 }
 
 /* Where a tile is in its rows, and the bytes that it prefetches: as many as a quantisation group
@@ -145,14 +215,41 @@ TW_INLINE void prefetch_share(tw_format format, const byte_cursor *at, int share
     }
 }
 
-/* Adds `together` of each lane's groups, from `first`, to `partial`, without common_scales.
- * The first tokens to pass unpack the codes, and leave them in `codes` for the others. */
+/* A token's sums over a quantisation group so far, without common_scales. */
+typedef struct group_sums {
+    vec floats;
+    ivec low, high; /* In their place, where int16 tokens have scales_in_integers. */
+} group_sums;
+
+/* Adds group g of each lane, whose low pairs have been widened. */
+TW_INLINE void add_lane_group(tw_format format, const byte_cursor *at, int g, const byte_dot *dot,
+                              const byte_planes *x, group_sums *to) {
+    const int step = g * steps_in_group(order_of(format));
+    if (scales_in_integers(format) && X_PLANES == 2) {
+        to->low += dot->low;
+        to->high +=
+            i16_madd((i16vec)dot->high_pairs, (i16vec)lane_scale_words(format, at->rows, step, 2));
+        return;
+    }
+    vec sums = finish_dot(dot), scales = vec_splat(1);
+    if (!scales_in_integers(format)) {
+        scales = lane_scales(format, at->rows, step);
+        if (code_bias(format))
+            sums = vec_fma(vec_splat((float)-(code_bias(format) << code_shift(format, step))),
+                           lane_sums(x, g), sums);
+    }
+    scales = with_lane_scales(x, g, scales);
+    to->floats = g ? vec_fma(sums, scales, to->floats) : sums * scales;
+}
+
+/* Adds `together` of each lane's groups, from `first`, to `sums`. The first tokens to pass unpack
+ * the codes, and leave them in `codes` for the others. */
 TW_INLINE void dot_lane_groups(tw_format format, const byte_cursor *at, int first, int together,
                                bool is_first, u8vec codes[STEPS][4], const byte_planes *const x[],
-                               int tokens, vec partial[]) {
-    const int steps = steps_in_group(order_of(format));
+                               int tokens, group_sums sums[]) {
+    const int steps = steps_in_group(order_of(format)), bits = code_bits(format);
     step_planes planes[2];
-    byte_dot dots[2][MAX_TOKENS] = {{{{0}}}};
+    byte_dot dots[2][MAX_TOKENS];
     TW_UNROLL
     for (int n = 0; n < 4 * steps * together; n++) {
         const int i = n % together, done = n / together;
@@ -164,19 +261,21 @@ TW_INLINE void dot_lane_groups(tw_format format, const byte_cursor *at, int firs
             prefetch_share(format, at, 4 * step + j);
         }
         TW_UNROLL
-        for (int t = 0; t < tokens; t++)
-            add_products(&dots[i][t], code_bits(format), done, 4 * steps, codes[step][j], x[t],
-                         4 * step + j);
+        for (int t = 0; t < tokens; t++) {
+            if (done == 0)
+                dots[i][t] = (byte_dot){.low_pairs = first_pairs(format, x[t], first + i)};
+            add_plane_products(&dots[i][t], bits, codes[step][j], x[t], 4 * step + j);
+            if (is_time_to_widen(bits - is_centred(format), done, 4 * steps))
+                widen_low_pairs(&dots[i][t],
+                                scales_in_integers(format)
+                                    ? (i16vec)lane_scale_words(format, at->rows, step, 2)
+                                    : (i16vec){0} + 1);
+        }
     }
     TW_UNROLL
     for (int n = 0; n < together * tokens; n++) {
-        const int i = n / tokens, t = n % tokens, g = first + i;
-        const float bias = (float)(code_bias(format) << code_shift(format, g * steps));
-        const vec scales = lane_scales(format, at->rows, g * steps);
-        vec dot = finish_dot(&dots[i][t]);
-        if (code_bias(format))
-            dot = vec_fma(vec_splat(-bias), lane_sums(x[t], g), dot);
-        partial[t] = g ? vec_fma(dot, scales, partial[t]) : dot * scales;
+        const int i = n / tokens, t = n % tokens;
+        add_lane_group(format, at, first + i, &dots[i][t], x[t], &sums[t]);
     }
 }
 
@@ -189,16 +288,16 @@ TW_INLINE void dot_byte_group(tw_format format, int tokens, const gemv_args *arg
     REQUIRE_TRAIT(!takes_words || order == GROUPS_OF_32);
     /* Several dot products advance together, to hide their latency: those of the tokens, and with
      * few tokens those of two groups. With 16 registers, 4 tokens would spill their sums, unless
-     * each has only one. */
-    const int most = takes_words           ? 4
-                     : VEC_REGISTERS == 16 ? (tokens > 2 ? 1 : 2)
-                     : TW_INT16_DOT        ? 4
-                                           : 2;
+     * each has only one, as with words or int8. */
+    const int most = takes_words || TW_INT8_TOKENS ? 4
+                     : VEC_REGISTERS == 16         ? (tokens > 2 ? 1 : 2)
+                     : TW_INT16_DOT                ? 4
+                                                   : 2;
     const int at_once = (int)tw_min(tokens, most);
     const int together = 2 * tokens <= most ? 2 : 1;
     const byte_planes *x[MAX_TOKENS];
     u8vec codes[STEPS][4];
-    vec partial[MAX_TOKENS];
+    group_sums sums[MAX_TOKENS] = {{{0}}};
     TW_UNROLL
     for (int t = 0; t < tokens; t++)
         x[t] = &packed_group(args, t, number)->planes[takes_words ? WORD_PLANES : order];
@@ -206,22 +305,24 @@ TW_INLINE void dot_byte_group(tw_format format, int tokens, const gemv_args *arg
     for (int first = 0; first < groups; first += together) {
         TW_UNROLL
         for (int t = 0; t < tokens; t += at_once)
-            dot_lane_groups(format, at, first, together, t == 0, codes, &x[t], at_once,
-                            &partial[t]);
+            dot_lane_groups(format, at, first, together, t == 0, codes, &x[t], at_once, &sums[t]);
     }
     TW_UNROLL
     for (int t = 0; t < tokens; t++) {
+        vec partial = scales_in_integers(format) && X_PLANES == 2
+                          ? join_dot(sums[t].low, sums[t].high)
+                          : sums[t].floats;
         if (has_common_scales(format))
-            partial[t] *= common_scales(format, at->rows);
+            partial *= common_scales(format, at->rows, scales_in_integers(format) ? 2 : 4);
         if (tw_has_mins(format)) {
-            vec offsets = lane_mins(format, at->rows, 0) * lane_sums(x[t], 0);
+            vec offsets = lane_mins(format, at->rows, 0) * scaled_lane_sums(x[t], 0);
             TW_UNROLL
             for (int g = 1; g < groups; g++)
-                offsets =
-                    vec_fma(lane_mins(format, at->rows, g * steps), lane_sums(x[t], g), offsets);
-            partial[t] = vec_fma(-common_mins(format, at->rows), offsets, partial[t]);
+                offsets = vec_fma(lane_mins(format, at->rows, g * steps), scaled_lane_sums(x[t], g),
+                                  offsets);
+            partial = vec_fma(-common_mins(format, at->rows), offsets, partial);
         }
-        acc[t] = vec_fma(partial[t], vec_splat(packed_group(args, t, number)->scale), acc[t]);
+        acc[t] = vec_fma(partial, vec_splat(packed_group(args, t, number)->scale), acc[t]);
     }
 }
 

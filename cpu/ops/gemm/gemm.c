@@ -27,6 +27,12 @@ static const tw_gemm_kernel *int16_gemv(const tw_kernels *kernels, const tw_weig
                                                                 : kernels->gemv_int16;
 }
 
+static bool takes_int8(const tw_cpu *cpu, const tw_weight_view *gate, const tw_weight_view *up) {
+    const tw_kernels *kernels = cpu->choice.isa->kernels;
+    return cpu->round_activations & TW_ROUND_TO_INT8 && kernels->gemv_int8 &&
+           kernels->gains_from_int8(gate->format) && kernels->gains_from_int8(up->format);
+}
+
 /* The crossover from the GEMV, which dequantises the weights again for every 4 tokens, to the GEMM,
  * which dequantises them once but passes them through memory. Against a matrix unit, only formats
  * with integer group scales, such as the K-quants, stay on the GEMV for 2 more tokens. The grid
@@ -48,7 +54,9 @@ tw_gemm_choice tw_choose_gemm_kernels(const tw_cpu *cpu, const tw_weight_view *w
         rounds ? cpu->choice.isa->kernels : cpu->choice.isa->float32_kernels;
     const tw_gemm_kernel *int16 = rounds ? int16_gemv(kernels, weights, up) : NULL;
     return (tw_gemm_choice){
-        int16 ? int16 : kernels->gemv,
+        !int16                         ? kernels->gemv
+        : takes_int8(cpu, weights, up) ? kernels->gemv_int8
+                                       : int16,
         int16 && kernels->gemm_int16 ? kernels->gemm_int16 : kernels->gemm,
         kernel == TW_KERNEL_GEMV    ? TW_MAX_TOKENS
         : kernel == TW_KERNEL_TILES ? 0

@@ -147,7 +147,7 @@ def generate(args: argparse.Namespace) -> None:
     """Prints the text to the standard output, and everything else to the standard error."""
     as_context(args.device)  # A device that is wrong or absent is refused before any download.
     where = {"near": args.device} if args.nodes == "near" else {"nodes": args.nodes}
-    context = Context(threads=args.threads, **where)
+    context = Context(threads=args.threads, round_activations=args.round_activations, **where)
     torch.set_num_threads(context.info.threads)
     budget, chooser = args.expert_budget, _chooser(args, context)
     job = _prepare(args)
