@@ -4,6 +4,7 @@ import itertools
 import re
 import struct
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -32,7 +33,6 @@ from tests.hf.support import (
     write_gguf,
 )
 from tests.support import gpu_context
-from tilewright.weights import GGUF_TYPES
 
 MOE = "qwen3_5_moe_text"
 
@@ -79,7 +79,9 @@ def test_transformers_reads_the_same_from_a_qwen3_5_file(tmp_path):
 
 @pytest.mark.parametrize("format", [None, "int8"])
 def test_types_without_a_kernel_are_widened(tmp_path, format, monkeypatch):
-    monkeypatch.delitem(GGUF_TYPES, "Q5_0")
+    from tilewright.hf._gguf import _weights
+
+    monkeypatch.delitem(_weights._FORMATS, "Q5_0")
     model = model_of("llama")
     path = write_gguf(
         model, tmp_path / "model.gguf", lambda name: "Q5_0" if name == "output.weight" else "BF16"
@@ -310,10 +312,14 @@ def mixed_file(model, path, formats, scaled=False):
         floats[name] = array
         if array.ndim > 1 and not re.search("conv1d|gate_inp", name):
             format = next(turns)
-            kind = gguf.GGMLQuantizationType[format.removeprefix("gguf_").upper()]
-            stored[name] = random_weights(rng, format, array.shape).data, kind
-            floats[name] = gguf.dequantize(*stored[name])
-            if scaled:
+            if format == "fp8":  # gguf 0.19 does not know F8_E4M3.
+                values = array.astype(ml_dtypes.float8_e4m3fn)
+                stored[name], floats[name] = (values.view(np.int8), 43), np.float32(values)
+            else:
+                kind = gguf.GGMLQuantizationType[format.removeprefix("gguf_").upper()]
+                stored[name] = random_weights(rng, format, array.shape).data, kind
+                floats[name] = gguf.dequantize(*stored[name])
+            if scaled and not (format == "fp8" and "ffn_up" in name):
                 scale = np.float32(rng.uniform(0.5, 1, array.shape[:-2] or 1))
                 stored[name[:-6] + "scale"] = stored[name[:-6] + "input_scale"] = scale
                 floats[name] *= scale.reshape(*array.shape[:-2], 1, 1)
@@ -333,10 +339,11 @@ def wide_model(family):
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 @pytest.mark.parametrize(
-    ("family", "formats"), [(MOE, GGUF), ("qwen3_next", GGUF[::-1]), (MOE, ["gguf_nvfp4"])]
+    ("family", "formats"),
+    [(MOE, GGUF), ("qwen3_next", GGUF[::-1]), (MOE, ["gguf_nvfp4"]), (MOE, ["fp8"])],
 )
 def test_a_type_for_each_tensor(tmp_path, family, formats, device):
-    """As in dynamic files. A file of NVFP4 has a scale beside each matrix."""
+    """As in dynamic files. NVFP4 and FP8 have a scale beside each matrix, unless it is 1."""
     if device == "cuda":
         gpu_context()
     paths = mixed_file(wide_model(family), tmp_path / "m", formats, scaled=len(formats) == 1)

@@ -1,5 +1,6 @@
 """Maps a GGUF file, or all the parts of a split one."""
 
+import enum
 import itertools
 import math
 import mmap
@@ -15,6 +16,17 @@ import numpy as np
 from ..._library import UnsupportedError
 from .._mapping import map_privately
 from ._header import Entry, damaged, parse, truncated
+
+
+class _Newer(enum.IntEnum):
+    """Types that llama.cpp has and gguf 0.19 has not."""
+
+    F8_E4M3 = 43
+
+
+# Each type, with the weights and the bytes of its block.
+_TYPES = {int(kind): (kind, *sizes) for kind, sizes in gguf.GGML_QUANT_SIZES.items()}
+_TYPES[_Newer.F8_E4M3] = _Newer.F8_E4M3, 1, 1
 
 
 @dataclass(frozen=True)
@@ -61,13 +73,12 @@ class File(os.PathLike[str]):
 
 def _stored(path: str, mapping: mmap.mmap, name: str, entry: Entry) -> Stored:
     start, shape, number = entry
-    if number not in gguf.GGML_QUANT_SIZES:
+    if number not in _TYPES:
         raise UnsupportedError(
             f"gguf: {name} has the type {number}, which the installed gguf package does not know, "
             f"in {path}"
         )
-    kind = gguf.GGMLQuantizationType(number)
-    block, size = gguf.GGML_QUANT_SIZES[kind]
+    kind, block, size = _TYPES[number]
     if not shape or 0 in shape or shape[-1] % block:
         raise damaged(path, f"{name} cannot have the shape {list(shape)} in {kind.name}")
     in_bytes = (*shape[:-1], shape[-1] // block * size)

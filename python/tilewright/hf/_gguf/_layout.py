@@ -4,6 +4,8 @@ for each projection. A fused tensor joins rows after any reordering, so its part
 import re
 from dataclasses import replace
 
+import numpy as np
+
 from ..._library import UnsupportedError
 from ._file import File, Stored
 
@@ -79,20 +81,23 @@ def _text_model(file: File) -> list[str]:
 
 
 def _take_scales(tensors: dict[str, Stored]) -> None:
-    """Moves each NVFP4 matrix's factor into it. Activations and caches are not quantised, so their
-    scales are dropped."""
+    """Moves each NVFP4 or FP8 matrix's factor into it. Activations and caches are not quantised, so
+    their scales are dropped."""
     for name in [name for name in tensors if name.endswith(_UNUSED_SCALES)]:
         del tensors[name]
     for name, weight in [*tensors.items()]:
-        is_nvfp4 = weight.type.name == "NVFP4" and len(weight.shape) > 1
-        if is_nvfp4 and (scale := tensors.pop(f"{name[:-7]}.scale", None)):
-            experts = weight.shape[:-2]
+        if weight.type.name not in ("NVFP4", "F8_E4M3") or len(weight.shape) < 2:
+            continue
+        experts = weight.shape[:-2]
+        if scale := tensors.pop(f"{name[:-7]}.scale", None):
             if scale.type.name != "F32" or scale.shape != (experts or (1,)):
                 raise ValueError(
                     f"gguf: expected F32 of {list(experts or (1,))} as {scale.name} of "
                     f"{scale.path}, got {scale.type.name} of {list(scale.shape)}"
                 )
             tensors[name] = replace(weight, scale=scale.data.view("f4").reshape(experts))
+        elif weight.type.name == "F8_E4M3":  # The converter leaves out a factor of 1.
+            tensors[name] = replace(weight, scale=np.ones(experts, np.float32))
 
 
 def plain(file: File) -> File:

@@ -23,6 +23,7 @@ from ._file import Stored, read
 from ._layout import HYBRIDS, plain
 
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_FORMATS = GGUF_TYPES | {"F8_E4M3": "fp8"}
 _PIECE = 1 << 20  # The weights that are copied at a time.
 # A parameter that the file may hold as two tensors.
 _HALVES = {
@@ -169,12 +170,16 @@ def _codes(p: _Parameter) -> tuple[str, Tensor, dict[str, Tensor]]:
         out = codes.new_empty(*codes.shape[:-1], row_bytes)
         return _copy_rows(p, out, lambda _, data: convert(data))
 
-    if source.scale is not None:
-        beside = {"tensor_scale": torch.from_numpy(source.scale)}
+    format, beside = _FORMATS[source.type.name], {}
+    if format == "fp8":
+        factors = torch.from_numpy(source.scale)[..., None, None]
+        beside["scales"] = factors.expand(*source.shape[:-1], 1).contiguous()
+    elif source.scale is not None:
+        beside["tensor_scale"] = torch.from_numpy(source.scale)
         beside["scales"] = copy(source.shape[-1] // 16, _nvfp4.scales)
         return "nvfp4", copy(source.shape[-1] // 2, _nvfp4.codes), beside
     codes = codes if p.rows is None else copy(codes.shape[-1], torch.from_numpy)
-    return GGUF_TYPES[source.type.name], codes, {}
+    return format, codes, beside
 
 
 def _packed(p: _Parameter) -> Packed:
@@ -220,7 +225,7 @@ def _stays_packed(p: _Parameter, plan: Plan) -> bool:
     module = p.holders[0][0]
     if not (module in plan.multiplied or isinstance(module, torch.nn.Embedding)):
         return False
-    if not p.types <= {*GGUF_TYPES} or p.like.ndim < 2 or p.sources[0].data.ndim != p.like.ndim:
+    if not p.types <= {*_FORMATS} or p.like.ndim < 2 or p.sources[0].data.ndim != p.like.ndim:
         return False
     if p.types - {*_FLOATS}:
         return True
@@ -261,7 +266,8 @@ def _check_sources(file: _File, name: str, sources: list[Stored], like: Tensor) 
                 f"gguf: expected {shape} for {name}, got {list(source.shape)} in {source.name} "
                 f"of {source.path}"
             )
-        if source.type.name not in _FLOATS and not hasattr(gguf.quants, source.type.name):
+        is_read = source.type.name in _FLOATS or source.scale is not None
+        if not (is_read or hasattr(gguf.quants, source.type.name)):
             raise UnsupportedError(
                 f"gguf: {source.name} has the type {source.type.name}, which is not supported, "
                 f"in {source.path}"
@@ -302,7 +308,7 @@ def load(
     model: Module, path: str | os.PathLike[str], plan: Plan, progress: bool | None
 ) -> dict[str, str]:
     """Loads the file's weights. The multiplied matrices and the embedding stay
-    quantised if their type is in GGUF_TYPES. Returns the names and types of the quantised tensors
+    quantised if their type has a format. Returns the names and types of the quantised tensors
     that were widened to floats instead. A file that is refused changes nothing.
 
     Unless `progress` is None, the mapped weights are read now if they fit into memory."""
