@@ -19,9 +19,16 @@ typedef enum tw_sign_kind {
     TW_SIGNS_STORED = 8, /* q = grid, or -grid if the weight's bit is set. */
 } tw_sign_kind;
 
+/* The few numbers that a grid may hold. A number n has the code n >> shift, cut to `bits` bits, and
+ * is numbers[code]. */
+typedef struct tw_grid_levels {
+    int shift, bits;
+    int8_t numbers[8];
+} tw_grid_levels;
+
 typedef struct tw_grid_layout {
     int width;               /* The weights in an entry. */
-    int least, most;         /* The range of the grid's numbers. */
+    tw_grid_levels levels;   /* The numbers in the entries. */
     tw_bit_fields low, high; /* An entry's index is low | high << low.bits. */
     tw_bit_fields signs;     /* One field for each 8 weights. Its size is its tw_sign_kind. */
     tw_bit_fields scales;    /* One s for each group. */
@@ -30,22 +37,28 @@ typedef struct tw_grid_layout {
 #define TW_EVEN_FIELDS(AT, BITS, STEP) {(AT), (BITS), (STEP), 4 * (STEP)}
 
 /* clang-format off */
-#define TW_GRIDS(X) \
-    X(TW_FORMAT_IQ1_S, 8, -1, 1, .low = TW_EVEN_FIELDS(2 * 8, 8, 8), .high = {34 * 8, 3, 3, 16}, \
+#define TW_IQ1_LEVELS {0, 2, {0, 1, 0, -1}}
+#define TW_IQ2_LEVELS {4, 2, {8, 25, 43, 8}}
+#define TW_IQ3_XXS_LEVELS {3, 3, {4, 12, 20, 28, 36, 44, 52, 62}}
+#define TW_IQ3_S_LEVELS {1, 3, {1, 3, 5, 7, 9, 11, 13, 15}}
+
+#define TW_GRIDS(X, A) \
+    X(A, TW_FORMAT_IQ1_S, 8, TW_IQ1_LEVELS, \
+      .low = TW_EVEN_FIELDS(2 * 8, 8, 8), .high = {34 * 8, 3, 3, 16}, \
       .signs = {34 * 8 + 15, 1, 0, 16}, .scales = TW_EVEN_FIELDS(34 * 8 + 12, 3, 16)) \
-    X(TW_FORMAT_IQ1_M, 8, -1, 1, \
+    X(A, TW_FORMAT_IQ1_M, 8, TW_IQ1_LEVELS, \
       .low = TW_EVEN_FIELDS(0, 8, 8), .high = TW_EVEN_FIELDS(32 * 8, 3, 4), \
       .signs = TW_EVEN_FIELDS(32 * 8 + 3, 1, 4), .scales = {48 * 8, 3, 3, 16}) \
-    X(TW_FORMAT_IQ2_XXS, 8, 1, 43, .low = {2 * 8, 8, 8, 64}, \
+    X(A, TW_FORMAT_IQ2_XXS, 8, TW_IQ2_LEVELS, .low = {2 * 8, 8, 8, 64}, \
       .signs = {6 * 8, 7, 7, 64}, .scales = TW_EVEN_FIELDS(6 * 8 + 28, 4, 64)) \
-    X(TW_FORMAT_IQ2_XS, 8, 1, 43, .low = TW_EVEN_FIELDS(2 * 8, 9, 16), \
+    X(A, TW_FORMAT_IQ2_XS, 8, TW_IQ2_LEVELS, .low = TW_EVEN_FIELDS(2 * 8, 9, 16), \
       .signs = TW_EVEN_FIELDS(2 * 8 + 9, 7, 16), .scales = TW_EVEN_FIELDS(66 * 8, 4, 4)) \
-    X(TW_FORMAT_IQ2_S, 8, 1, 43, \
+    X(A, TW_FORMAT_IQ2_S, 8, TW_IQ2_LEVELS, \
       .low = TW_EVEN_FIELDS(2 * 8, 8, 8), .high = TW_EVEN_FIELDS(66 * 8, 2, 2), \
       .signs = TW_EVEN_FIELDS(34 * 8, 8, 8), .scales = TW_EVEN_FIELDS(74 * 8, 4, 4)) \
-    X(TW_FORMAT_IQ3_XXS, 4, 1, 62, .low = TW_EVEN_FIELDS(2 * 8, 8, 8), \
+    X(A, TW_FORMAT_IQ3_XXS, 4, TW_IQ3_XXS_LEVELS, .low = TW_EVEN_FIELDS(2 * 8, 8, 8), \
       .signs = {66 * 8, 7, 7, 32}, .scales = TW_EVEN_FIELDS(66 * 8 + 28, 4, 32)) \
-    X(TW_FORMAT_IQ3_S, 4, 1, 15, \
+    X(A, TW_FORMAT_IQ3_S, 4, TW_IQ3_S_LEVELS, \
       .low = TW_EVEN_FIELDS(2 * 8, 8, 8), .high = TW_EVEN_FIELDS(66 * 8, 1, 1), \
       .signs = TW_EVEN_FIELDS(74 * 8, 8, 8), .scales = TW_EVEN_FIELDS(106 * 8, 4, 4))
 /* clang-format on */
@@ -53,10 +66,10 @@ typedef struct tw_grid_layout {
 /* All zeros for a format that has no grid. */
 TW_TRAIT tw_grid_layout tw_grid_of(tw_format format) {
     switch (format) {
-#define TW_GRID_CASE(FORMAT, WIDTH, LEAST, MOST, ...)                                              \
+#define TW_GRID_CASE(A, FORMAT, WIDTH, ...)                                                        \
     case FORMAT:                                                                                   \
-        return (tw_grid_layout){.width = (WIDTH), .least = (LEAST), .most = (MOST), __VA_ARGS__};
-        TW_GRIDS(TW_GRID_CASE)
+        return (tw_grid_layout){.width = (WIDTH), .levels = __VA_ARGS__};
+        TW_GRIDS(TW_GRID_CASE, )
     default:
         return (tw_grid_layout){0};
     }

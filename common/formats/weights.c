@@ -144,13 +144,15 @@ static tw_status check_grid(tw_device device, tw_format format, const tw_tensor 
                                  2,
                                  .shape = {entries, layout.width}};
     TW_TRY(tw_check_tensors(device, &rule, 1));
+    const tw_grid_levels levels = layout.levels;
     for (int entry = 0; entry < entries && device.type == TW_DEVICE_CPU; entry++)
         for (int i = 0; i < layout.width; i++) {
             const int8_t number = (int8_t)tw_element(grid, entry)[i * tw_byte_stride(grid, 1)];
-            if (number < layout.least || number > layout.most)
+            const int code = (uint8_t)number >> levels.shift & ((1 << levels.bits) - 1);
+            if (number != levels.numbers[code])
                 return TW_FAIL(TW_INVALID_ARGUMENT,
-                               "grid: expected %s's numbers, from %d to %d, got %d in entry %d",
-                               name, layout.least, layout.most, number, entry);
+                               "grid: entry %d has %d, which is not one of %s's numbers", entry,
+                               number, name);
         }
     return TW_OK;
 }

@@ -64,7 +64,7 @@ typedef struct tw_weights_options {
     bool repack;
     tw_tensor zeros; /* INT4's zero points: TW_UINT8 in the shape of `scales`. 8 if absent. */
     /* The TW_INT8 grid of IQ1, IQ2 or IQ3, on the data's device. ggml's tables have these bytes.
-     * On the CPU the range of its numbers is checked. */
+     * On the CPU its numbers are checked. */
     tw_tensor grid;
 } tw_weights_options;
 

@@ -59,18 +59,18 @@ static void run_exponent_split(char *out, const char *in, int variant) {
 WRAP_VALUE(vec_rough_reciprocal, IN(0))
 
 /* The table has 8 entries of 8 bytes, or 16 of 4. Its own bytes choose among them. */
-static void run_i16_gather_bytes(char *out, const char *in, int variant) {
-    uint16_t indices[LANES / 2];
-    for (int i = 0; i < LANES / 2; i++)
+static void run_u8_gather(char *out, const char *in, int variant) {
+    uint16_t indices[LANES];
+    for (int i = 0; i < LANES; i++)
         indices[i] = (uint8_t)in[i] % (variant ? 8 : 16);
-    vec_store(out, (vec)i16_gather_bytes(in, indices, variant ? 8 : 4));
+    vec_store(out, (vec)u8_gather(in, indices, variant ? 8 : 4));
 }
 
 WRAP_VALUE(i16_load_bytes, in, variant)
 WRAP_VALUE(i16_look_up, load_table(in + (variant % 2 ? 0 : 16)), in + (variant % 2 ? 16 : 0),
            variant / 2 * 2 * LANES)
 WRAP_VALUE(i16_round, IN(0), IN(1))
-WRAP_VALUE(i16_negate_by_bits, (i16vec)IN(0), (u16vec)IN(1) | 1)
+WRAP_VALUE(u8_negate_by_bits, (u8vec)IN(0), (const uint8_t *)in + sizeof(vec))
 WRAP_VALUE(i16_madd, (i16vec)IN(0), (i16vec)IN(1))
 WRAP_VALUE(i16_dot, (i16vec)IN(0), (i16vec)IN(1), (ivec)IN(2))
 WRAP_VALUE(i16_to_floats, (i16vec)IN(0), variant)
@@ -222,10 +222,10 @@ static const simd_operation table[] = {
     ROW(vec_rough_reciprocal, FLOATS, V, V, is_rough_reciprocal),
 
     ROW(i16_load_bytes, BYTES, V / 2, V, same_bits, .variants = 2),
-    ROW(i16_gather_bytes, BYTES, 64, V, same_bits, .variants = 2),
+    ROW(u8_gather, BYTES, 64, V, same_bits, .variants = 2),
     ROW(i16_look_up, BYTES, 32, V, same_bits, .variants = 32 / LANES),
     ROW(i16_round, FLOATS, 2 * V, V, same_rounded_int16s, .lowest = -32769, .highest = 32768),
-    ROW(i16_negate_by_bits, HALVES, 2 * V, V, same_bits),
+    ROW(u8_negate_by_bits, BYTES, V + LANES / 2, V, same_bits),
     ROW(i16_madd, HALVES, 2 * V, V, same_bits),
     ROW(i16_dot, HALVES, 3 * V, V, same_bits),
     ROW(i16_to_floats, HALVES, V, V, same_bits, .variants = 2),

@@ -71,11 +71,8 @@ def test_bad_grids_are_refused(monkeypatch):
         (own_grid("iq2_s"), r"grid: expected shape .*\[512, 8\]"),
         (own_grid("iq3_s"), r"grid: expected shape .*\[512, 8\]"),
         (grid.astype(np.float32), "grid: expected .*int8"),
-        (
-            own_grid("iq1_s")[:512],
-            "grid: expected iq2_xs's numbers, from 1 to 43, got -1 in entry 0",
-        ),
-        (grid * 2, "grid: expected iq2_xs's numbers, from 1 to 43, got 86"),
+        (own_grid("iq1_s")[:512], "grid: entry 0 has -1, which is not one of iq2_xs's numbers"),
+        (np.where(grid == 25, grid - 1, grid), "grid: entry 2 has 24, which is not one of"),
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             stored.weights(grid=bad)

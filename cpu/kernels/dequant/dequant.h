@@ -30,8 +30,10 @@
 #define LISTED_CASE(...) FORMAT_CASE(__VA_ARGS__)
 #define FLOAT_CASE(call, name, cpu, ...) PICK_##cpu(LISTED_CASE(name, UNPARENTHESISE call), )
 #define INT16_CASE(call, name, cpu, ...) PICK_##cpu(, LISTED_CASE(name, UNPARENTHESISE call))
+#define GRID_CASE(call, name, ...) LISTED_CASE(name, UNPARENTHESISE call)
 #define FLOAT_CASES(...) TW_FORMATS(FLOAT_CASE, (__VA_ARGS__))
 #define INT16_CASES(...) TW_FORMATS(INT16_CASE, (__VA_ARGS__))
+#define GRID_CASES(...) TW_GRIDS(GRID_CASE, (__VA_ARGS__))
 
 /* Calls function(format, ...) with the format as a constant. It must be among the CASES. */
 #define WITH_FORMAT(CASES, format, ...)                                                            \
@@ -80,11 +82,11 @@ TW_TRAIT int code_bits(tw_format format) {
                                              : 8;
 }
 
-/* The q of each code of 4 bits, or of the low 4 bits of a wider one. */
+/* The q of each code of up to 4 bits, or of the low 4 bits of a wider one. */
 TW_INLINE bytes16 nibble_codebook(tw_format format) {
     const tw_format_layout layout = tw_layout_of(format);
     const bytes16 codes = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-    REQUIRE_TRAIT(layout.low.bits == 4 && layout.codes != TW_CODES_GRID);
+    REQUIRE_TRAIT(layout.low.bits <= 4 && layout.codes != TW_CODES_GRID);
     return layout.codes == TW_CODES_IQ4    ? (bytes16)TW_IQ4_CODEBOOK
            : layout.codes == TW_CODES_E2M1 ? (bytes16)TW_E2M1_CODEBOOK
                                            : codes - (int8_t)layout.bias;
@@ -224,6 +226,19 @@ TW_INLINE vec select_by_16(vec first, vec second, int column) {
         in_first[i] = -(column % 32 + 2 * i < 16);
     return vec_select(in_first, first, second);
 }
+
+#if TW_LANES >= 8
+/* Repeats the first 4, 8 or 16 bytes at `from`. */
+TW_INLINE u8vec repeat_bytes(const void *from, size_t count) {
+    typedef uint64_t eights __attribute__((vector_size(sizeof(vec))));
+    bytes16 all;
+    uint64_t eight;
+    memcpy(count == 16 ? (void *)&all : &eight, from, count);
+    return count == 16  ? u8_repeat(all)
+           : count == 8 ? (u8vec)((eights){0} + eight)
+                        : (u8vec)vec_broadcast(from);
+}
+#endif
 
 /* The bits that a plane holds for the vector pair at `column`, moved to bit position `to`. */
 TW_INLINE i16vec plane_int16(const char *block, tw_bit_plane plane, int column, int to) {

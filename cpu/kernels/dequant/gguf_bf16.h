@@ -2,8 +2,9 @@
  * dequant_vec_pair and a rounding, in about half the instructions. A weight is s q - m, where a
  * group's factors s = d scale and m = dmin min are exact in float32.
  *
- * With codes of 4 bits, the 16 weights that a group can hold are computed and rounded once, and its
- * 32 codes look them up. Wider codes are assembled as bytes, 64 at a time, and then converted. */
+ * With codes of up to 4 bits, the weights that a group can hold are computed and rounded once, and
+ * its codes look them up. A table of 16 is [codes][groups], so narrow codes share one among 2 or 4
+ * groups. Wider codes are assembled as bytes, 64 at a time, and then converted. */
 #pragma once
 
 #include "cpu/kernels/dequant/dequant.h"
@@ -15,8 +16,7 @@ typedef struct float_factors {
 
 TW_TRAIT bool looks_up_weights(tw_format format) {
     const tw_format_layout layout = tw_layout_of(format);
-    return layout.block_bytes && layout.low.bits == 4 && !layout.high.bits &&
-           layout.groups.columns != 16 && tw_d_columns(format) >= 32;
+    return layout.block_bytes && layout.bits <= 4 && tw_d_columns(format) >= 32;
 }
 
 TW_TRAIT bool dequantises_to_bf16(tw_format format) {
@@ -38,36 +38,51 @@ TW_INLINE void unpack_float_factors(tw_format format, const char *block, float_f
     __asm__("" : "+m"(*to));
 }
 
-/* s q - m for the group that has `column`. */
+/* s q - m, where the lanes take turns among `groups` groups, from the one that has `column`. */
 TW_INLINE vec scale_codes(tw_format format, const char *block, const float_factors *factors,
-                          int column, vec q) {
+                          int column, int groups, vec q) {
     const tw_format_layout layout = tw_layout_of(format);
     if (layout.mins == TW_MINS_ADDED)
         return vec_fma(q, splat_d(format, block, column), vec_splat_f16(block + layout.dmin_at));
     if (!tw_has_group_scales(format))
         return q * splat_d(format, block, column);
     const float *s = &factors->at[column / layout.groups.columns];
-    return tw_has_mins(format) ? vec_fma(q, vec_broadcast(s),
-                                         -vec_broadcast(s + SUPER_BLOCK / layout.groups.columns))
-                               : q * vec_broadcast(s);
+    const size_t bytes = groups * sizeof *s;
+    if (!tw_has_mins(format))
+        return q * (vec)repeat_bytes(s, bytes);
+    return vec_fma(q, (vec)repeat_bytes(s, bytes),
+                   -(vec)repeat_bytes(s + SUPER_BLOCK / layout.groups.columns, bytes));
+}
+
+/* The codes of the vector pair at `column`, at bit position `to`. */
+TW_INLINE i16vec load_codes(tw_format format, const char *block, int column, int to) {
+    const tw_format_layout layout = tw_layout_of(format);
+    if (layout.low.width == 16) {
+        const u16vec elements = (u16vec)(vec_lane_numbers() * 0x20002 + 0x10000);
+        const u8vec bytes = repeat_bytes(block + tw_field_at(layout.low, column).byte, 16);
+        return (i16vec)((u16vec)u8_shuffle(bytes, (u8vec)(elements % 16)) >> elements / 16 * 4 &
+                        15);
+    }
+    const i16vec low = plane_int16(block, layout.low, column, to);
+    return layout.high.bits ? low | plane_int16(block, layout.high, column, to + layout.low.bits)
+                            : low;
 }
 
 TW_INLINE void look_up_weights(tw_format format, uint16_t *to, const char *block,
                                const float_factors *factors) {
     const tw_format_layout layout = tw_layout_of(format);
-    const bytes16 codes = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    const int place = 4 - layout.bits, groups = 1 << place;
+    REQUIRE_TRAIT((groups > 1) == (layout.groups.columns == 16));
     const bytes16 integers = nibble_codebook(format);
     vec q = {0};
     for (int i = 0; i < 16; i++)
-        q[i] = integers[i];
+        q[i] = integers[i >> place];
     UNROLL_VEC_PAIRS
     for (int column = 0; column < layout.block_columns; column += VEC_PAIR) {
-        const i16vec indices =
-            layout.low.width == 16
-                ? i16_look_up(codes, block + tw_field_at(layout.low, column).byte, 0)
-                : plane_int16(block, layout.low, column, 0);
+        const ivec group = (column / 16 + vec_lane_numbers() / 8) % groups * 0x10001;
+        const vec table = scale_codes(format, block, factors, column & -16 * groups, groups, q);
         vec_store(&to[column],
-                  bf16x2_pick(scale_codes(format, block, factors, column, q), indices));
+                  bf16x2_pick(table, load_codes(format, block, column, place) | (i16vec)group));
     }
 }
 
@@ -102,7 +117,7 @@ TW_INLINE void convert_weights(tw_format format, uint16_t *to, const char *block
         TW_UNROLL
         for (int i = 0; i < 2; i++)
             w[i] =
-                scale_codes(format, block, factors, column + i * LANES,
+                scale_codes(format, block, factors, column + i * LANES, 1,
                             __builtin_convertvector(ivec_load_bytes(&q[column + i * LANES]), vec));
         vec_store(&to[column], bf16x2_concatenate(w[0], w[1]));
     }

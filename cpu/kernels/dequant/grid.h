@@ -1,7 +1,7 @@
 /* The vector decoder of the grid types (common/formats/grids.h). It has two stages:
  *
- *     unpack_grid_blocks   extracts a block's bit fields to 16 bits each, by the format's traits
- *     grid_integers        looks up 2 LANES weights, and applies their signs and group scales
+ *     unpack_grid_blocks   extracts a block's bit fields to arrays, by the format's traits
+ *     grid_bytes           looks up the integers q of 4 LANES weights, and applies their signs
  *
  * Only the first is compiled for each format. The second has one form for each grid_kind. */
 #pragma once
@@ -27,11 +27,13 @@ TW_TRAIT grid_kind grid_kind_of(tw_format format) {
      : (kind) == GRID_SIGNED_8 ? function(GRID_SIGNED_8, __VA_ARGS__)                              \
                                : function(GRID_SIGNED_4, __VA_ARGS__))
 
+enum { GRID_STEP = 4 * LANES };
+
 typedef struct grid_block {
     _Alignas(64) uint16_t indices[SUPER_BLOCK / 4];
-    /* Two bytes for each 8 weights: their scale s and then their signs. With GRID_DELTAS, they are
-     * 8 s and (8 - delta) s, since s (8 grid + delta) = 8 s (grid + 1) - (8 - delta) s. */
-    uint16_t factors[SUPER_BLOCK / 8];
+    uint16_t scales[SUPER_BLOCK / 8]; /* For each 8 weights. */
+    /* A bit for each weight. With GRID_DELTAS, a byte is 8 - delta instead, which is 7 or 9. */
+    uint8_t signs[SUPER_BLOCK / 8];
     float d;
 } grid_block;
 
@@ -39,27 +41,49 @@ typedef struct grid_block {
 #define unpack_grid_blocks TW_PER_ISA(tw_unpack_grid_blocks)
 void unpack_grid_blocks(grid_block *to, tw_format format, const char *blocks, int count);
 
-/* The products scale q of the vector pair at `column`. They are at most 31 * 62 in magnitude. */
-TW_INLINE i16vec grid_integers(grid_kind kind, const char *grid, const grid_block *block,
-                               size_t column) {
+TW_INLINE u8vec grid_entries(grid_kind kind, const char *grid, const grid_block *block,
+                             size_t column) {
     const int width = kind == GRID_SIGNED_4 ? 4 : 8;
-    const i16vec entries = i16_gather_bytes(grid, &block->indices[column / width], width);
+    return u8_gather(grid, &block->indices[column / width], width);
+}
+
+/* Each weight's byte of `signs`, from `column` on. */
+TW_INLINE u8vec spread_signs(const grid_block *block, size_t column) {
+    const uint8_t *own = &block->signs[column / 8];
 #if TW_LANES >= 8
-    typedef uint64_t lane_pairs __attribute__((vector_size(sizeof(vec))));
-    const uint16_t *own = &block->factors[column / 8];
-    uint64_t four = 0;
-    memcpy(&four, own, LANES / 2);
-    const u8vec all = LANES == 8 ? (u8vec)vec_broadcast(own) : (u8vec)((lane_pairs){0} + four);
-    const u8vec factors =
-        u8_shuffle(all, (u8vec)(vec_lane_numbers() / 4 * 0x02020202 + 0x01000100));
-    if (kind == GRID_DELTAS)
-        return u8_madd(factors, (u8vec)entries + (u8vec)((u16vec){0} + 0xff01));
-    return i16_negate_by_bits(u8_madd((u8vec)entries, factors), (u16vec)factors);
+    return u8_shuffle(repeat_bytes(own, LANES / 2), (u8vec)(vec_lane_numbers() / 2 * 0x01010101));
 #else
-    const uint16_t factors = block->factors[column / 8];
-    const int16_t low = factors & 0xff, high = (int16_t)(factors >> 8);
-    if (kind == GRID_DELTAS)
-        return ((entries + 1) & 0xff) * low - high;
-    return i16_negate_by_bits(entries * low, (u16vec){0} + factors);
+    return (u8vec)((uvec){own[0], own[0], own[1], own[1]} * 0x01010101);
+#endif
+}
+
+/* The signed bytes q of the GRID_STEP weights from `column`. */
+TW_INLINE u8vec grid_bytes(grid_kind kind, const char *grid, const grid_block *block,
+                           size_t column) {
+    const u8vec entries = grid_entries(kind, grid, block, column);
+    if (kind != GRID_DELTAS)
+        return u8_negate_by_bits(entries, &block->signs[column / 8]);
+        /* 8 grid + delta = 8 (grid + 1) - (8 - delta). A shuffle turns the index -1 into zero. */
+#if TW_LANES >= 8
+    return u8_shuffle(u8_repeat((bytes16){8, 16}), entries) - spread_signs(block, column);
+#else
+    return (u8vec)((u16vec)(entries + 1) << 3) - spread_signs(block, column);
+#endif
+}
+
+/* The products scale q of the even and of the odd columns of a step. They are at most 31 * 62 in
+ * magnitude. */
+TW_INLINE void grid_products(i16vec to[2], grid_kind kind, const char *grid,
+                             const grid_block *block, size_t column) {
+    const u8vec q = grid_bytes(kind, grid, block, column);
+    const uint16_t *own = &block->scales[column / 8];
+#if TW_LANES >= 8
+    const u8vec scales = u8_shuffle(repeat_bytes(own, LANES),
+                                    (u8vec)(vec_lane_numbers() / 2 * 0x02020202 + 0x01000100));
+    to[0] = u8_madd(scales, q);
+    to[1] = u8_madd((u8vec)((u16vec)scales << 8), q);
+#else
+    to[0] = ((i16vec)((u16vec)q << 8) >> 8) * (int16_t)*own;
+    to[1] = ((i16vec)q >> 8) * (int16_t)*own;
 #endif
 }

@@ -16,8 +16,8 @@ static inline bool tw_is_staged(const tw_weight_view *view) {
 #ifdef TW_ISA
 #include "cpu/simd/simd.h"
 
-/* Writes `count` weights from column `first`, both multiples of 32. `dtype` is float32, or bfloat16
- * with TW_BF16_DOT. */
+/* Writes `count` weights from column `first`, both multiples of 32, or with a grid of 64. `dtype`
+ * is float32, or bfloat16 with TW_BF16_DOT, which takes a grid type in whole blocks. */
 #define dequant_staged TW_PER_ISA(tw_dequant_staged)
 void dequant_staged(void *to, tw_dtype dtype, const tw_weight_view *view, tw_weight_row row,
                     int first, int count);

@@ -7,7 +7,8 @@
  * not memory, so the tile is one row by 1, 2 or 4 tokens.
  *
  * It is chosen if either matrix of a GLU has a grid. The other may be any GGUF type, so a packed
- * token starts as tw_gemv_int16's does, and its columns then follow again in their own order. */
+ * token starts as tw_gemv_int16's does, and its columns then follow again, with the even ones of
+ * each GRID_STEP before the odd ones. */
 #include "cpu/kernels/dequant/grid.h"
 #include "cpu/kernels/gemm/gemv.h"
 #include "cpu/kernels/kernels.h"
@@ -32,26 +33,33 @@ static void gemv_pack_grid(char *packed, const tw_token_rows *x, int first) {
     plain_group *group =
         (plain_group *)(packed + plain_groups_at(x->view.columns)) + first / QUANT_GROUP;
     const tw_matrix_view from = tw_view_columns(tw_token_row(x, 0), first, QUANT_GROUP);
-    group->scale = quantise_row(group->x, QUANT_GROUP, &from);
+    _Alignas(64) int16_t plain[QUANT_GROUP];
+    group->scale = quantise_row(plain, QUANT_GROUP, &from);
+    for (int step = 0; step < QUANT_GROUP; step += GRID_STEP)
+        for (int i = 0; i < VEC_PAIR; i++) {
+            group->x[step + i] = plain[step + 2 * i];
+            group->x[step + VEC_PAIR + i] = plain[step + 2 * i + 1];
+        }
 }
 
 /* Adds the dot products of `block` with group `number` of each token to `acc`. */
 TW_INLINE void dot_grid_block(grid_kind kind, int tokens, const char *grid, const grid_block *block,
                               const plain_group *const x[], int number, vec acc[]) {
-    enum { CHAINS = 2 };
-    const int pairs = tokens == 1 ? 64 / LANES : 32 / LANES;
-    ivec sums[CHAINS][MAX_TOKENS] = {{{0}}};
+    const int steps = tokens == 1 ? 4 : 1;
+    ivec sums[2][MAX_TOKENS] = {{{0}}};
 #pragma GCC unroll 1
-    for (size_t first = 0; first < SUPER_BLOCK; first += pairs * VEC_PAIR) {
+    for (size_t first = 0; first < SUPER_BLOCK; first += steps * GRID_STEP) {
         TW_UNROLL
-        for (int i = 0; i < pairs; i++) {
-            const size_t column = first + i * VEC_PAIR;
-            const int chain = tokens == 1 ? i % CHAINS : 0;
-            const i16vec w = grid_integers(kind, grid, block, column);
+        for (int i = 0; i < steps; i++) {
+            const size_t column = first + i * GRID_STEP;
+            i16vec w[2];
+            grid_products(w, kind, grid, block, column);
             TW_UNROLL
-            for (int t = 0; t < tokens; t++)
-                sums[chain][t] =
-                    i16_dot(w, (i16vec)vec_load(&x[t][number].x[column]), sums[chain][t]);
+            for (int n = 0; n < 2 * tokens; n++) {
+                const int odd = n / tokens, t = n % tokens, chain = tokens == 1 ? odd : 0;
+                const vec own = vec_load(&x[t][number].x[column + odd * VEC_PAIR]);
+                sums[chain][t] = i16_dot(w[odd], (i16vec)own, sums[chain][t]);
+            }
         }
     }
     TW_UNROLL

@@ -6,19 +6,22 @@
 
 /* Widens 2 LANES bytes. */
 static inline i16vec i16_load_bytes(const void *from, bool is_signed) {
-    i16vec x = {0};
-    for (int i = 0; i < 2 * LANES; i++)
-        x[i] = (int16_t)(is_signed ? ((const int8_t *)from)[i] : ((const uint8_t *)from)[i]);
-    return x;
+    uint8_t bytes __attribute__((vector_size(2 * LANES)));
+    memcpy(&bytes, from, sizeof bytes);
+    const u16vec x = __builtin_convertvector(bytes, u16vec);
+    return is_signed ? (i16vec)(x << 8) >> 8 : (i16vec)x;
 }
 
-/* Widens 2 LANES unsigned bytes, which are the entries of `table` at `indices`. An entry has
- * `width` bytes, which is 4 or 8. */
-static inline i16vec i16_gather_bytes(const char *table, const uint16_t *indices, int width) {
-    uint8_t bytes[2 * LANES];
-    for (int i = 0; i < 2 * LANES / width; i++)
-        memcpy(&bytes[i * width], table + (size_t)indices[i] * width, (size_t)width);
-    return i16_load_bytes(bytes, false);
+/* Loads the entries of `table` at `indices`. An entry has `width` bytes, which is 4 or 8. */
+static inline u8vec u8_gather(const char *table, const uint16_t *indices, int width) {
+    uvec x = {0};
+    TW_UNROLL
+    for (int i = 0; i < LANES; i++) {
+        uint32_t four;
+        memcpy(&four, table + (size_t)indices[4 * i / width] * width + 4 * i % width, sizeof four);
+        x[i] = four;
+    }
+    return (u8vec)x;
 }
 
 /* Looks up 2 LANES nibbles in `table`. The 16 bytes at `from` hold 32 nibbles: the low ones, then
@@ -41,13 +44,14 @@ static inline i16vec i16_round(vec first, vec second) {
     return x;
 }
 
-/* Negates x[i] if bit 8 + i % 8 of bits[i] is set. An even bits[i] gives any value. */
-static inline i16vec i16_negate_by_bits(i16vec x, u16vec bits) {
-    u16vec own = {0};
-    for (int i = 0; i < 2 * LANES; i++)
-        own[i] = (uint16_t)(0x100 << i % 8);
-    const u16vec is_set = (u16vec)((bits & own) == own);
-    return (i16vec)(((u16vec)x ^ is_set) - is_set);
+/* Negates x[i] if bit i of the LANES / 2 bytes at `bits` is set. */
+static inline u8vec u8_negate_by_bits(u8vec x, const uint8_t *bits) {
+    typedef uint64_t eights __attribute__((vector_size(sizeof x)));
+    eights own = {0};
+    for (int i = 0; i < LANES / 2; i++)
+        own[i] = bits[i] * 0x0101010101010101u & 0x8040201008040201;
+    const u8vec is_set = (u8vec)((u8vec)own != 0);
+    return (x ^ is_set) - is_set;
 }
 
 /* a[2 i] b[2 i] + a[2 i + 1] b[2 i + 1] */

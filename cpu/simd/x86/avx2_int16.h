@@ -10,9 +10,8 @@ TW_INLINE i16vec i16_load_bytes(const void *from, bool is_signed) {
     return (i16vec)(is_signed ? _mm256_cvtepi8_epi16(x) : _mm256_cvtepu8_epi16(x));
 }
 
-TW_INLINE i16vec i16_gather_bytes(const char *table, const uint16_t *indices, int width) {
-    const u16vec widening = (u16vec){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} | 0x8000;
-    return (i16vec)_mm256_shuffle_epi8(gather_16_bytes(table, indices, width), (__m256i)widening);
+TW_INLINE u8vec u8_gather(const char *table, const uint16_t *indices, int width) {
+    return (u8vec)gather_32_bytes(table, indices, width);
 }
 
 TW_INLINE i16vec i16_look_up(bytes16 table, const void *from, int first) {
@@ -26,10 +25,12 @@ TW_INLINE i16vec i16_round(vec first, vec second) {
     return (i16vec)_mm256_permute4x64_epi64(quarters, 0xd8);
 }
 
-TW_INLINE i16vec i16_negate_by_bits(i16vec x, u16vec bits) {
-    u16vec to_top = {128, 64, 32, 16, 8, 4, 2, 1, 128, 64, 32, 16, 8, 4, 2, 1};
-    __asm__("" : "+x"(to_top)); /* A compiler may make it a shift, which AVX2 lacks. */
-    return (i16vec)_mm256_sign_epi16((__m256i)x, (__m256i)(bits * to_top));
+/* Adding 127 makes a byte negative if its own bit is set, and positive otherwise. */
+TW_INLINE u8vec u8_negate_by_bits(u8vec x, const uint8_t *bits) {
+    const __m256i spread = _mm256_shuffle_epi8((__m256i)vec_broadcast(bits),
+                                               (__m256i)(vec_lane_numbers() / 2 * 0x01010101));
+    const u8vec own = (u8vec)(spread & _mm256_set1_epi64x((int64_t)0x8040201008040201));
+    return (u8vec)_mm256_sign_epi8((__m256i)x, (__m256i)(own + 127));
 }
 
 TW_INLINE ivec i16_madd(i16vec a, i16vec b) {

@@ -10,10 +10,9 @@ TW_INLINE i16vec i16_load_bytes(const void *from, bool is_signed) {
     return (i16vec)(is_signed ? _mm512_cvtepi8_epi16(x) : _mm512_cvtepu8_epi16(x));
 }
 
-TW_INLINE i16vec i16_gather_bytes(const char *table, const uint16_t *indices, int width) {
-    const __m256i first = gather_16_bytes(table, indices, width),
-                  second = gather_16_bytes(table, indices + 16 / width, width);
-    return (i16vec)_mm512_cvtepu8_epi16(_mm256_blend_epi32(first, second, 0xf0));
+TW_INLINE u8vec u8_gather(const char *table, const uint16_t *indices, int width) {
+    return (u8vec)_mm512_inserti64x4(_mm512_castsi256_si512(gather_32_bytes(table, indices, width)),
+                                     gather_32_bytes(table, indices + 32 / width, width), 1);
 }
 
 TW_INLINE i16vec i16_look_up(bytes16 table, const void *from, int first) {
@@ -31,11 +30,10 @@ TW_INLINE i16vec i16_round(vec first, vec second) {
     return (i16vec)_mm512_permutexvar_epi64(_mm512_set_epi64(7, 5, 3, 1, 6, 4, 2, 0), eighths);
 }
 
-TW_INLINE i16vec i16_negate_by_bits(i16vec x, u16vec bits) {
-    const __m512i own = _mm512_set4_epi64((int64_t)0x8000400020001000, 0x0800040002000100,
-                                          (int64_t)0x8000400020001000, 0x0800040002000100);
-    return (i16vec)_mm512_mask_sub_epi16((__m512i)x, _mm512_test_epi16_mask((__m512i)bits, own),
-                                         _mm512_setzero_si512(), (__m512i)x);
+TW_INLINE u8vec u8_negate_by_bits(u8vec x, const uint8_t *bits) {
+    __mmask64 mask;
+    memcpy(&mask, bits, sizeof mask);
+    return (u8vec)_mm512_mask_sub_epi8((__m512i)x, mask, _mm512_setzero_si512(), (__m512i)x);
 }
 
 TW_INLINE ivec i16_madd(i16vec a, i16vec b) {

@@ -20,3 +20,8 @@ TW_INLINE __m256i gather_16_bytes(const char *table, const uint16_t *indices, in
                   d = splat_entry(table, indices[3], width);
     return _mm256_blend_epi32(_mm256_blend_epi32(a, b, 0x22), _mm256_blend_epi32(c, d, 0x88), 0xcc);
 }
+
+TW_INLINE __m256i gather_32_bytes(const char *table, const uint16_t *indices, int width) {
+    return _mm256_blend_epi32(gather_16_bytes(table, indices, width),
+                              gather_16_bytes(table, indices + 16 / width, width), 0xf0);
+}
