@@ -53,9 +53,9 @@ static int padded_depth(int column, int columns, int most) {
     return (int)tw_min(most, tw_round_up(columns - column, K_TILE));
 }
 
-/* The matrix unit skips the second half of a token block if that half is empty. */
+/* The microkernel skips the second half of a token block if that half is empty. */
 static bool is_narrow(int tokens) {
-    return TW_MATRIX_UNIT && tokens <= LANES;
+    return tokens <= LANES;
 }
 
 static void gemm_pack_tokens(char *packed, const tw_token_rows *x, int first) {
@@ -122,12 +122,14 @@ static void gemm_token_block(const panel_k_block *a, const panel *p, k_block_arg
         args.c = integers;
         args.add = false;
         microkernel_k_block(args, (side_work){prefetch_step, ahead});
-        for (int i = 0; i < BLOCK * VEC_PAIR; i += LANES) {
-            const vec part = __builtin_convertvector((ivec)vec_load(&integers[i]), vec) *
-                             a->scales[row + i / VEC_PAIR];
-            vec_store(&acc[i], vec_fma(part, vec_load(&token_scales[i % VEC_PAIR]),
-                                       first.add ? vec_load(&acc[i]) : (vec){0}));
-        }
+        for (int token = 0; token < (args.narrow ? LANES : VEC_PAIR); token += LANES)
+            for (int r = 0; r < BLOCK; r++) {
+                const int i = r * VEC_PAIR + token;
+                const vec part =
+                    __builtin_convertvector((ivec)vec_load(&integers[i]), vec) * a->scales[row + r];
+                vec_store(&acc[i], vec_fma(part, vec_load(&token_scales[token]),
+                                           first.add ? vec_load(&acc[i]) : (vec){0}));
+            }
 #else
         microkernel_k_block(args, (side_work){prefetch_step, ahead});
 #endif

@@ -65,9 +65,16 @@ TW_INLINE void microkernel(float *c, const operand *a, int lda, const operand *b
 }
 
 TW_INLINE void microkernel_k_block(k_block_args args, side_work side) {
+    const int lda = (int)args.lda, n = 2 * LANES;
     drain_side_work(side);
-    microkernel_rows(args.c, args.a, (int)args.lda, args.b, 2 * LANES, args.depth, false, args.add,
-                     1);
+    if (!args.narrow) {
+        microkernel_rows(args.c, args.a, lda, args.b, n, args.depth, false, args.add, 1);
+        return;
+    }
+#pragma GCC unroll 1
+    for (int row = 0; row < BLOCK; row += 8)
+        register_tile(8, 1, &args.c[row * n], (const operand *)args.a + row * lda, lda, args.b, n,
+                      args.depth, args.add, 1);
 }
 
 TW_INLINE void microkernel_lower(float *c, const operand *a, const operand *b, int n) {
