@@ -148,15 +148,17 @@ static inline uintptr_t first_address(const tw_weight_view *view, const tw_weigh
            (uintptr_t)((view->first_row + rows->first) * view->values.row_stride);
 }
 
-/* gemv_args.next_offset for one of a job's matrices. Rows of another shape would be cut into other
+/* Finds the rows that follow one of a job's matrices. Rows of another shape would be cut into other
  * bands, and are left out. */
-static inline int64_t offset_to_next(const tw_gemm_job *job, int matrix) {
+static inline void find_next_rows(gemv_args *args, const tw_gemm_job *job, int matrix) {
     const bool is_last = matrix + 1 == tw_matrices_in(&job->rows);
     const tw_weight_rows *rows = &job->rows, *next = is_last ? &job->next : rows;
     const tw_weight_view *from = rows->views[matrix], *to = next->views[is_last ? 0 : 1];
-    if (!to || next->count != rows->count || to->values.row_stride != from->values.row_stride)
-        return 0;
-    return (int64_t)(first_address(to, next) - first_address(from, rows));
+    const bool is_alike =
+        to && next->count == rows->count && to->values.row_stride == from->values.row_stride;
+    args->next_offset =
+        is_alike ? (int64_t)(first_address(to, next) - first_address(from, rows)) : 0;
+    args->next = (tw_weight_rows){{to}, next->expert, next->first, next->count};
 }
 
 static inline void gemv_run_job(const tw_gemm_job *job, gemv_scratch acc,
@@ -168,7 +170,7 @@ static inline void gemv_run_job(const tw_gemm_job *job, gemv_scratch acc,
             args.x[t] = job->packed + (first + tw_min(t, args.tokens - 1)) * token_bytes;
         for (int matrix = 0; matrix < 2 && job->rows.views[matrix]; matrix++) {
             args.view = job->rows.views[matrix];
-            args.next_offset = offset_to_next(job, matrix);
+            find_next_rows(&args, job, matrix);
             args.acc = acc[matrix];
             gemv(&args);
         }

@@ -81,12 +81,13 @@ TW_INLINE void dot_grid_rows(grid_kind kind, int tokens, const gemv_args *args) 
     for (int r = 0; r < args->rows->count; r++) {
         vec acc[MAX_TOKENS] = {{0}};
         for (int first = 0; first < blocks; first += RUN_BLOCKS) {
-            const char *run = first_row + r * view->values.row_stride + first * block_bytes;
+            const char *row = first_row + r * view->values.row_stride;
             const int count = (int)tw_min(RUN_BLOCKS, blocks - first);
             grid_block unpacked[RUN_BLOCKS];
-            unpack_grid_blocks(unpacked, view->format, run, count);
+            unpack_grid_blocks(unpacked, view->format, row + first * block_bytes, count);
             for (int i = 0; i < count; i++) {
-                const uintptr_t ahead = (uintptr_t)(run + i * block_bytes) + GRID_AHEAD;
+                const uintptr_t ahead =
+                    ahead_of_row(args, row, r, (first + i) * block_bytes + GRID_AHEAD);
                 __builtin_prefetch((const char *)ahead, 0, 3);
                 __builtin_prefetch((const char *)(ahead + CACHE_LINE), 0, 3);
                 dot_grid_block(kind, tokens, grid, &unpacked[i], x, first + i, acc);

@@ -92,8 +92,8 @@ static void widen_factors(batch *b, const tw_weight_view *view) {
                                  .columns = all / runs};
     const tw_matrix_view to = tw_dense_view(b->scales, TW_FLOAT32, all / runs, runs, all / runs);
     copy_view(&to, &from);
-    if (!b->row.zeros) {
-        for (int i = 0; i < all; i += LANES)
+    if (!b->row.zeros) { /* The first batch is the largest, and the others keep its zeros. */
+        for (int i = 0; b->first_row == 0 && i < all; i += LANES)
             vec_store(&b->zeros[i], vec_splat((float)tw_layout_of(TW_FORMAT_INT4).bias));
         return;
     }
@@ -107,6 +107,30 @@ static void widen_factors(batch *b, const tw_weight_view *view) {
         for (; i < count; i++)
             floats[i] = (uint8_t)bytes[i * zeros->column_stride];
     }
+}
+
+/* gcc deletes the call of a function that only prefetches, unless it has inlined it first. */
+TW_INLINE void prefetch_plane(const char *first, const tw_weight_plane *plane, int groups) {
+    const int64_t bytes = LANE_ROWS * groups * tw_min(plane->column_stride, sizeof(float));
+    for (int64_t at = 0; first && runs_in(plane, LANE_ROWS, groups) == 1 && at < bytes;
+         at += CACHE_LINE)
+        __builtin_prefetch((const char *)((uintptr_t)first + (uintptr_t)at), 0, 3);
+}
+
+/* Prefetches the contiguous factors of the tile that is a batch after the one at row `first`. */
+TW_INLINE void prefetch_factors(const gemv_args *args, const batch *b, int first) {
+    const tw_weight_rows *rows = args->rows;
+    const tw_weight_view *view = args->view;
+    int row = b->first_row + b->rows + first;
+    if (row >= rows->count) {
+        if (!args->next_offset || args->next.views[0]->format != TW_FORMAT_INT4)
+            return;
+        row -= rows->count, rows = &args->next, view = rows->views[0];
+    }
+    const tw_weight_row ahead =
+        tw_weight_row_at(view, TW_FORMAT_INT4, rows->expert, rows->first + row);
+    prefetch_plane(ahead.scales, &view->scales, b->groups);
+    prefetch_plane(ahead.zeros, &view->zeros, b->groups);
 }
 
 /* Copies the part of a step that ends each row, and pads it with zeros. */
@@ -152,8 +176,9 @@ TW_INLINE void dot_int4_tile(int tokens, const gemv_args *args, const batch *b, 
     /* A later tile is prefetched, in the order of memory or else row by row. */
     const bool is_one_stream = stride == b->columns / 2 && suits_one_stream(tile_bytes);
     const uintptr_t apart = is_one_stream ? STEP_BYTES : (uintptr_t)stride;
-    uintptr_t ahead = (uintptr_t)values[0] + (uintptr_t)tile_bytes +
-                      (is_one_stream || tile_bytes < ONE_STREAM_AHEAD / 2 ? ONE_STREAM_AHEAD : 0);
+    const bool looks_further = is_one_stream || tile_bytes < ONE_STREAM_AHEAD / 2;
+    uintptr_t ahead = ahead_of_row(args, values[0], b->first_row + first,
+                                   tile_bytes + (looks_further ? ONE_STREAM_AHEAD : 0));
     _Alignas(64) char last[LANE_ROWS][STEP_BYTES];
     if (b->columns % STEP)
         copy_last_step(last, b, stride, first);
@@ -210,13 +235,15 @@ static void gemv_int4(const gemv_args *args) {
             b.row = tw_weight_row_at(view, TW_FORMAT_INT4, args->rows->expert,
                                      args->rows->first + b.first_row);
             widen_factors(&b, view);
-            for (int first = 0; first < b.rows; first += LANE_ROWS)
+            for (int first = 0; first < b.rows; first += LANE_ROWS) {
+                prefetch_factors(args, &b, first);
                 if (IS_TUNED && args->tokens == 1)
                     dot_int4_tile(1, args, &b, first);
                 else if (IS_TUNED && args->tokens == 2)
                     dot_int4_tile(2, args, &b, first);
                 else
                     dot_int4_tile(MAX_TOKENS, args, &b, first);
+            }
         }
     }
 }

@@ -12,6 +12,7 @@ typedef struct gemv_args {
     const tw_weight_rows *rows;
     /* The bytes from these rows to those that will be read next, or 0 if that is not known. */
     int64_t next_offset;
+    tw_weight_rows next; /* Those rows, as a single matrix, if next_offset is not 0. */
     const char *x[MAX_TOKENS];
     int tokens;
     float (*acc)[TW_JOB_ROWS]; /* The results, [tokens][rows]. */
@@ -62,6 +63,16 @@ enum { ONE_STREAM_AHEAD = 6 << 10 }; /* Past the end of the tile. */
  * Xeons are slower that way. */
 TW_INLINE bool suits_one_stream(int64_t tile_bytes) {
     return IS_ZEN5 && tile_bytes <= 14 << 10;
+}
+
+/* The address `bytes` past the start of row `row`, for a loop that reads its rows in order. Past
+ * the last of them, it is in the next rows. */
+TW_INLINE uintptr_t ahead_of_row(const gemv_args *args, const char *values, int row,
+                                 int64_t bytes) {
+    const int64_t stride = args->view->values.row_stride;
+    const bool jumps = args->next_offset && bytes >= (args->rows->count - row) * stride;
+    return (uintptr_t)values +
+           (uintptr_t)(bytes + (jumps ? args->next_offset - args->rows->count * stride : 0));
 }
 
 /* Prefetches ahead of the `columns` weights at `values`. */

@@ -102,9 +102,15 @@ static inline void stream_columns(streams *ahead, const panel *p, int first, int
                             tw_value_bytes(view->format, first),
                         view->values.row_stride, (int)tw_min(part, rows->count - i),
                         tw_value_bytes(view->format, count), advances);
-        if (row.scales && layout.block_rows == 1 && view->scales.column_stride == 1)
-            streams_add(ahead, row.scales + first / layout.block_columns, view->scales.row_stride,
-                        rows->count, count / layout.block_columns, advances);
+        const int size = layout.grouped ? view->group_columns : layout.block_columns;
+        for (int i = 0; i < 2 && row.scales && layout.block_rows == 1; i++) {
+            const char *factors = i ? row.zeros : row.scales;
+            const tw_weight_plane *plane = i ? &view->zeros : &view->scales;
+            const int64_t step = plane->column_stride;
+            if (factors && step > 0 && step <= (int64_t)sizeof(float))
+                streams_add(ahead, factors + first / size * step, plane->row_stride, rows->count,
+                            tw_ceil_div(count, size) * step, advances);
+        }
     }
 }
 

@@ -6,7 +6,8 @@
 #include "cpu/kernels/matrix_view.h"
 
 /* Beside a matrix unit, the bookkeeping of more than two streams costs more than they gain. */
-enum { VALUE_STREAMS = TW_MATRIX_UNIT ? 2 : 4, MOST_STREAMS = VALUE_STREAMS + 2 /* of scales */ };
+enum { VALUE_STREAMS = TW_MATRIX_UNIT ? 2 : 4 };
+enum { MOST_STREAMS = VALUE_STREAMS + 4 }; /* Two matrices may have scales and zero points. */
 
 typedef struct stream {
     uintptr_t next, row_end;
