@@ -300,6 +300,14 @@ def test_other_names_for_a_scheme_and_for_its_file(tmp_path, scheme, settings):
     assert_same_weights(hf.load(tmp_path), model)
 
 
+def test_an_adapter_is_left_to_transformers(tmp_path, monkeypatch):
+    model = dense_model()
+    (save(tmp_path, model.config, model.state_dict()) / "adapter_config.json").touch()
+    monkeypatch.setattr(hf._safetensors._folder, "is_peft_available", lambda: True)
+    monkeypatch.setattr(hf._checkpoint, "load", lambda *_: model)
+    assert hf.load(tmp_path) is model
+
+
 def test_a_write_to_a_weight_does_not_reach_the_file(tmp_path):
     model = dense_model()
     hf.load(save(tmp_path, model.config, model.state_dict())).model.layers[

@@ -61,7 +61,7 @@ def config_of(name: str) -> Any:
     if name.startswith((".", "/")) and not folder.is_dir():  # Such a name cannot be on the Hub.
         raise ValueError(f"there is no folder {name}")
     if name and folder.is_dir() and not (folder / "config.json").exists():
-        files = sorted(folder.glob("*.[gG][gG][uU][fF]"))
+        files = sorted(folder.glob("[!.]*.[gG][gG][uU][fF]"))
         raise ValueError(
             f"{name} has no config.json" + (f"; name a file, as {files[0]}" if files else "")
         )

@@ -16,6 +16,7 @@ import torch
 from transformers import AutoModelForCausalLM
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+from transformers.utils import is_peft_available
 
 from ..._library import UnsupportedError
 from .. import _checkpoint, _hub, _progress
@@ -401,14 +402,14 @@ def _by_transformers(name: str, config: Any, dtype: Any, refusal: str) -> Module
 def load(name: str, config: Any, *, dtype: Any, progress: bool) -> tuple[Module, dict[str, str]]:
     """Returns the model, which is not patched yet, and the formats of the weights that were widened
     to floats. transformers loads what is not in safetensors, what is quantised in another way,
-    and the unquantised models of families that have no decode program."""
+    what has a PEFT adapter, and the unquantised models of families that have no decode program."""
     with _checkpoint.reading("config", name):
         folder = _hub.folder_of(name, ["*.json"])  # A refusal would waste the weights' download.
     try:
         scheme = scheme_of(folder, config)
     except NoLayoutError as refusal:
         return _by_transformers(name, config, dtype, str(refusal)), {}
-    if scheme is None:
+    if scheme is None or (is_peft_available() and (folder / "adapter_config.json").exists()):
         return _checkpoint.load(name, config, dtype), {}
     patterns = weight_patterns(folder, bool(scheme))
     with _checkpoint.reading("weights", name):
