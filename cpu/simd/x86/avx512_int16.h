@@ -10,9 +10,23 @@ TW_INLINE i16vec i16_load_bytes(const void *from, bool is_signed) {
     return (i16vec)(is_signed ? _mm512_cvtepi8_epi16(x) : _mm512_cvtepu8_epi16(x));
 }
 
+/* The cores that have AMX also have quick gather instructions. */
 TW_INLINE u8vec u8_gather(const char *table, const uint16_t *indices, int width) {
+#if TW_MATRIX_UNIT
+    const void *from = indices;
+    const __m512i zero = _mm512_setzero_si512();
+    __mmask16 all = 0xffff;
+    __asm__(""
+            : "+Yk"(all)); /* gcc would drop the zeroing, and the gather wait for its register. */
+    if (width == 4)
+        return (u8vec)_mm512_mask_i32gather_epi32(
+            zero, all, _mm512_cvtepu16_epi32(_mm256_loadu_si256(from)), table, 4);
+    return (u8vec)_mm512_mask_i32gather_epi64(
+        zero, (__mmask8)all, _mm256_cvtepu16_epi32(_mm_loadu_si128(from)), table, 8);
+#else
     return (u8vec)_mm512_inserti64x4(_mm512_castsi256_si512(gather_32_bytes(table, indices, width)),
                                      gather_32_bytes(table, indices + 32 / width, width), 1);
+#endif
 }
 
 TW_INLINE i16vec i16_look_up(bytes16 table, const void *from, int first) {
