@@ -111,11 +111,15 @@ TW_INLINE void unpack_block(tw_format format, grid_block *to, const char *block)
     to->d = load_d(format, block);
 }
 
-TW_INLINE void unpack_blocks(tw_format format, grid_block *to, const char *blocks, int count) {
-    for (int i = 0; i < count; i++)
-        unpack_block(format, &to[i], blocks + i * tw_value_bytes(format, SUPER_BLOCK));
+TW_INLINE void unpack_blocks(tw_format format, grid_block *to, const char *blocks, int count,
+                             int rows, int64_t stride) {
+    for (int r = 0; r < rows; r++)
+        for (int i = 0; i < count; i++)
+            unpack_block(format, to++,
+                         blocks + r * stride + i * tw_value_bytes(format, SUPER_BLOCK));
 }
 
-void unpack_grid_blocks(grid_block *to, tw_format format, const char *blocks, int count) {
-    WITH_FORMAT(GRID_CASES, format, unpack_blocks, to, blocks, count)
+void unpack_grid_blocks(grid_block *to, tw_format format, const char *blocks, int count, int rows,
+                        int64_t stride) {
+    WITH_FORMAT(GRID_CASES, format, unpack_blocks, to, blocks, count, rows, stride)
 }

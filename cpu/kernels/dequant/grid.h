@@ -37,9 +37,10 @@ typedef struct grid_block {
     float d;
 } grid_block;
 
-/* Unpacks `count` consecutive blocks. */
+/* Unpacks `count` consecutive blocks from each of `rows` rows. */
 #define unpack_grid_blocks TW_PER_ISA(tw_unpack_grid_blocks)
-void unpack_grid_blocks(grid_block *to, tw_format format, const char *blocks, int count);
+void unpack_grid_blocks(grid_block *to, tw_format format, const char *blocks, int count, int rows,
+                        int64_t stride);
 
 TW_INLINE u8vec grid_entries(grid_kind kind, const char *grid, const grid_block *block,
                              size_t column) {

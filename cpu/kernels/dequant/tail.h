@@ -53,7 +53,7 @@ dequant_tail(float to[TAIL_COLUMNS], const tw_weight_view *view, tw_weight_row r
     const int count = (int)tw_min(TAIL_COLUMNS, view->columns - first);
     if (tw_layout_of(view->format).cpu != TW_CPU_FLOAT) {
         if (tw_is_staged(view))
-            dequant_staged(to, TW_FLOAT32, view, row, first, count);
+            dequant_staged(&(staged_rows){view, row, 1, first, count, to}, TW_FLOAT32);
         else
             tw_dequant_scalar(to, view, row, first, count);
         memset(to + count, 0, (size_t)(TAIL_COLUMNS - count) * sizeof *to);

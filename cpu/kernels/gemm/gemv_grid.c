@@ -84,7 +84,7 @@ TW_INLINE void dot_grid_rows(grid_kind kind, int tokens, const gemv_args *args) 
             const char *row = first_row + r * view->values.row_stride;
             const int count = (int)tw_min(RUN_BLOCKS, blocks - first);
             grid_block unpacked[RUN_BLOCKS];
-            unpack_grid_blocks(unpacked, view->format, row + first * block_bytes, count);
+            unpack_grid_blocks(unpacked, view->format, row + first * block_bytes, count, 1, 0);
             for (int i = 0; i < count; i++) {
                 const uintptr_t ahead =
                     ahead_of_row(args, row, r, (first + i) * block_bytes + GRID_AHEAD);

@@ -234,22 +234,28 @@ static __attribute__((noinline)) void dequant_group_tails(const group_k_block *g
 
 /* For the views of staged.h. Their rows are whole K tiles. */
 static __attribute__((noinline)) void dequant_group_staged(const group_k_block *g) {
-    const tw_weight_view *view = g->group.views[0];
-    for (int i = 0; i < g->group.count; i++) {
-        const tw_weight_row row = stored_row(view->format, &g->group, i);
-        operand *to = &g->to[i * g->ld];
+    _Static_assert((int)LOW_K_BLOCK <= STAGED_WEIGHTS, "A call takes at least one row.");
+    staged_rows part = {g->group.views[0], .first = g->column, .columns = g->depth, .ld = g->ld};
+    const tw_format format = part.view->format;
+    for (int first = 0; first < g->group.count; first += part.rows) {
+        part.row = stored_row(format, &g->group, first);
+        part.rows = (int)tw_min(STAGED_WEIGHTS / g->depth, g->group.count - first);
+        part.to = &g->to[first * g->ld];
 #if TW_INT16_OPERANDS
-        if (tw_has_grid(view->format)) {
-            g->scales[i] = dequant_grid_int16(to, view, row, g->column);
+        if (tw_has_grid(format)) {
+            dequant_grid_int16(&part, &g->scales[first]);
         } else {
-            _Alignas(64) float floats[QUANT_GROUP];
-            dequant_staged(floats, TW_FLOAT32, view, row, g->column, g->depth);
-            g->scales[i] = quantise_group(to, floats, g->depth);
+            _Alignas(64) float floats[STAGED_WEIGHTS];
+            part.to = floats, part.ld = g->depth;
+            dequant_staged(&part, TW_FLOAT32);
+            for (int i = first; i < first + part.rows; i++)
+                g->scales[i] =
+                    quantise_group(&g->to[i * g->ld], &floats[(i - first) * g->depth], g->depth);
         }
 #else
-        dequant_staged(to, OPERAND_DTYPE, view, row, g->column, g->depth);
+        dequant_staged(&part, OPERAND_DTYPE);
 #endif
-        if (g->ahead)
+        for (int i = 0; g->ahead && i < part.rows; i++)
             streams_advance(g->ahead);
     }
 }
