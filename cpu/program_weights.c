@@ -68,13 +68,22 @@ void tw_find_prefetch_targets(const tw_recorded_op *op, int threads, tw_prefetch
         targets[thread] = target_of(&partition, thread);
 }
 
+/* The offset that is prefetched after `done` bytes: every other run of RUN bytes, and then the runs
+ * between. Rows that were wholly in L2 would leave memory idle while they are multiplied, whereas
+ * rows that are half there keep it busy and still go at the speed of the arithmetic. */
+static int64_t prefetch_offset(int64_t done, int64_t bytes) {
+    enum { RUN = 256 };
+    const int64_t half = bytes / (2 * RUN) * RUN, at = done < half ? done : done - half;
+    return done >= 2 * half ? done : at + at / RUN * RUN + (done < half ? 0 : RUN);
+}
+
 bool tw_prefetch_burst(const tw_prefetch_target *target, int64_t *done) {
     const int streams = target->streams[1] ? 2 : 1;
     const int64_t first = *done;
     *done = tw_min(first + BURST_LINES / streams * CACHE_LINE, target->bytes);
     for (int64_t at = first; at < *done; at += CACHE_LINE)
         for (int i = 0; i < streams; i++)
-            __builtin_prefetch(target->streams[i] + at, 0, 2);
+            __builtin_prefetch(target->streams[i] + prefetch_offset(at, target->bytes), 0, 2);
     return first < *done;
 }
 

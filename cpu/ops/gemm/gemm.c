@@ -1,6 +1,7 @@
 #include "cpu/ops/gemm/gemm.h"
 
 #include "cpu/kernels/dequant/staged.h"
+#include "cpu/runtime/prefetch.h"
 
 /* Whether the API lets operands be rounded to bfloat16 or int16, as tw_linear_args describes. */
 static bool may_round(const tw_cpu *cpu, const tw_weight_view *view, tw_dtype x) {
@@ -88,9 +89,22 @@ static int64_t parts_of(const tw_token_group *group) {
     return tw_ceil_div(group->x.count, group->kernel->token_block) * column_parts(group);
 }
 
+/* A single token has just been written by other cores, and they have read the last packed one. */
+static void prefetch_token(const tw_token_group *group, int64_t part, int64_t end) {
+    const tw_matrix_view x =
+        tw_view_columns(tw_token_row(&group->x, 0), (int)part * TW_PACK_COLUMNS,
+                        (int)(end - part) * TW_PACK_COLUMNS);
+    const int64_t part_bytes = group->kernel->packed_bytes(TW_PACK_COLUMNS);
+    if (tw_view_has_dense_rows(&x))
+        tw_prefetch_to_read(x.data, x.columns * x.column_stride, CACHE_LINE);
+    tw_prefetch_to_write(group->packed + part * part_bytes, (end - part) * part_bytes, CACHE_LINE);
+}
+
 /* Packs a group's parts from `part` up to `end`. */
 static void pack_parts(const tw_token_group *group, int64_t part, int64_t end) {
     const tw_gemm_kernel *kernel = group->kernel;
+    if (group->x.count == 1 && kernel->token_block == 1 && part < end)
+        prefetch_token(group, part, end);
     while (part < end) {
         const int64_t across = column_parts(group);
         const int first = (int)(part / across) * kernel->token_block;

@@ -1,5 +1,7 @@
 #include "cpu/ops/gemm/row_ranges.h"
 
+#include "cpu/runtime/prefetch.h"
+
 enum {
     MOST_TOKENS = 64,             /* As in tw_is_memory_bound. */
     FEWEST_RANGE_BYTES = 8 << 10, /* Less is not worth handing to another thread. */
@@ -68,6 +70,7 @@ static uint64_t between(int front, int back) {
 }
 
 void tw_reset_ranges(const tw_row_partition *partition, tw_row_range *ranges) {
+    tw_prefetch_to_write(ranges, partition->ranges * (int64_t)sizeof *ranges, sizeof *ranges);
     for (int range = 0, front = 0, back; range < partition->ranges; range++, front = back) {
         back = first_strip_of(partition, range + 1);
         atomic_store_explicit(&ranges[range].left, between(front, back), memory_order_relaxed);
@@ -119,6 +122,8 @@ int tw_claim_rows(tw_range_cursor *c, tw_weight_rows *rows, tw_weight_rows *next
     const int ranges = c->partition->ranges, own_node = tw_node_of_thread(c->team, c->thread);
     for (; c->visited < (own_node < 0 ? 1 : 2) * ranges; c->visited++) {
         const int range = (c->thread + c->visited) % ranges;
+        if (c->visited == 1)
+            tw_prefetch_to_read(c->ranges, ranges * (int64_t)sizeof *c->ranges, sizeof *c->ranges);
         if ((tw_node_of_thread(c->team, range) == own_node) != (c->visited < ranges))
             continue;
         const int number =
