@@ -1,0 +1,145 @@
+#include "key_lists.h"
+
+#include <string.h>
+
+#include "operands.h"
+
+enum { HIDDEN, SEEN, BIASED };
+
+typedef struct key_lists {
+    struct key_lists *next;
+    const tensor *mask, *rows; /* [columns, tokens or more, 1, streams], and as in host.h. */
+    int64_t tokens, stream_rows;
+    const char *refusal;
+    int sequences;
+    int32_t *cu_seqlens, *lengths, *table; /* With room for a sequence for each token. */
+    uint8_t *states;                       /* Of two tokens' columns, and then what was gained. */
+} key_lists;
+
+/* Reads a row of 0 and -inf, and returns whether it has no other value. */
+static bool read_states(uint8_t *restrict states, const tensor *mask, const void *row) {
+    const int64_t columns = mask->ne[0];
+    const uint16_t *halves = row;
+    const uint32_t *floats = row;
+    if (mask->type == GGML_TYPE_F16)
+        for (int64_t j = 0; j < columns; j++)
+            states[j] = halves[j] == 0xfc00 ? HIDDEN : halves[j] & 0x7fff ? BIASED : SEEN;
+    else
+        for (int64_t j = 0; j < columns; j++)
+            states[j] = floats[j] == 0xff800000 ? HIDDEN : floats[j] & 0x7fffffff ? BIASED : SEEN;
+    return !memchr(states, BIASED, (size_t)columns);
+}
+
+/* The one column that `now` sees beyond all those of `before`, or -1. */
+static int64_t gained_column(const uint8_t *before, const uint8_t *now, uint8_t *restrict changes,
+                             uint32_t columns) {
+    for (uint32_t j = 0; j < columns; j++)
+        changes[j] = before[j] ^ now[j];
+    const uint8_t *first = memchr(changes, 1, (size_t)columns);
+    if (!first || memchr(first + 1, 1, (size_t)(changes + columns - first - 1)))
+        return -1;
+    return now[first - changes] == SEEN ? first - changes : -1;
+}
+
+static void append_key(key_lists *lists, int64_t stream, int64_t column) {
+    const int64_t columns = lists->mask->ne[0], last = lists->sequences - 1;
+    lists->table[last * columns + lists->lengths[last]++] =
+        lists->rows ? ((const int32_t *)lists->rows->data)[stream * columns + column]
+                    : (int32_t)(stream * lists->stream_rows + column);
+}
+
+/* Returns why the mask cannot be listed, or NULL. With a sliding window, or with no causality, each
+ * token is a sequence that reads nearly the same keys again. ggml is quicker at many of those. */
+static const char *fill_lists(key_lists *lists) {
+    enum { FEW_SEQUENCES = 16, MOST_READS_OF_A_KEY = 4 };
+    const tensor *mask = lists->mask;
+    const int64_t columns = mask->ne[0], tokens = lists->tokens;
+    int64_t listed = 0;
+    lists->sequences = 0;
+    for (int64_t n = 0; n < mask->ne[3] * tokens; n++) {
+        const int64_t stream = n / tokens, token = n % tokens;
+        uint8_t *now = lists->states + n % 2 * columns,
+                *before = lists->states + (1 - n % 2) * columns;
+        if (!read_states(now, mask,
+                         (const char *)mask->data + stream * mask->nb[3] + token * mask->nb[1]))
+            return "its mask holds biases";
+        const int64_t gained =
+            token ? gained_column(before, now, lists->states + 2 * columns, (uint32_t)columns) : -1;
+        if (gained >= 0) {
+            append_key(lists, stream, gained);
+        } else {
+            lists->lengths[lists->sequences++] = 0;
+            for (int64_t j = 0; j < columns; j++)
+                if (now[j] == SEEN)
+                    append_key(lists, stream, j);
+            listed += lists->lengths[lists->sequences - 1];
+        }
+        lists->cu_seqlens[lists->sequences] = (int32_t)n + 1;
+        if (lists->sequences > FEW_SEQUENCES &&
+            listed > MOST_READS_OF_A_KEY * columns * mask->ne[3])
+            return "its mask is not causal, or has a sliding window";
+    }
+    return NULL;
+}
+
+/* The calls' shapes hold the number of sequences. */
+static bool refill_lists(void *data) {
+    key_lists *lists = data;
+    const int sequences = lists->sequences;
+    return !fill_lists(lists) && lists->sequences == sequences;
+}
+
+static const key_lists *make_lists(group *g, const key_lists *wanted) {
+    const size_t columns = (size_t)wanted->mask->ne[0];
+    const size_t most = (size_t)(wanted->tokens * wanted->mask->ne[3]);
+    key_lists *lists = allocate(g, sizeof *lists, NULL);
+    int32_t *numbers = allocate(g, (most * (columns + 2) + 1) * sizeof *numbers, NULL);
+    uint8_t *states = allocate(g, 3 * columns, NULL);
+    hook *guard = allocate(g, sizeof *guard, NULL);
+    if (g->refusal)
+        return NULL;
+    *lists = *wanted;
+    lists->lengths = numbers;
+    lists->cu_seqlens = numbers + most;
+    lists->table = numbers + 2 * most + 1;
+    lists->states = states;
+    lists->next = g->plan->key_lists;
+    g->plan->key_lists = lists;
+    if (!(lists->refusal = fill_lists(lists))) {
+        *guard = (hook){g->plan->guards, refill_lists, lists};
+        g->plan->guards = guard;
+    }
+    return lists;
+}
+
+void list_keys(group *g, const tensor *node, int64_t stream_rows, tw_attention_args *attention) {
+    const tensor *q = node->src[0], *mask = node->src[3], *rows = host_attention_rows(node);
+    /* Older versions cast the mask to float16 inside the graph. */
+    if (mask && mask->op == GGML_OP_CPY && !is_input(g, mask) &&
+        ggml_are_same_shape(mask, mask->src[0]))
+        mask = mask->src[0];
+    if (!require(g, mask, "it has no mask") ||
+        !require(g, is_input(g, mask) && (!rows || is_input(g, rows)),
+                 "the graph computes its mask") ||
+        !require(g,
+                 mask->ne[0] == (rows ? rows->ne[0] : node->src[1]->ne[1]) &&
+                     mask->ne[1] >= q->ne[1] && mask->ne[2] == 1 && mask->ne[3] == q->ne[3] &&
+                     (mask->type == GGML_TYPE_F16 || mask->type == GGML_TYPE_F32) &&
+                     ggml_is_contiguous(mask),
+                 "its mask is not one matrix for each stream"))
+        return;
+    const key_lists *lists = g->plan->key_lists;
+    while (lists && !(lists->mask == mask && lists->rows == rows && lists->tokens == q->ne[1] &&
+                      lists->stream_rows == stream_rows))
+        lists = lists->next;
+    if (!lists)
+        lists = make_lists(g, &(key_lists){NULL, mask, rows, q->ne[1], stream_rows});
+    if (!lists || !require(g, !lists->refusal, lists->refusal))
+        return;
+    const int64_t count = lists->sequences;
+    attention->cu_seqlens = tw_dense_tensor(lists->cu_seqlens, TW_INT32, SHAPE(count + 1));
+    attention->cache.lengths = tw_dense_tensor(lists->lengths, TW_INT32, SHAPE(count));
+    attention->cache.page_table =
+        tw_dense_tensor(lists->table, TW_INT32, SHAPE(count, mask->ne[0]));
+    attention->causal = true;
+}
