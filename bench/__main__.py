@@ -106,6 +106,8 @@ def check_model_arguments(parser: argparse.ArgumentParser, arguments: argparse.N
     ):
         if getattr(arguments, flag.replace("-", "_")) and arguments.op not in ops:
             parser.error(f"--{flag} needs --op {' or '.join(ops)}")
+    if (plugin := arguments.llama_plugin) and not (arguments.llama_bench and plugin.is_file()):
+        parser.error("--llama-plugin needs a file, and --llama-bench")
     if len({OURS, *dict(arguments.llama_bench)}) <= len(arguments.llama_bench):
         parser.error("--llama-bench: give each peer a name of its own, as NAME=FILE")
     if arguments.op == "perplexity" and not (arguments.gguf or arguments.load):
@@ -155,6 +157,7 @@ def parse_arguments() -> argparse.Namespace:
         metavar="[NAME=]FILE",
         help="the peers of --op race; batches need llama-batched-bench in the same folder",
     )
+    add("--llama-plugin", type=Path, metavar="FILE", help="also race the first of those with this")
     add("--llama-perplexity", type=executable, metavar="FILE", help="the peer of --op perplexity")
     add(
         "--gguf",
@@ -286,6 +289,7 @@ def main() -> None:
         arguments.devices,
         arguments.libraries,
         llama_benches=dict(arguments.llama_bench),
+        llama_plugin=arguments.llama_plugin,
         llama_perplexity=arguments.llama_perplexity,
         models=arguments.models,
         ggufs=arguments.gguf,

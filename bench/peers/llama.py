@@ -39,14 +39,23 @@ class PeerError(RuntimeError):
     """A peer's program failed, or printed no result."""
 
 
-def run(program: Path, *arguments: object) -> subprocess.CompletedProcess[str]:
+def run(
+    program: Path, *arguments: object, plugin: Path | None = None
+) -> subprocess.CompletedProcess[str]:
     # ggml has an OpenMP barrier after each op, which a passive wait policy would put to sleep.
     environment = {name: value for name, value in os.environ.items() if name != "OMP_WAIT_POLICY"}
+    environment.pop("GGML_BACKEND_PATH", None)
+    if plugin:  # llama-batched-bench looks for backends only if it is to override a tensor.
+        environment["GGML_BACKEND_PATH"] = str(plugin.absolute())
+        environment["LLAMA_ARG_OVERRIDE_TENSOR"] = "^$=CPU"
     command = [str(a.absolute() if isinstance(a, Path) else a) for a in (program, *arguments)]
     with tempfile.TemporaryDirectory() as folder:  # ik_llama.cpp leaves a log where it runs.
-        return subprocess.run(
+        done = subprocess.run(
             command, capture_output=True, text=True, errors="replace", env=environment, cwd=folder
         )
+    if plugin and "runs the CPU's graphs" not in done.stderr:
+        raise PeerError(f"{program} did not load {plugin}:\n{done.stderr[:500]}")
+    return done
 
 
 def failure(done: subprocess.CompletedProcess[str]) -> PeerError:
@@ -69,6 +78,7 @@ class Peer:
     file: Path
     threads: int
     has_experts: bool
+    plugin: Path | None = None
     _best: dict[Case, list[Option]] = field(default_factory=dict)
 
     def lacks(self, case: Case) -> str | None:
@@ -99,7 +109,7 @@ class Peer:
             test = ["-p", 0, "-n", case.steps, "-d", case.cached]
         else:  # ik_llama.cpp's way to time generation after a prompt.
             test = ["-p", 0, "-n", 0, "-gp", f"{case.cached},{case.steps}"]
-        done = run(self.program, *common, *test, "-r", 1, "-o", "json")
+        done = run(self.program, *common, *test, "-r", 1, "-o", "json", plugin=self.plugin)
         # ik_llama.cpp's messages can fall inside its JSON, so only the one field is parsed.
         found = re.findall(r'"avg_ns": (\d+)', done.stdout)
         if done.returncode or len(found) != 1:
@@ -115,7 +125,8 @@ class Peer:
         sizes = ["-npp", prompt, "-ntg", case.steps, "-npl", f"{case.batch},1"]
         cells = case.batch * -(-(prompt + case.steps) // 256) * 256
         for _ in range(_ATTEMPTS):
-            done = run(self.program.with_name(BATCHED), *common, *sizes, "-c", cells)
+            program = self.program.with_name(BATCHED)
+            done = run(program, *common, *sizes, "-c", cells, plugin=self.plugin)
             if done.returncode:
                 break
             lines = (done.stdout + done.stderr).splitlines()

@@ -1,7 +1,9 @@
 """Races whole models: hf.patch under plain `model.generate` beside llama-bench, on the same GGUF
 file and threads. The ceiling is the time to read what a step reads, or in prefill the arithmetic
-on the layers' weights."""
+on the layers' weights. With a plug-in, each case has a second result, in which the first
+llama-bench with that plug-in stands in our place, and hf.patch is one more peer."""
 
+import dataclasses
 import functools
 import statistics
 from collections.abc import Callable, Iterator
@@ -17,7 +19,7 @@ from tilewright.context import ContextInfo
 PEERS: list[str] = []  # They are given with --llama-bench.
 DEVICES = ["cpu"]
 CASES = [*generation.DECODES, Case(2048, 0)]
-_FLOOR = "ceiling"
+_FLOOR, _PLUGIN = "ceiling", "plug-in"
 figures = ceilings.figures
 
 Timer = Callable[[], float]
@@ -61,6 +63,15 @@ def _race(
     result.floor_seconds = statistics.median(result.seconds.pop(_FLOOR))
 
 
+def _with_and_without_plugin(result: Result) -> Iterator[Result]:
+    seconds, flags = result.seconds.pop(_PLUGIN, None), result.variants.pop(_PLUGIN, "")
+    yield result
+    if seconds:
+        others = {"hf.patch" if name == OURS else name: s for name, s in result.seconds.items()}
+        name = f"{result.case}, {_PLUGIN} {flags}"
+        yield dataclasses.replace(result, case=name, seconds={OURS: seconds} | others)
+
+
 def results(settings: Settings) -> Iterator[Result]:
     for mix, shape in files.mixes_and_shapes():
         cases = [case for case in CASES if settings.wants(f"{shape.name} {mix} {case}")]
@@ -71,6 +82,9 @@ def results(settings: Settings) -> Iterator[Result]:
                 Peer(name, program, path, info.threads, shape.experts > 0)
                 for name, program in settings.llama_benches.items()
             ]
+            if settings.llama_plugin:
+                host = peers[0].program
+                peers += [Peer(_PLUGIN, host, path, info.threads, False, settings.llama_plugin)]
             for case in cases:
                 name, flops = f"{shape.name} {mix} {case}", case.tokens * files.layer_flops(shape)
                 result = Result(
@@ -78,4 +92,4 @@ def results(settings: Settings) -> Iterator[Result]:
                 )
                 floor = _floor_timer(shape, mix, case, info)
                 _race(result, case, model, floor, peers, settings.rounds)
-                yield result
+                yield from _with_and_without_plugin(result)

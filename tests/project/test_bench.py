@@ -189,6 +189,23 @@ def test_the_race_gives_each_peer_its_best_flags(tiny, tmp_path, monkeypatch):
     assert "| 2000.0 " in report.table([prefill])
 
 
+def test_the_race_times_the_plug_in_only_where_it_has_loaded(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(models, "CASES", [Case(8, 0)])
+    loads = """[ "$GGML_BACKEND_PATH" ] && echo "runs the CPU's graphs" >&2 && ns=1000000"""
+    host = (FAKE_PEER % "").replace('case "$0" in', f'{loads}\ncase "$0" in')
+
+    def race_in(name, text):
+        benches = {"stock": script(tmp_path / name / "llama-bench", text)}
+        return [*models.results(tiny("moe Q4_K_M", llama_benches=benches, llama_plugin=tmp_path))]
+
+    patch, plugin = race_in("loads", host)
+    assert {*patch.seconds} == {OURS, "stock"}
+    assert plugin.speedup("stock")[1] == pytest.approx(4)
+    assert plugin.seconds["hf.patch"] == patch.seconds[OURS]
+    with pytest.raises(llama.PeerError, match="did not load"):
+        race_in("ignores", FAKE_PEER % "")
+
+
 def test_the_table_compares_with_the_better_peer():
     seconds = {OURS: [1, 1], "slow": [8, 8], "fast": [3, 3]}
     header, _, row = report.table([Result("race", "", "avx2", 1, 1, 1, seconds, tokens=6)]).split(
