@@ -20,7 +20,7 @@ typedef struct operand {
     int64_t *indices, index_count; /* The contents in row-major order, or else they are random. */
     bool any_bits;                 /* Floats include NaN and infinity. */
     bool from_half;                /* Floats are at least 1/2 in magnitude. */
-    bool ones;                     /* Every byte is 1, which is a number in every grid. */
+    uint8_t grid_number;           /* Unless it is 0, every byte is this number of a grid. */
     bool null_data;
 
     struct operand *host; /* Whose allocation it lies in, if not its own. */

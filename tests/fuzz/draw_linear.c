@@ -52,7 +52,7 @@ static void draw_weights(fuzz_call *c, tw_weights_options *a, int64_t E, int64_t
     INPUT(zeros, only_if(layout.grouped && one_in(2), TW_UINT8), groups);
     operand *last = INPUT(grid, only_if(tw_has_grid(format), TW_INT8),
                           SHAPE(tw_grid_entries(format), tw_grid_of(format).width));
-    last->ones = true;
+    last->grid_number = tw_has_grid(format) ? (uint8_t)tw_grid_of(format).levels.numbers[1] : 1;
     SCALAR(SCALAR_ENUM, format, named ? format : TW_FORMAT_FROM_DTYPES, TW_LAST_FORMAT + 1);
     FLAG(repack, one_in(3));
     for (operand *o = first; o <= last; o++)

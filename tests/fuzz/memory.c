@@ -97,8 +97,8 @@ static void fill(const operand *o, char *memory) {
         for (int64_t i = 0; o->any_bits && i < width; i++)
             start[at + i] = (char)(one_in(2) ? random_bits() : one_in(2) ? 0xff : 0);
     }
-    if (o->ones)
-        memset(start, 1, (size_t)drawn);
+    if (o->grid_number)
+        memset(start, o->grid_number, (size_t)drawn);
     for (int64_t at = drawn; at < bytes; at += drawn)
         memcpy(start + at, start, (size_t)tw_min(drawn, bytes - at));
 
@@ -167,9 +167,9 @@ void give_memory(fuzz_call *c) {
         /* Far enough apart to pass the check for overlap, and where any access faults. */
         if (c->oversized)
             o->tensor->data = (void *)((uintptr_t)(2 * (owner_of(o) - c->operands) + 1) << 58);
-        if (c->oversized && o->ones) { /* The checks read a grid. */
-            static int64_t ones = 0x0101010101010101;
-            o->tensor->data = &ones;
+        if (c->oversized && o->grid_number) { /* The checks read a grid. */
+            static int64_t numbers[UINT8_MAX + 1];
+            o->tensor->data = memset(&numbers[o->grid_number], o->grid_number, sizeof *numbers);
             memset(o->tensor->strides, 0, sizeof o->tensor->strides);
         }
         const bool needs_none = !has_elements(o->tensor);

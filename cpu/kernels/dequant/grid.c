@@ -1,10 +1,13 @@
 /* The first stage of grid.h, which extracts the bit fields of the grid types' blocks. */
 #include "cpu/kernels/dequant/grid.h"
 
+#if TW_LANES >= 8
+/* Whether each field lies in a word of `bits` bits, and the words are consecutive. */
 TW_TRAIT bool are_packed(tw_bit_fields fields, int bits) {
     return fields.step == bits && fields.stride == 4 * bits &&
            fields.at % bits + fields.bits <= bits;
 }
+#endif
 
 /* A vector of fields. Element i is field (first + i) / repeat. */
 TW_INLINE u16vec load_fields(tw_format format, const char *block, tw_bit_fields fields, int first,

@@ -76,7 +76,7 @@ TW_INLINE void look_up_grid_block(tw_format format, uint16_t *to, const char *gr
     uvec groups = {0};
     TW_UNROLL
     for (int i = 0; i < 16; i++) {
-        const int level = levels.numbers[i % 8 >> place], sign = i < 8 ? 1 : -1;
+        const int level = (int)levels.numbers[i % 8 >> place], sign = i < 8 ? 1 : -1;
         q[i] = (float)(kind == GRID_DELTAS ? 8 * level + sign : level * sign);
         groups[i] = (4 * i / columns & place) * 0x01010101;
     }
