@@ -194,6 +194,15 @@ TW_INLINE vec lane_mins(tw_format format, const char *const rows[], int step) {
         vec);
 }
 
+/* Q2_K's mins as int16: those of a row's 4 lanes in `step`, and then in the next step. */
+TW_INLINE i16vec lane_min_words(tw_format format, const char *const rows[], int step) {
+    REQUIRE_TRAIT(tw_layout_of(format).mins == TW_MINS_NIBBLES && !tw_layout_of(format).groups.at);
+    const ivec words = vec_lane_numbers() % 4 * 2, steps = step + words / 4;
+    const uvec first = (uvec)(LANE_COLUMN_16(steps, words % 4) / 16);
+    const uvec mins = (uvec)u8_load_rows(rows, 0) >> 4 & 0x0f0f0f0f;
+    return (i16vec)u8_shuffle((u8vec)mins, (u8vec)(first | (first + 1) << 16 | 0x80008000));
+}
+
 /* A super-block's dmin, or -1 where lane_mins is itself added. */
 TW_INLINE vec common_mins(tw_format format, const char *const rows[]) {
     const tw_format_layout layout = tw_layout_of(format);

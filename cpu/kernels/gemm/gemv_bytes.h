@@ -154,6 +154,14 @@ TW_INLINE void pack_word_planes(byte_planes *to, const byte_planes *from) {
     }
     memcpy(to->sums, from->sums, 2 * sizeof *to->sums);
 }
+
+TW_INLINE void pack_short_sums(int16_group *group) {
+    const vec4 *sums = group->planes[GROUPS_OF_16].sums;
+    const vec first = vec_load(sums), last = vec_load(&sums[STEPS - LANES / 4]);
+    const i16vec words = i16_round(first, last);
+    memcpy(group->short_sums, &words, sizeof group->short_sums);
+    group->sums_fit = vec_largest(vec_max(first * first, last * last)) < 0x1p30f;
+}
 #endif
 
 TW_INLINE vec lane_sums(const byte_planes *x, int group) {
@@ -279,6 +287,28 @@ TW_INLINE void dot_lane_groups(tw_format format, const byte_cursor *at, int firs
     }
 }
 
+/* sum_g min_g sum x, without common_mins. Q2_K has so many mins that it pays to multiply them as
+ * int16, whenever the sums fit. */
+TW_INLINE vec dot_mins(tw_format format, const byte_cursor *at, const int16_group *group,
+                       const byte_planes *x) {
+#if HAS_WIDENED_LOOP
+    if (tw_layout_of(format).mins == TW_MINS_NIBBLES && __builtin_expect(group->sums_fit, 1)) {
+        const bytes16 *sums = group->short_sums;
+        return __builtin_convertvector(
+            i16_madd(lane_min_words(format, at->rows, 0), (i16vec)u8_repeat(sums[0])) +
+                i16_madd(lane_min_words(format, at->rows, 2), (i16vec)u8_repeat(sums[1])),
+            vec);
+    }
+#endif
+    (void)group;
+    const int steps = steps_in_group(order_of(format));
+    vec dot = lane_mins(format, at->rows, 0) * scaled_lane_sums(x, 0);
+    TW_UNROLL
+    for (int g = 1; g < STEPS / steps; g++)
+        dot = vec_fma(lane_mins(format, at->rows, g * steps), scaled_lane_sums(x, g), dot);
+    return dot;
+}
+
 /* Adds the dot products of quantisation group `number` to `acc`. */
 TW_INLINE void dot_byte_group(tw_format format, int tokens, const gemv_args *args,
                               const byte_cursor *at, int number, vec acc[]) {
@@ -314,14 +344,9 @@ TW_INLINE void dot_byte_group(tw_format format, int tokens, const gemv_args *arg
                           : sums[t].floats;
         if (has_common_scales(format))
             partial *= common_scales(format, at->rows, scales_in_integers(format) ? 2 : 4);
-        if (tw_has_mins(format)) {
-            vec offsets = lane_mins(format, at->rows, 0) * scaled_lane_sums(x[t], 0);
-            TW_UNROLL
-            for (int g = 1; g < groups; g++)
-                offsets = vec_fma(lane_mins(format, at->rows, g * steps), scaled_lane_sums(x[t], g),
-                                  offsets);
-            partial = vec_fma(-common_mins(format, at->rows), offsets, partial);
-        }
+        if (tw_has_mins(format))
+            partial = vec_fma(-common_mins(format, at->rows),
+                              dot_mins(format, at, packed_group(args, t, number), x[t]), partial);
         acc[t] = vec_fma(partial, vec_splat(packed_group(args, t, number)->scale), acc[t]);
     }
 }

@@ -29,6 +29,7 @@ static void gemv_pack_int16(char *packed, const tw_token_rows *x, int first) {
     pack_byte_planes(group->planes, at_end(q, padded, from.columns));
 #if !TW_INT16_DOT
     pack_word_planes(&group->planes[WORD_PLANES], &group->planes[GROUPS_OF_32]);
+    pack_short_sums(group);
 #endif
 #endif
 #if HAS_WIDENED_LOOP

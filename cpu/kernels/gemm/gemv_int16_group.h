@@ -50,6 +50,10 @@ typedef struct int16_group {
     /* For the mins, at min_index: the sum of each 16 of x, and of each 32. */
     _Alignas(64) float sums_of_16[16], sums_of_32[16];
 #endif
+#if HAS_BYTE_LOOP && HAS_WIDENED_LOOP
+    bytes16 short_sums[2]; /* The sums of GROUPS_OF_16 as int16, if they all fit. */
+    bool sums_fit;
+#endif
     float scale;
 } int16_group;
 
