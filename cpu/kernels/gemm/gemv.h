@@ -89,7 +89,8 @@ TW_INLINE void gemv_rows(tw_format format, bool int16, int tokens, const gemv_ar
     if (columns < block_columns(format))
         __builtin_unreachable();
     const int64_t stride = args.view->values.row_stride;
-    const bool is_one_stream = int16 && multiplies_bytes(format) && all.count % at_once == 0 &&
+    const bool takes_bytes = int16 && multiplies_bytes(format);
+    const bool is_one_stream = takes_bytes && all.count % at_once == 0 &&
                                stride == tw_value_bytes(format, columns) &&
                                suits_one_stream(at_once * stride);
     /* The first tile's rows, and the rows from one tile to the next. Bands may overlap. */
@@ -104,10 +105,18 @@ TW_INLINE void gemv_rows(tw_format format, bool int16, int tokens, const gemv_ar
     const int64_t step = advance * stride;
     const int64_t ahead = is_one_stream ? step + ONE_STREAM_AHEAD : bytes_ahead(int16, at_once);
     const int64_t to_next = args.next_offset ? args.next_offset - tiles * step : 0;
+    for (int page = 0; page <= PAGES_AHEAD && is_one_stream && args.next_offset; page++)
+        touch_page((uintptr_t)values[0] + (uintptr_t)args.next_offset, page);
     for (int i = 0; i < tiles; i++) {
-        /* Past the end of its band, a row prefetches the same band of the next rows. */
-        const bool is_ending = (tiles - i) * step <= ahead + step / 2;
-        const gemv_tile tile = {at_once, tokens, ahead + (is_ending ? to_next : 0), is_one_stream};
+        /* Past the end of its band, a row prefetches the same band of the next rows. The loop on
+         * bytes finds the very column, and the others the nearest tile. */
+        const bool is_ending = !takes_bytes && (tiles - i) * step <= ahead + step / 2;
+        const gemv_tile tile = {at_once,
+                                tokens,
+                                ahead + (is_ending ? to_next : 0),
+                                is_one_stream,
+                                (uintptr_t)values[0] + (uintptr_t)(tiles * step),
+                                to_next};
         tw_weight_row rows[MAX_ROWS];
         TW_UNROLL
         for (int r = 0; r < tile.rows; r++) {

@@ -360,20 +360,23 @@ TW_INLINE void dot_byte_rows(tw_format format, gemv_tile tile, const gemv_args *
                              float results[MAX_TOKENS][MAX_ROWS]) {
     const int64_t bytes = tw_value_bytes(format, QUANT_GROUP);
     int64_t left = tw_value_bytes(format, columns) - bytes;
+    uintptr_t ahead = (uintptr_t)rows[0].values + (uintptr_t)tile.bytes_ahead;
     byte_cursor at = {
-        .ahead = (uintptr_t)rows[0].values + (uintptr_t)tile.bytes_ahead,
         .apart = (uintptr_t)(tile.is_one_stream ? bytes : rows[1].values - rows[0].values)};
     TW_UNROLL
     for (int r = 0; r < LANE_ROWS; r++)
         at.rows[r] = rows[r].values;
     vec acc[MAX_TOKENS] = {{0}};
     for (int number = 0;; number++) {
+        at.ahead = ahead + (uintptr_t)(ahead < tile.band_end ? 0 : tile.to_next);
+        if (tile.is_one_stream)
+            touch_page(at.ahead, PAGES_AHEAD);
         dot_byte_group(format, tile.tokens, args, &at, number, acc);
         if (left <= 0)
             break;
         const int64_t step = has_short_blocks(format) ? tw_min(bytes, left) : bytes;
         left -= step;
-        at.ahead += (uintptr_t)(tile.is_one_stream ? LANE_ROWS * bytes : bytes);
+        ahead += (uintptr_t)(tile.is_one_stream ? LANE_ROWS * bytes : bytes);
         TW_UNROLL
         for (int r = 0; r < LANE_ROWS; r++)
             at.rows[r] += step;

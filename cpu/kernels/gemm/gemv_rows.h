@@ -23,6 +23,10 @@ typedef struct gemv_tile {
     int rows, tokens;
     int64_t bytes_ahead;
     bool is_one_stream; /* The rows are adjacent, and are prefetched in the order of memory. */
+    /* For a loop that tests each prefetch: one past `band_end` in the first row's stream goes
+     * `to_next` further, into the next rows. */
+    uintptr_t band_end;
+    int64_t to_next;
 } gemv_tile;
 
 /* Sums the lanes of each accumulator. */
@@ -63,6 +67,14 @@ enum { ONE_STREAM_AHEAD = 6 << 10 }; /* Past the end of the tile. */
  * Xeons are slower that way. */
 TW_INLINE bool suits_one_stream(int64_t tile_bytes) {
     return IS_ZEN5 && tile_bytes <= 14 << 10;
+}
+
+enum { SMALL_PAGE = 4096, PAGES_AHEAD = 2 };
+
+/* Fetches the first line of a page, to have it in the TLB before the stream of prefetches gets
+ * there. Mapped files have small pages, and in a virtual machine a walk would stall that stream. */
+TW_INLINE void touch_page(uintptr_t address, int pages_later) {
+    __builtin_prefetch((const char *)((address & -SMALL_PAGE) + pages_later * SMALL_PAGE), 0, 2);
 }
 
 /* The address `bytes` past the start of row `row`, for a loop that reads its rows in order. Past
