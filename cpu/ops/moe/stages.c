@@ -233,8 +233,10 @@ static void list_gate_up_jobs(moe_pass *pass) {
     for (int i = 0; i < pass->sorted.count; i++) {
         const tw_token_group *tokens = &pass->tokens[GATE_UP][i];
         const tw_weight_rows all = rows_of(pass, GATE_UP, i);
-        const int rows = tw_job_rows(&pass->cpu->team, tokens->kernel, &all, tokens->x.count,
-                                     pass->sorted.count);
+        int rows = tw_job_rows(&pass->cpu->team, tokens->kernel, &all, tokens->x.count,
+                               pass->sorted.count);
+        if (pass->few_tokens) /* A job prefetches its successor only if their sizes are equal. */
+            rows = (int)tw_min(rows, tw_round_up(tw_even_part(all.count, rows), 32));
         const int count = (int)tw_ceil_div(all.count, rows);
         pass->jobs[i] = (group_jobs){rows, pass->gate_up_jobs, pass->gate_up_jobs + count};
         pass->gate_up_jobs += count;
