@@ -1,4 +1,4 @@
-"""Writes GGUF files of Qwen3.5's shapes with random weights, and counts what a token reads of them.
+"""Writes GGUF files of real shapes with random weights, and counts what a token reads of them.
 
 The blocks are drawn directly, in the types that llama-quantize would choose. The projections are
 not fused, since that is the one layout that llama.cpp, ik_llama.cpp and hf.patch all load."""
@@ -48,6 +48,15 @@ class Shape:
     top_k: int = 0
     tied: bool = False
 
+    @property
+    def is_llama(self) -> bool:
+        """Llama has no GDN layers. Any other shape is Qwen3.5's."""
+        return not self.gdn_value_heads
+
+    @property
+    def head_dim(self) -> int:
+        return self.hidden // self.heads if self.is_llama else HEAD_DIM
+
     def cut(self, layers: int) -> "Shape":
         """The vocabulary shrinks with the layers, so the head keeps its share of a token."""
         vocabulary = self.vocabulary * layers // self.layers
@@ -59,6 +68,7 @@ WHOLE = Shape("0.8B", 24, 248320, 1024, 3584, 8, 2, 16, 16, tied=True)
 LARGE = [
     Shape("9B", 32, 248320, 4096, 12288, 16, 4, 16, 32),
     Shape("35B-A3B", 40, 248320, 2048, 512, 16, 2, 16, 32, experts=256, top_k=8),
+    Shape("Llama-8B", 32, 128256, 4096, 14336, 32, 8, 0, 0),
 ]
 
 
@@ -76,8 +86,12 @@ class Tensor(NamedTuple):
 def _layer(s: Shape, attends: bool) -> dict[str, tuple[int, ...]]:
     """The shapes of a layer's tensors."""
     hidden, inner = s.hidden, s.intermediate
-    found: dict[str, tuple[int, ...]] = {"attn_norm": (hidden,), "post_attention_norm": (hidden,)}
-    if attends:
+    found: dict[str, tuple[int, ...]] = {"attn_norm": (hidden,)}
+    found["ffn_norm" if s.is_llama else "post_attention_norm"] = (hidden,)
+    if s.is_llama:
+        found["attn_q"] = found["attn_output"] = hidden, hidden
+        found["attn_k"] = found["attn_v"] = s.kv_heads * s.head_dim, hidden
+    elif attends:
         found["attn_q"] = 2 * s.heads * HEAD_DIM, hidden  # Each head is followed by its gate.
         found["attn_k"] = found["attn_v"] = s.kv_heads * HEAD_DIM, hidden
         found["attn_q_norm"] = found["attn_k_norm"] = (HEAD_DIM,)
@@ -134,7 +148,8 @@ def step_bytes(shape: Shape, mix: str, batch: int = 1, cached: int = 0) -> float
         if tensor.name != EMBEDDING or shape.tied
     )
     states = (GROUP - 1) * shape.gdn_value_heads * GDN_DIM**2 * 4
-    cache = 2 * cached * shape.kv_heads * HEAD_DIM * KV_BYTES
+    cache = 2 * cached * shape.kv_heads * shape.head_dim * KV_BYTES
+    cache *= GROUP if shape.is_llama else 1
     return weights + batch * shape.layers // GROUP * (states + cache)
 
 
@@ -174,43 +189,53 @@ def config(shape: Shape) -> Any:
     """The model's config for transformers."""
     from transformers import AutoConfig
 
+    sizes = {
+        "num_hidden_layers": shape.layers,
+        "vocab_size": shape.vocabulary,
+        "hidden_size": shape.hidden,
+        "num_attention_heads": shape.heads,
+        "num_key_value_heads": shape.kv_heads,
+        "head_dim": shape.head_dim,
+        "tie_word_embeddings": shape.tied,
+        "max_position_embeddings": POSITIONS,
+    }
+    rope = {"rope_type": "default", "rope_theta": ROPE_BASE}
     mlp = {"intermediate_size": shape.intermediate}
+    if shape.is_llama:
+        return AutoConfig.for_model("llama", rms_norm_eps=EPS, rope_parameters=rope, **sizes, **mlp)
     if shape.experts:
         mlp = {"num_experts": shape.experts, "num_experts_per_tok": shape.top_k}
         mlp["moe_intermediate_size"] = mlp["shared_expert_intermediate_size"] = shape.intermediate
-    rope = {"rope_type": "default", "rope_theta": ROPE_BASE, "mrope_section": ROPE_SECTIONS}
-    rope |= {"partial_rotary_factor": ROTARY_DIM / HEAD_DIM, "mrope_interleaved": True}
+    rope |= {"mrope_section": ROPE_SECTIONS, "mrope_interleaved": True}
+    rope["partial_rotary_factor"] = ROTARY_DIM / HEAD_DIM
     return AutoConfig.for_model(
         "qwen3_5_moe_text" if shape.experts else "qwen3_5_text",
-        num_hidden_layers=shape.layers,
-        vocab_size=shape.vocabulary,
-        hidden_size=shape.hidden,
-        num_attention_heads=shape.heads,
-        num_key_value_heads=shape.kv_heads,
-        head_dim=HEAD_DIM,
         linear_num_key_heads=shape.gdn_key_heads,
         linear_num_value_heads=shape.gdn_value_heads,
-        tie_word_embeddings=shape.tied,
-        max_position_embeddings=POSITIONS,
         rope_parameters=rope,
+        **sizes,
         **mlp,
     )
 
 
 def _add_metadata(writer: Any, shape: Shape) -> None:
-    writer.add_name(f"Random Qwen3.5-{shape.name}")
+    writer.add_name(f"Random {shape.name}")
     writer.add_tokenizer_model("no_vocab")
     writer.add_vocab_size(shape.vocabulary)
     writer.add_block_count(shape.layers)
     writer.add_context_length(POSITIONS)
     writer.add_embedding_length(shape.hidden)
     writer.add_layer_norm_rms_eps(EPS)
-    writer.add_full_attention_interval(GROUP)
     writer.add_head_count(shape.heads)
     writer.add_head_count_kv(shape.kv_heads)
-    writer.add_key_length(HEAD_DIM)
-    writer.add_value_length(HEAD_DIM)
+    writer.add_key_length(shape.head_dim)
+    writer.add_value_length(shape.head_dim)
     writer.add_rope_freq_base(ROPE_BASE)
+    if not shape.experts:
+        writer.add_feed_forward_length(shape.intermediate)
+    if shape.is_llama:
+        return
+    writer.add_full_attention_interval(GROUP)
     writer.add_rope_dimension_count(ROTARY_DIM)
     writer.add_rope_dimension_sections([*ROPE_SECTIONS, 0])
     writer.add_ssm_conv_kernel(CONV_WIDTH)
@@ -223,8 +248,6 @@ def _add_metadata(writer: Any, shape: Shape) -> None:
         writer.add_expert_used_count(shape.top_k)
         writer.add_expert_feed_forward_length(shape.intermediate)
         writer.add_expert_shared_feed_forward_length(shape.intermediate)
-    else:
-        writer.add_feed_forward_length(shape.intermediate)
 
 
 def _random_blocks(rng: Any, format: str, count: int, rms: float) -> Any:
@@ -266,7 +289,8 @@ def _random_floats(rng: Any, tensor: Tensor) -> Any:
 def _write(path: Path, shape: Shape, mix: str) -> None:
     import gguf
 
-    writer = gguf.GGUFWriter(path, "qwen35moe" if shape.experts else "qwen35")
+    architecture = "llama" if shape.is_llama else "qwen35moe" if shape.experts else "qwen35"
+    writer = gguf.GGUFWriter(path, architecture)
     _add_metadata(writer, shape)
     writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{mix}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
