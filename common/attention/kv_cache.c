@@ -2,6 +2,7 @@
 
 #include <inttypes.h>
 
+#include "common/attention/kv_formats.h"
 #include "common/error.h"
 #include "common/formats/formats.h"
 #include "common/integers.h"
@@ -43,6 +44,16 @@ static bool is_nvfp4(const tw_kv_cache *c) {
     return tw_given(&c->k_block_scales) || tw_given(&c->v_block_scales);
 }
 
+/* Rows of uint8 are q8_0 if they hold whole blocks, and not a byte for each of the D columns. */
+static tw_format format_of(const tw_kv_cache *c, int64_t D) {
+    const int64_t width = c->k.shape[c->k.rank - 1];
+    const bool has_blocks =
+        c->k.dtype == TW_UINT8 && width != D && width > 0 && width % TW_Q8_0_BYTES == 0;
+    return is_nvfp4(c)  ? TW_FORMAT_NVFP4
+           : has_blocks ? TW_FORMAT_Q8_0
+                        : tw_plain_format(c->k.dtype);
+}
+
 /* Checks the tokens and k, from whose sizes the other tensors' shapes are derived. */
 static tw_status check_sizes(const tw_kv_cache *c, tw_kv_tokens tokens, tw_device device) {
     const int64_t any = TW_ANY_SIZE;
@@ -66,9 +77,10 @@ static tw_status check_sizes(const tw_kv_cache *c, tw_kv_tokens tokens, tw_devic
                          TW_ATTENTION_MAX_ROWS));
     if (k->rank == 4)
         TW_TRY(tw_check_size(tokens.k_name, "pages", k->shape[0], 0, TW_ATTENTION_MAX_ROWS));
-    if (is_nvfp4(c) && D % NVFP4_BLOCK)
-        return TW_FAIL(TW_INVALID_ARGUMENT, "%s: NVFP4 needs D in multiples of 16, got %" PRId64,
-                       tokens.name, D);
+    const int block = tw_layout_of(format_of(c, D)).block_columns;
+    if (D % block)
+        return TW_FAIL(TW_INVALID_ARGUMENT, "%s: %s needs D in multiples of %d, got %" PRId64,
+                       tokens.name, is_nvfp4(c) ? "NVFP4" : "q8_0", block, D);
     return TW_OK;
 }
 
@@ -81,7 +93,7 @@ static tw_status check_combination(const tw_kv_cache *c, tw_kv_tokens tokens) {
     if (tw_given(&c->page_table) && c->k.rank == 3)
         return TW_FAIL(TW_INVALID_ARGUMENT, "page_table: needs %s with four axes", tokens.k_name);
     if ((tw_given(&c->k_scale) || tw_given(&c->v_scale)) && TW_FLOATS >> c->k.dtype & 1)
-        return TW_FAIL(TW_INVALID_ARGUMENT, "%s: needs a cache in FP8 or NVFP4",
+        return TW_FAIL(TW_INVALID_ARGUMENT, "%s: needs a cache in FP8, NVFP4 or q8_0",
                        tw_given(&c->k_scale) ? "k_scale" : "v_scale");
     return TW_OK;
 }
@@ -125,13 +137,16 @@ tw_status tw_describe_cache(tw_device device, const tw_kv_cache *c, tw_kv_tokens
                         .dim = (int)D};
 
     const bool nvfp4 = is_nvfp4(c);
-    const char *axes = nvfp4 ? "[..., Hkv, D / 2]" : "[..., Hkv, D]";
+    const tw_format format = format_of(c, D);
+    const char *axes = nvfp4                      ? "[..., Hkv, D / 2]"
+                       : format == TW_FORMAT_Q8_0 ? "[..., Hkv, 34 D / 32]"
+                                                  : "[..., Hkv, D]";
     const tw_tensor *blocks[2] = {&c->k_block_scales, &c->v_block_scales};
     for (int i = 0; i < 2; i++) {
         rules[i] = rule_beside(k,
                                (tw_tensor_rule){i ? tokens.v_name : tokens.k_name, i ? &c->v : k,
                                                 1u << k->dtype, axes, .written = written},
-                               nvfp4 ? D / 2 : D);
+                               tw_row_elements(format, D));
         rules[2 + i] = rule_beside(k,
                                    (tw_tensor_rule){i ? "v_block_scales" : "k_block_scales",
                                                     blocks[i], FP8_BYTES, "[..., Hkv, D / 16]",
@@ -150,11 +165,11 @@ tw_status tw_describe_cache(tw_device device, const tw_kv_cache *c, tw_kv_tokens
     return TW_OK;
 }
 
-static tw_head_rows cached_rows(const tw_tensor *values, const tw_tensor *block_scales,
-                                const tw_tensor *scales) {
+static tw_head_rows cached_rows(tw_format format, const tw_tensor *values,
+                                const tw_tensor *block_scales, const tw_tensor *scales) {
     tw_head_rows rows = tw_head_rows_of(values, scales);
     rows.block_scales = tw_head_plane_of(block_scales, values->rank);
-    rows.format = tw_given(block_scales) ? TW_FORMAT_NVFP4 : rows.format;
+    rows.format = format;
     return rows;
 }
 
@@ -184,7 +199,8 @@ tw_status tw_check_cache(const tw_kv_cache *c, tw_kv_tokens tokens, tw_cache *ca
     s->cu_seqlens_k = tw_matrix_of(key_bounds);
     s->page_table = tw_matrix_of(&c->page_table);
     s->lengths = tw_matrix_of(&c->lengths);
-    cache->k = cached_rows(&c->k, &c->k_block_scales, &c->k_scale);
-    cache->v = cached_rows(&c->v, &c->v_block_scales, &c->v_scale);
+    const tw_format format = format_of(c, cache->dim);
+    cache->k = cached_rows(format, &c->k, &c->k_block_scales, &c->k_scale);
+    cache->v = cached_rows(format, &c->v, &c->v_block_scales, &c->v_scale);
     return TW_OK;
 }

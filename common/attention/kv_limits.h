@@ -1,4 +1,4 @@
-/* kv_append's check that new keys and values fit the dynamic range of FP8 or NVFP4 under their
+/* kv_append's check that new keys and values fit the dynamic range of a quantised cache under their
  * scale. Also compiled as CUDA.
  *
  * Rounding within the range has the same relative error at any magnitude, so only the error of
@@ -30,7 +30,9 @@ TW_CONSTANT bool tw_is_quantised(const tw_cache *cache) {
 }
 
 TW_PORTABLE float tw_largest_stored(tw_format format) {
-    return format == TW_FORMAT_FP8 ? 448 : 6 * 448;
+    return format == TW_FORMAT_FP8     ? 448
+           : format == TW_FORMAT_NVFP4 ? 6 * 448
+                                       : 127 * TW_LARGEST_F16;
 }
 
 /* A maximum that, unlike fmaxf, is one instruction on any CPU. */
@@ -64,9 +66,16 @@ TW_PORTABLE float tw_fp8_range_error(float size) {
     return tw_pick(size < 0x1p-6f, under, tw_pick(size > TW_SATURATED_E4M3, size - 448, 0));
 }
 
+/* A subnormal d is off by up to 2^-25, and a typical code of 32 multiplies that. The same error is
+ * counted beside a normal d, where it is too small to matter. */
+TW_PORTABLE float tw_q8_0_range_error(float size) {
+    const float over = size - tw_largest_stored(TW_FORMAT_Q8_0);
+    return tw_pick(over > 0, over, tw_pick(size < 0x1p-20f, size, 0x1p-20f));
+}
+
 /* The squared error of a block whose scale underflows or saturates. */
 TW_PORTABLE float tw_nvfp4_range_error(const float sizes[16]) {
-    const float wanted = tw_largest_of_block(sizes) / 6;
+    const float wanted = tw_largest_of(sizes, 16) / 6;
     if (wanted >= 0x1p-6f && wanted <= TW_SATURATED_E4M3)
         return 0;
     const float step = tw_from_e4m3(tw_to_e4m3(wanted));
@@ -94,6 +103,10 @@ TW_PORTABLE tw_quant_stats tw_measure_quant_stats(float *x, int count, float sca
         for (int i = 0; i < count; i++)
             x[i] = tw_fp8_range_error(x[i]);
         sums.error = tw_sum_of_squares(x, count);
+    } else if (format == TW_FORMAT_Q8_0) {
+        for (int i = 0; i < count; i++)
+            x[i] = tw_q8_0_range_error(x[i]);
+        sums.error = tw_sum_of_squares(x, count);
     } else {
         for (int i = 0; i < count; i += 16)
             sums.error += tw_nvfp4_range_error(&x[i]);
@@ -102,10 +115,20 @@ TW_PORTABLE tw_quant_stats tw_measure_quant_stats(float *x, int count, float sca
 }
 
 /* How much more energy the rows would need for their error to be acceptable. Relative errors of
- * 1/32 in FP8 and 1/8 in NVFP4 keep the total within about 1.5 times that of rounding alone, which
- * is 2.7% and 9.5%. */
+ * 1/32 in FP8, 1/8 in NVFP4 and 1/192 in q8_0 keep the total within about 1.5 times that of
+ * rounding alone, which is 2.7%, 9.5% and 0.53%. */
 TW_PORTABLE float tw_missing_energy(tw_quant_stats sums, tw_format format) {
-    return sums.error * (format == TW_FORMAT_FP8 ? 32.f * 32 : 8.f * 8) - sums.energy;
+    const float ratio = format == TW_FORMAT_FP8 ? 32 : format == TW_FORMAT_NVFP4 ? 8 : 192;
+    return sums.error * (ratio * ratio) - sums.energy;
+}
+
+/* One column of a quantised row, without the head's scale. */
+TW_PORTABLE float tw_cached_number(const tw_head_rows *rows, tw_weight_row row, int column) {
+    const tw_weight_view view = {{NULL, 0, 0, rows->values.column_stride},
+                                 {NULL, 0, 0, rows->block_scales.column_stride}};
+    return rows->format == TW_FORMAT_FP8     ? tw_weight_at(TW_FORMAT_FP8, &view, row, column)
+           : rows->format == TW_FORMAT_NVFP4 ? tw_weight_at(TW_FORMAT_NVFP4, &view, row, column)
+                                             : tw_weight_at(TW_FORMAT_Q8_0, &view, row, column);
 }
 
 /* The energy of the cached rows before the sequence's new ones, summed only until it reaches
@@ -120,15 +143,10 @@ TW_PORTABLE float tw_cached_energy(const tw_cache *cache, const tw_head_rows *ro
         if (tw_has(&s->page_table) && tw_page_fault(s, own->number, key / s->page_keys).kind)
             break;
         const tw_key_place at = tw_place_key(s, own, key);
-        const char *values = tw_head_at(&rows->values, at.page, at.row, head);
+        const tw_weight_row row = {tw_head_at(&rows->values, at.page, at.row, head),
+                                   tw_head_at(&rows->block_scales, at.page, at.row, head)};
         for (int i = 0; i < cache->dim && energy < enough; i++) {
-            const float x = rows->format == TW_FORMAT_FP8
-                                ? tw_from_e4m3((uint8_t)values[i * rows->values.column_stride])
-                                : tw_load_number(values + i / 2 * rows->values.column_stride,
-                                                 TW_FLOAT4_E2M1_X2, i) *
-                                      tw_from_e4m3((uint8_t)tw_head_at(
-                                          &rows->block_scales, at.page, at.row,
-                                          head)[i / 16 * rows->block_scales.column_stride]);
+            const float x = tw_cached_number(rows, row, i);
             energy += x == x ? x * x : 0;
         }
     }

@@ -6,13 +6,14 @@
  * and the odd columns of O. The accumulators stay in tile registers through a whole KV tile.
  *
  * Both GEMMs take K or V in blocks of 32 keys by 64 columns, which are 2 x 2 tile registers. A
- * bfloat16 block is loaded straight from the cache. FP8 and NVFP4 are software-pipelined: between
- * one block's tile instructions, the next is dequantised into the other of two buffers. Those stay
- * in L1, and no tile load waits for the stores just before it. */
+ * bfloat16 block is loaded straight from the cache. Quantised caches are software-pipelined:
+ * between one block's tile instructions, the next is dequantised into the other of two buffers.
+ * Those stay in L1, and no tile load waits for the stores just before it. */
 #pragma once
 
+#include "common/attention/kv_formats.h"
 #include "cpu/kernels/attention/decode_tile.h"
-#include "cpu/kernels/attention/look_up.h"
+#include "cpu/kernels/attention/kv_dequant.h"
 
 enum {
     ROW_TILE = TILE / 2,
@@ -25,11 +26,12 @@ enum {
 
 _Static_assert(BUFFER_STRIDE + KEY_BLOCK * BLOCK_COLUMNS <= STAGED_OPERANDS, "Both buffers fit.");
 
-/* Only these caches are exact in bfloat16. */
+/* float32 and float16 caches go to the float32 ISA. */
 #define AMX_CACHE_CASES(...)                                                                       \
     FORMAT_CASE(TW_FORMAT_BF16, __VA_ARGS__)                                                       \
     FORMAT_CASE(TW_FORMAT_FP8, __VA_ARGS__)                                                        \
-    FORMAT_CASE(TW_FORMAT_NVFP4, __VA_ARGS__)
+    FORMAT_CASE(TW_FORMAT_NVFP4, __VA_ARGS__)                                                      \
+    FORMAT_CASE(TW_FORMAT_Q8_0, __VA_ARGS__)
 
 /* A longer tile saves instructions, which limit a quantised cache, so in a long job each format's
  * tile has the same bytes. A short job's is shorter, since it may have to wait for its first. */
@@ -62,9 +64,8 @@ static __attribute__((noinline)) void dequant_any_block(operand *buffer, const k
                                                         int column) {
     const int count = (int)tw_min(KEY_BLOCK, r->list->count - key);
     tw_head_rows from = *r->from;
-    const bool nvfp4 = from.format == TW_FORMAT_NVFP4;
-    from.values.data += (nvfp4 ? column / 2 : column) * from.values.column_stride;
-    if (nvfp4)
+    from.values.data += tw_row_elements(from.format, column) * from.values.column_stride;
+    if (from.format == TW_FORMAT_NVFP4)
         from.block_scales.data += column / 16 * from.block_scales.column_stride;
     dequant_head_rows(buffer, BLOCK_COLUMNS, KEY_BLOCK, &from,
                       (int)tw_min(BLOCK_COLUMNS, r->dim - column), r->head, &r->list->places[key],
@@ -111,10 +112,11 @@ TW_INLINE void dequant_part(tw_format format, decode_state *s, kv_block next, in
                 __asm__("" : "+r"(row.scales)); /* gcc would add the offset twice. */
             TW_UNROLL
             for (int first = 0; first < BLOCK_COLUMNS; first += block_columns(format))
-                look_up_block(format, &next.buffer[key * BLOCK_COLUMNS + first], row, 1, first);
+                dequant_row_block(format, &next.buffer[key * BLOCK_COLUMNS + first], row, 1, first);
         }
     }
-    const int64_t lines = tw_value_bytes(format, PART_KEYS * BLOCK_COLUMNS) / CACHE_LINE;
+    const int64_t lines =
+        tw_ceil_div(tw_value_bytes(format, PART_KEYS * BLOCK_COLUMNS), CACHE_LINE);
     prefetch_unrolled(&s->ahead[part % 2], (int)lines + (format == TW_FORMAT_NVFP4));
 }
 

@@ -1,9 +1,7 @@
 #include "cpu/kernels/attention/rows.h"
 
+#include "cpu/kernels/attention/kv_dequant.h"
 #include "cpu/kernels/dequant/tail.h"
-#if TW_BF16_DOT && TW_BYTE_LOOKUP
-#include "cpu/kernels/attention/look_up.h"
-#endif
 
 void list_keys(key_list *list, const tw_attention_job *job, int first, int length) {
     const tw_attention_problem *p = job->problem;
@@ -35,10 +33,12 @@ static __attribute__((noinline)) void dequant_head_tail(float to[TAIL_COLUMNS],
                                                         const tw_weight_view *view,
                                                         tw_weight_row row, int first) {
     const int count = (int)tw_min(TAIL_COLUMNS, view->columns - first);
-    WITH_FORMAT(CACHE_CASES, view->format, dequant_tail_as, to, view, row, first, count)
+    if (tw_is_gguf(view->format)) /* The row is strided, and has no padding. */
+        tw_dequant_scalar(to, view, row, first, count);
+    else
+        WITH_FORMAT(FLOAT_CACHE_CASES, view->format, dequant_tail_as, to, view, row, first, count)
 }
 
-/* A head's row is stored like a row of weights, so the GEMM's dequantisers read it. */
 TW_INLINE void dequant_head_rows_as(tw_format format, operand *to, int ld, const tw_head_rows *from,
                                     int dim, int head, const tw_key_place *places, int count) {
     const tw_head_plane values = from->values,
@@ -47,27 +47,14 @@ TW_INLINE void dequant_head_rows_as(tw_format format, operand *to, int ld, const
                                  .scales.column_stride = scales.column_stride,
                                  .format = format,
                                  .columns = dim};
-    static const group_factors no_groups;
     const int whole = vector_columns(&view), padded = (int)tw_round_up(dim, 32);
     for (int i = 0; i < count; i++, to += ld) {
         const tw_key_place at = places[i];
         tw_weight_row row = {tw_head_at(&values, at.page, at.row, head),
                              tw_head_at(&scales, at.page, at.row, head)};
         __asm__("" : "+r"(row.values)); /* gcc would multiply the two addresses in a vector. */
-        for (int first = 0; first < whole; first += block_columns(format)) {
-#if TW_BF16_DOT && TW_BYTE_LOOKUP
-            if (format != TW_FORMAT_FP32 && format != TW_FORMAT_FP16) {
-                look_up_block(format, &to[first], row, scales.column_stride, first);
-                continue;
-            }
-#endif
-            const weight_block block = open_block(format, &view, row, first);
-            UNROLL_VEC_PAIRS
-            for (int column = 0; column < block_columns(format); column += VEC_PAIR) {
-                const vec_pair x = dequant_vec_pair(format, &block, &no_groups, column);
-                vec_store_two_as(&to[first + column], OPERAND_DTYPE, x.half[0], x.half[1], false);
-            }
-        }
+        for (int first = 0; first < whole; first += block_columns(format))
+            dequant_row_block(format, &to[first], row, scales.column_stride, first);
         for (int first = whole; first < dim; first += TAIL_COLUMNS) {
             float x[TAIL_COLUMNS];
             dequant_head_tail(x, &view, row, first);

@@ -17,12 +17,13 @@
 enum { MASKED_KEY = INT32_MAX };
 
 /* Only the formats of queries and KV caches are instantiated, not every weight format. */
-#define CACHE_CASES(...)                                                                           \
+#define FLOAT_CACHE_CASES(...)                                                                     \
     FORMAT_CASE(TW_FORMAT_FP32, __VA_ARGS__)                                                       \
     FORMAT_CASE(TW_FORMAT_FP16, __VA_ARGS__)                                                       \
     FORMAT_CASE(TW_FORMAT_BF16, __VA_ARGS__)                                                       \
     FORMAT_CASE(TW_FORMAT_FP8, __VA_ARGS__)                                                        \
     FORMAT_CASE(TW_FORMAT_NVFP4, __VA_ARGS__)
+#define CACHE_CASES(...) FLOAT_CACHE_CASES(__VA_ARGS__) FORMAT_CASE(TW_FORMAT_Q8_0, __VA_ARGS__)
 
 /* The head dimension to which rows in scratch are padded with zeros. */
 static inline int padded_dim(const tw_attention_job *job) {

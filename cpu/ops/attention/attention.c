@@ -200,7 +200,9 @@ static void merge_splits_task(void *shared, tw_worker *worker) {
     }
 }
 
-static bool is_exact_in_bfloat16(tw_format format) {
+/* bfloat16 holds these formats exactly, but for q8_0, whose own rounding is three times as coarse.
+ */
+static bool suits_bfloat16(tw_format format) {
     return format != TW_FORMAT_FP32 && format != TW_FORMAT_FP16;
 }
 
@@ -228,13 +230,12 @@ static int job_heads_for(const tw_cache *cache, int64_t splits, int threads) {
     return best;
 }
 
-/* Chooses the kernels and the job sizes. Operands are bfloat16 only if that holds q and k
- * exactly. */
+/* Chooses the kernels and the job sizes. */
 static attention_plan plan_call(const tw_cpu *cpu, const tw_attention_problem *p) {
     const tw_isa *isa = cpu->choice.isa;
     const tw_kv_sequences *s = &p->cache.sequences;
-    const bool exact = is_exact_in_bfloat16(p->q.format) && is_exact_in_bfloat16(p->cache.k.format);
-    const tw_kernels *prefill = exact ? isa->kernels : isa->float32_kernels;
+    const bool narrow = suits_bfloat16(p->q.format) && suits_bfloat16(p->cache.k.format);
+    const tw_kernels *prefill = narrow ? isa->kernels : isa->float32_kernels;
     attention_plan plan = {p, prefill, prefill->attention_decode ? prefill : isa->float32_kernels};
     for (int64_t i = 0; i < s->count; i++) {
         const tw_kv_range range = tw_kv_range_of(s, i);

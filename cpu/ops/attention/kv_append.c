@@ -28,19 +28,26 @@ static void store_bytes(const tw_head_plane *plane, tw_key_place at, int head, c
 }
 
 static void quantise_head(const tw_head_rows *to, tw_key_place at, int head, float *x, int dim) {
-    uint8_t codes[TW_ATTENTION_MAX_DIM] = {0}, scales[TW_ATTENTION_MAX_DIM / 16];
+    uint8_t codes[TW_ATTENTION_MAX_DIM / TW_Q8_0_COLUMNS * TW_Q8_0_BYTES] = {0};
+    uint8_t scales[TW_ATTENTION_MAX_DIM / 16];
     const float scale = tw_head_scale(to, head);
     for (int i = 0; i < dim; i++)
         x[i] /= scale;
     if (to->format == TW_FORMAT_FP8) {
         for (int i = 0; i < dim; i++)
             codes[i] = tw_to_e4m3(x[i]);
-        store_bytes(&to->values, at, head, codes, dim);
-        return;
+    } else if (to->format == TW_FORMAT_Q8_0) {
+        for (int i = 0; i < dim; i += TW_Q8_0_COLUMNS) {
+            uint8_t *block = &codes[tw_value_bytes(TW_FORMAT_Q8_0, i)];
+            const uint16_t d = tw_to_q8_0(&x[i], TW_Q8_0_COLUMNS,
+                                          tw_largest_of(&x[i], TW_Q8_0_COLUMNS), block + sizeof d);
+            memcpy(block, &d, sizeof d);
+        }
+    } else {
+        tw_to_nvfp4(x, dim / 16, codes, scales);
+        store_bytes(&to->block_scales, at, head, scales, dim / 16);
     }
-    tw_to_nvfp4(x, dim / 16, codes, scales);
-    store_bytes(&to->values, at, head, codes, dim / 16 * 8);
-    store_bytes(&to->block_scales, at, head, scales, dim / 16);
+    store_bytes(&to->values, at, head, codes, (int)tw_value_bytes(to->format, dim));
 }
 
 static void append_token(const append_plan *plan, const tw_head_rows *to, tw_key_place at,
