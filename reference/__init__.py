@@ -4,7 +4,7 @@ The ops and the error measure are exported here. `reference.weights` makes rando
 format, and `reference.mirror` copies NumPy inputs to the device of a context."""
 
 from reference.errors import relative_error
-from reference.kv_cache import from_nvfp4, to_e4m3, to_nvfp4
+from reference.kv_cache import from_nvfp4, from_q8_0, to_e4m3, to_nvfp4, to_q8_0
 from reference.ops import (
     attention,
     batched,
@@ -32,6 +32,7 @@ __all__ = [
     "causal_conv1d",
     "delta_rule",
     "from_nvfp4",
+    "from_q8_0",
     "gated_rmsnorm",
     "gdn_layer",
     "gdn_prefill",
@@ -48,5 +49,6 @@ __all__ = [
     "swiglu",
     "to_e4m3",
     "to_nvfp4",
+    "to_q8_0",
     "wide",
 ]

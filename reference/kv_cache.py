@@ -22,3 +22,20 @@ def to_nvfp4(x: Array) -> tuple[Array, Array]:
 
 def from_nvfp4(packed: Array, scales: Array) -> Array:
     return wide(unpack_fp4(packed)) * wide(scales).repeat(16, -1)
+
+
+def to_q8_0(x: Array) -> Array:
+    """Quantises float32 [..., D] within the format's range to bytes [..., 34 D / 32]."""
+    blocks = x.reshape(*x.shape[:-1], x.shape[-1] // 32, 32)
+    d = np.abs(blocks).max(-1, keepdims=True) / np.float32(127)
+    ratios = wide(blocks * np.divide(1, d, out=np.zeros_like(d), where=d > 0))
+    codes = np.trunc(ratios + np.copysign(0.5, ratios)).astype(np.int8)
+    stored = np.concatenate([d.astype(np.float16).view(np.uint8), codes.view(np.uint8)], -1)
+    return stored.reshape(*x.shape[:-1], x.shape[-1] // 32 * 34)
+
+
+def from_q8_0(stored: Array) -> Array:
+    *rows, width = stored.shape
+    blocks = np.ascontiguousarray(stored).reshape(*rows, width // 34, 34)
+    values = wide(blocks[..., :2].view(np.float16)) * blocks[..., 2:].view(np.int8)
+    return values.reshape(*rows, width // 34 * 32)

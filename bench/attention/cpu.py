@@ -39,7 +39,7 @@ def _results(case: str, format: str, work: Workload, settings: Settings) -> Iter
 
 
 def results(settings: Settings) -> Iterator[Result]:
-    for shape, format in itertools.product(SHAPES, ("fp32", "bf16", "fp8", "nvfp4")):
+    for shape, format in itertools.product(SHAPES, ("fp32", "bf16", "q8_0", "fp8", "nvfp4")):
         name = f"{format} {'/'.join(map(str, shape))}"
         cases = {f"decode {name} {n} x {keys}": (n, 1, keys) for n, keys in CACHES}
         if format in ("fp32", "bf16"):

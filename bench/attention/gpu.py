@@ -38,7 +38,7 @@ def _in_pages(tensors: dict[str, Any]) -> dict[str, Any]:
 
 
 def _ours(work: Workload) -> Iterator[Contender]:
-    others = ["fp8", "nvfp4"] if work.tokens == 1 else ["all-fp8", "fp8"]
+    others = ["q8_0", "fp8", "nvfp4"] if work.tokens == 1 else ["all-fp8", "fp8", "q8_0"]
     for name, format in {OURS: "bf16", **{f: f for f in others}, "paged": "bf16"}.items():
         stored, out = work.stored(format)[0], work.q.new_empty(work.q.shape)
         stored = list(map(_in_pages, stored)) if name == "paged" else stored

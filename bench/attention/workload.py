@@ -11,7 +11,15 @@ from bench.harness import COLD_BYTES, Settings
 SHAPES = [(16, 2, 256), (32, 4, 128)]  # H, Hkv, D
 CACHES = [(1, 4096), (8, 32768), (1, 131072)]  # Sequences, and the keys of each
 # Against the unquantised inputs. "all-fp8" has q in FP8 too.
-BOUNDS = {"fp32": 1e-4, "fp16": 1e-3, "bf16": 6e-3, "fp8": 0.06, "all-fp8": 0.08, "nvfp4": 0.25}
+BOUNDS = {
+    "fp32": 1e-4,
+    "fp16": 1e-3,
+    "bf16": 6e-3,
+    "q8_0": 0.012,
+    "fp8": 0.06,
+    "all-fp8": 0.08,
+    "nvfp4": 0.25,
+}
 
 Call = Callable[[], Any]
 
@@ -37,11 +45,12 @@ def _numpy(x: Any) -> Any:
 def _stored(q: Any, k: Any, v: Any, format: str) -> dict[str, Any]:
     import torch
 
-    if "fp8" not in format and format != "nvfp4":
+    if format in ("fp32", "fp16", "bf16"):
         return {"q": q, "k": k, "v": v}
-    columns = dict.fromkeys("kv", k.shape[-1] // (2 if format == "nvfp4" else 1))
+    dim = k.shape[-1]
+    columns = dict.fromkeys("kv", {"nvfp4": dim // 2, "q8_0": dim // 32 * 34}.get(format, dim))
     if format == "nvfp4":
-        columns |= dict.fromkeys(("k_block_scales", "v_block_scales"), k.shape[-1] // 16)
+        columns |= dict.fromkeys(("k_block_scales", "v_block_scales"), dim // 16)
     cache = {
         name: k.new_empty((*k.shape[:-1], n), dtype=torch.uint8) for name, n in columns.items()
     }

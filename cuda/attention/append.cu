@@ -1,6 +1,6 @@
 /* kv_append: writes new keys and values into the last rows of each sequence's cache, converting
- * them to its dtype or quantising them to FP8 or NVFP4. A block takes a job of a few tokens
- * (jobs.cuh), and a thread 16 columns of one head, which is one NVFP4 block.
+ * them to its dtype or quantising them to FP8, NVFP4 or q8_0. A block takes a job of a few tokens
+ * (jobs.cuh), and a thread 16 columns of one head, which is one NVFP4 block or half of q8_0's.
  *
  * A refused call must not write, so the checks run first: schedule.cu for the indices, then
  * append_check.cuh if there is a page table or the cache is quantised. */
@@ -30,6 +30,20 @@ static __device__ __forceinline__ void store_bytes(const float_row &row, int fir
             to[i * row.stride] = bytes[i];
 }
 
+/* The neighbouring lane has the other half of the block. Each stores one byte of d. */
+static __device__ __forceinline__ void append_q8_0(const float_row &row, int column,
+                                                   const float (&x)[APPEND_COLUMNS]) {
+    const unsigned side = threadIdx.x % 2, both_lanes = 3u << (threadIdx.x % WARP - side);
+    const uint32_t own = __float_as_uint(tw_largest_of(x, APPEND_COLUMNS));
+    const float largest = __uint_as_float(max(own, __shfl_xor_sync(both_lanes, own, 1)));
+    uint8_t codes[APPEND_COLUMNS];
+    const uint16_t d = tw_to_q8_0(x, APPEND_COLUMNS, largest, codes);
+    char *block = row.data + column / TW_Q8_0_COLUMNS * TW_Q8_0_BYTES * row.stride;
+    block[side * row.stride] = (char)(d >> 8 * side);
+    store_bytes<APPEND_COLUMNS>({block, row.stride, row.dtype, TW_Q8_0_BYTES},
+                                sizeof d + side * APPEND_COLUMNS, codes);
+}
+
 static __device__ __forceinline__ void append_fragment(const tw_head_rows &rows, tw_key_place at,
                                                        int head, const float_row &from, int column,
                                                        bool writes_nan) {
@@ -38,7 +52,8 @@ static __device__ __forceinline__ void append_fragment(const tw_head_rows &rows,
 #pragma unroll
     for (int i = 0; i < APPEND_COLUMNS / VEC4; i++)
         fetched[i] = fetch_vec4(from, column + i * VEC4);
-    if (rows.format != TW_FORMAT_FP8 && rows.format != TW_FORMAT_NVFP4) {
+    if (rows.format != TW_FORMAT_FP8 && rows.format != TW_FORMAT_NVFP4 &&
+        rows.format != TW_FORMAT_Q8_0) {
 #pragma unroll
         for (int i = 0; i < APPEND_COLUMNS / VEC4; i++)
             store_vec4(to, column + i * VEC4,
@@ -58,6 +73,8 @@ static __device__ __forceinline__ void append_fragment(const tw_head_rows &rows,
         for (int i = 0; i < APPEND_COLUMNS; i++)
             codes[i] = tw_to_e4m3(x[i]);
         store_bytes<APPEND_COLUMNS>(to, column, codes);
+    } else if (rows.format == TW_FORMAT_Q8_0) {
+        append_q8_0(to, column, x);
     } else {
         const float_row scales = head_row(rows.block_scales, at, head, 0);
         uint8_t block_scale;

@@ -21,15 +21,18 @@ static bool is_dense(const tw_head_plane &plane, int64_t row_bytes, int alignmen
                0;
 }
 
-/* Both operands of each MMA must be exact in one 16-bit type, and rows must be dense and
- * aligned. */
+/* Both operands of each MMA must be exact in one 16-bit type, but for q8_0, which is rounded to it.
+ * Rows must be dense and aligned. */
 static bool suits_tensor_cores(const tw_attention_problem &p) {
     const tw_format q = p.q.format, kv = p.cache.k.format;
     const int dim = p.cache.dim, bits = tw_layout_of(kv).bits;
     if (q == TW_FORMAT_FP32 || bits == 32 || (bits == 16 && q != kv && q != TW_FORMAT_FP8))
         return false;
+    if (kv == TW_FORMAT_Q8_0 && dim != 64 && dim != 128 && dim != 256)
+        return false;
     for (const tw_head_rows *rows : {&p.q, &p.cache.k, &p.cache.v})
-        if (!is_dense(rows->values, tw_value_bytes(rows->format, dim), 16) ||
+        if (!is_dense(rows->values, tw_value_bytes(rows->format, dim),
+                      kv_row_alignment(rows->format, dim)) ||
             (rows->block_scales.data && !is_dense(rows->block_scales, dim / 16, 4)))
             return false;
     return is_dense(p.out, 0, 16);

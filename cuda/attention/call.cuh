@@ -133,6 +133,12 @@ tw_status tw_launch_attention_decode(const tw_gpu *gpu, const attention_call &ca
 tw_status tw_launch_attention_prefill(const tw_gpu *gpu, const attention_call &call);
 tw_status tw_launch_attention_merge(const tw_gpu *gpu, const attention_call &call);
 
+/* The alignment in bytes that the tensor-core kernels need of a row and of its length. In q8_0,
+ * `dim` must be one that they are compiled for. */
+TW_CONSTANT int kv_row_alignment(tw_format format, int dim) {
+    return format == TW_FORMAT_Q8_0 ? dim / 16 : 16;
+}
+
 /* The tensor-core kernels are compiled for these head dimensions, and pad others with zeros. */
 template <typename Use> static auto with_padded_dim(int dim, Use use) {
     return dim <= 64    ? use.template operator()<64>()

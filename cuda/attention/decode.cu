@@ -6,8 +6,8 @@
  * with no block barrier in the loop. The block then merges the warps' results in shared memory, and
  * stores O, or a partial result for merge.cu.
  *
- * The cache is bfloat16, float16, FP8 or NVFP4, paged or not, with dense rows. MMA operands are
- * 16-bit and accumulators are float32. A general variant on the FMA units takes float32 and any
+ * The cache is bfloat16, float16, FP8, NVFP4 or q8_0, paged or not, with dense rows. MMA operands
+ * are 16-bit and accumulators are float32. A general variant on the FMA units takes float32 and any
  * strides. attention.cu chooses this kernel for sequences of up to 8 rows (tokens times the GQA
  * group), or 32 with a quantised cache, and for all that need the general variant. */
 #include "cuda/attention/decode_warp.cuh"
@@ -103,7 +103,8 @@ static constexpr decode_variant VARIANT = {attention_decode_kernel<Warp>, Warp::
 
 template <tw_format FORMAT, typename T, int DIM>
 static decode_variant mma_variant(const tw_gpu *gpu) {
-    constexpr int ROW_BYTES = tw_value_bytes(FORMAT, DIM), STAGES = ROW_BYTES < 128 ? 4 : 2;
+    constexpr int ROW_BYTES = decode_pipeline<FORMAT, DIM, 1>::ROW_BYTES,
+                  STAGES = ROW_BYTES < 128 ? 4 : 2;
     /* With rows of 256 bytes an SM has one block, which needs more stages to hide the latency. */
     constexpr decode_variant
         LARGE_SHARED = VARIANT<mma_decode_warp<FORMAT, T, DIM, ROW_BYTES == 256 ? 3 : STAGES>>,
@@ -123,6 +124,8 @@ static decode_variant variant_for(const tw_gpu *gpu, const tw_attention_problem 
             return mma_variant<TW_FORMAT_BF16, nv_bfloat16, DIM>(gpu);
         case TW_FORMAT_FP8: /* One instruction widens two FP8 values to float16. */
             return mma_variant<TW_FORMAT_FP8, half, DIM>(gpu);
+        case TW_FORMAT_Q8_0:
+            return mma_variant<TW_FORMAT_Q8_0, half, DIM>(gpu);
         default:
             return p.q.format == TW_FORMAT_FP16
                        ? mma_variant<TW_FORMAT_NVFP4, half, DIM>(gpu)

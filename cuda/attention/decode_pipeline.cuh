@@ -9,13 +9,17 @@
 constexpr int WARP_TILE_KEYS = 16;
 
 template <tw_format FORMAT, int DIM, int STAGES> struct decode_pipeline {
-    static constexpr int ROW_BYTES = tw_value_bytes(FORMAT, DIM),
+    /* ROW_BYTES leaves out q8_0's d. */
+    static constexpr int ROW_BYTES = DIM * tw_layout_of(FORMAT).bits / 8,
                          SCALE_BYTES = FORMAT == TW_FORMAT_NVFP4 ? DIM / 16 : 0;
-    static constexpr int LINE = 128, ROW_LANES = tw_min(ROW_BYTES, LINE) / FRAGMENT_BYTES;
+    /* Rows are copied in chunks of their alignment. With its d, a q8_0 row is 17 chunks. */
+    static constexpr bool IS_Q8_0 = FORMAT == TW_FORMAT_Q8_0;
+    static constexpr int CHUNK = kv_row_alignment(FORMAT, DIM);
+    static constexpr int LINE = 128, ROW_LANES = tw_min(ROW_BYTES, LINE) / CHUNK;
 
     /* The padding avoids bank conflicts in the reads of mma_decode_warp. */
     struct alignas(16) stage {
-        char keys[WARP_TILE_KEYS][ROW_BYTES + (ROW_BYTES >= LINE) * 64];
+        char keys[WARP_TILE_KEYS][ROW_BYTES + (IS_Q8_0 ? 16 : (ROW_BYTES >= LINE) * 64)];
         char values[WARP_TILE_KEYS][ROW_BYTES + 16];
         char scales[tw_max(2 * WARP_TILE_KEYS * SCALE_BYTES, 1)];
     };
@@ -57,9 +61,9 @@ template <tw_format FORMAT, int DIM, int STAGES> struct decode_pipeline {
         }
     }
 
-    /* Columns past the head dimension are filled with zeros. */
+    /* Columns past the head dimension are filled with zeros. q8_0 has none. */
     __device__ void copy_rows() const {
-        const int byte = lane % ROW_LANES * FRAGMENT_BYTES;
+        const int byte = lane % ROW_LANES * CHUNK;
 #pragma unroll
         for (int first = 0; first < 2 * WARP_TILE_KEYS; first += WARP / ROW_LANES) {
             const int row = first % WARP_TILE_KEYS + lane / ROW_LANES;
@@ -68,9 +72,15 @@ template <tw_format FORMAT, int DIM, int STAGES> struct decode_pipeline {
                 shared_address((first < WARP_TILE_KEYS ? key(row) : value(row)).values) + byte;
 #pragma unroll
             for (int i = 0; i < ROW_BYTES; i += LINE)
-                cp_async_if<FRAGMENT_BYTES>((byte + i) / FRAGMENT_BYTES * fragment_columns(FORMAT) <
-                                                c.cache.dim,
-                                            to + i, from + i);
+                cp_async_if<CHUNK>(IS_Q8_0 || (byte + i) / CHUNK * KV_FRAGMENT_COLUMNS<FORMAT> <
+                                                  c.cache.dim,
+                                   to + i, from + i);
+        }
+        if constexpr (IS_Q8_0) {
+            const int row = lane % WARP_TILE_KEYS;
+            const unsigned to =
+                shared_address((lane < WARP_TILE_KEYS ? key(row) : value(row)).values);
+            cp_async_if<CHUNK>(true, to + ROW_BYTES, rows.values + ROW_BYTES);
         }
 #pragma unroll
         for (int i = 0; i < SCALE_BYTES; i += 4)
@@ -79,7 +89,7 @@ template <tw_format FORMAT, int DIM, int STAGES> struct decode_pipeline {
     }
 
     /* Zeroes masked values, since P = 0 would not cancel a NaN. `visible` holds the tile's 16 bits
-     * twice, and two lanes share a row. In NVFP4 only the scales can be NaN. */
+     * twice, and two lanes share a row. In NVFP4 and q8_0 only the scales can be NaN. */
     __device__ void zero_masked_values(unsigned visible) const {
         if (!(visible >> lane & 1)) {
             const tw_weight_row row = value(lane % WARP_TILE_KEYS);
@@ -88,6 +98,10 @@ template <tw_format FORMAT, int DIM, int STAGES> struct decode_pipeline {
 #pragma unroll
                 for (int i = 0; i < SCALE_BYTES / 4; i++)
                     ((uint16_t *)row.scales)[2 * i + side] = 0;
+            } else if constexpr (IS_Q8_0) {
+#pragma unroll
+                for (int i = 0; i < DIM / TW_Q8_0_COLUMNS / 2; i++)
+                    *(uint16_t *)&row.values[(2 * i + side) * TW_Q8_0_BYTES] = 0;
             } else {
 #pragma unroll
                 for (int i = 0; i < ROW_BYTES / FRAGMENT_BYTES / 2; i++)

@@ -27,7 +27,7 @@ template <tw_format FORMAT, typename T, int DIM_, int STAGES> struct mma_decode_
                          BLOCKS_PER_SM = pipeline_type::ROW_BYTES < 128                   ? 3
                                          : pipeline_type::ROW_BYTES == 128 || STAGES == 1 ? 2
                                                                                           : 1;
-    static constexpr int K_COLUMNS = tw_min(plain_fragment<FORMAT>::COLUMNS, DIM / 4),
+    static constexpr int K_COLUMNS = tw_min(KV_FRAGMENT_COLUMNS<FORMAT>, DIM / 4),
                          K_FRAGMENTS = DIM / 4 / K_COLUMNS;
     static constexpr int V_COLUMNS = tw_min(K_COLUMNS, DIM / 8), V_FRAGMENTS = DIM / 8 / V_COLUMNS;
     using k_fragment = kv_mma_fragment<FORMAT, K_COLUMNS, T>;
@@ -61,9 +61,9 @@ template <tw_format FORMAT, typename T, int DIM_, int STAGES> struct mma_decode_
     }
 
     /* Converts Q to T and to the order of an A fragment, and returns the factor by which the scores
-     * must then be multiplied. With an FP8 cache, a bfloat16 row is scaled so that its largest
-     * element is about 2^14. float16 then holds it exactly, except for elements under 2^-31 of the
-     * largest. */
+     * must then be multiplied. With an FP8 or q8_0 cache, a bfloat16 row is scaled so that its
+     * largest element is about 2^14. float16 then holds it exactly, except for elements under 2^-31
+     * of the largest. */
     __device__ float prepare_queries() {
         uint32_t largest = 0;
         if (c.q.format != OPERAND_FORMAT<T>)
@@ -71,7 +71,7 @@ template <tw_format FORMAT, typename T, int DIM_, int STAGES> struct mma_decode_
             for (uint4 &q : queries)
                 q = widen_query_vec8<T>(q, c.q.format);
         float q_scale = 1;
-        if (FORMAT == TW_FORMAT_FP8 && c.q.format == TW_FORMAT_BF16) {
+        if ((FORMAT == TW_FORMAT_FP8 || FORMAT == TW_FORMAT_Q8_0) && c.q.format == TW_FORMAT_BF16) {
 #pragma unroll
             for (int i = 0; i < DIM / 8; i++)
                 largest = __vmaxu2(largest, (&queries[i / 4].x)[i % 4] & 0x7f807f80);

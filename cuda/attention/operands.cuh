@@ -1,9 +1,12 @@
 /* Loading queries, keys and values into registers, and dequantising them. The tensor-core paths
- * need dense rows that consist of whole, aligned 16-byte fragments. */
+ * need dense rows that consist of whole, aligned 16-byte fragments, or in q8_0 are aligned to
+ * words. */
 #pragma once
 
 #include "cuda/attention/call.cuh"
 #include "cuda/dequant/fragment.cuh"
+
+#include "common/attention/kv_formats.h"
 
 /* The format of rows that are MMA operands of the 16-bit type T as they stand. */
 template <typename T>
@@ -48,6 +51,12 @@ load_lane_columns(float (&to)[LANE_COLUMNS], const tw_head_rows &rows, tw_weight
             return tw_from_e2m1((uint8_t)row.values[i / 2 * stride] >> i % 2 * 4 & 15) *
                    e4m3(&row.scales[i / 16 * scale_stride]);
         });
+    else if (format == TW_FORMAT_Q8_0)
+        fill([&](unsigned i) {
+            const char *block = &row.values[i / TW_Q8_0_COLUMNS * TW_Q8_0_BYTES * stride];
+            return widen<half>((uint8_t)block[0] | (uint8_t)block[stride] << 8).x *
+                   (int8_t)block[(2 + i % TW_Q8_0_COLUMNS) * stride];
+        });
     else if (format == TW_FORMAT_FP8)
         fill([&](int i) { return e4m3(&row.values[i * stride]); });
     else if ((uintptr_t)row.values & (format == TW_FORMAT_FP32 ? 3 : 1))
@@ -83,8 +92,24 @@ static __device__ __forceinline__ uint4 halves_from_nvfp4(uint32_t eight, uint32
     return {pair(even << 8), pair(odd << 8), pair(even), pair(odd)};
 }
 
+/* Converts 8 int8 to float16, and multiplies them alternately by the two float16 of `d`. A biased
+ * code in the mantissa of 8 gives 9 + code / 2^7. So no product overflows, and residual_scale() is
+ * that 2^7. */
+static __device__ __forceinline__ uint4 halves_from_q8_0(uint32_t low, uint32_t high, uint32_t d) {
+    const auto pair = [&](uint32_t four, uint32_t bytes) {
+        const half2 biased = bit_cast<half2>(prmt(four ^ 0x80808080, 0x48484848, bytes));
+        return bit_cast<uint32_t>(
+            __hmul2(__hsub2(biased, __float2half2_rn(9)), bit_cast<half2>(d)));
+    };
+    return {pair(low, 0x4140), pair(low, 0x4342), pair(high, 0x4140), pair(high, 0x4342)};
+}
+
+/* The columns whose values take 16 bytes. */
+template <tw_format FORMAT>
+constexpr int KV_FRAGMENT_COLUMNS = 8 * FRAGMENT_BYTES / tw_layout_of(FORMAT).bits;
+
 /* COLUMNS adjacent columns of a key or value: a weight fragment, or an aligned part of one. */
-template <tw_format FORMAT, int COLUMNS = plain_fragment<FORMAT>::COLUMNS> struct kv_fragment {
+template <tw_format FORMAT, int COLUMNS = KV_FRAGMENT_COLUMNS<FORMAT>> struct kv_fragment {
     static constexpr int VEC8S = COLUMNS / VEC8, BYTES = tw_value_bytes(FORMAT, COLUMNS);
     using whole =
         std::conditional_t<BYTES == 16, uint4, std::conditional_t<BYTES == 8, uint2, uint32_t>>;
@@ -125,10 +150,55 @@ template <tw_format FORMAT, int COLUMNS = plain_fragment<FORMAT>::COLUMNS> struc
     }
 };
 
+/* In q8_0 the codes of every other block start in the middle of a word, so a fragment holds the
+ * words that cover its codes. Its columns are rounded to float16, and then to T. */
+template <int COLUMNS> struct kv_fragment<TW_FORMAT_Q8_0, COLUMNS> {
+    static constexpr int VEC8S = COLUMNS / VEC8, WORDS = COLUMNS / 4;
+    uint32_t words[WORDS + 1], d;
+    bool is_aligned;
+
+    template <typename Load>
+    __device__ __forceinline__ void fetch(tw_weight_row row, unsigned column, Load load) {
+        const unsigned block = column / TW_Q8_0_COLUMNS, first = block * TW_Q8_0_BYTES;
+        const uint32_t *from =
+            (const uint32_t *)row.values + (first + sizeof(half) + column % TW_Q8_0_COLUMNS) / 4;
+        is_aligned = block % 2;
+        d = load((const uint16_t *)(row.values + first));
+#pragma unroll
+        for (int i = 0; i <= WORDS; i++)
+            words[i] = load(&from[i < WORDS ? i : WORDS - is_aligned]);
+    }
+
+    __device__ __forceinline__ void load(tw_weight_row row, unsigned column, bool exists) {
+        fetch(row, column, [&](const auto *from) { return exists ? __ldca(from) : 0; });
+    }
+
+    __device__ __forceinline__ void read(tw_weight_row row, unsigned column) {
+        fetch(row, column, [](const auto *from) { return *from; });
+    }
+
+    __device__ __forceinline__ uint32_t word(int i) const {
+        return prmt(words[i], words[i + 1], is_aligned ? 0x3210 : 0x5432);
+    }
+
+    template <typename T> __device__ __forceinline__ uint4 vec8(int o) const {
+        uint4 x = halves_from_q8_0(word(2 * o), word(2 * o + 1), prmt(d, d, 0x1010));
+        if constexpr (!std::is_same_v<T, half>)
+#pragma unroll
+            for (int i = 0; i < 4; i++)
+                (&x.x)[i] = bf16x2_from_floats(widen<half>((&x.x)[i]));
+        return x;
+    }
+
+    template <typename T> __device__ __forceinline__ uint4 vec8_in_order(int o) const {
+        return vec8<T>(o);
+    }
+};
+
 /* A fragment that goes straight from registers into an MMA, which takes columns in any order. */
 template <tw_format FORMAT, int COLUMNS, typename T>
 struct kv_mma_fragment : kv_fragment<FORMAT, COLUMNS> {
-    using kv_fragment<FORMAT, COLUMNS>::fragment, kv_fragment<FORMAT, COLUMNS>::word;
+    using kv_fragment<FORMAT, COLUMNS>::word;
 
     /* Returns the q-th four columns, each paired with the same column of `other`, as V^T needs. The
      * pairing comes before the dequantisation, where it takes fewer instructions. */
@@ -138,7 +208,11 @@ struct kv_mma_fragment : kv_fragment<FORMAT, COLUMNS> {
         };
         if constexpr (FORMAT == TW_FORMAT_FP8) {
             return halves_from_fp8(pick(q, 0x5140), pick(q, 0x7362));
+        } else if constexpr (FORMAT == TW_FORMAT_Q8_0) {
+            return halves_from_q8_0(pick(q, 0x5140), pick(q, 0x7362),
+                                    prmt(this->d, other.d, 0x5410));
         } else if constexpr (FORMAT == TW_FORMAT_NVFP4) {
+            const auto &fragment = this->fragment;
             const uint32_t eight = pick(q / 2, q % 2 ? 0x7632 : 0x5410),
                            scales = __byte_perm(fragment.scales, other.fragment.scales,
                                                 q < 4 ? 0x40 : 0x51);
@@ -154,7 +228,9 @@ struct kv_mma_fragment : kv_fragment<FORMAT, COLUMNS> {
 
 /* The factor that dequantised keys and values still have to be multiplied by. */
 static __device__ __forceinline__ float residual_scale(tw_format format) {
-    return format == TW_FORMAT_NVFP4 ? plain_fragment<TW_FORMAT_NVFP4>::POST_SCALE : 1;
+    return format == TW_FORMAT_NVFP4  ? plain_fragment<TW_FORMAT_NVFP4>::POST_SCALE
+           : format == TW_FORMAT_Q8_0 ? 0x1p7f
+                                      : 1;
 }
 
 static __device__ __forceinline__ uint4 load_query_vec8(const char *row, tw_format format,

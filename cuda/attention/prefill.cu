@@ -3,7 +3,7 @@
 
 /* FP8 MMAs need wgmma, FP8 in both q and the cache, and rows of at least one 128-byte panel.
  * Otherwise a quantised cache is dequantised to q's 16-bit dtype, or to bfloat16 if q is FP8, so
- * that neither is rounded. */
+ * that q is not rounded. Of the caches, only q8_0 is. */
 template <typename Use>
 static auto with_shape(const tw_gpu *gpu, const tw_attention_problem &p, Use use) {
     return with_padded_dim(p.cache.dim, [&]<int DIM>() {

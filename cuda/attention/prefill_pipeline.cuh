@@ -104,7 +104,7 @@ template <typename S, bool ZERO_MASKED> struct prefill_producer : prefill_shared
 
     template <tw_format FORMAT>
     __device__ void dequantise_rows(panels to, tw_weight_row lane_row, int rows) const {
-        constexpr int COLUMNS = plain_fragment<FORMAT>::COLUMNS, FRAGMENTS = S::DIM / COLUMNS,
+        constexpr int COLUMNS = KV_FRAGMENT_COLUMNS<FORMAT>, FRAGMENTS = S::DIM / COLUMNS,
                       ROWS_PER_LOAD = WARP / FRAGMENTS;
         constexpr int LOADS = WARP_KEYS / ROWS_PER_LOAD,
                       BATCH = LOADS % 5 == 0 ? 5 : tw_min(LOADS, 4);
@@ -218,6 +218,8 @@ template <typename S, bool ZERO_MASKED> struct prefill_producer : prefill_shared
                     copy_rows<WARP_KEYS>(to.from_row(key), lane_row.values, left);
                 else if (rows.format == TW_FORMAT_FP8)
                     dequantise_rows<TW_FORMAT_FP8>(to.from_row(key), lane_row, left);
+                else if (rows.format == TW_FORMAT_Q8_0)
+                    dequantise_rows<TW_FORMAT_Q8_0>(to.from_row(key), lane_row, left);
                 else
                     dequantise_rows<TW_FORMAT_NVFP4>(to.from_row(key), lane_row, left);
             }

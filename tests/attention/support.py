@@ -12,7 +12,7 @@ from reference.mirror import Mirror
 from tests.support import is_gpu
 
 FLOATS = {"fp32": np.float32, "fp16": np.float16, "bf16": bfloat16}
-FORMATS = [*FLOATS, "fp8", "nvfp4"]
+FORMATS = [*FLOATS, "fp8", "nvfp4", "q8_0"]
 LAYOUTS = ["packed", "padded", "paged"]
 STORED = ("k", "v", "k_block_scales", "v_block_scales")
 
@@ -25,8 +25,22 @@ def encode(x, format, scale=1):
     if format == "fp8":
         stored = reference.to_e4m3(x / scale)
         return [stored], reference.wide(stored) * scale
+    if format == "q8_0":
+        stored = reference.to_q8_0(x / scale)
+        return [stored], reference.from_q8_0(stored) * scale
     stored = reference.to_nvfp4(x / scale)
     return list(stored), reference.from_nvfp4(*stored) * scale
+
+
+def whole_blocks(dim, format):
+    return -(-dim // 32) * 32 if format == "q8_0" else dim
+
+
+def make_d_powers_of_two(x, scale):
+    """Then 16-bit operands hold q8_0 exactly, and it meets the bounds of the other formats."""
+    blocks = x.reshape(*x.shape[:-1], x.shape[-1] // 32, 32)
+    d = np.abs(blocks).max(-1, keepdims=True) / scale[:, None, None] / 127
+    blocks *= np.exp2(np.round(np.log2(d))) / d
 
 
 def poison(shape, dtype):
@@ -71,6 +85,8 @@ def make_cache(lengths, heads, dim, format="bf16", layout="packed", rng=None, pa
         arrays = [poison((*shape, *like.shape[1:]), like.dtype) for like in empty]
         args |= dict(zip([name, f"{name}_block_scales"], arrays, strict=False))
         for i, place in enumerate(places):
+            if format == "q8_0":
+                make_d_powers_of_two(given[i][which], scale)
             stored, meant = encode(given[i][which], format, scale)
             exact[i].append(meant)
             for array, part in zip(arrays, stored, strict=True):
@@ -102,7 +118,9 @@ def bound(context, q, k):
     """Weights are rounded to 16 bits only if q and the cache are exact in those."""
     kinds = {q.dtype.name, k.dtype.name}
     if is_gpu(context) and "float32" not in kinds and kinds != {"float16", "bfloat16"}:
-        return 4e-6 if k.shape[-1] * k.itemsize % 16 else 3e-4 if "float16" in kinds else 2.5e-3
+        is_q8_0, dim = k.shape[-1] > q.shape[-1], q.shape[-1]
+        is_general = dim not in (64, 128, 256) if is_q8_0 else k.shape[-1] * k.itemsize % 16
+        return 4e-6 if is_general else 3e-4 if "float16" in kinds else 2.5e-3
     rounds = capabilities(context.info.isa).bf16_dot
     return 2.5e-3 if rounds and not kinds & {"float32", "float16"} else 4e-6
 

@@ -16,6 +16,7 @@ from tests.attention.support import (
     bound,
     check,
     make_cache,
+    whole_blocks,
 )
 from tests.support import guarded, is_gpu, needs, same_bits, scattered, untouched_around
 
@@ -64,8 +65,9 @@ def test_every_cache_under_a_mixed_batch(backend, format, layout):
 @pytest.mark.parametrize("seed", range(24))
 def test_random_calls(backend, seed):
     rng = np.random.default_rng(seed)
-    format, layout = FORMATS[seed % 5], LAYOUTS[seed % 3]
+    format, layout = FORMATS[seed % 6], LAYOUTS[seed // 6 % 3]
     dim = 16 * rng.integers(1, 17) if format == "nvfp4" else rng.choice([1, 7, 33, 80, 96, 200])
+    dim = whole_blocks(dim, format)
     heads, group, count = rng.integers(1, 4), rng.choice([1, 2, 3, 5, 17]), rng.integers(1, 5)
     tokens = [int(rng.choice([0, 1, 2, rng.integers(80 // group + 1)])) for _ in range(count)]
     lengths = [int(rng.choice([n, rng.integers(40), rng.integers(600)])) for n in tokens]
@@ -91,6 +93,7 @@ def test_random_decoding(context, format, seed):
     take another path to the same bits."""
     rng = np.random.default_rng(seed)
     dim, page = [64, 96, 128, 144, 224, 256][seed], [16, 300, 5, 48, 1, 32][seed]
+    dim = whole_blocks(dim, format)
     group, lengths = [3, 8, 5, 4, 6, 2][seed], rng.integers(2, 200, 3).tolist()
     cache = make_cache(lengths, 2, dim, format, "paged", rng, page)
     q = normal(5, 2 * group, dim, dtype=FLOATS.get(format, bfloat16))
@@ -100,7 +103,7 @@ def test_random_decoding(context, format, seed):
     assert same_bits(check(context, q, [1, 2, 2], cache, causal=True), out)
 
 
-@pytest.mark.parametrize("format", ["fp8", "nvfp4"])
+@pytest.mark.parametrize("format", ["fp8", "nvfp4", "q8_0"])
 def test_the_long_kv_tiles_of_long_splits(context, format):
     """The page table repeats 16 pages, so that each of 128 splits has more than 512 keys."""
     cache, keys = make_cache([256], 1, 64, format, "paged"), 70001
@@ -218,8 +221,8 @@ def test_the_ways_to_describe_a_batch_agree(backend, tokens):
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("seed", range(2))
 def test_strides_and_alignment_do_not_change_the_bits(backend, format, seed):
-    rng, q = np.random.default_rng(seed), normal(13, 8, 80)
-    args = make_cache([30, 70], 2, 80, format, "paged").args
+    rng, q = np.random.default_rng(seed), normal(13, 8, whole_blocks(80, format))
+    args = make_cache([30, 70], 2, q.shape[-1], format, "paged").args
     args |= {"q": q, "cu_seqlens": np.array([0, 1, 13]), "key_mask": rng.random((2, 80)) < 0.9}
     args |= {"out": np.empty_like(q), "lse": np.empty((13, 8), np.float32)}
     others = {name: scattered(x, rng) for name, x in args.items()}
@@ -237,6 +240,8 @@ def test_strides_and_alignment_do_not_change_the_bits(backend, format, seed):
 @pytest.mark.parametrize("side", ["start", "end"])
 def test_nothing_outside_the_arrays_is_touched(context, format, side):
     for tokens, dim in (1, 48), (1, 64), (1, 96), (11, 64), (11, 48):
+        if dim != whole_blocks(dim, format):
+            continue
         stored = make_cache([37], 1, dim, format, "padded").args
         args = {name: x[:, :37] if x.ndim == 4 else x for name, x in stored.items()}
         args |= {"q": normal(tokens, 3, dim), "out": np.empty((tokens, 3, dim), bfloat16)}

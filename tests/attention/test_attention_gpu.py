@@ -20,11 +20,11 @@ def gpu(request):
     return gpu_context(request.param)
 
 
-@pytest.mark.parametrize("seed", range(48))
+@pytest.mark.parametrize("seed", range(60))
 def test_random_calls_on_the_tensor_cores(gpu, seed):
     rng = np.random.default_rng(seed)
-    format, layout = FORMATS[1 + seed % 4], LAYOUTS[seed % 3]
-    dim = [64, 128, 256, rng.choice([32, 96, 160, 192, 224])][seed // 12]
+    format, layout = FORMATS[1 + seed % 5], LAYOUTS[seed % 3]
+    dim = [64, 128, 256, rng.choice([32, 96, 160, 192, 224])][seed // 15]
     heads, group, count = rng.integers(1, 3), rng.choice([1, 3, 8, 12]), rng.integers(1, 5)
     tokens = [int(rng.choice([1, 2, rng.integers(400 // group)])) for _ in range(count)]
     lengths = [int(rng.choice([n, rng.integers(300), rng.integers(2500)])) for n in tokens]
@@ -44,7 +44,7 @@ def test_many_jobs_for_each_block(gpu, dim):
     check(gpu, normal(sum(tokens), 16, dim), tokens, make_cache(lengths, 2, dim), causal=True)
 
 
-@pytest.mark.parametrize("format", ["bf16", "nvfp4", "fp32"])
+@pytest.mark.parametrize("format", ["bf16", "nvfp4", "q8_0", "fp32"])
 def test_long_and_short_sequences_share_the_splits(gpu, format):
     tokens, lengths = [1, 40, 1, 9, 1], [9000, 5000, 10, 2100, 700]
     q = normal(sum(tokens), 4, 64, dtype=FLOATS.get(format, bfloat16))
@@ -108,10 +108,10 @@ def test_huge_scores_in_fp8(gpu, scale):
     )
 
 
-@pytest.mark.parametrize("format", ["bf16", "fp16", "nvfp4"])
+@pytest.mark.parametrize("format", ["bf16", "fp16", "nvfp4", "q8_0"])
 def test_fp8_queries_beside_another_cache(gpu, format):
-    q = normal(41, 8, 192, dtype=float8_e4m3fn)
-    check(gpu, q, [40, 1], make_cache([300, 200], 1, 192, format, "paged"), causal=True)
+    q = normal(41, 8, 256 if format == "q8_0" else 192, dtype=float8_e4m3fn)
+    check(gpu, q, [40, 1], make_cache([300, 200], 1, q.shape[-1], format, "paged"), causal=True)
 
 
 @pytest.mark.parametrize("tokens", [1, 300])
@@ -167,9 +167,10 @@ def test_scores_that_are_all_negative_and_far_apart(gpu, format):
 
 
 @pytest.mark.parametrize("size", [2.0**-100, 2.0**100])
-def test_queries_outside_float16_decode_from_an_fp8_cache(gpu, size):
+@pytest.mark.parametrize("format", ["fp8", "q8_0"])
+def test_queries_outside_float16_decode_from_an_8_bit_cache(gpu, size, format):
     q = (normal(2, 8, 128, dtype="f") * size).astype(bfloat16)
-    check(gpu, q, [1, 1], make_cache([300, 17], 1, 128, "fp8"), scale=0.1 / size)
+    check(gpu, q, [1, 1], make_cache([300, 17], 1, 128, format), scale=0.1 / size)
 
 
 WRONG_VALUES = [

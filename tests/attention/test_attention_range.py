@@ -129,7 +129,7 @@ def test_values_near_the_largest_do_not_overflow(backend, dtype, tokens, keys):
     assert reference.relative_error(out[..., 3:], right[..., 3:]) <= bound(backend, q, k)
 
 
-@pytest.mark.parametrize("format", ["fp8", "nvfp4"])
+@pytest.mark.parametrize("format", ["fp8", "nvfp4", "q8_0"])
 def test_float16_queries_keep_their_bits_beside_a_quantised_cache(backend, format):
     """Scores are large, so rounding q to bfloat16 would cost over 1%."""
     for dim in [64, *[128, 256] * is_gpu(backend)]:

@@ -9,7 +9,15 @@ from ml_dtypes import bfloat16, float8_e4m3fn
 
 import reference
 import tilewright as tw
-from tests.attention.support import FORMATS, LAYOUTS, STORED, append, make_cache, poison
+from tests.attention.support import (
+    FORMATS,
+    LAYOUTS,
+    STORED,
+    append,
+    make_cache,
+    poison,
+    whole_blocks,
+)
 from tests.support import gpu_context, needs, same_bits, scattered, untouched_around, zeros
 
 
@@ -23,14 +31,15 @@ def place(request):
 def test_two_appends_fill_a_cache_and_nothing_else(place, format, layout):
     rng = np.random.default_rng(place.info.threads)
     lengths, firsts = [300, 1, 0, 40, 17], [123, 0, 0, 40, 16]
-    cache = make_cache(lengths, 3, 48, format, layout)
+    dim = whole_blocks(48, format)
+    cache = make_cache(lengths, 3, dim, format, layout)
     stored = [name for name in STORED if name in cache.args]
     args = cache.args | {
         n: scattered(poison(cache.args[n].shape, cache.args[n].dtype), rng) for n in stored
     }
     for starts, ends in ([0] * 5, firsts), (firsts, lengths):
         parts = [x[:, start:end] for x, start, end in zip(cache.given, starts, ends, strict=True)]
-        parts[2] = np.ones((2, 2, 3, 48), np.float32)  # Padding, as are the rows after the last.
+        parts[2] = np.ones((2, 2, 3, dim), np.float32)  # Padding, as are the rows after the last.
         bounds = np.cumsum([0, *(part.shape[1] for part in parts)])
         new = scattered(np.concatenate([*parts, parts[2]], 1), rng)
         append(place, *new, **args | {"lengths": ends}, cu_seqlens=bounds)
@@ -114,6 +123,7 @@ def repeated(*shape):
 
 PACKED = {"k": zeros(20, 2, 32), "v": zeros(20, 2, 32), "page_table": None, "lengths": None}
 NVFP4 = {name: zeros(6, 4, 2, 2 if "scales" in name else 16, dtype=np.uint8) for name in STORED}
+Q8_0 = {name: zeros(6, 4, 2, 68, dtype=np.uint8) for name in "kv"}
 
 # {x} is the name of the op's first tensor.
 REFUSED_BY_BOTH = [
@@ -128,10 +138,12 @@ REFUSED_BY_BOTH = [
     ({"k": zeros(6, 4, 0, 32)}, "k: expected Hkv"),
     ({"v": zeros(6, 4, 2, 32, dtype=np.float16)}, "v: expected dtype float32"),
     ({"v": zeros(5, 4, 2, 32)}, "v: expected shape"),
-    ({"v_scale": zeros(1)}, "v_scale: needs a cache in FP8 or NVFP4"),
+    ({"v_scale": zeros(1)}, "v_scale: needs a cache in FP8, NVFP4 or q8_0"),
     (NVFP4 | {"k_scale": zeros(3)}, "k_scale: expected shape [Hkv] = [2]"),
     (NVFP4 | {"v_block_scales": None}, "v_block_scales: expected dtype"),
     (NVFP4 | {"x": zeros(5, 2, 24)}, "{x}: NVFP4 needs D in multiples of 16"),
+    (Q8_0, "k: expected shape [..., Hkv, 34 D / 32] = [6, 4, 2, 34]"),
+    (Q8_0 | {"x": zeros(5, 2, 48)}, "{x}: q8_0 needs D in multiples of 32"),
     ({"cu_seqlens": [1, 2, 5]}, "cu_seqlens: expected 0 first"),
     ({"cu_seqlens": [0, 2, 6]}, "cu_seqlens: expected 2 to T = 5 at index 2, got 6"),
     ({"cu_seqlens": None}, "cu_seqlens: is needed for 5 tokens in 2 sequences"),

@@ -10,17 +10,24 @@ from tests.attention import test_kv_cache
 from tests.attention.support import STORED, append, attend
 
 place = test_kv_cache.place
-ROUNDING = {"fp8": 0.0265, "nvfp4": 0.095}  # The error of Gaussian numbers within the range.
-quantised = pytest.mark.parametrize("format", ROUNDING)
+# The error of Gaussian numbers within the range.
+ROUNDING = {"fp8": 0.0265, "nvfp4": 0.095, "q8_0": 0.0053}
+quantised = pytest.mark.parametrize("format", ["fp8", "nvfp4"])
+every_format = pytest.mark.parametrize("format", ROUNDING)
 
 
 def empty_cache(format, *shape):
     *rows, dim = shape
-    columns = [dim] * 2 if format == "fp8" else [dim // 2] * 2 + [dim // 16] * 2
-    return {name: np.zeros((*rows, n), np.uint8) for name, n in zip(STORED, columns, strict=False)}
+    columns = {"fp8": [dim], "nvfp4": [dim // 2, dim // 16], "q8_0": [dim // 32 * 34]}[format]
+    return {
+        name: np.zeros((*rows, n), np.uint8)
+        for name, n in zip(STORED, np.repeat(columns, 2), strict=False)
+    }
 
 
 def stored_values(cache, scale=1):
+    if cache["v"].shape[-1] % 34 == 0:
+        return reference.from_q8_0(cache["v"]) * scale
     if "v_block_scales" not in cache:
         return reference.wide(cache["v"].view("float8_e4m3fn")) * scale
     return reference.from_nvfp4(cache["v"], cache["v_block_scales"].view("float8_e4m3fn")) * scale
@@ -45,8 +52,14 @@ def advice(message):
     return np.array(message.rpartition(" = ")[2], np.float32)
 
 
-@quantised
-@pytest.mark.parametrize("size", [1e-30, 1e-3, 1e4, 1e30])
+@pytest.mark.parametrize(
+    ("format", "size"),
+    [
+        (format, size)
+        for format in ROUNDING
+        for size in (1e-30, 1e30, *((1e-4, 1e7) if format == "q8_0" else (1e-3, 1e4)))
+    ],
+)
 @pytest.mark.parametrize("name", "kv")
 def test_the_scale_that_a_refusal_names_makes_attention_right(place, format, size, name):
     new = dict(zip("qkv", gaussian(3, 64, 2, 64), strict=True))
@@ -64,28 +77,29 @@ def test_the_scale_that_a_refusal_names_makes_attention_right(place, format, siz
     )
 
 
-@quantised
+@every_format
 @pytest.mark.parametrize("tokens", [1, 50])
 @pytest.mark.parametrize("scale", [None, -0.01])
 def test_any_magnitude_is_close_or_refused(place, format, tokens, scale):
     scales = {f"{name}_scale": np.array(scale, np.float32) for name in "kv" if scale}
-    for seed, size in enumerate(np.geomspace(1e-4, 1e5, 46)):
+    least, most = (3e-4, 1e6) if format == "q8_0" else (0.03, 100)
+    for seed, size in enumerate(np.geomspace(least / 300, most * 1000, 46)):
         new = gaussian(2, tokens, 1, 128, seed=seed) * np.float32(size * (scale or 1))
         cache = empty_cache(format, tokens, 1, 128)
         if refusal(place, *new, cache, **scales):
-            assert not 0.03 < size < 100
+            assert not least < size < most
         else:
             error = reference.relative_error(stored_values(cache, scale or 1), new[1])
             assert error < 1.7 * ROUNDING[format]
 
 
-@quantised
+@every_format
 def test_a_small_token_or_a_mild_outlier_is_judged_with_the_others(place, format):
     """In a prompt and token by token. Zeros cost nothing, and a key mask may hide the NaNs."""
-    new = gaussian(2, 1, 140, 2, 32) * (80 if format == "fp8" else 500)
+    new = gaussian(2, 1, 140, 2, 32) * {"fp8": 80, "nvfp4": 500, "q8_0": 1}[format]
     new[:, :, [0, 5, 130, 131]] *= 1e-6
     new[:, :, [1, 132]], new[:, :, [2, 133]], new[:, :, [3, 134]] = 0, np.nan, np.inf
-    new[:, :, 136, :, 7] = 540 if format == "fp8" else 3600
+    new[:, :, 136, :, 7] = {"fp8": 540, "nvfp4": 3600, "q8_0": 8.35e6}[format]
     new[:, :, 135] *= 1e-6
     whole, stepped = (empty_cache(format, 1, 140, 2, 32) for _ in range(2))
     append(place, *new, **whole)

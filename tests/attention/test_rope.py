@@ -145,6 +145,7 @@ SPOILT = {
     "keys that saturate": ("fp8", "k_scale", 1, 1e-6),
     "keys that underflow": ("nvfp4", "k_scale", 0, 1e6),
     "values that saturate": ("nvfp4", "v_scale", 0, 1e-7),
+    "a d that overflows": ("q8_0", "k_scale", 1, 1e-8),
 }
 
 
@@ -175,7 +176,7 @@ def test_threads_give_the_same_bits(format):
     assert all(map(same_bits, *results))
 
 
-@pytest.mark.parametrize("format", ["bf16", "nvfp4"])
+@pytest.mark.parametrize("format", ["bf16", "nvfp4", "q8_0"])
 def test_a_program_reads_positions_and_lengths_at_each_replay(backend, format):
     qkv, arguments, cache = layer(format, "paged")
     mirror, out = Mirror(backend), tuple(poison(x.shape, x.dtype) for x in arguments[:2])

@@ -80,12 +80,16 @@ static void draw_cache(fuzz_call *c, tw_kv_cache *a, sequences *s, bool written)
             s->keys[i] = written ? 0 : between(0, s->keys[i]);
     INDICES(lengths, one_in(2), SHAPE(s->count), s->keys);
 
-    const bool nvfp4 = s->dim % 16 == 0 && one_in(3), quantised = nvfp4 || one_in(3);
-    const tw_dtype dtype = or_bytes(nvfp4       ? TW_FLOAT4_E2M1_X2
-                                    : quantised ? TW_FLOAT8_E4M3
-                                                : any_float(c));
+    const bool nvfp4 = s->dim % 16 == 0 && one_in(3),
+               q8_0 = !nvfp4 && s->dim % 32 == 0 && one_in(2);
+    const bool quantised = nvfp4 || q8_0 || one_in(3);
+    const tw_dtype dtype = q8_0 ? TW_UINT8
+                                : or_bytes(nvfp4       ? TW_FLOAT4_E2M1_X2
+                                           : quantised ? TW_FLOAT8_E4M3
+                                                       : any_float(c));
     const tw_dtype blocks = only_if(nvfp4, or_bytes(TW_FLOAT8_E4M3));
-    const shape rows = with_axis(heads, s->dim >> nvfp4), scales = with_axis(heads, s->dim / 16);
+    const shape rows = with_axis(heads, q8_0 ? s->dim / 32 * 34 : s->dim >> nvfp4);
+    const shape scales = with_axis(heads, s->dim / 16);
     add_tensor(c, "k", &a->k, dtype, rows, written);
     add_tensor(c, "v", &a->v, dtype, rows, written);
     add_tensor(c, "k_block_scales", &a->k_block_scales, blocks, scales, written);
@@ -119,7 +123,7 @@ void draw_kv_append(fuzz_call *c) {
     sequences s = any_sequences();
     draw_cache(c, &a->cache, &s, true);
     const shape rows = with_axis(token_heads(&s, s.cached_heads), s.dim);
-    /* Under any scale that is drawn, these stay within the range of FP8 and NVFP4. */
+    /* Under any scale that is drawn, these stay within the range of a quantised cache. */
     INPUT(new_k, any_float(c), rows)->from_half = true;
     INPUT(new_v, any_float(c), rows)->from_half = true;
     INDICES(cu_seqlens, s.bounded, SHAPE(s.count + 1), s.bounds);
@@ -157,7 +161,7 @@ void draw_qk_rope(fuzz_call *c) {
     allow_in_place(OUTPUT(q_out, any_float(c), queries), q);
     allow_in_place(OUTPUT(k_out, any_float(c), keys), k);
     INPUT(q_weight, maybe(any_float(c)), SHAPE(s.dim));
-    /* As in draw_kv_append, the keys and values stay within the range of FP8 and NVFP4. */
+    /* As in draw_kv_append, the keys and values stay within the range of a quantised cache. */
     k->from_half = true;
     INPUT(k_weight, maybe(any_float(c)), SHAPE(s.dim))->from_half = true;
     INPUT(v, only_if(appends, any_float(c)), keys)->from_half = true;
