@@ -13,12 +13,13 @@
  * page for each sequence. Both have the same shape and dtype, which is one of
  * - float32, float16 or bfloat16;
  * - FP8: float8_e4m3 or uint8;
- * - NVFP4, if block scales are given: D / 2 of float4_e2m1_x2 or uint8, the low half first.
+ * - NVFP4, if block scales are given: D / 2 of float4_e2m1_x2 or uint8, the low half first;
+ * - ggml's q8_0, if rows are 34 D / 32 of uint8: for each 32 columns, a float16 d and 32 int8.
  * Indices are int32 or int64. Nothing past a sequence's length is read. */
 typedef struct tw_kv_cache {
     tw_tensor k, v;
     tw_tensor k_block_scales, v_block_scales; /* [..., Hkv, D / 16], float8_e4m3 or uint8 */
-    /* Optional for FP8 and NVFP4: float32, one number or [Hkv]. It multiplies what is stored. */
+    /* Optional if quantised: float32, one number or [Hkv]. It multiplies what is stored. */
     tw_tensor k_scale, v_scale;
 
     /* Packed: [N + 1], from 0 up to at most S. Default: one sequence, or if S = T cu_seqlens. */
@@ -57,10 +58,10 @@ TW_API tw_status tw_attention(tw_context *context, const tw_attention_args *args
 /* Makes each sequence's tokens its last keys and values, so `lengths` already counts them, as it
  * does in the attention that follows. A sequence of length 0 is padding, and writes nothing.
  *
- * FP8 and NVFP4 are rounded to nearest even, and an infinity becomes NaN. The call is refused, with
- * a better scale, if underflow and saturation would cost a head of a sequence more than rounding
- * does. It is also refused if it would write a row twice, or start a page that holds earlier keys
- * of the same sequence. */
+ * FP8 and NVFP4 are rounded to nearest even, and q8_0 as by ggml's reference quantiser. In all
+ * three, an infinity becomes NaN. The call is refused, with a better scale, if underflow and
+ * saturation would cost a head of a sequence more than rounding does. It is also refused if it
+ * would write a row twice, or start a page that holds earlier keys of the same sequence. */
 typedef struct tw_kv_append_args {
     size_t size; /* sizeof(tw_kv_append_args) */
     void *stream;

@@ -141,6 +141,7 @@ def parser() -> argparse.ArgumentParser:
         help="default: the checkpoint's, or with GGUF bfloat16",
     )
     add("--weights", choices=["int8", "q8_0"], help="hold the weights in 8 bits")
+    add("--cache-type", choices=["q8_0"], help="hold the keys and values in 8 bits")
     add("--gguf", metavar="FILE", help="take the weights from here, and the rest from the model")
     add("--device", default="cpu", help="cpu, cuda or cuda:N")
     add(

@@ -15,9 +15,10 @@ if TYPE_CHECKING:
 
 class KVCache(TypedDict, total=False):
     """The keywords that describe a KV cache beside `k` and `v`. Index arguments may be lists.
+    The cache is ggml's q8_0 if the rows of `k` and `v` are 34 D / 32 of uint8.
 
     k_block_scales, v_block_scales: [..., Hkv, D / 16] in FP8. With them the cache is NVFP4.
-    k_scale, v_scale: For FP8 and NVFP4, float32 arrays of one number or [Hkv].
+    k_scale, v_scale: For a quantised cache, float32 arrays of one number or [Hkv].
     cu_seqlens_k: [N + 1], the bounds of packed keys. By default cu_seqlens, if S = T.
     page_table: [N, M], the pages of each sequence. By default sequence i has page i.
     lengths: [N], each sequence's number of keys. By default as many as it has room for.
@@ -82,7 +83,8 @@ def attention(
 
     Args:
         q: [T, H, D], or [N, T, H, D]; float32, float16, bfloat16 or FP8. H is a multiple of Hkv.
-        k, v: Packed as [S, Hkv, D], or in pages as [pages, P, Hkv, D]. Floats, FP8 or NVFP4.
+        k, v: Packed as [S, Hkv, D], or in pages as [pages, P, Hkv, D]. Floats, FP8, NVFP4
+            or q8_0.
         causal: In a sequence of n tokens and m keys, token i sees the keys j <= i + m - n.
         scale: By default 1 / sqrt(D).
         cu_seqlens: [N + 1], the bounds of packed tokens. By default the lengths are equal.
@@ -118,8 +120,8 @@ def kv_append(
     `lengths` must already count the new tokens, so the same keywords serve the `attention` that
     follows. A sequence of length 0 is padding, and writes nothing.
 
-    It fails if a row would be written twice, or if the numbers are too small or too large for FP8
-    or NVFP4. The message then gives the `k_scale` or `v_scale` to pass.
+    It fails if a row would be written twice, or if the numbers are too small or too large for a
+    quantised cache. The message then gives the `k_scale` or `v_scale` to pass.
 
     Args:
         new_k, new_v: [T, Hkv, D] or [N, T, Hkv, D]; float32, float16 or bfloat16.

@@ -13,6 +13,7 @@ from transformers import GenerationConfig, LogitsProcessorList
 from ...context import Context, as_context
 from .. import _checkpoint, _load
 from .._calls import Module
+from .._kv_cache import q8_0_cache
 from .._patch import Options, rebalance, report_of, unpatch
 from .._recorded._chooser import Chooser
 from .._tokenizer import Tokenizer
@@ -105,7 +106,12 @@ def _chooser(args: argparse.Namespace, context: Context) -> Chooser:
 
 
 def _continue(
-    model: Module, prompt: list[int], most: int, chooser: Chooser, streamer: Any = None
+    model: Module,
+    prompt: list[int],
+    most: int,
+    chooser: Chooser,
+    cache_type: str | None,
+    streamer: Any = None,
 ) -> list[int]:
     """Generates up to `most` tokens. The last one needs no position, since it is not fed back."""
     ids = torch.tensor([prompt], device=model.device)
@@ -115,17 +121,18 @@ def _continue(
         max_new_tokens=min(most, _positions(model.config) - len(prompt) + 1),
         logits_processor=LogitsProcessorList([chooser]),
         streamer=streamer,
+        **{"past_key_values": q8_0_cache(model)} if cache_type else {},
     )
     return list(out[0, len(prompt) :].tolist())
 
 
 def _run(model: Module, job: _Job, args: argparse.Namespace, chooser: Chooser) -> _Run:
     # A short warm-up pages in mapped weights, starts the threads and counts the experts' use.
-    _continue(model, job.prompt[:8], 2, chooser)
+    _continue(model, job.prompt[:8], 2, chooser, args.cache_type)
     rebalance(model)
     gc.collect()  # Loading leaves a full collection due, which would stall a timed token.
     streamer = Streamer(job.tokenizer, job.prompt if args.raw else [])
-    tokens = _continue(model, job.prompt, args.max_new_tokens, chooser, streamer)
+    tokens = _continue(model, job.prompt, args.max_new_tokens, chooser, args.cache_type, streamer)
     if tokens[-1] not in job.tokenizer.ends:
         full = len(tokens) < args.max_new_tokens
         limit = "the end of the model's context" if full else f"--max-new-tokens {len(tokens)}"
@@ -166,6 +173,7 @@ def generate(args: argparse.Namespace) -> None:
     gc.collect()
     model = _model(args, job, Options())
     unpatch(model)
+    args.cache_type = None
     stock = _run(model.to(args.device if budget is None else "cpu"), job, args, chooser)
     _note(f"transformers on {model.device}: {stock}")
     _note(f"Speed-up: {_comparison(ours, stock)}")

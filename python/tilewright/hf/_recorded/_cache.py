@@ -14,6 +14,7 @@ import torch
 from transformers.cache_utils import DynamicLayer, LinearAttentionLayer
 
 from .._calls import Declined, Tensor
+from .._kv_cache import Q8Layer
 from ._changes import Watch
 
 _LEAST_ROOM = 256  # In tokens. A longer cache grows by half.
@@ -41,16 +42,18 @@ def cached_tokens(layers: list[Any], shapes: Shapes, batch: int) -> int:
         raise Declined("the cache is empty, or has another number of layers")
     if len({*map(id, layers)}) < len(layers):
         raise Declined("the cache holds one layer twice")
-    length = None
+    length, (heads, width), dtype, kind = None, shapes.heads, shapes.dtype, DynamicLayer
+    if Q8Layer in map(type, layers):
+        width, dtype, kind = Q8Layer.row_bytes(width), torch.uint8, Q8Layer
     for layer, states in zip(layers, shapes.states, strict=True):
-        if type(layer) is not (LinearAttentionLayer if states else DynamicLayer):
+        if type(layer) is not (LinearAttentionLayer if states else kind):
             raise Declined(f"the cache has a {type(layer).__name__}")
         if any(callable(value) for value in vars(layer).values()):
             raise Declined("a method of the cache is replaced")
         if states is None:
             length = layer.get_seq_length() if length is None else length
             for tensor in layer.keys, layer.values:
-                _check(tensor, (batch, shapes.heads[0], length, shapes.heads[1]), shapes.dtype)
+                _check(tensor, (batch, heads, length, width), dtype)
         elif layer.record_past or not layer.has_previous_state[0]:
             raise Declined("the cache is empty, or records its past for a rollback")
         else:
@@ -76,7 +79,7 @@ class Buffers:
         self._counts: list[Tensor] = []
         states, dicts = [], [*map(vars, layers)]
         for layer in layers:
-            if type(layer) is DynamicLayer:
+            if isinstance(layer, DynamicLayer):
                 self.pairs.append((self._move(layer, "keys"), self._move(layer, "values")))
                 continue
             states += [layer.conv_states[0], layer.recurrent_states[0]]
