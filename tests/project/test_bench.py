@@ -104,7 +104,11 @@ def test_attention_passes_its_checks(monkeypatch):
     for name, value in {"PROMPTS": [40], "CACHES": [(2, 99)]}.items():
         monkeypatch.setattr(OPS["attention"], name, value)
     results = list(OPS["attention"].results(settings("(bf16|nvfp4) 16/2/256", peers=["torch"])))
-    assert [sorted(r.seconds) for r in results] == [[OURS, "torch"], [OURS, "torch"], [OURS]]
+    assert [sorted(r.seconds) for r in results] == [
+        [OURS, "torch"],
+        [OURS, "torch"],
+        ["bf16", OURS],
+    ]
 
 
 @pytest.mark.toolchain
