@@ -149,6 +149,8 @@ WRAP_VALUE(bf16x2_dot, IN(0), IN(1), IN(2))
 WRAP(bf16x2_make_table, bf16x2_make_table((uint8_t *)out, (vec[]){IN(0), IN(1), IN(2), IN(3)}))
 WRAP_VALUE(bf16x2_look_up, (const uint8_t *)in + (variant / 4 ? 64 : 0),
            in + (variant / 4 ? 0 : 256), variant % 2, variant / 2 % 2)
+WRAP_VALUE(bf16x2_look_up_runs, (const uint8_t *)in, in + 256, variant)
+WRAP_VALUE(bf16x2_scale_int8, in, variant ? -0x1.234566p-30f : 0x1.fffffep-24f)
 WRAP_VALUE(bf16x2_look_up_nibbles, in + (variant ? 48 : 0), in + (variant ? 16 : 32),
            in + (variant ? 0 : 64))
 #endif
@@ -259,6 +261,8 @@ static const simd_operation table[] = {
 #if TW_BYTE_LOOKUP
     ROW(bf16x2_make_table, BFLOAT16S, 4 * V, 256, same_bits),
     ROW(bf16x2_look_up, BYTES, 256 + 64, V, same_bits, .variants = 8),
+    ROW(bf16x2_look_up_runs, BYTES, 256 + 64, V, same_bits, .variants = 2),
+    ROW(bf16x2_scale_int8, BYTES, 32, V, same_bits, .variants = 2),
     ROW(bf16x2_look_up_nibbles, BYTES, 80, V, same_bits, .variants = 2),
 #endif
 #if TW_MATRIX_UNIT

@@ -163,9 +163,9 @@ static vec attention_decode_pass(const tw_attention_job *job, char *scratch) {
     vec nan_check = {0};
     for (int i = 0; i < job->heads; i++)
         for (int row = 0; row < job->rows; row++)
-            nan_check +=
-                store_output_row(job, job->first_head + i, row, acc_row(s, &groups[i], row),
-                                 groups[i].row_max[row], vec_sum(groups[i].row_sum[row]));
+            nan_check += store_output_row(job, job->first_head + i, row,
+                                          acc_row(s, &groups[i], &job->problem->cache, row),
+                                          groups[i].row_max[row], vec_sum(groups[i].row_sum[row]));
     return nan_check;
 }
 

@@ -7,7 +7,7 @@
  *     gemm_qk(s, g, keys)               s->scores = Q K^T
  *     store_probs(s, row, key, probs)   stores one vector of P for gemm_pv
  *     gemm_pv(s, g, values)             g->acc += P V, perhaps with permuted columns
- *     acc_row(s, g, row)                returns a row of g->acc in order, free to overwrite
+ *     acc_row(s, g, cache, row)         returns a row of g->acc in order, free to overwrite
  *     prefetch_calls_per_tile(s, keys)  how often the two GEMMs call each prefetcher
  */
 #pragma once

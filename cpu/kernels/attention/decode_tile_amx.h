@@ -8,7 +8,10 @@
  * Both GEMMs take K or V in blocks of 32 keys by 64 columns, which are 2 x 2 tile registers. A
  * bfloat16 block is loaded straight from the cache. Quantised caches are software-pipelined:
  * between one block's tile instructions, the next is dequantised into the other of two buffers.
- * Those stay in L1, and no tile load waits for the stores just before it. */
+ * Those stay in L1, and no tile load waits for the stores just before it.
+ *
+ * FP8 is dequantised without the shuffle that would keep its order: of each whole 64 columns, the
+ * even runs of 8 come first. Q's columns are permuted to match, and O's are put back at the end. */
 #pragma once
 
 #include "common/attention/kv_formats.h"
@@ -18,6 +21,7 @@
 enum {
     ROW_TILE = TILE / 2,
     BLOCK_COLUMNS = 2 * BLOCK,
+    RUN = 8,   /* The columns that stay together in FP8. */
     PARTS = 4, /* A block is dequantised in this many parts, one for each of its tiles. */
     PART_KEYS = KEY_BLOCK / PARTS,
     /* The gap keeps loads from one buffer from 4K-aliasing recent stores to the other. */
@@ -42,9 +46,30 @@ static int kv_tile_keys(const tw_attention_job *job) {
     return format == TW_FORMAT_BF16 ? KEY_BLOCK : 2 * KEY_BLOCK;
 }
 
+/* Where the operands hold a column of a row of `dim`. */
+TW_INLINE int place_of(tw_format format, int dim, int column) {
+    const bool is_permuted =
+        format == TW_FORMAT_FP8 && column < dim / BLOCK_COLUMNS * BLOCK_COLUMNS;
+    return is_permuted ? (column & ~56) | (column & 48) >> 1 | (column & 8) << 2 : column;
+}
+
+/* Moves the columns of `count` rows, `ld` apart, to their places. */
+static void permute_columns(tw_format format, operand *rows, int ld, int count, int dim) {
+    for (int row = 0; format == TW_FORMAT_FP8 && row < count; row++)
+        for (int first = 0; first + BLOCK_COLUMNS <= dim; first += BLOCK_COLUMNS) {
+            operand given[BLOCK_COLUMNS], *block = &rows[row * ld + first];
+            memcpy(given, block, sizeof given);
+            TW_UNROLL
+            for (int i = 0; i < BLOCK_COLUMNS; i += RUN)
+                memcpy(&block[place_of(format, BLOCK_COLUMNS, i)], &given[i], RUN * sizeof *given);
+        }
+}
+
 /* Packs Q^T as a B operand [dim][TILE], which has room for all 16 rows. */
 static void load_queries(decode_state *s, gqa_group *g, const tw_attention_job *job, int head) {
     load_q_rows(s->staging, s->dim, TILE, job, head, 0);
+    const tw_cache *cache = &job->problem->cache;
+    permute_columns(cache->k.format, s->staging, s->dim, job->rows, cache->dim);
     pack_b_transposed(g->queries, TILE, s->staging, s->dim, TILE, s->dim);
 }
 
@@ -73,6 +98,8 @@ static __attribute__((noinline)) void dequant_any_block(operand *buffer, const k
     for (int i = 0; r->repair && i < count; i++)
         clean_values(&r->repair->scales[column], &buffer[i * BLOCK_COLUMNS], 1,
                      r->dim - column > BLOCK ? BLOCK_COLUMNS : BLOCK);
+    permute_columns(from.format, buffer, BLOCK_COLUMNS, count,
+                    (int)tw_min(BLOCK_COLUMNS, r->dim - column));
 }
 
 /* Whether a block's halves each have 16 keys in consecutive rows of one page. */
@@ -110,6 +137,13 @@ TW_INLINE void dequant_part(tw_format format, decode_state *s, kv_block next, in
             tw_weight_row row = row_in(format, next.rows, key);
             if (format == TW_FORMAT_NVFP4)
                 __asm__("" : "+r"(row.scales)); /* gcc would add the offset twice. */
+            if (format == TW_FORMAT_FP8) {
+                const vec even = bf16x2_look_up_runs(tw_fp8_table, row.values, 0),
+                          odd = bf16x2_look_up_runs(tw_fp8_table, row.values, 1);
+                vec_store(&next.buffer[key * BLOCK_COLUMNS], even);
+                vec_store(&next.buffer[key * BLOCK_COLUMNS + BLOCK], odd);
+                continue;
+            }
             TW_UNROLL
             for (int first = 0; first < BLOCK_COLUMNS; first += block_columns(format))
                 dequant_row_block(format, &next.buffer[key * BLOCK_COLUMNS + first], row, 1, first);
@@ -280,12 +314,16 @@ static __attribute__((noinline)) void gemm_pv(decode_state *s, gqa_group *g,
     WITH_FORMAT(AMX_CACHE_CASES, values->from->format, gemm_pv_as, s, g, values)
 }
 
-static float *acc_row(decode_state *s, gqa_group *g, int row) {
+static float *acc_row(decode_state *s, gqa_group *g, const tw_cache *cache, int row) {
     const float *restrict even = &g->acc[row * s->dim], *restrict odd = &even[s->dim / 2];
     float *restrict to = s->scores;
-    for (int64_t i = 0, pairs = s->dim / 2; i < pairs; i++) {
-        to[2 * i] = even[i];
-        to[2 * i + 1] = odd[i];
+    for (int first = 0; first < s->dim; first += RUN) {
+        const int pair = place_of(cache->v.format, cache->dim, first) / 2;
+        vec4 x, y;
+        memcpy(&x, &even[pair], sizeof x);
+        memcpy(&y, &odd[pair], sizeof y);
+        const vec4 run[2] = {{x[0], y[0], x[1], y[1]}, {x[2], y[2], x[3], y[3]}};
+        memcpy(&to[first], run, sizeof run);
     }
     return s->scores;
 }

@@ -159,6 +159,7 @@ static __attribute__((noinline)) void gemm_pv(decode_state *s, gqa_group *g,
     FOR_EACH_STEP(add_values, s, g, values)
 }
 
-static float *acc_row(decode_state *s, gqa_group *g, int row) {
+static float *acc_row(decode_state *s, gqa_group *g, const tw_cache *cache, int row) {
+    (void)cache;
     return &g->acc[row * s->dim];
 }

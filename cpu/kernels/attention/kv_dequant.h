@@ -1,9 +1,9 @@
 /* Dequantises dense rows of queries or of a KV cache to operands. A head's row is stored like a row
- * of weights, so the GEMM's dequantisers read it. With TW_BYTE_LOOKUP, bfloat16, FP8 and NVFP4
- * become bfloat16 operands without passing through float32. q8_0 is the only format that bfloat16
- * operands round. */
+ * of weights, so the GEMM's dequantisers read it. With TW_BYTE_LOOKUP, bfloat16 operands have
+ * quicker paths of their own. q8_0 is the only format that they round. */
 #pragma once
 
+#include "cpu/kernels/attention/q8_0_factors.h"
 #include "cpu/kernels/dequant/dequant.h"
 #include "cpu/kernels/gemm/operands.h"
 
@@ -17,6 +17,12 @@ TW_INLINE void look_up_block(tw_format format, uint16_t *to, tw_weight_row row,
         vec_store(to,
                   bf16x2_look_up_nibbles(tw_nvfp4_tables[(uint8_t)scale[0]],
                                          tw_nvfp4_tables[(uint8_t)scale[scale_stride]], values));
+        return;
+    }
+    if (format == TW_FORMAT_Q8_0) {
+        uint16_t d;
+        memcpy(&d, values, sizeof d);
+        vec_store(to, bf16x2_scale_int8(values + sizeof d, tw_q8_0_factors[d]));
         return;
     }
     vec halves[2]; /* Neither is stored until both are read, so that they share one lookup. */
@@ -33,7 +39,7 @@ TW_INLINE void look_up_block(tw_format format, uint16_t *to, tw_weight_row row,
 TW_INLINE void dequant_row_block(tw_format format, operand *to, tw_weight_row row,
                                  int64_t scale_stride, int first) {
 #if TW_BF16_DOT && TW_BYTE_LOOKUP
-    if (format == TW_FORMAT_BF16 || format == TW_FORMAT_FP8 || format == TW_FORMAT_NVFP4) {
+    if (format != TW_FORMAT_FP32 && format != TW_FORMAT_FP16) {
         look_up_block(format, to, row, scale_stride, first);
         return;
     }

@@ -1,5 +1,6 @@
 #include "cpu/kernels/attention/rows.h"
 
+#include "common/attention/kv_formats.h"
 #include "cpu/kernels/attention/kv_dequant.h"
 #include "cpu/kernels/dequant/tail.h"
 
@@ -28,15 +29,12 @@ void list_keys(key_list *list, const tw_attention_job *job, int first, int lengt
     }
 }
 
-/* dequant_tail for CACHE_CASES alone. It is out of line, since few rows have a tail. */
+/* dequant_tail for FLOAT_CACHE_CASES alone. It is out of line, since few rows have a tail. */
 static __attribute__((noinline)) void dequant_head_tail(float to[TAIL_COLUMNS],
                                                         const tw_weight_view *view,
                                                         tw_weight_row row, int first) {
     const int count = (int)tw_min(TAIL_COLUMNS, view->columns - first);
-    if (tw_is_gguf(view->format)) /* The row is strided, and has no padding. */
-        tw_dequant_scalar(to, view, row, first, count);
-    else
-        WITH_FORMAT(FLOAT_CACHE_CASES, view->format, dequant_tail_as, to, view, row, first, count)
+    WITH_FORMAT(FLOAT_CACHE_CASES, view->format, dequant_tail_as, to, view, row, first, count)
 }
 
 TW_INLINE void dequant_head_rows_as(tw_format format, operand *to, int ld, const tw_head_rows *from,
@@ -55,6 +53,15 @@ TW_INLINE void dequant_head_rows_as(tw_format format, operand *to, int ld, const
         __asm__("" : "+r"(row.values)); /* gcc would multiply the two addresses in a vector. */
         for (int first = 0; first < whole; first += block_columns(format))
             dequant_row_block(format, &to[first], row, scales.column_stride, first);
+        if (format == TW_FORMAT_Q8_0) { /* A row has no tail, but may be strided. */
+            for (int first = whole; first < dim; first += TW_Q8_0_COLUMNS) {
+                char block[TW_Q8_0_BYTES];
+                gather(block, row.values + tw_value_bytes(format, first) * values.column_stride,
+                       values.column_stride, TW_UINT8, TW_Q8_0_BYTES);
+                dequant_row_block(format, &to[first], (tw_weight_row){block}, 0, 0);
+            }
+            continue;
+        }
         for (int first = whole; first < dim; first += TAIL_COLUMNS) {
             float x[TAIL_COLUMNS];
             dequant_head_tail(x, &view, row, first);

@@ -12,6 +12,7 @@
 #include "common/error.h"
 #include "common/formats/formats.h"
 #include "cpu/backend.h"
+#include "cpu/kernels/attention/q8_0_factors.h"
 #include "cpu/ops/attention/kv_ranges.h"
 
 enum {
@@ -298,6 +299,8 @@ tw_status tw_cpu_attention(void *self, const tw_attention_problem *problem) {
     tw_cpu *cpu = self;
     const tw_kv_sequences *s = &problem->cache.sequences;
     TW_TRY(tw_check_kv_ranges(s, false));
+    if (problem->cache.k.format == TW_FORMAT_Q8_0)
+        tw_prepare_q8_0_factors();
     attention_plan plan = plan_call(cpu, problem);
     const sequence_plan totals = plan_sequences(&plan, NULL);
     const int64_t buffer_bytes = buffer_bytes_of(cpu, &problem->cache);

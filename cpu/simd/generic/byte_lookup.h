@@ -1,4 +1,5 @@
-/* Defines the lookups in tables of bfloat16, which dequantise FP8 and FP4, and emulates them. */
+/* Defines the lookups in tables of bfloat16, which dequantise FP8 and FP4, and the other operations
+ * that permute bytes. It also emulates them. */
 #pragma once
 
 /* Lays out 128 bfloat16 as a table: all their low bytes, then all their high bytes. */
@@ -22,6 +23,15 @@ static inline vec bf16x2_look_up(const uint8_t *table, const void *from, int hal
     return (vec)found;
 }
 
+/* bf16x2_look_up with one shuffle fewer. It takes the even (0) or the odd (1) runs of 8 among the
+ * 64 codes. */
+static inline vec bf16x2_look_up_runs(const uint8_t *table, const void *from, int odd) {
+    uint8_t codes[32];
+    for (int i = 0; i < 32; i++)
+        codes[i] = ((const uint8_t *)from)[i / 8 * 16 + 8 * odd + i % 8];
+    return bf16x2_look_up(table, codes, 0, false);
+}
+
 /* Looks up the 32 nibbles of 16 bytes, the low nibble of each first. The first 16 nibbles choose
  * from the 16 bfloat16 at `first`, and the rest from those at `second`. */
 static inline vec bf16x2_look_up_nibbles(const void *first, const void *second, const void *from) {
@@ -32,4 +42,14 @@ static inline vec bf16x2_look_up_nibbles(const void *first, const void *second, 
     for (int i = 0; i < 32; i++)
         found[i] = tables[i / 16][((const uint8_t *)from)[i / 2] >> i % 2 * 4 & 15];
     return (vec)found;
+}
+
+/* Multiplies 32 int8 by 2^24 and by `scale` in float32, and rounds the products toward zero. */
+static inline vec bf16x2_scale_int8(const void *from, float scale) {
+    u16vec products = {0};
+    for (int i = 0; i < 32; i++)
+        products[i] =
+            (uint16_t)((tw_float_bits){(float)((const int8_t *)from)[i] * 0x1p24f * scale}.bits >>
+                       16);
+    return (vec)products;
 }
