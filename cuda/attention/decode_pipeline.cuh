@@ -12,10 +12,11 @@ template <tw_format FORMAT, int DIM, int STAGES> struct decode_pipeline {
     /* ROW_BYTES leaves out q8_0's d. */
     static constexpr int ROW_BYTES = DIM * tw_layout_of(FORMAT).bits / 8,
                          SCALE_BYTES = FORMAT == TW_FORMAT_NVFP4 ? DIM / 16 : 0;
-    /* Rows are copied in chunks of their alignment. With its d, a q8_0 row is 17 chunks. */
+    /* Rows are copied in chunks of their alignment. With its d, a q8_0 row is 17 chunks. They go
+     * through L1, since two copies often share a sector. */
     static constexpr bool IS_Q8_0 = FORMAT == TW_FORMAT_Q8_0;
     static constexpr int CHUNK = kv_row_alignment(FORMAT, DIM);
-    static constexpr int LINE = 128, ROW_LANES = tw_min(ROW_BYTES, LINE) / CHUNK;
+    static constexpr int LINE = 8 * CHUNK, ROW_LANES = tw_min(ROW_BYTES, LINE) / CHUNK;
 
     /* The padding avoids bank conflicts in the reads of mma_decode_warp. */
     struct alignas(16) stage {
@@ -72,15 +73,15 @@ template <tw_format FORMAT, int DIM, int STAGES> struct decode_pipeline {
                 shared_address((first < WARP_TILE_KEYS ? key(row) : value(row)).values) + byte;
 #pragma unroll
             for (int i = 0; i < ROW_BYTES; i += LINE)
-                cp_async_if<CHUNK>(IS_Q8_0 || (byte + i) / CHUNK * KV_FRAGMENT_COLUMNS<FORMAT> <
-                                                  c.cache.dim,
-                                   to + i, from + i);
+                cp_async_if<CHUNK, !IS_Q8_0>(
+                    IS_Q8_0 || (byte + i) / CHUNK * KV_FRAGMENT_COLUMNS<FORMAT> < c.cache.dim,
+                    to + i, from + i);
         }
         if constexpr (IS_Q8_0) {
             const int row = lane % WARP_TILE_KEYS;
             const unsigned to =
                 shared_address((lane < WARP_TILE_KEYS ? key(row) : value(row)).values);
-            cp_async_if<CHUNK>(true, to + ROW_BYTES, rows.values + ROW_BYTES);
+            cp_async_if<CHUNK, false>(true, to + ROW_BYTES, rows.values + ROW_BYTES);
         }
 #pragma unroll
         for (int i = 0; i < SCALE_BYTES; i += 4)

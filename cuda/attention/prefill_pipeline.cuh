@@ -106,8 +106,14 @@ template <typename S, bool ZERO_MASKED> struct prefill_producer : prefill_shared
     __device__ void dequantise_rows(panels to, tw_weight_row lane_row, int rows) const {
         constexpr int COLUMNS = KV_FRAGMENT_COLUMNS<FORMAT>, FRAGMENTS = S::DIM / COLUMNS,
                       ROWS_PER_LOAD = WARP / FRAGMENTS;
-        constexpr int LOADS = WARP_KEYS / ROWS_PER_LOAD,
-                      BATCH = LOADS % 5 == 0 ? 5 : tw_min(LOADS, 4);
+        constexpr int LOADS = WARP_KEYS / ROWS_PER_LOAD, BATCH = FORMAT == TW_FORMAT_Q8_0 ? 2
+                                                                 : LOADS % 5 == 0
+                                                                     ? 5
+                                                                     : tw_min(LOADS, 4);
+        /* Otherwise every format's offsets would stay in the producer's few registers. */
+        const unsigned lane = fresh_lane();
+        if (FORMAT != TW_FORMAT_NVFP4)
+            lane_row.scales = nullptr;
         const int column = lane % FRAGMENTS * COLUMNS, limit = column < c.cache.dim ? rows : 0;
 #pragma unroll 1
         for (int first = lane / FRAGMENTS; first < WARP_KEYS; first += BATCH * ROWS_PER_LOAD) {

@@ -21,8 +21,9 @@ static __device__ __forceinline__ void cp_async(unsigned to, const void *from) {
                  : "memory");
 }
 
-/* cp.async with ignore-src: copies BYTES if the source `exists`, and otherwise writes zeros. */
-template <int BYTES>
+/* cp.async with ignore-src: copies BYTES if the source `exists`, and otherwise writes zeros. Only
+ * 16 bytes can bypass L1. */
+template <int BYTES, bool BYPASSES_L1 = BYTES == 16>
 static __device__ __forceinline__ void cp_async_if(bool exists, unsigned to, const void *from) {
 #define COPY(level)                                                                                \
     asm volatile("{ .reg .pred absent; setp.eq.u32 absent, %2, 0;"                                 \
@@ -30,7 +31,7 @@ static __device__ __forceinline__ void cp_async_if(bool exists, unsigned to, con
                  ".shared.global.L2::128B [%0], [%1], %3, absent; }" ::"r"(to),                    \
                  "l"(from), "r"((unsigned)exists), "n"(BYTES)                                      \
                  : "memory")
-    if constexpr (BYTES == 16)
+    if constexpr (BYPASSES_L1)
         COPY("cg");
     else
         COPY("ca");

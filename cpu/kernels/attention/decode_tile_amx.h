@@ -317,13 +317,17 @@ static __attribute__((noinline)) void gemm_pv(decode_state *s, gqa_group *g,
 static float *acc_row(decode_state *s, gqa_group *g, const tw_cache *cache, int row) {
     const float *restrict even = &g->acc[row * s->dim], *restrict odd = &even[s->dim / 2];
     float *restrict to = s->scores;
-    for (int first = 0; first < s->dim; first += RUN) {
-        const int pair = place_of(cache->v.format, cache->dim, first) / 2;
-        vec4 x, y;
-        memcpy(&x, &even[pair], sizeof x);
-        memcpy(&y, &odd[pair], sizeof y);
-        const vec4 run[2] = {{x[0], y[0], x[1], y[1]}, {x[2], y[2], x[3], y[3]}};
-        memcpy(&to[first], run, sizeof run);
+    for (int64_t i = 0, pairs = s->dim / 2; i < pairs; i++) {
+        to[2 * i] = even[i];
+        to[2 * i + 1] = odd[i];
     }
-    return s->scores;
+    if (cache->v.format != TW_FORMAT_FP8)
+        return to;
+    float *in_order = &to[TW_ATTENTION_MAX_DIM];
+    for (int first = 0, dim = cache->dim, end = s->dim; first < end; first += 2 * RUN)
+        vec_store(&in_order[first],
+                  vec_select(vec_lane_numbers() < RUN,
+                             vec_load(&to[place_of(TW_FORMAT_FP8, dim, first)]),
+                             vec_load(&to[place_of(TW_FORMAT_FP8, dim, first + RUN) - RUN])));
+    return in_order;
 }

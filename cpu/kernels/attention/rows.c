@@ -82,11 +82,13 @@ void dequant_head_rows(operand *to, int ld, int length, const tw_head_rows *from
 void load_q_rows(operand *to, int ld, int length, const tw_attention_job *job, int head,
                  int first) {
     const tw_attention_problem *p = job->problem;
-    for (int i = 0; i < length; i++) {
+    const int count = (int)tw_max(tw_min(length, job->rows - first), 0);
+    memset(&to[count * ld], 0, (size_t)(length - count) * (size_t)ld * sizeof *to);
+    for (int i = 0; i < count; i++) {
         const int row = job->first_row + first + i;
         const tw_key_place token = {job->range.number, job->range.first_token + row / p->group};
         dequant_head_rows(&to[i * ld], ld, 1, &p->q, p->cache.dim, head * p->group + row % p->group,
-                          &token, first + i < job->rows);
+                          &token, 1);
     }
 }
 
