@@ -30,8 +30,8 @@ TW_CONSTANT bool tw_is_quantised(const tw_cache *cache) {
 }
 
 TW_PORTABLE float tw_largest_stored(tw_format format) {
-    return format == TW_FORMAT_FP8     ? 448
-           : format == TW_FORMAT_NVFP4 ? 6 * 448
+    return format == TW_FORMAT_FP8     ? 448.f
+           : format == TW_FORMAT_NVFP4 ? 6 * 448.f
                                        : 127 * TW_LARGEST_F16;
 }
 
@@ -118,7 +118,7 @@ TW_PORTABLE tw_quant_stats tw_measure_quant_stats(float *x, int count, float sca
  * 1/32 in FP8, 1/8 in NVFP4 and 1/192 in q8_0 keep the total within about 1.5 times that of
  * rounding alone, which is 2.7%, 9.5% and 0.53%. */
 TW_PORTABLE float tw_missing_energy(tw_quant_stats sums, tw_format format) {
-    const float ratio = format == TW_FORMAT_FP8 ? 32 : format == TW_FORMAT_NVFP4 ? 8 : 192;
+    const float ratio = format == TW_FORMAT_FP8 ? 32.f : format == TW_FORMAT_NVFP4 ? 8.f : 192.f;
     return sums.error * (ratio * ratio) - sums.energy;
 }
 
