@@ -6,7 +6,7 @@
  * and the odd columns of O. The accumulators stay in tile registers through a whole KV tile.
  *
  * Both GEMMs take K or V in blocks of 32 keys by 64 columns, which are 2 x 2 tile registers. A
- * bfloat16 block is loaded straight from the cache. Quantised caches are software-pipelined:
+ * bfloat16 block is loaded straight from the cache. Other formats are software-pipelined:
  * between one block's tile instructions, the next is dequantised into the other of two buffers.
  * Those stay in L1, and no tile load waits for the stores just before it.
  *
@@ -30,8 +30,9 @@ enum {
 
 _Static_assert(BUFFER_STRIDE + KEY_BLOCK * BLOCK_COLUMNS <= STAGED_OPERANDS, "Both buffers fit.");
 
-/* float32 and float16 caches go to the float32 ISA. */
+/* A float32 cache goes to the float32 ISA. */
 #define AMX_CACHE_CASES(...)                                                                       \
+    FORMAT_CASE(TW_FORMAT_FP16, __VA_ARGS__)                                                       \
     FORMAT_CASE(TW_FORMAT_BF16, __VA_ARGS__)                                                       \
     FORMAT_CASE(TW_FORMAT_FP8, __VA_ARGS__)                                                        \
     FORMAT_CASE(TW_FORMAT_NVFP4, __VA_ARGS__)                                                      \
@@ -102,7 +103,7 @@ static __attribute__((noinline)) void dequant_any_block(operand *buffer, const k
                     (int)tw_min(BLOCK_COLUMNS, r->dim - column));
 }
 
-/* Whether a block's halves each have 16 keys in consecutive rows of one page. */
+/* Whether a block's halves each have 16 keys of one run. */
 TW_INLINE bool has_consecutive_rows(const key_list *list, int key) {
     const tw_key_place *at = &list->places[key];
     return key + KEY_BLOCK <= list->count && at[TILE - 1].row - at[0].row == TILE - 1 &&

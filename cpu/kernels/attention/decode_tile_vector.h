@@ -34,7 +34,8 @@ static int prefetch_calls_per_tile(const decode_state *s, int keys) {
 static tw_format open_rows(tw_weight_row rows[STEP_KEYS], decode_state *s, const kv_rows *r,
                            int first) {
     const tw_format format = r->from->format;
-    const bool cheap = format == TW_FORMAT_FP32 || format == TW_FORMAT_BF16;
+    const bool cheap = format == TW_FORMAT_FP32 || format == TW_FORMAT_BF16 ||
+                       (TW_NATIVE && format == TW_FORMAT_FP16);
     if (r->in_place && r->dim == s->dim && (cheap || s->rows <= MR)) {
         for (int i = 0; i < STEP_KEYS; i++)
             rows[i] = row_in(format, r->rows, first + i);

@@ -88,12 +88,12 @@ TW_INLINE void prefetch_unrolled(tile_prefetcher *f, int most) {
  * the number of cache lines. */
 static int locate_plane(const char **rows, tile_prefetcher *f, const tw_head_plane *plane,
                         int64_t bytes, const tw_attention_job *job, const key_list *list) {
-    const int64_t stride = plane->row_stride, page_keys = keys_in_page(job);
+    const int64_t stride = plane->row_stride;
     int64_t lines = 0;
-    for (int key = 0, count; key < list->count; key += count) {
+    for (int key = 0, run = 0, count; key < list->count; key += count) {
         const tw_key_place at = list->places[key];
         const char *first = tw_head_at(plane, at.page, at.row, job->first_head);
-        count = (int)tw_min(list->count - key, page_keys - at.row);
+        count = list->run_ends[run++] - key;
         for (int64_t i = 0, offset = 0; i < count; i++, offset += stride)
             rows[key + i] = first + offset;
         const int adjacent = stride == bytes ? count : 1;

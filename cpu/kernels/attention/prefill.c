@@ -16,7 +16,7 @@
  * outer loop, so that K and V are dequantised, and V is transposed, once for all the job's panels.
  *
  * Operands are bfloat16 if the ISA has bfloat16 dot products or AMX, unless q or the cache is
- * float32 or float16.
+ * float32 or float16. A context with TW_ROUND_TO_BFLOAT16 excepts only a float32 cache.
  *
  * The panels are software-pipelined: one panel's exponentials are the side work of its neighbours'
  * GEMMs, so on AMX the vector and matrix units overlap. Where a tile needs no mask, the

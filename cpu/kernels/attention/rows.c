@@ -4,17 +4,48 @@
 #include "cpu/kernels/attention/kv_dequant.h"
 #include "cpu/kernels/dequant/tail.h"
 
+/* Fills in the keys from `first` up to `end`, which are run `run` and start at `place`. */
+TW_INLINE void add_run(key_list *list, int run, int first, int end, tw_key_place place) {
+    for (int i = first; i < end; i++, place.row++)
+        list->places[i] = place;
+    list->run_ends[run] = (int16_t)end;
+}
+
+static void list_pages(key_list *list, const tw_attention_job *job, int first, int count) {
+    const tw_kv_sequences *s = &job->problem->cache.sequences;
+    const int page_keys = tw_has(&s->page_table) ? (int)s->page_keys : INT32_MAX;
+    for (int i = 0, run = 0, end; i < count; i = end) {
+        const tw_key_place place = tw_place_key(s, &job->range, first + i);
+        end = i + (int)tw_min(count - i, page_keys - place.row);
+        add_run(list, run++, i, end, place);
+    }
+}
+
+/* For pages of one row, whose row stride the scheduler has set to their page stride. So consecutive
+ * pages make a run, as further rows of the first. `dtype` is that of the page table. */
+TW_INLINE void list_single_rows(key_list *list, const tw_attention_job *job, int first, int count,
+                                tw_dtype dtype) {
+    const tw_matrix table = job->problem->cache.sequences.page_table;
+    for (int i = 0, run = 0, end; i < count; i = end) {
+        const char *entry = tw_matrix_at(&table, job->range.number, first + i);
+        const int64_t page = tw_load_integer(entry, dtype);
+        for (end = i + 1; end < count; end++)
+            if (tw_load_integer(entry += table.column_stride, dtype) != page + (end - i))
+                break;
+        add_run(list, run++, i, end, (tw_key_place){(int32_t)page, 0});
+    }
+}
+
 void list_keys(key_list *list, const tw_attention_job *job, int first, int length) {
     const tw_attention_problem *p = job->problem;
     const tw_kv_sequences *s = &p->cache.sequences;
     const int count = (int)tw_max(tw_min(length, job->end_key - first), 0);
-    const int page_keys = keys_in_page(job);
-    for (int i = 0; i < count;) {
-        tw_key_place place = tw_place_key(s, &job->range, first + i);
-        for (const int end = i + (int)tw_min(count - i, page_keys - place.row); i < end;
-             place.row++)
-            list->places[i++] = place;
-    }
+    if (!tw_has(&s->page_table) || s->page_keys > 1)
+        list_pages(list, job, first, count);
+    else if (s->page_table.dtype == TW_INT32)
+        list_single_rows(list, job, first, count, TW_INT32);
+    else
+        list_single_rows(list, job, first, count, TW_INT64);
     for (int i = 0; i < length; i++)
         list->positions[i] = i < count ? first + i : MASKED_KEY;
     list->count = list->unmasked = list->first_masked = count;

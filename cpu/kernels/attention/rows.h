@@ -44,21 +44,17 @@ static inline void *take_scratch(char **scratch, int64_t bytes) {
     return taken;
 }
 
-/* The rows after which a sequence's keys continue in another page. */
-static inline int keys_in_page(const tw_attention_job *job) {
-    const tw_kv_sequences *s = &job->problem->cache.sequences;
-    return tw_has(&s->page_table) ? (int)s->page_keys : INT32_MAX;
-}
-
 enum { MAX_LISTED_KEYS = 256 };
 
 /* Consecutive keys of a job, with their places in the cache. A row sees the keys whose position is
- * below its tw_visible_keys. */
+ * below its tw_visible_keys. A run is some keys in consecutive rows: its places have one page, and
+ * each run but the first starts at row 0. */
 typedef struct key_list {
     int count;
     int unmasked, first_masked; /* By the key mask. If it masks none, both equal `count`. */
     tw_key_place places[MAX_LISTED_KEYS];
     int32_t positions[MAX_LISTED_KEYS]; /* MASKED_KEY if masked, or past `count`. */
+    int16_t run_ends[MAX_LISTED_KEYS];  /* The last is `count`. */
 } key_list;
 
 /* Lists up to `length` of the job's keys from key `first`. All `length` positions are written. */

@@ -235,7 +235,9 @@ static int job_heads_for(const tw_cache *cache, int64_t splits, int threads) {
 static attention_plan plan_call(const tw_cpu *cpu, const tw_attention_problem *p) {
     const tw_isa *isa = cpu->choice.isa;
     const tw_kv_sequences *s = &p->cache.sequences;
-    const bool narrow = suits_bfloat16(p->q.format) && suits_bfloat16(p->cache.k.format);
+    const bool narrow = tw_rounds_to_bfloat16(cpu)
+                            ? p->cache.k.format != TW_FORMAT_FP32
+                            : suits_bfloat16(p->q.format) && suits_bfloat16(p->cache.k.format);
     const tw_kernels *prefill = narrow ? isa->kernels : isa->float32_kernels;
     attention_plan plan = {p, prefill, prefill->attention_decode ? prefill : isa->float32_kernels};
     for (int64_t i = 0; i < s->count; i++) {
@@ -295,16 +297,27 @@ int64_t tw_cpu_attention_scratch(const tw_cpu *cpu, const tw_attention_problem *
            partial_rows * cache->heads * (cache->dim + 1) * (int64_t)sizeof(float);
 }
 
-tw_status tw_cpu_attention(void *self, const tw_attention_problem *problem) {
+/* Lets the kernels read consecutive pages of one row as the rows of a single page. */
+static void join_single_rows(tw_head_rows *rows) {
+    rows->values.row_stride = rows->values.page_stride;
+    rows->block_scales.row_stride = rows->block_scales.page_stride;
+}
+
+tw_status tw_cpu_attention(void *self, const tw_attention_problem *given) {
     tw_cpu *cpu = self;
-    const tw_kv_sequences *s = &problem->cache.sequences;
+    tw_attention_problem problem = *given;
+    const tw_kv_sequences *s = &problem.cache.sequences;
     TW_TRY(tw_check_kv_ranges(s, false));
-    if (problem->cache.k.format == TW_FORMAT_Q8_0)
+    if (problem.cache.k.format == TW_FORMAT_Q8_0)
         tw_prepare_q8_0_factors();
-    attention_plan plan = plan_call(cpu, problem);
+    if (tw_has(&s->page_table) && s->page_keys == 1) {
+        join_single_rows(&problem.cache.k);
+        join_single_rows(&problem.cache.v);
+    }
+    attention_plan plan = plan_call(cpu, &problem);
     const sequence_plan totals = plan_sequences(&plan, NULL);
-    const int64_t buffer_bytes = buffer_bytes_of(cpu, &problem->cache);
-    const int64_t list_bytes = list_bytes_of(&problem->cache);
+    const int64_t buffer_bytes = buffer_bytes_of(cpu, &problem.cache);
+    const int64_t list_bytes = list_bytes_of(&problem.cache);
     tw_scratch *scratch;
     TW_TRY(tw_scratch_borrow(
         &cpu->scratch, buffer_bytes + list_bytes + totals.first_partial * (int64_t)sizeof(float),

@@ -15,9 +15,10 @@ typedef struct append_plan {
     const tw_append_problem *problem;
     const tw_kernels *kernels;
     int64_t tokens, job_tokens, jobs;
-    bool measures;         /* Set in the first pass. */
-    tw_quant_stats *parts; /* [jobs + N][2 Hkv]. Job j has row j + i for sequence i. */
-    float *largest;        /* [2 Hkv], each head's largest magnitude in the call. */
+    bool measures;            /* Set in the first pass. */
+    tw_quant_stats *parts;    /* [jobs + N][2 Hkv]. Job j has row j + i for sequence i. */
+    float *largest;           /* [2 Hkv], each head's largest magnitude in the call. */
+    _Atomic bool is_in_doubt; /* Whether some new row, taken alone, is close to being refused. */
 } append_plan;
 
 static void store_bytes(const tw_head_plane *plane, tw_key_place at, int head, const uint8_t *bytes,
@@ -68,7 +69,7 @@ static void append_token(const append_plan *plan, const tw_head_rows *to, tw_key
     }
 }
 
-static void measure_token(const append_plan *plan, tw_quant_stats *stats, const tw_head_rows *to,
+static void measure_token(append_plan *plan, tw_quant_stats *stats, const tw_head_rows *to,
                           const tw_head_plane *from, tw_key_place token) {
     const tw_cache *cache = &plan->problem->cache;
     const tw_matrix_view heads = tw_heads_at(from, token, cache->heads, cache->dim);
@@ -79,13 +80,15 @@ static void measure_token(const append_plan *plan, tw_quant_stats *stats, const 
         const tw_matrix_view row = tw_view_rows(heads, head, 1);
         const float scale = tw_head_scale(to, head);
         plan->kernels->copy(&wide, &row);
-        stats[head] = tw_merge_quant_stats(stats[head],
-                                           tw_measure_quant_stats(x, columns, scale, to->format));
+        const tw_quant_stats own = tw_measure_quant_stats(x, columns, scale, to->format);
+        stats[head] = tw_merge_quant_stats(stats[head], own);
+        if (tw_missing_energy(own, to->format) > -own.energy / 2 && !plan->is_in_doubt)
+            plan->is_in_doubt = true;
     }
 }
 
 static void kv_append_task(void *shared, tw_worker *worker) {
-    const append_plan *plan = shared;
+    append_plan *plan = shared;
     const tw_append_problem *p = plan->problem;
     const tw_kv_sequences *s = &p->cache.sequences;
     tw_kv_range range = {0};
@@ -113,7 +116,8 @@ static void kv_append_task(void *shared, tw_worker *worker) {
         }
 }
 
-/* The first pass: measures the new rows in parallel, and then judges each head of each sequence. */
+/* The first pass: measures the new rows in parallel, and then judges each head of each sequence.
+ * That is serial, and is skipped if every row fits with room to spare. */
 static tw_status check_scales_fit(const tw_cpu *cpu, append_plan plan) {
     const tw_cache *cache = &plan.problem->cache;
     const tw_kv_sequences *s = &cache->sequences;
@@ -122,6 +126,8 @@ static tw_status check_scales_fit(const tw_cpu *cpu, append_plan plan) {
     memset(plan.largest, 0, (size_t)k_and_v_heads * sizeof *plan.largest);
     plan.measures = true;
     tw_parallel(&cpu->team, plan.jobs, kv_append_task, &plan);
+    if (!plan.is_in_doubt)
+        return TW_OK;
     for (int64_t row = 0; row < plan.jobs + s->count; row++)
         for (int i = 0; i < k_and_v_heads; i++)
             plan.largest[i] =
