@@ -1,5 +1,5 @@
 """Runs a transformers model on Tilewright. `load` makes one from a file, a folder or the Hub, and
-`patch` changes one that exists. docs/integration.md says which layers are replaced."""
+`patch` changes one that exists. docs/patching.md says which layers are replaced."""
 
 from ._kv_cache import q8_0_cache
 from ._load import load, load_tokenizer
