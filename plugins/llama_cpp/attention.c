@@ -119,12 +119,14 @@ static const tensor *take_head_norm(group *g, const tensor *node, tw_tensor *wei
     return n.x;
 }
 
-/* Takes the SET_ROWS that wrote a cache before `reader`. */
+/* Takes the SET_ROWS that wrote a cache before `reader`. Tilewright refuses to write rows that
+ * q8_0 cannot hold, whereas llama.cpp's users expect the graph to go on. */
 static const tensor *take_cache_write(group *g, const tensor *cache, const tensor *reader) {
     const int number = find_writer(g, owner_of(cache), number_of(g, reader));
     const tensor *write =
         take_viewed(g, number < 0 ? NULL : g->plan->nodes[number], GGML_OP_SET_ROWS);
     keep(g, write);
+    require(g, !ggml_is_quantized(cache->type), "ggml writes a quantised cache");
     require(g,
             write && ggml_is_matrix(write) && write->ne[0] == cache->ne[0] * cache->ne[2] &&
                 is_input(g, write->src[1]) && ggml_is_contiguous(write->src[1]),
@@ -133,9 +135,8 @@ static const tensor *take_cache_write(group *g, const tensor *cache, const tenso
 }
 
 static tw_tensor cache_to_write(group *g, const tensor *write, int64_t heads) {
-    const tw_tensor rows = axes_of(g, write);
-    return as_pages(reshaped(g, rows, SHAPE(write->ne[1], heads, rows.shape[3] / heads)),
-                    write->ne[1]);
+    const int64_t cells = write->ne[1];
+    return as_pages(shaped(g, write, SHAPE(cells, heads, write->ne[0] / heads)), cells);
 }
 
 static bool have_same_cells(void *data) {
