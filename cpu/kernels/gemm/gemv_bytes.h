@@ -41,23 +41,28 @@ TW_INLINE u16vec add_pairs(u16vec sums, u8vec codes, u8vec x) {
     return sums;
 }
 
+/* Only int16 tokens have one. */
+TW_INLINE u8vec high_plane(const byte_planes *x, int j) {
+    return u8_repeat(x->bytes[X_PLANES - 1][j]);
+}
+
 /* Adds the products of `codes`, of `bits` bits, with vector j of x. */
 TW_INLINE void add_plane_products(byte_dot *dot, int bits, u8vec codes, const byte_planes *x,
                                   int j) {
-    const u8vec low = u8_repeat(x->bytes[0][j]), high = u8_repeat(x->bytes[X_PLANES - 1][j]);
+    const u8vec low = u8_repeat(x->bytes[0][j]);
 #if TW_INT16_DOT
     (void)bits;
     if (X_PLANES == 2)
-        dot->high = u8_dot(codes, high, dot->high);
+        dot->high = u8_dot(codes, high_plane(x, j), dot->high);
     dot->low = u8_dot(codes, low, dot->low);
 #else
     if (bits == 8) { /* The products are of int16, and `x` has pack_word_planes's form. */
         const i16vec even = (i16vec)((u16vec)codes & 0xff), odd = (i16vec)((u16vec)codes >> 8);
-        dot->low = i16_dot(odd, (i16vec)high, i16_dot(even, (i16vec)low, dot->low));
+        dot->low = i16_dot(odd, (i16vec)high_plane(x, j), i16_dot(even, (i16vec)low, dot->low));
         return;
     }
     if (X_PLANES == 2)
-        dot->high_pairs = add_pairs(dot->high_pairs, codes, high);
+        dot->high_pairs = add_pairs(dot->high_pairs, codes, high_plane(x, j));
     dot->low_pairs = add_pairs(dot->low_pairs, codes, low);
 #endif
 }
@@ -369,7 +374,7 @@ TW_INLINE void dot_byte_rows(tw_format format, gemv_tile tile, const gemv_args *
     vec acc[MAX_TOKENS] = {{0}};
     for (int number = 0;; number++) {
         at.ahead = ahead + (uintptr_t)(ahead < tile.band_end ? 0 : tile.to_next);
-        if (tile.is_one_stream)
+        if (tile.is_one_stream && tile.tokens == 1) /* With more, it costs more than it saves. */
             touch_page(at.ahead, PAGES_AHEAD);
         dot_byte_group(format, tile.tokens, args, &at, number, acc);
         if (left <= 0)
