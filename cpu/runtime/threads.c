@@ -133,18 +133,31 @@ typedef struct thread_part {
     tw_worker worker;
 } thread_part;
 
+/* What a thread gets back after its part of a region. */
+typedef struct thread_mode {
+    tw_float_mode floats;
+    tile_config tiles;
+} thread_mode;
+
+static void enter_kernel_mode(const tw_team *team, thread_mode *saved) {
+    saved->floats = tw_get_float_mode();
+    saved->tiles.palette = 0;
+    if (team->uses_tiles)
+        tw_save_tile_config(&saved->tiles);
+    tw_set_float_mode(TW_KERNEL_FLOAT_MODE);
+}
+
+static void leave_kernel_mode(const thread_mode *saved) {
+    tw_restore_tile_config(&saved->tiles);
+    tw_set_float_mode(saved->floats);
+}
+
 static void work_in_kernel_mode(void *own) {
     thread_part *t = own;
-    const tw_float_mode callers_mode = tw_get_float_mode();
-    const bool uses_tiles = t->region->team->uses_tiles;
-    tile_config callers_tiles;
-    if (uses_tiles)
-        tw_save_tile_config(&callers_tiles);
-    tw_set_float_mode(TW_KERNEL_FLOAT_MODE);
+    thread_mode callers_mode;
+    enter_kernel_mode(t->region->team, &callers_mode);
     t->region->task(t->region->shared, &t->worker);
-    if (uses_tiles)
-        tw_restore_tile_config(&callers_tiles);
-    tw_set_float_mode(callers_mode);
+    leave_kernel_mode(&callers_mode);
 }
 
 static void run_thread(void *job, int thread, int threads) {
@@ -183,7 +196,7 @@ void tw_parallel(const tw_team *team, int64_t jobs, tw_task *task, void *shared)
 }
 
 #if TW_HAVE_ONEDNN
-static _Thread_local tw_float_mode own_mode;
+static _Thread_local thread_mode own_mode;
 static _Thread_local bool is_lent;
 
 static void prepare_worker(void *job, int thread, int threads) {
@@ -192,8 +205,7 @@ static void prepare_worker(void *job, int thread, int threads) {
     if (thread == 0)
         return;
     is_lent = true;
-    own_mode = tw_get_float_mode();
-    tw_set_float_mode(TW_KERNEL_FLOAT_MODE);
+    enter_kernel_mode(region->team, &own_mode);
     if (region->team->pinned)
         tw_pin_thread(&region->pinning, thread);
 }
@@ -202,7 +214,7 @@ static void prepare_worker(void *job, int thread, int threads) {
  * otherwise. */
 static void restore_worker(void *callers_mode, int thread, int threads) {
     (void)thread, (void)threads;
-    tw_set_float_mode(is_lent ? own_mode : *(tw_float_mode *)callers_mode);
+    leave_kernel_mode(is_lent ? &own_mode : callers_mode);
     is_lent = false;
 }
 
@@ -212,7 +224,7 @@ static void lend_workers(const tw_team *team, tw_task *task, void *shared) {
     tw_run_region(team->threads, prepare_worker, &region);
     run_thread(&region, 0, 1);
     end_region(&region);
-    tw_run_region(team->threads, restore_worker, &(tw_float_mode){tw_get_float_mode()});
+    tw_run_region(team->threads, restore_worker, &(thread_mode){tw_get_float_mode()});
 }
 
 /* oneDNN counts on getting every thread that it planned for. */

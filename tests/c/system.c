@@ -379,6 +379,7 @@ static void test_listener(void) {
 #include <omp.h>
 
 #include "cpu/onednn.h"
+#include "cpu/runtime/tile_state.h"
 
 static tw_status multiply_in_onednn(tw_executor *executor) {
     enum { N = 64 };
@@ -401,6 +402,32 @@ static tw_status multiply_in_onednn(tw_executor *executor) {
     return status;
 }
 
+/* Loads a tile configuration on both OpenMP threads, as oneDNN's kernels do. */
+static void configure_tiles(void *config, tw_worker *worker) {
+    (void)worker;
+#pragma omp parallel num_threads(2)
+    tw_restore_tile_config(config);
+}
+
+static void check_tiles_of_lent_threads(void) {
+    tile_config hosts = {.palette = 1, .row_bytes = {32}, .rows = {8}};
+    tile_config borrowers = {.palette = 1, .row_bytes = {64}, .rows = {16}};
+    void *cpu;
+    CHECK(tw_cpu_backend.create(&(tw_context_options){.threads = 2}, &cpu) == TW_OK);
+    const tw_team *team = &((tw_cpu *)cpu)->team;
+    if (team->uses_tiles) {
+        configure_tiles(&hosts, NULL);
+        CHECK(tw_team_lend(team, configure_tiles, &borrowers) == NULL);
+#pragma omp parallel num_threads(2)
+        {
+            tile_config found;
+            tw_save_tile_config(&found);
+            CHECK(memcmp(&found, &hosts, sizeof found) == 0);
+        }
+    }
+    tw_cpu_backend.destroy(cpu);
+}
+
 static void test_onednn(void) {
     CHECK(multiply_in_onednn(run_backwards) == TW_UNSUPPORTED &&
           strstr(tw_last_error(), "executor"));
@@ -412,6 +439,7 @@ static void test_onednn(void) {
     omp_set_dynamic(false);
 #pragma omp parallel num_threads(2)
     CHECK(rounds_upward() && !flushes_denormals() && multiply_in_onednn(NULL) == TW_UNSUPPORTED);
+    check_tiles_of_lent_threads();
 }
 #endif
 
