@@ -2,7 +2,8 @@
  *
  * One block first checks all ids, since a refused call may write no row, and leaves its verdict in
  * scratch. In the second kernel a warp takes 32 columns of one row at a time, and the grid's y runs
- * along the row. Each weight is read through tw_weight_at, so any format and layout works. */
+ * along the row. Each weight is read through tw_weight_at, so any format and layout works. The
+ * format is looked up once for each row. */
 #include "common/dense/embedding.h"
 #include "cuda/dequant/scalar.cuh"
 #include "cuda/fault.cuh"
@@ -44,28 +45,33 @@ static __global__ void __launch_bounds__(ROW_WARPS *WARP)
         float_row own[] = {rows.first[0], rows.first[1], rows.first[2]};
         seek_row(rows, row, own);
         const float_row &id = own[0], &out = own[2];
+        const auto write = [&](auto value_at) {
 #pragma unroll 1
-        for (int column = blockIdx.y * WARP + threadIdx.x % WARP; column < out.length;
-             column += gridDim.y * WARP) {
-            float value = NAN;
-            if (action == verdict::GATHER) {
-                const int number = (int)tw_load_integer(id.data, id.dtype);
-                with_constant_format(weights, [&]<tw_format FORMAT>(const tw_weight_view known) {
-                    value = tw_weight_at(FORMAT, &known,
-                                         tw_weight_row_at(&known, FORMAT, 0, number), column);
-                });
-                value = value * tw_row_scale(&weights, 0, number) * scale;
-            }
-            store_float(out.data + column * out.stride, out.dtype, value);
+            for (int column = blockIdx.y * WARP + threadIdx.x % WARP; column < out.length;
+                 column += gridDim.y * WARP)
+                store_float(out.data + column * out.stride, out.dtype, value_at(column));
+        };
+        if (action == verdict::FILL_WITH_NAN) {
+            write([](int) { return NAN; });
+            continue;
         }
+        const int number = (int)tw_load_integer(id.data, id.dtype);
+        const float row_scale = tw_row_scale(&weights, 0, number);
+        with_constant_format(weights, [&]<tw_format FORMAT>(const tw_weight_view known) {
+            const tw_weight_row stored = tw_weight_row_at(&known, FORMAT, 0, number);
+            write([&](int column) {
+                return tw_weight_at(FORMAT, &known, stored, column) * row_scale * scale;
+            });
+        });
     }
 }
 
 tw_status tw_cuda_embedding(const tw_gpu *gpu, const tw_embedding_problem *p) {
-    constexpr int MOST_COLUMN_BLOCKS = 256;
     const tensor_rows rows = rows_of(p->ids, p->ids, p->out);
+    constexpr int RESIDENT = 6; /* Rows are cut only until their blocks fill the GPU once. */
     const dim3 grid(row_blocks(rows),
-                    tw_min(tw_ceil_div(p->weights.columns, WARP), MOST_COLUMN_BLOCKS));
+                    tw_min(tw_ceil_div(p->weights.columns, WARP),
+                           tw_ceil_div(RESIDENT * gpu->multiprocessors, row_blocks(rows))));
     fault_target faults;
     TW_TRY(tw_find_fault_target(&faults));
     char *found;
