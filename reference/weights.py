@@ -65,12 +65,14 @@ GGUF_BLOCKS = {
     "iq3_s": GgufBlock(256, 110, 0, 145),
 }
 GGUF = list(GGUF_BLOCKS)
+INTEGER_FORMATS = [*GGUF, "int4"]  # Beside them, operands of any dtype may be rounded.
 GGUF_NAMES: dict[str, str] = {format: name for name, format in GGUF_TYPES.items()}
 # This is the binding's own list, so a new format is tested at once, and fails until it is described
 # above.
 ALL_FORMATS: list[str] = list(get_args(Format))
-# Those that the GPU's tensor-core kernels take. The others have only its general kernels.
+# In the GPU's fast kernels, each of the first has a main loop of its own, and the others share one.
 FUSED_FORMATS = ALL_FORMATS[1 : ALL_FORMATS.index("q4_1")]
+UNPACKED_FORMATS = ALL_FORMATS[ALL_FORMATS.index("q4_1") :]
 # For the broad tests, which would take too long on every format. The later formats share their
 # kernels with these, and have their own tests of decoding and products.
 SAMPLED_FORMATS = [*ALL_FORMATS[: ALL_FORMATS.index("q4_1")], "q5_1", "q2_k", "iq2_xs", "int4"]

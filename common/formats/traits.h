@@ -22,8 +22,9 @@ typedef enum tw_cpu_support {
 } tw_cpu_support;
 
 typedef enum tw_cuda_support {
-    TW_CUDA_GENERAL, /* The general kernels, through tw_weight_at, or cuBLASLt for dense floats. */
-    TW_CUDA_FUSED,   /* The GEMV, the tiled GEMM and warp decode dequantise in registers. */
+    TW_CUDA_GENERAL,  /* The general kernels, through tw_weight_at, or cuBLASLt for dense floats. */
+    TW_CUDA_FUSED,    /* The GEMV, the tiled GEMM and warp decode have a main loop for it. */
+    TW_CUDA_UNPACKED, /* It is unpacked to bytes, 32 weights at a time, for a shared main loop. */
 } tw_cuda_support;
 
 /* How a GGUF weight's stored bits, its code, become the integer q. */
@@ -148,41 +149,41 @@ typedef struct tw_format_layout {
       .groups = {TW_GROUP_SCALES_SPLIT6, 2, 32}) \
     X(A, TW_FORMAT_Q4_0, INT16, FUSED, TW_GGUF("q4_0", 4, 32, 18), \
       .d_at = 0, .low = {2, 4, 16}, .codes = TW_CODES_UNSIGNED, .bias = 8) \
-    X(A, TW_FORMAT_Q4_1, INT16, GENERAL, TW_GGUF("q4_1", 4, 32, 20), \
+    X(A, TW_FORMAT_Q4_1, INT16, UNPACKED, TW_GGUF("q4_1", 4, 32, 20), \
       .d_at = 0, .low = {4, 4, 16}, .codes = TW_CODES_UNSIGNED, \
       .mins = TW_MINS_ADDED, .dmin_at = 2) \
-    X(A, TW_FORMAT_Q5_0, INT16, GENERAL, TW_GGUF("q5_0", 5, 32, 22), \
+    X(A, TW_FORMAT_Q5_0, INT16, UNPACKED, TW_GGUF("q5_0", 5, 32, 22), \
       .d_at = 0, .low = {6, 4, 16}, .high = {2, 1, 1}, .codes = TW_CODES_UNSIGNED, .bias = 16) \
-    X(A, TW_FORMAT_Q5_1, INT16, GENERAL, TW_GGUF("q5_1", 5, 32, 24), \
+    X(A, TW_FORMAT_Q5_1, INT16, UNPACKED, TW_GGUF("q5_1", 5, 32, 24), \
       .d_at = 0, .low = {8, 4, 16}, .high = {4, 1, 1}, .codes = TW_CODES_UNSIGNED, \
       .mins = TW_MINS_ADDED, .dmin_at = 2) \
-    X(A, TW_FORMAT_Q2_K, INT16, GENERAL, TW_GGUF("q2_k", 2, 256, 84), \
+    X(A, TW_FORMAT_Q2_K, INT16, UNPACKED, TW_GGUF("q2_k", 2, 256, 84), \
       .d_at = 80, .low = {16, 2, 32}, .codes = TW_CODES_UNSIGNED, \
       .groups = {TW_GROUP_SCALES_NIBBLES, 0, 16}, .mins = TW_MINS_NIBBLES, .dmin_at = 82) \
-    X(A, TW_FORMAT_Q3_K, INT16, GENERAL, TW_GGUF("q3_k", 3, 256, 110), \
+    X(A, TW_FORMAT_Q3_K, INT16, UNPACKED, TW_GGUF("q3_k", 3, 256, 110), \
       .d_at = 108, .low = {32, 2, 32}, .high = {0, 1, 32}, .codes = TW_CODES_UNSIGNED, \
       .bias = 4, .groups = {TW_GROUP_SCALES_PLANES6, 96, 16}) \
-    X(A, TW_FORMAT_IQ4_NL, INT16, GENERAL, TW_GGUF("iq4_nl", 4, 32, 18), \
+    X(A, TW_FORMAT_IQ4_NL, INT16, UNPACKED, TW_GGUF("iq4_nl", 4, 32, 18), \
       .d_at = 0, .low = {2, 4, 16}, .codes = TW_CODES_IQ4) \
-    X(A, TW_FORMAT_GGUF_MXFP4, INT16, GENERAL, TW_GGUF("gguf_mxfp4", 4, 32, 17), \
+    X(A, TW_FORMAT_GGUF_MXFP4, INT16, UNPACKED, TW_GGUF("gguf_mxfp4", 4, 32, 17), \
       .d_at = 0, .d_kind = TW_D_E8M0, .d_shift = 1, .low = {1, 4, 16}, .codes = TW_CODES_E2M1) \
-    X(A, TW_FORMAT_GGUF_NVFP4, INT16, GENERAL, TW_GGUF("gguf_nvfp4", 4, 64, 36), \
+    X(A, TW_FORMAT_GGUF_NVFP4, INT16, UNPACKED, TW_GGUF("gguf_nvfp4", 4, 64, 36), \
       .d_at = 0, .d_kind = TW_D_UE4M3, .d_shift = 1, .low = {4, 4, 8}, .codes = TW_CODES_E2M1) \
-    X(A, TW_FORMAT_IQ1_S, STAGED, GENERAL, TW_GGUF("iq1_s", 1, 256, 50), \
+    X(A, TW_FORMAT_IQ1_S, STAGED, UNPACKED, TW_GGUF("iq1_s", 1, 256, 50), \
       .d_at = 0, .d_shift = 3, TW_GRID(32)) \
-    X(A, TW_FORMAT_IQ1_M, STAGED, GENERAL, TW_GGUF("iq1_m", 1, 256, 56), \
+    X(A, TW_FORMAT_IQ1_M, STAGED, UNPACKED, TW_GGUF("iq1_m", 1, 256, 56), \
       .d_at = 48, .d_kind = TW_D_TOP_NIBBLES, .d_shift = 3, TW_GRID(16)) \
-    X(A, TW_FORMAT_IQ2_XXS, STAGED, GENERAL, TW_GGUF("iq2_xxs", 2, 256, 66), \
+    X(A, TW_FORMAT_IQ2_XXS, STAGED, UNPACKED, TW_GGUF("iq2_xxs", 2, 256, 66), \
       .d_at = 0, .d_shift = 3, TW_GRID(32)) \
-    X(A, TW_FORMAT_IQ2_XS, STAGED, GENERAL, TW_GGUF("iq2_xs", 2, 256, 74), \
+    X(A, TW_FORMAT_IQ2_XS, STAGED, UNPACKED, TW_GGUF("iq2_xs", 2, 256, 74), \
       .d_at = 0, .d_shift = 3, TW_GRID(16)) \
-    X(A, TW_FORMAT_IQ2_S, STAGED, GENERAL, TW_GGUF("iq2_s", 2, 256, 82), \
+    X(A, TW_FORMAT_IQ2_S, STAGED, UNPACKED, TW_GGUF("iq2_s", 2, 256, 82), \
       .d_at = 0, .d_shift = 3, TW_GRID(16)) \
-    X(A, TW_FORMAT_IQ3_XXS, STAGED, GENERAL, TW_GGUF("iq3_xxs", 3, 256, 98), \
+    X(A, TW_FORMAT_IQ3_XXS, STAGED, UNPACKED, TW_GGUF("iq3_xxs", 3, 256, 98), \
       .d_at = 0, .d_shift = 2, TW_GRID(32)) \
-    X(A, TW_FORMAT_IQ3_S, STAGED, GENERAL, TW_GGUF("iq3_s", 3, 256, 110), \
+    X(A, TW_FORMAT_IQ3_S, STAGED, UNPACKED, TW_GGUF("iq3_s", 3, 256, 110), \
       .d_at = 0, TW_GRID(32)) \
-    X(A, TW_FORMAT_INT4, STAGED, GENERAL, TW_SCALED("int4", TW_UINT8, 4, TW_FLOAT16, 1, 32), \
+    X(A, TW_FORMAT_INT4, STAGED, UNPACKED, TW_SCALED("int4", TW_UINT8, 4, TW_FLOAT16, 1, 32), \
       .grouped = true, .bias = 8)
 /* clang-format on */
 
@@ -220,6 +221,15 @@ TW_TRAIT tw_format_layout tw_layout_of(tw_format format) {
 
 TW_TRAIT bool tw_is_gguf(tw_format format) {
     return tw_layout_of(format).block_bytes;
+}
+
+TW_TRAIT bool tw_is_unpacked_on_cuda(tw_format format) {
+    return tw_layout_of(format).cuda == TW_CUDA_UNPACKED;
+}
+
+/* Whether the weights are scaled integers, beside which operands of any dtype may be rounded. */
+TW_TRAIT bool tw_has_integer_codes(tw_format format) {
+    return tw_is_gguf(format) || tw_layout_of(format).grouped;
 }
 
 TW_TRAIT bool tw_has_row_scales(tw_format format) {

@@ -200,6 +200,7 @@ template <typename Use>
 static __device__ __forceinline__ void with_format(tw_format format, Use use) {
     switch (format) {
 #define CASE_GENERAL(FORMAT)
+#define CASE_UNPACKED(FORMAT)
 #define CASE_FUSED(FORMAT)                                                                         \
     case FORMAT:                                                                                   \
         return use.template operator()<FORMAT>();
@@ -207,6 +208,7 @@ static __device__ __forceinline__ void with_format(tw_format format, Use use) {
         TW_FORMATS(CASE, )
 #undef CASE
 #undef CASE_FUSED
+#undef CASE_UNPACKED
 #undef CASE_GENERAL
     default:
         __builtin_unreachable();

@@ -25,12 +25,13 @@ TW_CONSTANT k_tile_layout k_tile_layout_of(tw_format format) {
     s.columns = 1 << s.shift;
     s.has_one_scale = layout.block_columns == s.columns;
     s.value_bytes = (int)tw_value_bytes(format, s.columns);
-    s.scale_bytes = layout.scales == TW_DTYPE_NONE
+    /* The scales of a grouped format are read from global memory. */
+    s.scale_bytes = layout.scales == TW_DTYPE_NONE || layout.grouped
                         ? 0
                         : (int)tw_dtype_bytes(layout.scales) * s.columns / layout.block_columns;
     s.alignment = tw_is_gguf(format) ? gguf_alignment(format) : 16;
     s.copied_bytes = (int)tw_round_up(s.value_bytes + 16 - s.alignment, 16);
-    s.is_swizzled = s.copied_bytes == 128;
+    s.is_swizzled = s.copied_bytes == 128 && layout.cuda == TW_CUDA_FUSED;
     s.pitch = s.is_swizzled ? 128 : s.copied_bytes | 16;
     return s;
 }

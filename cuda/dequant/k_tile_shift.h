@@ -3,7 +3,7 @@
 
 #include "common/formats/formats.h"
 
-/* A K tile has 1 << this many columns, which is 128 to 210 bytes. K is split only between K tiles.
+/* A K tile has 1 << this many columns, which is 50 to 210 bytes. K is split only between K tiles.
  */
 TW_CONSTANT int tw_k_tile_shift(tw_format format) {
     return tw_layout_of(format).bits == 16 ? 6 : tw_layout_of(format).bits == 8 ? 7 : 8;

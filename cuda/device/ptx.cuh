@@ -141,6 +141,16 @@ static __device__ __forceinline__ uint32_t select_bits(uint32_t mask, uint32_t a
     return y;
 }
 
+/* dp2a: c plus the dot product of two int16 with the low or the HIGH two unsigned bytes. */
+template <bool HIGH>
+static __device__ __forceinline__ int dp2a(uint32_t pair, uint32_t bytes, int c) {
+    if constexpr (HIGH)
+        asm("dp2a.hi.s32.u32 %0, %1, %2, %0;" : "+r"(c) : "r"(pair), "r"(bytes));
+    else
+        asm("dp2a.lo.s32.u32 %0, %1, %2, %0;" : "+r"(c) : "r"(pair), "r"(bytes));
+    return c;
+}
+
 /* mma.sync.m16n8k16: c [16, 8] += a [16, 16] b [16, 8], for half or nv_bfloat16 operands.
  * Lane 4 g + q holds these fragments, in which a word is two neighbours along K:
  *     a: x and z of row g, y and w of row g + 8

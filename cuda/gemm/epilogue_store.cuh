@@ -1,4 +1,4 @@
-/* The store of gemm_dequant.cu's 16-bit outputs on Hopper. The accumulators are out^T: a lane
+/* The store of gemm_tiles.cuh's 16-bit outputs on Hopper. The accumulators are out^T: a lane
  * holds one weight row of many tokens, while `out` is contiguous along the rows. So each
  * warpgroup transposes its results with stmatrix into a shared buffer of [tokens][its 32 rows],
  * and writes that out by TMA, or with 16-byte stores in a grouped GEMM. */

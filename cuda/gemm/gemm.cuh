@@ -5,7 +5,7 @@
  *
  * with optional scales for each token and each row. linear.cu chooses among them.
  *
- * gemv.cu and gemm_dequant.cu swap the operands and compute out^T = W x^T. The weights are then
+ * gemv.cu and gemm_tiles.cuh swap the operands and compute out^T = W x^T. The weights are then
  * the MMA's A operand, which comes from registers, so they are dequantised on the way from
  * shared memory and never written back. A warp owns 16 weight rows. In the `mma` layout, lane 4
  * g + q holds row g (its "top" row) and row g + 8 (its "bottom" row). In a GLU these are the
@@ -97,11 +97,11 @@ static __device__ __forceinline__ const char *row_values(const tw_weight_view &v
            (view.first_row + min(row, view.rows - 1)) * view.values.row_stride;
 }
 
-/* The largest `bytes_of(format)` among the formats that the tensor-core kernels dequantise. */
-template <typename Bytes> constexpr int max_over_fused_formats(Bytes bytes_of) {
+/* The largest `bytes_of(format)` among the formats with this support. */
+template <typename Bytes> constexpr int max_over_formats(tw_cuda_support support, Bytes bytes_of) {
     int most = 0;
     for (int format = 1; format <= TW_LAST_FORMAT; format++)
-        if (tw_layout_of((tw_format)format).cuda == TW_CUDA_FUSED)
+        if (tw_layout_of((tw_format)format).cuda == support)
             most = (int)tw_max(most, bytes_of((tw_format)format));
     return most;
 }
@@ -134,9 +134,12 @@ static inline tw_matrix packed_rows(tw_dtype dtype, int columns) {
 tw_status tw_cuda_pack(const tw_gpu *gpu, void *stream, const pack_args &p);
 
 /* These need an aligned `out`, and x in the operands' dtype and laid out as if packed. With GGUF
- * weights, the GEMV takes x in any float dtype. */
+ * or int4 weights, the GEMV takes x in any float dtype. */
 tw_status tw_cuda_gemv(const tw_gpu *gpu, const gemm_args &p, int workers);
 tw_status tw_cuda_gemm(const tw_gpu *gpu, const gemm_args &p, int tile_tokens);
+/* Those two hand TW_CUDA_UNPACKED formats to these. */
+tw_status tw_cuda_gemv_unpacked(const tw_gpu *gpu, const gemm_args &p);
+tw_status tw_cuda_gemm_unpacked(const tw_gpu *gpu, const gemm_args &p, int tile_tokens);
 /* The number of tw_cuda_gemm's blocks that write partial sums, and so the number of flags. */
 int tw_cuda_partial_blocks(const tw_gpu *gpu, const gemm_args &p, int tile_tokens);
 tw_status tw_cuda_glu_dense(const tw_gpu *gpu, const gemm_args &p, int tile_tokens);

@@ -2,9 +2,10 @@
  *
  *     out^T [rows, 8 tokens] = epilogue(W [rows, K] x^T [K, 8 tokens])
  *
- * W is in any format but FP32. The tokens are the N = 8 of mma.sync, as int16 in two int8 operands
- * for GGUF weights, and as 16-bit floats for the rest (gemv_k_tile.cuh). Totals are float32. plan.c
- * always chooses this kernel for up to 8 tokens, and for more if its estimate is lowest.
+ * W is in a TW_CUDA_FUSED format. The tokens are the N = 8 of mma.sync, as int16 in two int8
+ * operands for GGUF weights, and as 16-bit floats for the rest (gemv_k_tile.cuh). Totals are
+ * float32. plan.c always chooses this kernel for up to 8 tokens, and for more if its estimate is
+ * lowest.
  *
  * A job is 16 rows by 8 tokens, and a block has up to TW_GEMV_JOBS. K is split among the block's
  * 8 warps (sliced-K): a K block is one K tile for each warp. A warp holds its K tile of the
@@ -41,7 +42,7 @@ TW_CONSTANT int shared_bytes_for(tw_format format) {
     return STAGES * TW_WARP_ROWS * k_block_layout_of(format).pitch;
 }
 
-constexpr int MAX_SHARED_BYTES = max_over_fused_formats(shared_bytes_for);
+constexpr int MAX_SHARED_BYTES = max_over_formats(TW_CUDA_FUSED, shared_bytes_for);
 
 struct gemv_jobs {
     /* Groups of 8 tokens. A block has one, and blocks that read the same rows are consecutive. */
@@ -216,6 +217,8 @@ static __global__ void __launch_bounds__(WARPS *WARP, TW_GEMV_RESIDENT)
 }
 
 tw_status tw_cuda_gemv(const tw_gpu *gpu, const gemm_args &p, int workers) {
+    if (tw_is_unpacked_on_cuda(p.views[0].format))
+        return tw_cuda_gemv_unpacked(gpu, p);
     const gemv_jobs jobs = {(int)tw_ceil_div(p.tokens, TW_GPU_GEMV_TOKENS),
                             (int)tw_ceil_div(p.views[0].rows * (1 + p.gated), TW_WARP_ROWS),
                             workers};

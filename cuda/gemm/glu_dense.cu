@@ -7,7 +7,7 @@
  * `out` is 16-bit. Weights that need no dequantising can be the B operand, whose width N is any
  * multiple of 8. So a tile is 128 or 256 tokens by 88 rows of gate and the same 88 of up, in K
  * tiles of 64 columns. plan.c chooses this kernel where those 176 rows fill the last wave better
- * than the 128 of gemm_dequant.cu.
+ * than the 128 of gemm_tiles.cuh.
  *
  * Two consumer warpgroups each multiply MMA_M times 64 tokens, and one producer thread issues
  * the TMA loads. The two blocks of a cluster have different tokens and the same weights: one

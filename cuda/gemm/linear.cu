@@ -88,13 +88,16 @@ static void choose_by_estimate(const tw_gpu *gpu, const tw_linear_problem &p, di
     const bool splits_some = r->plan.first_split_row && r->plan.splits > 1;
     r->plan.first_split_row /= together;
     const bool gemv = r->plan.kernel == TW_KERNEL_GEMV;
-    if (gemv && tw_is_gguf(p.weights.format) && (!p.gated || tw_is_gguf(p.up.format)))
+    if (gemv && tw_has_integer_codes(p.weights.format) &&
+        (!p.gated || tw_has_integer_codes(p.up.format)))
         r->operands = tw_widened(p.x.dtype);
-    TW_EXPLAIN(p.choice, r->plan.kernel, true,
+    const bool uses_dp2a = gemv && tw_is_unpacked_on_cuda(shape.format);
+    TW_EXPLAIN(p.choice, r->plan.kernel, !uses_dp2a,
                "%s: %d tokens at a time on %s, K in %d%s, an estimated %.0f%% of the limit%s",
                p.kernel == TW_KERNEL_AUTOMATIC ? "the quickest by estimate" : "asked for by name",
-               gemv ? (int)TW_GPU_GEMV_TOKENS : r->plan.tile_tokens,
+               gemv ? tw_gemv_tokens(shape.format) : r->plan.tile_tokens,
                r->plan.dense         ? "wgmma, in dense tiles"
+               : uses_dp2a           ? "dp2a"
                : gpu->wgmma && !gemv ? "wgmma"
                                      : "mma.sync",
                r->plan.splits, splits_some ? " for the last rows" : "", 100 * r->plan.efficiency,

@@ -1,6 +1,7 @@
 /* Decides whether the fused GEMM and GEMV can take some weights, and in which 16-bit dtype the
  * tensor cores then multiply them. */
 #include "cuda/dequant/k_tile.cuh"
+#include "cuda/dequant/sub_block.cuh"
 #include "cuda/gemm/gemm.cuh"
 
 static bool has_k_tiles(const tw_weight_view &view) {
@@ -20,9 +21,9 @@ static bool has_k_tiles(const tw_weight_view &view) {
 tw_dtype tw_cuda_operands(const tw_weight_view &view, tw_dtype x) {
     const tw_format_layout layout = tw_layout_of(view.format);
     x = tw_widened(x);
-    if (!has_k_tiles(view))
+    if (!has_k_tiles(view) && !can_unpack(view))
         return TW_DTYPE_NONE;
     if (layout.bits == 16)
         return x == layout.values ? x : TW_DTYPE_NONE;
-    return layout.block_bytes || x != TW_FLOAT32 ? TW_BFLOAT16 : TW_DTYPE_NONE;
+    return tw_has_integer_codes(view.format) || x != TW_FLOAT32 ? TW_BFLOAT16 : TW_DTYPE_NONE;
 }

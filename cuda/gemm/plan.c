@@ -38,14 +38,17 @@ static double tile_work(tw_format format, int tile_tokens, bool wgmma, int tiles
     const double token_bytes =
         2.0 * tile_tokens / TW_TILE_ROWS / tw_tile_cluster(tile_tokens, wgmma);
     const double copies = (weight_bytes(format) + token_bytes) / L2_BYTES;
-    const double dequant = dequantises ? 0.065 + 0.8 * (mma < 0.06 ? mma : 0.06) : 0;
+    const double alone = tw_is_unpacked_on_cuda(format) ? 0.1 : 0.065;
+    const double dequant = dequantises ? alone + 0.8 * (mma < 0.06 ? mma : 0.06) : 0;
     return larger(larger(larger(mma, copies), dequant) * tiles, 0.08);
 }
 
-/* Cycles per weight for 8 tokens. GGUF blocks without group scales cost what Q8_0 does, whatever
- * their bits, since they convert and scale their accumulators every 32 columns. */
+/* Cycles per weight for tw_gemv_tokens. GGUF blocks without group scales cost what Q8_0 does,
+ * whatever their bits, since they convert and scale their accumulators every 32 columns. */
 static double gemv_work(tw_format format) {
     const tw_format_layout layout = tw_layout_of(format);
+    if (layout.cuda == TW_CUDA_UNPACKED)
+        return 0.07;
     if (layout.bits > 5 || (tw_is_gguf(format) && !tw_has_group_scales(format)))
         return 0.057;
     return layout.bits == 5 || layout.codes == TW_CODES_IQ4 ? 0.046 : 0.039;
@@ -77,7 +80,7 @@ static tw_gpu_plan plan_library(tw_gpu_shape s) {
 }
 
 static tw_gpu_plan plan_gemv(tw_gpu_shape s) {
-    const int64_t passes = tw_ceil_div(s.tokens, TW_GPU_GEMV_TOKENS),
+    const int64_t passes = tw_ceil_div(s.tokens, tw_gemv_tokens(s.format)),
                   groups = tw_ceil_div(s.rows, TW_WARP_ROWS),
                   wave = tw_max(TW_GEMV_RESIDENT * s.multiprocessors / passes, 1);
     /* The warps wait for each other, so a partial K block saves only about half its share. */
@@ -169,7 +172,7 @@ static void consider(tw_gpu_plan *best, tw_gpu_plan other, tw_product_kernel wan
 tw_gpu_plan tw_plan_gemm(tw_gpu_shape s, tw_product_kernel wanted) {
     tw_gpu_plan best = {.cycles = INFINITY};
     consider(&best, plan_gemv(s), wanted);
-    const bool settled = best.kernel == TW_KERNEL_GEMV && s.tokens <= TW_GPU_GEMV_TOKENS;
+    const bool settled = best.kernel == TW_KERNEL_GEMV && s.tokens <= tw_gemv_tokens(s.format);
     if (s.suits_library && !settled)
         consider(&best, plan_library(s), wanted);
     for (int tile_tokens = 128; tile_tokens <= 256 && s.suits_dense && !settled; tile_tokens *= 2)

@@ -14,10 +14,16 @@ enum {
     TW_TILE_ROWS = TW_TILE_WARPS * TW_WARP_ROWS,
     TW_DENSE_ROWS = 176, /* The rows of a tile of glu_dense.cu. */
     TW_GPU_GEMV_TOKENS = 8,
+    TW_UNPACKED_GEMV_TOKENS = 4,
     TW_GEMV_WARPS = 8,
     TW_GEMV_JOBS = 16,    /* The most groups of TW_WARP_ROWS rows in a block. */
     TW_GEMV_RESIDENT = 2, /* Blocks per multiprocessor. */
 };
+
+/* The tokens that the GEMV takes past the weights at once. */
+TW_CONSTANT int tw_gemv_tokens(tw_format format) {
+    return tw_is_unpacked_on_cuda(format) ? TW_UNPACKED_GEMV_TOKENS : TW_GPU_GEMV_TOKENS;
+}
 
 /* Blocks per multiprocessor. Two small tiles run together, to keep enough loads in flight. */
 TW_CONSTANT int tw_resident_tiles(int tile_tokens, bool wgmma) {

@@ -1,4 +1,4 @@
-/* The B operand of gemm_dequant.cu: the pipeline that brings a tile's tokens into shared memory,
+/* The B operand of gemm_tiles.cuh: the pipeline that brings a tile's tokens into shared memory,
  * and the MMAs that consume them. A stage is one chunk, TOKENS rows of 64 columns with the
  * 128-byte swizzle. With WGMMA, one thread loads it by TMA, and each block of a CLUSTER
  * multicasts its share of the tokens to all. Otherwise one warp loads it with cp.async, and the

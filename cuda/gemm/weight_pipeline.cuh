@@ -1,4 +1,4 @@
-/* The A operand of gemm_dequant.cu: the pipeline that brings a tile's weights into shared
+/* The A operand of gemm_tiles.cuh: the pipeline that brings a tile's weights into shared
  * memory, still quantised. A stage is one K tile (dequant/k_tile.cuh) of the 64 top rows and the
  * 64 bottom rows, followed by the scales of each. The depth is as many stages of the format as
  * fit, up to 8.
@@ -19,18 +19,25 @@ TW_CONSTANT int stage_bytes(const k_tile_layout &layout) {
     return layout.is_swizzled ? (bytes + 1023) / 1024 * 1024 : bytes;
 }
 
-constexpr int MAX_WEIGHT_STAGE_BYTES =
-    max_over_fused_formats([](tw_format format) { return stage_bytes(k_tile_layout_of(format)); });
+constexpr int largest_stage_bytes(tw_cuda_support support) {
+    return max_over_formats(support,
+                            [](tw_format format) { return stage_bytes(k_tile_layout_of(format)); });
+}
 
 /* copy_scales handles 1, 2 or 4 words of scales in a row's K tile. They are the row's own, unless
  * the K tile has just one scale, which SHARED_SCALE_ROWS rows then share. */
 constexpr int SHARED_SCALE_ROWS = 128;
-static_assert(!max_over_fused_formats([](tw_format format) {
-    const k_tile_layout l = k_tile_layout_of(format);
-    const bool whole_words = l.scale_bytes == 4 || l.scale_bytes == 8 || l.scale_bytes == 16;
-    const int rows = l.has_one_scale ? SHARED_SCALE_ROWS : 1;
-    return l.scale_bytes && (!whole_words || tw_layout_of(format).block_rows != rows);
-}),
+static_assert(!max_over_formats(TW_CUDA_FUSED,
+                                [](tw_format format) {
+                                    const k_tile_layout l = k_tile_layout_of(format);
+                                    const bool whole_words = l.scale_bytes == 4 ||
+                                                             l.scale_bytes == 8 ||
+                                                             l.scale_bytes == 16;
+                                    const int rows = l.has_one_scale ? SHARED_SCALE_ROWS : 1;
+                                    return l.scale_bytes &&
+                                           (!whole_words ||
+                                            tw_layout_of(format).block_rows != rows);
+                                }),
               "a format has scales that copy_scales cannot copy");
 
 /* The first top row and the first bottom row of a tile. */

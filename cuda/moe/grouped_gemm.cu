@@ -7,7 +7,7 @@
  *
  *     sort      a counting sort of the token-expert pairs by expert, and the list of tiles
  *     pack      gathers each pair's token into its sorted row
- *     GEMM      gate and up with the activation, and then down (cuda/gemm/gemm_dequant.cu)
+ *     GEMM      gate and up with the activation, and then down (cuda/gemm/gemm_tiles.cuh)
  *     combine   adds up each token's rows with their routing weights
  *
  * The list of tiles stays on the device, so the host never waits for the routing. The order of an
@@ -109,7 +109,7 @@ tw_dtype tw_moe_grouped_operands(const tw_moe_problem &p) {
         for (const tw_weight_view *view : {&bank.gate, &bank.up, &bank.down})
             if (bank.experts && (tw_cuda_operands(*view, p.x.dtype) != operands ||
                                  bank.gate.format != bank.up.format ||
-                                 (operands != p.x.dtype && !tw_is_gguf(view->format))))
+                                 (operands != p.x.dtype && !tw_has_integer_codes(view->format))))
                 return TW_DTYPE_NONE;
     return p.precise ? TW_DTYPE_NONE : operands;
 }

@@ -4,5 +4,6 @@ cuda_sources += files(
   'route.cu',
   'split.cu',
   'warp_decode.cu',
+  'warp_decode_dp2a.cu',
   'warp_decode_mma.cu',
 )

@@ -27,10 +27,21 @@ struct moe_pass : tw_moe_problem {
     float *shared_routing_weights; /* [T] */
 };
 
-/* X is the type of x and of the activations. half and nv_bfloat16 need every operand in aligned
- * fragments. tw_moe_warp_decode also takes float, which stands for any dtype and any layout. */
+static inline bool has_unpacked_format(const tw_moe_problem &p) {
+    for (const tw_expert_bank &bank : p.banks)
+        if (tw_is_unpacked_on_cuda(bank.gate.format) || tw_is_unpacked_on_cuda(bank.down.format))
+            return true;
+    return false;
+}
+
+/* X is the type of x and of the activations. half and nv_bfloat16 need every operand dense and
+ * aligned. tw_moe_warp_decode also takes float, which stands for any dtype and any layout. */
 template <typename X> tw_status tw_moe_warp_decode(const tw_gpu *gpu, const moe_pass &pass);
 template <typename X> tw_status tw_moe_warp_decode_mma(const tw_gpu *gpu, const moe_pass &pass);
+
+/* For GGUF and int4 weights. x has any float dtype, and the activations are float32. */
+bool tw_moe_can_use_dp2a(const tw_moe_problem &p);
+tw_status tw_moe_warp_decode_dp2a(const tw_gpu *gpu, const moe_pass &pass);
 
 /* The grouped GEMM, and the dtype of its operands. TW_DTYPE_NONE means that it cannot run. */
 tw_dtype tw_moe_grouped_operands(const tw_moe_problem &p);
@@ -51,6 +62,18 @@ static __device__ __forceinline__ int routed_expert(const tw_moe_problem &p, int
 static __device__ __forceinline__ float routing_weight(const tw_moe_problem &p, int token,
                                                        int slot) {
     return load_float(tw_matrix_at(&p.weights, token, slot), p.weights.dtype);
+}
+
+struct expert_choice {
+    int bank, expert, activation_row; /* The expert is -1 for none. */
+};
+
+/* The slot after the routed ones stands for the shared expert. */
+static __device__ __forceinline__ expert_choice choice_at(const moe_pass &p, int token, int slot) {
+    const int top_k = p.banks[TW_ROUTED].top_k;
+    if (slot < top_k)
+        return {TW_ROUTED, routed_expert(p, token, slot), token * top_k + slot};
+    return {TW_SHARED, 0, token};
 }
 
 static __device__ __forceinline__ float swiglu(float gate, float up) {

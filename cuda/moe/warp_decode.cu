@@ -17,8 +17,9 @@
  *
  * Warps share nothing and start at once, but each token reads its experts again. So moe.cu chooses
  * these kernels over those of warp_decode_mma.cu for one token with 8-bit or 16-bit weights, for
- * two with 16-bit weights if experts are rarely shared, and for weights of any format in host
- * memory while 3 T top_k <= E. With X = float they are also the fallback for any dtype and layout.
+ * two with 16-bit weights if experts are rarely shared, and for weights of any TW_CUDA_FUSED format
+ * in host memory while 3 T top_k <= E. With X = float they are also the fallback for any dtype and
+ * layout.
  */
 #include "cuda/dequant/scalar.cuh"
 #include "cuda/moe/pass.cuh"
@@ -104,18 +105,6 @@ static __device__ __forceinline__ void dot(const tw_weight_view *const (&views)[
                                                          (const uint4 *)x.data, sums, wait_for_x);
         });
     }
-}
-
-struct expert_choice {
-    int bank, expert, activation_row; /* The expert is -1 for none. */
-};
-
-/* The slot after the routed ones stands for the shared expert. */
-static __device__ __forceinline__ expert_choice choice_at(const moe_pass &p, int token, int slot) {
-    const int top_k = p.banks[TW_ROUTED].top_k;
-    if (slot < top_k)
-        return {TW_ROUTED, routed_expert(p, token, slot), token * top_k + slot};
-    return {TW_SHARED, 0, token};
 }
 
 /* The grid is [neurons / WARPS, slots, tokens]. With a shared expert, one more block along x

@@ -5,6 +5,8 @@
  *                          + sigmoid(shared_gate . x[t]) shared(x[t])
  *
  * x and a are float16 or bfloat16, and sums are float32. The weights may have any format but fp32.
+ * The kernels with UNPACKS have one loop for all GGUF and int4 weights, and take only 16-bit floats
+ * beside them.
  *
  * Each block first sorts the token-expert pairs into groups: an expert and up to 8 of its tokens
  * (groups.cuh). A warp multiplies a tile of 16 rows of an expert by one group with mma.sync. It
@@ -21,8 +23,8 @@
  * its groups and prefetches weights of under 16 bits while gate_up is still running.
  *
  * moe.cu chooses these kernels for weights of fewer than 8 bits, and for wider ones from two or
- * three tokens on. For weights in host memory it chooses them if 3 T top_k > E. Above 32 tokens it
- * prefers grouped_gemm.cu. */
+ * three tokens on, unless it prefers warp_decode_dp2a.cu. For weights in host memory it chooses
+ * them if 3 T top_k > E. Above 32 tokens it prefers grouped_gemm.cu. */
 #include "cuda/moe/stream_k.cuh"
 #include "cuda/moe/warp_mainloop.cuh"
 
@@ -37,6 +39,7 @@ struct mma_pass : moe_pass {
     float down_row_bits[TW_BANKS];
     unsigned gate_team_size[TW_BANKS];
     bool down_is_interleaved[TW_BANKS];
+    unsigned down_unpacked_bytes[TW_BANKS]; /* For prefetch_k_tile. */
 };
 
 /* A pair's row of activations. If down's format is_interleaved, gate_up writes the row in that
@@ -84,7 +87,7 @@ static __device__ __forceinline__ float4 add_team(float4 c, const float4 sums[][
 /* A persistent kernel with one block for each multiprocessor. A tile is 8 gate rows above the same
  * 8 up rows, so a neuron's two sums meet in one thread, which applies the activation. Blocks take
  * the tiles of all groups round-robin, so the groups of one expert share its weights in L2. */
-template <typename X>
+template <typename X, bool UNPACKS>
 static __global__ void __launch_bounds__(WARPS *WARP, 1)
     moe_gate_up_mma_kernel(const __grid_constant__ mma_pass p) {
     __shared__ group_table g;
@@ -121,7 +124,7 @@ static __global__ void __launch_bounds__(WARPS *WARP, 1)
             });
     };
 
-    with_format(bank.gate.format, [&]<tw_format FORMAT>() {
+    with_mainloop<UNPACKS>(bank.gate.format, [&]<tw_format FORMAT>() {
         constexpr unsigned SIZE = team_size(FORMAT);
         const warp_team team = {SIZE, warp % SIZE};
         const unsigned index = warp / SIZE, tile_k_iters = k_iters_in<FORMAT>(p.hidden, team);
@@ -145,9 +148,16 @@ static __global__ void __launch_bounds__(WARPS *WARP, 1)
                 tw_weight_row_at(&bank.up, FORMAT, tokens.expert, row),
                 (const uint4 *)tw_matrix_at(&p.x, tokens.pairs[quad_index()] / SLOTS, 0),
                 quad_index() < tokens.size};
-            float4 c = scale_rows(
-                warp_mainloop<FORMAT, X, false>(operands, p.hidden, team, s.first, s.end),
-                gate_scale, up_scale);
+            float4 c;
+            if constexpr (FORMAT == ANY_UNPACKED)
+                c = unpacked_mainloop<X>(
+                    {operands.top.values, &bank.gate, tokens.expert, (int)row},
+                    {operands.bottom.values, &bank.up, tokens.expert, (int)row}, operands, s.first,
+                    s.end);
+            else
+                c = scale_rows(
+                    warp_mainloop<FORMAT, X, false>(operands, p.hidden, team, s.first, s.end),
+                    gate_scale, up_scale);
             const bool whole = s.first == 0 && s.end == tile_k_iters;
             if (SIZE > 1 || !whole)
                 (s.first ? partial.later_parts : partial.first_parts)[warp][threadIdx.x % WARP] = c;
@@ -177,7 +187,7 @@ static __global__ void __launch_bounds__(WARPS *WARP, 1)
 /* A block owns 16 outputs of every token, so it has one tile for each group. Each warp accumulates
  * its weighted segments by token in shared memory, which makes a fix-up unnecessary. The epilogue
  * adds the warps' sums in order, and applies the shared expert's weight. */
-template <typename X>
+template <typename X, bool UNPACKS>
 static __global__ void __launch_bounds__(WARPS *WARP, 1)
     moe_down_mma_kernel(const __grid_constant__ mma_pass p) {
     __shared__ group_table g;
@@ -199,7 +209,7 @@ static __global__ void __launch_bounds__(WARPS *WARP, 1)
 
     const tw_weight_view &down = p.banks[a.bank].down;
     const unsigned first_output = blockIdx.x * TILE_ROWS, last_output = p.hidden - 1;
-    with_format(down.format, [&]<tw_format FORMAT>() {
+    with_mainloop<UNPACKS>(down.format, [&]<tw_format FORMAT>() {
         const unsigned size = a.workers < team_size(FORMAT) ? 1 : team_size(FORMAT);
         const warp_team team = {size, a.worker % size};
         const unsigned teams = a.workers / size,
@@ -210,7 +220,8 @@ static __global__ void __launch_bounds__(WARPS *WARP, 1)
         if (team_size(FORMAT) == 1 && work.left && threadIdx.x % WARP < TILE_ROWS) {
             const unsigned row = min(first_output + threadIdx.x % WARP, last_output);
             prefetch_k_tile<FORMAT>(
-                tw_weight_row_at(&down, FORMAT, g.groups[work.tile].expert, row), work.first);
+                tw_weight_row_at(&down, FORMAT, g.groups[work.tile].expert, row), work.first,
+                p.down_unpacked_bytes[a.bank]);
         }
         pdl_wait_and_trigger();
 #pragma unroll 1
@@ -228,9 +239,16 @@ static __global__ void __launch_bounds__(WARPS *WARP, 1)
                 tw_weight_row_at(&down, FORMAT, tokens.expert, bottom_row),
                 (const uint4 *)activations_at<X>(p, a.bank, tokens.pairs[quad_index()]),
                 quad_index() < tokens.size};
-            const float4 c = scale_rows(
-                warp_mainloop<FORMAT, X, true>(operands, down.columns, team, s.first, s.end),
-                top_scale, bottom_scale);
+            float4 c;
+            if constexpr (FORMAT == ANY_UNPACKED)
+                c = unpacked_mainloop<X>(
+                    {operands.top.values, &down, tokens.expert, (int)top_row},
+                    {operands.bottom.values, &down, tokens.expert, (int)bottom_row}, operands,
+                    s.first, s.end);
+            else
+                c = scale_rows(
+                    warp_mainloop<FORMAT, X, true>(operands, down.columns, team, s.first, s.end),
+                    top_scale, bottom_scale);
             for_own_tokens(tokens, c, [&](unsigned pair, float top, float bottom) {
                 const float weight = a.bank == TW_ROUTED ? weights[pair] : 1;
                 float2 &sum = sums[pair / SLOTS * WARPS * QUADS + threadIdx.x / QUAD_LANES];
@@ -254,6 +272,19 @@ static __global__ void __launch_bounds__(WARPS *WARP, 1)
     }
 }
 
+/* Unpacking sub-blocks is faster than loading GGUF's fragments too, but has narrower loads, which
+ * do not suit the bus. */
+static bool suits_unpacking(const moe_pass &p) {
+    bool has_integers = false, takes_all = true;
+    for (const tw_expert_bank &bank : p.banks)
+        for (const tw_format format : {bank.gate.format, bank.down.format}) {
+            has_integers |= tw_has_integer_codes(format);
+            takes_all &=
+                !bank.experts || tw_has_integer_codes(format) || tw_layout_of(format).bits == 16;
+        }
+    return has_unpacked_format(p) || (has_integers && takes_all && !p.across_bus);
+}
+
 template <typename X> tw_status tw_moe_warp_decode_mma(const tw_gpu *gpu, const moe_pass &pass) {
     constexpr int TOKEN_BYTES = WARPS * TILE_ROWS * sizeof(float);
     mma_pass p = {pass};
@@ -262,12 +293,16 @@ template <typename X> tw_status tw_moe_warp_decode_mma(const tw_gpu *gpu, const 
         p.down_row_bits[b] = (float)down.columns * (float)tw_layout_of(down.format).bits;
         p.gate_team_size[b] = team_size(p.banks[b].gate.format);
         p.down_is_interleaved[b] = is_interleaved(down.format);
+        p.down_unpacked_bytes[b] = tw_value_bytes(down.format, 2 * UNPACKED_K_TILE) / 2;
     }
     const dim3 blocks(tw_max(gpu->multiprocessors, 2)), outputs(tw_ceil_div(p.hidden, TILE_ROWS));
-    TW_TRY(allow_shared_bytes(moe_down_mma_kernel<X>, PASS_TOKENS * TOKEN_BYTES));
-    TW_TRY(launch_pdl(gpu, p.stream, moe_gate_up_mma_kernel<X>, {blocks, WARPS}, p));
-    return launch_pdl(gpu, p.stream, moe_down_mma_kernel<X>,
-                      {outputs, WARPS, (size_t)p.tokens * TOKEN_BYTES}, p);
+    const bool unpacks = suits_unpacking(p);
+    const auto gate_up =
+        unpacks ? moe_gate_up_mma_kernel<X, true> : moe_gate_up_mma_kernel<X, false>;
+    const auto down = unpacks ? moe_down_mma_kernel<X, true> : moe_down_mma_kernel<X, false>;
+    TW_TRY(allow_shared_bytes(down, PASS_TOKENS * TOKEN_BYTES));
+    TW_TRY(launch_pdl(gpu, p.stream, gate_up, {blocks, WARPS}, p));
+    return launch_pdl(gpu, p.stream, down, {outputs, WARPS, (size_t)p.tokens * TOKEN_BYTES}, p);
 }
 
 template tw_status tw_moe_warp_decode_mma<half>(const tw_gpu *, const moe_pass &);

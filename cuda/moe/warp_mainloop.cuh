@@ -4,6 +4,7 @@
  * describes. */
 #pragma once
 
+#include "cuda/dequant/sub_block.cuh"
 #include "cuda/gemm/warp_tile.cuh"
 
 /* A team of warps takes adjacent K tiles of the same rows, one each in a K iteration. DRAM serves
@@ -16,16 +17,44 @@ TW_CONSTANT unsigned team_size(tw_format format) {
     return tw_layout_of(format).bits == 16 ? 4 : 1;
 }
 
-template <tw_format FORMAT>
-static __device__ __forceinline__ unsigned k_iters_in(unsigned columns, warp_team t) {
-    constexpr unsigned K_TILE_COLUMNS = K_TILE_FRAGMENTS * weight_fragment<FORMAT>::COLUMNS;
-    return (columns + t.size * K_TILE_COLUMNS - 1) / (t.size * K_TILE_COLUMNS);
+/* As a template argument, this stands for int4 and every GGUF format. */
+constexpr tw_format ANY_UNPACKED = TW_FORMAT_FROM_DTYPES;
+constexpr int UNPACKED_K_TILE = QUAD_LANES * SUB_BLOCK;
+
+/* As with_format. A kernel that UNPACKS takes only 16-bit floats beside the formats that it can
+ * unpack, for all of which `use` gets ANY_UNPACKED. */
+template <bool UNPACKS, typename Use>
+static __device__ __forceinline__ void with_mainloop(tw_format format, Use use) {
+    if constexpr (!UNPACKS)
+        with_format(format, use);
+    else if (format == TW_FORMAT_BF16)
+        use.template operator()<TW_FORMAT_BF16>();
+    else if (format == TW_FORMAT_FP16)
+        use.template operator()<TW_FORMAT_FP16>();
+    else
+        use.template operator()<ANY_UNPACKED>();
 }
 
 template <tw_format FORMAT>
-static __device__ __forceinline__ void prefetch_k_tile(tw_weight_row row, unsigned k_tile) {
-    weight_fragment<FORMAT>::prefetch(
-        weight_fragment<FORMAT>::skip(row, k_tile * K_TILE_FRAGMENTS));
+static __device__ __forceinline__ unsigned k_iters_in(unsigned columns, warp_team t) {
+    constexpr unsigned K_TILE_COLUMNS = [] {
+        if constexpr (FORMAT == ANY_UNPACKED)
+            return UNPACKED_K_TILE;
+        else
+            return K_TILE_FRAGMENTS * fragment_columns(FORMAT);
+    }();
+    return (columns + t.size * K_TILE_COLUMNS - 1) / (t.size * K_TILE_COLUMNS);
+}
+
+/* `unpacked_bytes` is the mean size of a K tile, for ANY_UNPACKED. */
+template <tw_format FORMAT>
+static __device__ __forceinline__ void prefetch_k_tile(tw_weight_row row, unsigned k_tile,
+                                                       unsigned unpacked_bytes) {
+    if constexpr (FORMAT == ANY_UNPACKED)
+        prefetch_to_l2(row.values + k_tile * unpacked_bytes);
+    else
+        weight_fragment<FORMAT>::prefetch(
+            weight_fragment<FORMAT>::skip(row, k_tile * K_TILE_FRAGMENTS));
 }
 
 /* One warp's share of K iterations [first, end) of a tile. It returns the mma's accumulator
@@ -52,4 +81,35 @@ static __device__ __forceinline__ float4 warp_mainloop(quad_rows rows, unsigned 
         rows = operands::skip(rows, iter_fragments);
     }
     return scale_rows(c, operands::fragment::POST_SCALE, operands::fragment::POST_SCALE);
+}
+
+/* The same for rows that are ANY_UNPACKED, in which a team is one warp. A K tile is a
+ * sub-block for each lane of a quad. */
+template <typename X>
+static __device__ __forceinline__ float4 unpacked_mainloop(const packed_row &top,
+                                                           const packed_row &bottom,
+                                                           const quad_rows &rows, unsigned first,
+                                                           unsigned end) {
+    constexpr int VEC8S = SUB_BLOCK / VEC8;
+    const unsigned count = top.view->columns / SUB_BLOCK;
+    const sub_block_rounder rounder(top.view->format);
+    float4 c = {};
+#pragma unroll 1
+    for (unsigned k_tile = first; k_tile < end; k_tile++) {
+        /* A lane that is past the rows' end takes their last sub-block, and zeros for x. */
+        const unsigned wanted = k_tile * QUAD_LANES + threadIdx.x % QUAD_LANES,
+                       number = opaque(min(wanted, count - 1));
+        uint4 x[VEC8S];
+#pragma unroll
+        for (int o = 0; o < VEC8S; o++)
+            x[o] = load_or_zeros(rows.has_token && wanted < count, rows.token + number * VEC8S + o);
+        sub_block above, below;
+        with_format_among<tw_has_integer_codes>(top.view->format, [&]<tw_format FORMAT>() {
+            above = unpack<FORMAT>(top, number), below = unpack<FORMAT>(bottom, number);
+        });
+#pragma unroll
+        for (int o = 0; o < VEC8S; o++)
+            mma_vec8<nv_bfloat16, X>(c, rounder.vec8(above, o), rounder.vec8(below, o), x[o]);
+    }
+    return c;
 }

@@ -8,6 +8,7 @@ import mmap
 import numbers
 import re
 import sys
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
@@ -88,12 +89,19 @@ def _package_grid(format: str) -> np.ndarray[Any, np.dtype[np.int8]]:
     return np.array(kind.grid, np.int8).reshape(kind.grid_shape)
 
 
+# Gate and up are read together, and two copies of a large grid would not fit a GPU's L1 cache.
+_torch_grids: "weakref.WeakValueDictionary[tuple[str, Any], Any]" = weakref.WeakValueDictionary()
+
+
 def grid_beside(format: str, data: Array) -> Array:
     """Returns the `gguf` package's grid on the device of `data`, as a torch tensor if that is one.
-    Weights on the CPU share its memory."""
+    Weights on the CPU share its memory, and so do torch tensors on one GPU."""
     grid = _package_grid(format)
     if (torch := sys.modules.get("torch")) and isinstance(data, torch.Tensor):
-        return torch.from_numpy(grid).to(data.device)
+        if (shared := _torch_grids.get((format, data.device))) is None:
+            with torch.inference_mode(False):
+                shared = _torch_grids[format, data.device] = torch.from_numpy(grid).to(data.device)
+        return shared
     try:
         beside = empty_beside("data", data, grid.shape, "int8")
     except TypeError:

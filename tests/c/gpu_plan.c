@@ -9,7 +9,7 @@ static tw_gpu_plan on_hopper(tw_format format, int tokens, int columns, int rows
 
 static void check_real_shapes(tw_format format) {
     CHECK(on_hopper(format, 1, 4096, 28672).kernel == TW_KERNEL_GEMV);
-    CHECK(on_hopper(format, 8, 14336, 4096).workers > 132);
+    CHECK(on_hopper(format, tw_gemv_tokens(format), 14336, 4096).workers > 132);
     CHECK(on_hopper(format, 128, 14336, 1024).kernel == TW_KERNEL_SPLIT_K);
     CHECK(on_hopper(format, 32, 5120, 34816).tile_tokens == 32);
     CHECK(on_hopper(format, 512, 8192, 1024).kernel == TW_KERNEL_SPLIT_K);

@@ -15,7 +15,7 @@ import tilewright as tw
 from reference import wide
 from reference.isas import capabilities
 from reference.mirror import Mirror
-from reference.weights import E4M3, GGUF, PLAIN, random_weights
+from reference.weights import E4M3, GGUF, INTEGER_FORMATS, PLAIN, random_weights
 from tests.support import on
 
 FLOATS = [np.float32, np.float16, bfloat16]
@@ -35,8 +35,7 @@ def roundings(context, kernel, precise, formats, dtype):
     short_sums = dtype == E4M3 and set(formats) == {"fp8"} and kernel in (None, "library")
     dtype = bfloat16 if np.dtype(dtype).itemsize == 1 else dtype
     allowed = all(
-        f in GGUF
-        or (f == "int4" and not on_gpu)
+        f in INTEGER_FORMATS
         or (dtype == bfloat16 and f not in ("fp32", "fp16"))
         or (dtype == np.float16 and on_gpu and f not in PLAIN)
         or (any_x and f != "fp32")
@@ -52,9 +51,9 @@ def roundings(context, kernel, precise, formats, dtype):
     if on_gpu:
         if short_sums:
             return {"short sums"}, set()
-        if kernel != "general" and not (kernel == "gemv" and all_gguf):
+        if kernel != "general" and not (kernel == "gemv" and set(formats) <= set(INTEGER_FORMATS)):
             of_x.add("bfloat16")
-        if kernel in (None, "gemv") and set(formats) & set(GGUF):
+        if kernel in (None, "gemv") and set(formats) & set(INTEGER_FORMATS):
             of_x.add("int16")
         return of_x, set() if kernel in ("general", "gemv") else scaled
     if kernel != "gemv" and capabilities(isa).bf16_dot:

@@ -15,8 +15,10 @@ from reference.weights import (
     ALL_FORMATS,
     FUSED_FORMATS,
     GGUF,
+    INTEGER_FORMATS,
     K_MULTIPLE,
     PLAIN,
+    UNPACKED_FORMATS,
     every_code,
     random_weights,
 )
@@ -26,8 +28,9 @@ from tests.moe import support as moe_support
 from tests.support import gpu_context, on, same_bits, scattered, untouched_around
 
 TENSOR_KERNELS = ["gemv", "tiles", "split_k"]
-streamed_formats = pytest.mark.parametrize("format", FUSED_FORMATS)
-FUSED_GGUF = [format for format in GGUF if format in FUSED_FORMATS]
+streamed_formats = pytest.mark.parametrize("format", [*FUSED_FORMATS, *UNPACKED_FORMATS])
+# Those with a main loop of their own, and some that share one.
+INTEGERS = [*(format for format in GGUF if format in FUSED_FORMATS), "q5_1", "iq2_xs", "int4"]
 
 
 @pytest.fixture(params=[None, "sm_80", "sm_120"], scope="module")
@@ -54,7 +57,7 @@ def test_weights_are_rounded_once(gpu, format):
     weights = stored.placed(mirror).weights()
     # An offset that is taken out in float32 may move a GGUF weight across a tie.
     slack = 2.0**-16 * np.abs(exact).reshape(-1, 32, exact.shape[1]).max(1).repeat(32, 0)
-    bound = 2.0**-8 * np.abs(exact) + slack if format in GGUF else 2.0**-126
+    bound = 2.0**-8 * np.abs(exact) + slack if format in INTEGER_FORMATS else 2.0**-126
     for kernel in TENSOR_KERNELS:
         out = on(gpu, tw.linear, identity, weights, out=np.zeros(exact.shape, "f"), kernel=kernel)
         assert (np.abs(out - exact) <= bound).all(), kernel
@@ -87,7 +90,7 @@ def test_edge_sizes(gpu, format, kernel):
         check_glu(gpu, x, stored, matrix(format, rows, columns, seed=1), kernel=kernel)
 
 
-@pytest.mark.parametrize("format", ["bf16", "fp16", "block_fp8", "nvfp4", *FUSED_GGUF])
+@pytest.mark.parametrize("format", ["bf16", "fp16", "block_fp8", "nvfp4", *INTEGERS])
 @pytest.mark.parametrize(
     ("count", "rows"),
     [(3, 30000), (3, 40000), (30, 40000), (60, 40000), (120, 20000), (1000, 9000)],
@@ -104,7 +107,7 @@ def test_many_tiles_for_each_block(gpu, format, count, rows):
     np.testing.assert_allclose(out, np.tile(expected, repeats), rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize("format", ["bf16", "int8", "block_fp8", "q6_k"])
+@pytest.mark.parametrize("format", ["bf16", "int8", "block_fp8", "q6_k", "q3_k"])
 def test_the_last_rows_are_split_along_k(gpu, format):
     """Their scales, bias and outputs must all start at the right row."""
     rng, count, columns = np.random.default_rng(0), 1024, 8192 if format == "bf16" else 2048
@@ -135,7 +138,7 @@ def test_replays_finish_their_own_sums_of_the_last_rows(gpu):
         assert outs[0].cpu().equal(rights[turn % 2]) and outs[1].cpu().equal(rights[2])
 
 
-@pytest.mark.parametrize("format", ["bf16", "fp8", "mxfp4", *FUSED_GGUF])
+@pytest.mark.parametrize("format", ["bf16", "fp8", "mxfp4", *INTEGERS])
 @pytest.mark.parametrize(
     ("count", "kernel"), [(8, "gemv"), *((n, "tiles") for n in (32, 128, 512, 700, 1024))]
 )
@@ -248,7 +251,7 @@ def test_a_thread_that_has_never_used_cuda(gpu):
         assert thread.submit(call).result().equal(right)
 
 
-@pytest.mark.parametrize("format", ["bf16", "block_fp8", "mxfp4", "nvfp4", *FUSED_GGUF])
+@pytest.mark.parametrize("format", ["bf16", "block_fp8", "mxfp4", "nvfp4", *INTEGERS])
 def test_a_rows_neighbours_do_not_reach_it(gpu, format):
     """Rows end inside a K tile, and what follows them and the tokens is NaN."""
     columns = 256 if K_MULTIPLE[format] == 256 else 160

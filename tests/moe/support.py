@@ -6,7 +6,7 @@ from ml_dtypes import bfloat16
 import reference
 import tilewright as tw
 from reference.mirror import Mirror
-from reference.weights import GGUF, random_weights
+from reference.weights import INTEGER_FORMATS, random_weights
 from tests.gemm.support import roundings
 from tests.support import on
 
@@ -60,7 +60,9 @@ def run(backend, bank, x, ids, weights, *, shared=None, lay=lambda a: a, out=Non
 def bound_for(backend, banks, dtype, kernel=None, precise=False):
     if Mirror(backend).on_gpu:
         parts = (part for bank in banks for part in vars(bank).values() if part)
-        rounds = not precise and kernel != "gemv" and any(part.format in GGUF for part in parts)
+        rounds = not precise and any(part.format in INTEGER_FORMATS for part in parts)
+        if rounds and kernel == "gemv":
+            return max(ROUNDED_BOUNDS["int16"], BOUNDS[dtype])
         return ROUNDED_BOUNDS["bfloat16"] if rounds and dtype != bfloat16 else BOUNDS[dtype]
     kinds = set()
     for bank in banks:
