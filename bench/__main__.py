@@ -22,7 +22,7 @@ from bench.attention import exp2
 from bench.gemm import driver, glu_gpu, linear
 from bench.harness import MODELS, OURS, WINDOWS, Result, Settings, progress, reuse_heap
 from bench.moe import split
-from bench.peers import ggml, llama
+from bench.peers import ggml, ggml_cuda, llama
 from bench.race import models, perplexity, program, step
 from bench.recurrent import gdn_gpu, gdn_layer, gdn_prefill
 from bench.rowwise import softmax
@@ -146,7 +146,7 @@ def parse_arguments() -> argparse.Namespace:
         "--ggml",
         type=Path,
         metavar="DIR",
-        help=f"a folder with {', '.join(ggml.FILES)} and, for a GPU, {ggml.CUDA_FILE}",
+        help=f"a folder with {', '.join(ggml.FILES)} and, for a GPU, {ggml_cuda.FILE}",
     )
     add("--onednn", type=Path, metavar="LIB", help="libdnnl.so of version 3, built with OpenMP")
     add(
@@ -205,7 +205,7 @@ def parse_arguments() -> argparse.Namespace:
         for peer, names in PEER_PACKAGES.items()
     }
     arguments.libraries = {}
-    ggml_files = ggml.FILES + [ggml.CUDA_FILE] * (arguments.op == "glu_gpu")
+    ggml_files = ggml.FILES + [ggml_cuda.FILE] * (arguments.op in ("glu_gpu", "moe"))
     for peer, flag in PEER_FLAGS.items():
         if not (path := getattr(arguments, flag)):
             missing[peer].append(f"--{flag}")

@@ -15,15 +15,16 @@ from bench.gemm import driver
 from bench.gemm.driver import BOUND, CHECKED, KERNELS
 from bench.gemm.matrices import Matrices
 from bench.harness import COLD_BYTES, OURS, Contender, Result, Settings, in_graph, race
-from bench.peers import ggml
+from bench.peers import ggml, ggml_cuda
 from reference.mirror import Mirror
-from reference.weights import GGUF
+from reference.weights import FUSED_FORMATS, GGUF
 from tilewright import _library
 
 PEERS = ["cublas", "bare", "ggml", *KERNELS]
 DEVICES = ["cuda"]
 SHAPES = [(4096, 14336), (5120, 17408)]  # K, N
 TOKENS = [1, 2, 4, 8, 16, 24, 32, 64, 96, 128, 160, 256, 320, 512, 600, 800, 1024, 1300, 2048, 4096]
+GGUF_BY_CUBLAS = [format for format in GGUF if format in FUSED_FORMATS]  # See unfused.cu.
 SWIGLU = "template <typename T> T swiglu(T g, T u) { return g / (T(1) + ::exp(-g)) * u; }"
 
 Layer = Callable[[Any], Any]
@@ -37,7 +38,7 @@ class Layers:
         pair = self.matrices.originals.placed(mirror)
         count = 1 + COLD_BYTES // (2 * self.matrices.bytes_each)
         self.pairs = [pair.placed(lambda array: array.clone()) for _ in range(count)]
-        self._in_ggml: ggml.CudaGlus | None = None
+        self._in_ggml: list[ggml_cuda.Weights] = []
 
     def ours(self, kernel: Any) -> list[Layer]:
         def layer(pair: Any) -> Layer:
@@ -46,11 +47,13 @@ class Layers:
 
         return list(map(layer, self.pairs))
 
-    def in_ggml(self, folder: Path) -> ggml.CudaGlus:
+    def in_ggml(self, folder: Path) -> list[ggml_cuda.Weights]:
+        """Returns the same copies in each build of ggml."""
         stored, columns = self.matrices.originals, self.matrices.columns
-        self._in_ggml = self._in_ggml or ggml.CudaGlus(
-            folder, stored.format, stored.data, columns, len(self.pairs)
-        )
+        self._in_ggml = self._in_ggml or [
+            ggml_cuda.glu_weights(build, stored, columns, len(self.pairs))
+            for build in ggml_cuda.builds(folder)
+        ]
         return self._in_ggml
 
 
@@ -104,7 +107,7 @@ def _variants(layers: Layers, name: str, tokens: int) -> Iterator[list[Layer]]:
     together, and then one SwiGLU kernel. It first dequantises GGUF weights to memory."""
     if name == OURS or (name in KERNELS and driver.own_options(name, tokens)):
         yield layers.ours(None if name == OURS else name)
-    elif name in ("cublas", "bare") and layers.pairs[0].format in ["bf16", *GGUF]:
+    elif name in ("cublas", "bare") and layers.pairs[0].format in ["bf16", *GGUF_BY_CUBLAS]:
         for way in [_bare] if name == "bare" else [_apart, _together]:
             yield [functools.partial(_by_cublas, way, pair) for pair in layers.pairs]
 
@@ -142,11 +145,12 @@ def _run(case: str, layers: Layers, tokens: int, settings: Settings) -> Iterator
                 continue
     for contender in contenders:
         contender.check(0.01)
-    if "ggml" in settings.peers and layers.pairs[0].format in GGUF:
-        glus = layers.in_ggml(settings.libraries["ggml"])
-        run, out = glus.bind(x.float().cpu().numpy(), _repeats(tokens))
-        error = reference.relative_error(out[CHECKED], expected)
-        contenders.append(Contender("ggml 0", run, error, _repeats(tokens) * len(layers.pairs)))
+    if "ggml" in settings.peers and layers.pairs[0].format in ggml.CPU_TYPES:
+        for weights in layers.in_ggml(settings.libraries["ggml"]):
+            run, out = ggml_cuda.glus(weights, x.float().cpu().numpy(), _repeats(tokens))
+            error = reference.relative_error(out[CHECKED], expected)
+            count = _repeats(tokens) * len(layers.pairs)
+            contenders.append(Contender(f"ggml {weights.build.name}", run, error, count))
     timed = race([*contenders, copy_of_one_byte()], settings.rounds, BOUND, settle=False)
     floor = 2 * matrices.bytes_each * statistics.median(timed["copy"])
     flops = 4 * tokens * matrices.rows * matrices.columns

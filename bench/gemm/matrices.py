@@ -70,6 +70,11 @@ def _symmetric_int4(rng: np.random.Generator, format: str, shape: tuple[int, ...
     return Stored(data, "int4", scales, zeros=zeros)
 
 
+def draw_weights(rng: np.random.Generator, format: str, shape: tuple[int, ...]) -> Stored:
+    """As `random_weights`, but int4 has a fixed group size, and weights that ggml can hold."""
+    return (_symmetric_int4 if format in INT4_GROUPS else random_weights)(rng, format, shape)
+
+
 class Matrices:
     """ORIGINALS matrices [rows, columns], whose rows repeat."""
 
@@ -82,8 +87,7 @@ class Matrices:
             return array.take(range(array.shape[1] * rows // period), axis=1, mode="wrap")
 
         rng = np.random.default_rng([rows, columns])
-        draw = _symmetric_int4 if format in INT4_GROUPS else random_weights
-        block = draw(rng, format, (ORIGINALS, period, columns))
+        block = draw_weights(rng, format, (ORIGINALS, period, columns))
         self.rows, self.columns = rows, columns
         self.originals: Stored = block.placed(grown)
         self.bytes_each: int = self.originals.bytes() // ORIGINALS

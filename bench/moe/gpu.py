@@ -5,7 +5,8 @@ import functools
 import itertools
 import statistics
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,16 +15,18 @@ import reference
 import tilewright as tw
 from bench.ceilings import copy_of_one_byte
 from bench.gemm.driver import sweep
+from bench.gemm.matrices import draw_weights
 from bench.harness import OURS, Contender, Result, Settings, in_graph, race
+from bench.peers import ggml, ggml_cuda
 from bench.peers.moe import grouped_mm, sglang_variants
 from reference.mirror import Mirror
-from reference.weights import Stored, random_weights
+from reference.weights import Stored
 
-PEERS = ["grouped_mm", "sglang_triton"]
+PEERS = ["grouped_mm", "sglang_triton", "ggml"]
 DEVICES = ["cuda"]
 HIDDEN = 2048
 SHAPES = [(128, 8, 768), (256, 8, 512), (512, 10, 512)]  # Experts, top-k, intermediate
-BATCHES = [1, 2, 4, 8, 16, 32, 64, 256, 1024, 4096]
+BATCHES = [1, 2, 4, 8, 16, 32, 64, 256, 512, 1024, 4096]
 CALLS = 100  # The most in one graph, each with its own routing, taking the layers in turn.
 MODEL_BYTES = 8 << 30  # The cache holds under 1% of them.
 CHECKED = 32  # How many tokens are compared with the reference.
@@ -41,6 +44,14 @@ class Model:
     values: tuple[Any, ...]  # The originals' gate, up and down in float64.
     layers: list[tuple[Stored, Stored]]  # gate_up and down
     expert_bytes: int
+    originals: tuple[Stored, Stored]  # On the host.
+    _in_ggml: list[ggml_cuda.Weights] = field(default_factory=list)
+
+    def in_ggml(self, folder: Path) -> list[ggml_cuda.Weights]:
+        self._in_ggml = self._in_ggml or ggml_cuda.moe_weights(
+            folder / ggml_cuda.FILE, *self.originals, self.experts, len(self.layers)
+        )
+        return self._in_ggml
 
     def inputs(self, batch: int) -> list[tuple[Any, Any, Any]]:
         import torch
@@ -66,8 +77,8 @@ def make_model(format: str, experts: int, top_k: int, inner: int) -> Model:
     import torch
 
     rng, mirror = np.random.default_rng(0), Mirror(tw.Context("cuda"))
-    gate_up = random_weights(rng, format, (ORIGINALS, 2 * inner, HIDDEN))
-    down = random_weights(rng, format, (ORIGINALS, HIDDEN, inner))
+    gate_up = draw_weights(rng, format, (ORIGINALS, 2 * inner, HIDDEN))
+    down = draw_weights(rng, format, (ORIGINALS, HIDDEN, inner))
     expert_bytes = (gate_up.bytes() + down.bytes()) // ORIGINALS
 
     def copies(array: Any) -> Any:
@@ -77,7 +88,7 @@ def make_model(format: str, experts: int, top_k: int, inner: int) -> Model:
     count = -(-MODEL_BYTES // (experts * expert_bytes))
     layers = [(gate_up.placed(copies), down.placed(copies)) for _ in range(count)]
     values = *np.split(gate_up.values(), 2, axis=1), down.values()
-    return Model(experts, top_k, values, layers, expert_bytes)
+    return Model(experts, top_k, values, layers, expert_bytes, (gate_up, down))
 
 
 def _variants(model: Model, peers: list[str]) -> Iterator[tuple[str, list[Layer]]]:
@@ -109,6 +120,16 @@ def contender(name: str, layers: list[Layer], inputs: list[Any], expected: Any) 
     return Contender(name, in_graph(run), error, len(inputs))
 
 
+def _by_ggml(model: Model, folder: Path, inputs: list[Any], expected: Any) -> Iterator[Contender]:
+    calls = [
+        tuple(a.cpu().numpy() for a in (x.float(), ids.int(), w.float())) for x, ids, w in inputs
+    ]
+    for number, weights in enumerate(model.in_ggml(folder)):
+        run, first = ggml_cuda.moes(weights, calls)
+        error = reference.relative_error(first[:CHECKED], expected)
+        yield Contender(f"ggml {number}", run, error, len(calls))
+
+
 def _run(case: str, model: Model, batch: int, settings: Settings) -> Iterator[Result]:
     inputs = model.inputs(batch)
     x, ids, weights = (a[:CHECKED].float().cpu().numpy() for a in inputs[0])
@@ -117,6 +138,8 @@ def _run(case: str, model: Model, batch: int, settings: Settings) -> Iterator[Re
         contender(f"{name} {number}", layers, inputs, expected)
         for number, (name, layers) in enumerate(_variants(model, settings.peers))
     ]
+    if "ggml" in settings.peers and model.layers[0][0].format in ggml.CPU_TYPES:
+        contenders += _by_ggml(model, settings.libraries["ggml"], inputs, expected)
     contenders[0].check(bound=0.01)  # The peers' bound lets them quantise their activations.
     timed = race([*contenders, copy_of_one_byte()], settings.rounds, bound=0.08)
     distinct = statistics.mean(len(call[1].unique()) for call in inputs)

@@ -19,12 +19,10 @@ from reference.weights import Stored, import_gguf
 from tilewright.weights import GGUF_TYPES
 
 FILES = ["libggml-base.so", "libggml-cpu.so"]
-CUDA_FILE = "libggml-cuda.so"
 TYPES: dict[str, str] = {format: name for name, format in GGUF_TYPES.items()}
 CPU_TYPES = TYPES | dict.fromkeys(INT4_GROUPS, "Q4_0")
-_ARRAY_TYPES = {"float32": 0, "int32": 26}
+ARRAY_TYPES = {"float32": 0, "int32": 26}
 _GRAPH_NODES = 64
-_HOLDS_WEIGHTS = 1  # A buffer's usage
 _CONTEXT_BYTES = 64 << 10
 
 Tensor = int  # An address
@@ -70,7 +68,7 @@ def _backend(api: Library, threads: int) -> int:
     return backend
 
 
-def _type_number(format: str) -> int:
+def type_number(format: str) -> int:
     return int(import_gguf().GGMLQuantizationType[CPU_TYPES[format]])
 
 
@@ -113,7 +111,7 @@ class Context:
         return self.op("new_tensor", type, len(shape), (ctypes.c_int64 * len(shape))(*shape[::-1]))
 
     def borrow(self, array: Any, tensor: Tensor | None = None) -> Tensor:
-        tensor = tensor or self.tensor(_ARRAY_TYPES[array.dtype.name], array.shape)
+        tensor = tensor or self.tensor(ARRAY_TYPES[array.dtype.name], array.shape)
         buffer = self.api.backend_cpu_buffer_from_ptr(array.ctypes.data, array.nbytes)
         self.own(self.api.backend_buffer_free, buffer)
         self.api.backend_tensor_alloc(buffer, tensor, array.ctypes.data)
@@ -127,7 +125,7 @@ class Weights(Context):
     def __init__(self, api: Library, format: str, data: Any, columns: int) -> None:
         super().__init__(api, _CONTEXT_BYTES + len(data) * api.tensor_overhead())
         self._data, self._shape = data, (*data.shape[1:-1], columns)
-        self._type = _type_number(format)
+        self._type = type_number(format)
         self.tensors = [self.tensor(self._type, self._shape) for _ in data]
 
     def in_place(self) -> None:
@@ -158,10 +156,10 @@ class Weights(Context):
         return True
 
     def _any_product(self) -> Tensor:
-        x = self.tensor(_ARRAY_TYPES["float32"], (1, 1, self._shape[-1]))
+        x = self.tensor(ARRAY_TYPES["float32"], (1, 1, self._shape[-1]))
         if len(self._shape) == 2:
             return self.op("mul_mat", self.tensors[0], x)
-        return self.op("mul_mat_id", self.tensors[0], x, self.tensor(_ARRAY_TYPES["int32"], (1, 1)))
+        return self.op("mul_mat_id", self.tensors[0], x, self.tensor(ARRAY_TYPES["int32"], (1, 1)))
 
 
 def placements(
@@ -201,57 +199,3 @@ class Graphs(Context):
             return result
 
         return call
-
-
-@functools.cache
-def _cuda_backend(folder: Path) -> int:
-    load(folder)
-    init = ctypes.CDLL(str(folder.resolve() / CUDA_FILE)).ggml_backend_cuda_init
-    init.restype = ctypes.c_void_p
-    return int(init(0))
-
-
-class CudaGlus(Context):
-    """Copies of a gate and an up on the GPU. `data` is [2, N, row]."""
-
-    def __init__(self, folder: Path, format: str, data: Any, columns: int, count: int) -> None:
-        super().__init__(load(folder))
-        self._backend = _cuda_backend(folder)
-        self._pairs = [
-            [self.tensor(_type_number(format), (len(half), columns)) for half in data]
-            for _ in range(count)
-        ]
-        self.api.backend_buffer_set_usage(self._allocate(self), _HOLDS_WEIGHTS)
-        for tensor, half in zip(itertools.chain(*self._pairs), itertools.cycle(data)):
-            self.api.backend_tensor_set(tensor, half.ctypes.data, 0, half.nbytes)
-
-    def _allocate(self, owner: Context) -> int:
-        buffer = self.api.backend_alloc_ctx_tensors(owner.handle, self._backend)
-        return owner.own(self.api.backend_buffer_free, buffer)
-
-    def bind(self, x: Any, repeats: int) -> tuple[Callable[[], object], Any]:
-        """Returns a call that runs all copies `repeats` times, and one result. x is float32."""
-        api, nodes = self.api, 4 * repeats * len(self._pairs) + _GRAPH_NODES
-        owner = Context(api, _CONTEXT_BYTES + 2 * nodes * api.tensor_overhead())
-        tokens, graph = (
-            owner.tensor(_ARRAY_TYPES["float32"], x.shape),
-            owner.op("new_graph_custom", nodes, 0),
-        )
-        self._allocate(owner)
-        api.backend_tensor_set(tokens, x.ctypes.data, 0, x.nbytes)
-        for pair in self._pairs * repeats:
-            out = owner.op("swiglu_split", *(owner.op("mul_mat", half, tokens) for half in pair))
-            api.build_forward_expand(graph, out)
-        buffer_type = api.backend_get_default_buffer_type(self._backend)
-        allocator = owner.own(api.gallocr_free, api.gallocr_new(buffer_type))
-        if not api.gallocr_alloc_graph(allocator, graph) & 0xFF:
-            raise MemoryError("ggml could not allocate a graph")
-
-        def run(keeps_the_buffers_alive: object = owner) -> None:
-            api.backend_graph_compute(self._backend, graph)
-
-        for _ in range(3):  # It captures a CUDA graph once a run repeats.
-            run()
-        result = np.empty((len(x), api.nelements(out) // len(x)), np.float32)
-        api.backend_tensor_get(out, result.ctypes.data, 0, result.nbytes)
-        return run, result
