@@ -50,6 +50,13 @@ def best_rate(loop: str, isa: str, threads: int, seconds: float, runs: int) -> f
     return rate_meter(loop, isa, threads, seconds, runs)()
 
 
+@functools.lru_cache(1)
+def read_meter(isa: str, threads: int) -> Callable[[], float]:
+    """For a ceiling that is measured beside each case, since other guests move a virtual machine's
+    read rate from minute to minute."""
+    return rate_meter("read", isa, threads, 0.1, 3)
+
+
 @functools.cache
 def measure(isa: str, threads: int) -> Ceilings:
     return Ceilings(

@@ -20,24 +20,17 @@ PEERS: list[str] = []  # They are given with --llama-bench.
 DEVICES = ["cpu"]
 CASES = [*generation.DECODES, Case(2048, 0)]
 _FLOOR, _PLUGIN = "ceiling", "plug-in"
-figures = ceilings.figures
 
 Timer = Callable[[], float]
 
 
-@functools.lru_cache(1)
-def _read_meter(isa: str, threads: int) -> Callable[[], float]:
-    return ceilings.rate_meter("read", isa, threads, 0.1, 3)
-
-
 def _floor_timer(shape: files.Shape, mix: str, case: Case, info: ContextInfo) -> Timer:
-    """Other guests move a virtual machine's read rate from minute to minute, so a decode step's
-    ceiling is measured anew in each round, next to our turn."""
+    """A decode step's ceiling is measured anew in each round, next to our turn."""
     if not case.steps:
         flops = case.tokens * files.layer_flops(shape)
         return lambda: flops / ceilings.measure(info.isa, info.threads).flops
     moved = files.step_bytes(shape, mix, case.batch, case.cached + case.steps // 2)
-    meter = _read_meter(info.isa, info.threads)
+    meter = ceilings.read_meter(info.isa, info.threads)
     return lambda: moved / meter()
 
 
@@ -93,3 +86,8 @@ def results(settings: Settings) -> Iterator[Result]:
                 floor = _floor_timer(shape, mix, case, info)
                 _race(result, case, model, floor, peers, settings.rounds)
                 yield from _with_and_without_plugin(result)
+
+
+def figures(settings: Settings) -> Iterator[tuple[str, float]]:
+    """Each case has a read rate of its own."""
+    return (figure for figure in ceilings.figures(settings) if not figure[0].startswith("read"))

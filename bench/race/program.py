@@ -2,6 +2,7 @@
 by one. Each reads the output of the one before. The ceiling is the time to read the weights."""
 
 import itertools
+import statistics
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -21,8 +22,6 @@ DEVICES = ["cpu"]
 FORMATS = ["q4_k", "q6_k", "q8_0", "bf16"]
 SIZE = 1024
 CHAIN = 8  # After this many products x starts afresh, so that it cannot overflow.
-
-figures = ceilings.figures
 
 
 def _result(case: str, layers: Layers, context: tw.Context, settings: Settings) -> Result:
@@ -49,9 +48,11 @@ def _result(case: str, layers: Layers, context: tw.Context, settings: Settings) 
 
     contenders = [contender(OURS, tw.Program(calls))]
     contenders += [contender(peer, lambda: [call() for call in calls]) for peer in settings.peers]
-    floor = layers.matrices.bytes_each / ceilings.measure(info.isa, info.threads).bytes_per_second
+    read_rate = ceilings.read_meter(info.isa, info.threads)
+    before, timed = read_rate(), race(contenders, settings.rounds, driver.BOUND)
+    floor = layers.matrices.bytes_each / statistics.fmean([before, read_rate()])
     result = Result("program", case, info.isa, info.threads, 2 * SIZE**2, floor, {})
-    result.keep_fastest(contenders, race(contenders, settings.rounds, driver.BOUND))
+    result.keep_fastest(contenders, timed)
     return result
 
 
@@ -61,3 +62,7 @@ def results(settings: Settings) -> Iterator[Result]:
             layers = Layers(format, SIZE, SIZE)
             for context in settings.contexts():
                 yield _result(case, layers, context, settings)
+
+
+def figures(settings: Settings) -> Iterator[tuple[str, float]]:
+    yield from ()

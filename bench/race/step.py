@@ -116,6 +116,8 @@ def _model_figures(
     for case in DECODES:
         if settings.wants(label := f"profile {name} {case}"):
             yield from _profile(f"{label}, {where}", model(), case)
+    if settings.wants(label := f"python {name}"):
+        yield f"{label}, {where}: us a token", _outside_the_program(model(), settings.rounds) * 1e6
     if settings.wants(label := f"busy core {name}"):
         share = _share_when_busy(model(), settings.rounds)
         yield f"{label}, {where}: share of the undisturbed speed", share

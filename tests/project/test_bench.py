@@ -163,6 +163,7 @@ def tiny(tmp_path, monkeypatch):
     pytest.importorskip("transformers")
     monkeypatch.setattr(pytest.importorskip("torch"), "set_num_threads", lambda threads: None)
     monkeypatch.setattr("bench.ceilings.measure", lambda isa, threads: Ceilings(1e12, 1e9))
+    monkeypatch.setattr("bench.ceilings.read_meter", lambda isa, threads: lambda: 1e9)
     monkeypatch.setattr("bench.harness._IDLE_SECONDS", 0)
     monkeypatch.setattr(files, "shapes", lambda mix: [TINY, TINY_MOE])
     return lambda *only, **more: dataclasses.replace(settings(*only), models=tmp_path, **more)
@@ -170,7 +171,7 @@ def tiny(tmp_path, monkeypatch):
 
 def test_the_race_gives_each_peer_its_best_flags(tiny, tmp_path, monkeypatch):
     rates = itertools.cycle([1e9, 4e9])
-    monkeypatch.setattr(models, "_read_meter", lambda isa, threads: rates.__next__)
+    monkeypatch.setattr("bench.ceilings.read_meter", lambda isa, threads: rates.__next__)
     monkeypatch.setattr(models, "CASES", [Case(0, 2), Case(9, 2), Case(0, 2, 4), Case(8, 0)])
     peers = {
         name: script(tmp_path / name / "llama-bench", FAKE_PEER % f"-{name}")
@@ -363,7 +364,8 @@ def test_the_figures_of_a_step(tiny, monkeypatch):
     changed = {"CASE": Case(0, 3), "DECODES": [Case(5, 3, 2)], "NARROW": TINY, "LAYERS": [4]}
     for name, value in changed.items():
         monkeypatch.setattr(step, name, value)
-    python, total, *ops, busy = step.figures(tiny("python", "moe Q8_0"))
+    python, total, *ops, real, busy = step.figures(tiny("python 4", "moe Q8_0"))
+    assert real[0].startswith("python moe") and real[1] > 0
     assert python[0].startswith("python 4 layers") and busy[0].startswith("busy core moe")
     assert total[1] == pytest.approx(sum(us for _, us in ops)) and min(python[1], busy[1]) > 0
     assert any("4 x moe" in label for label, _ in ops)
