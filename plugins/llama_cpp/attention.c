@@ -140,7 +140,7 @@ static tw_tensor cache_to_write(group *g, const tensor *write, int64_t heads) {
 }
 
 static bool have_same_cells(void *data) {
-    const tensor *const *cells = data;
+    const tensor *const *cells = (const tensor *const *)data;
     return cells[0]->type == cells[1]->type && ggml_are_same_shape(cells[0], cells[1]) &&
            memcmp(cells[0]->data, cells[1]->data, ggml_nbytes(cells[0])) == 0;
 }
@@ -181,7 +181,7 @@ static void take_front(group *g, const tensor *node, const tensor *gate) {
     rope.cache = (tw_kv_cache){cache_to_write(g, k_write, heads), cache_to_write(g, v_write, heads),
                                .page_table = shaped(g, k_write->src[1], SHAPE(tokens, 1))};
     const tensor *cells[] = {k_write->src[1], v_write->src[1]};
-    add_hook(g, &g->guards, have_same_cells, cells, sizeof cells);
+    add_hook(g, &g->guards, have_same_cells, (const void *)cells, sizeof cells);
     add_call(g, OP_qk_rope, &rope);
 }
 

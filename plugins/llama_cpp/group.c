@@ -4,12 +4,6 @@
 
 const char other_pattern[] = "";
 
-bool require(group *g, bool holds, const char *reason) {
-    if (!holds && !g->refusal)
-        g->refusal = reason;
-    return !g->refusal;
-}
-
 const tensor *under_views(const tensor *t) {
     while (is_view(t))
         t = t->src[0];

@@ -31,7 +31,11 @@ typedef struct group {
 extern const char other_pattern[];
 
 /* Refuses the group unless `holds`. Returns whether the group is still good. */
-bool require(group *g, bool holds, const char *reason);
+static inline bool require(group *g, bool holds, const char *reason) {
+    if (!holds && !g->refusal)
+        g->refusal = reason;
+    return holds && !g->refusal;
+}
 
 /* Refuses the group with the library's last error. */
 void refuse_as_library(group *g);

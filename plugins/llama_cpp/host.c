@@ -22,16 +22,17 @@
 
 /* Each op that a rule reads: its number of sources, and a bit for each parameter that may be set.
  * The products' first parameter asks for float32 sums, which ours are. */
-#define KNOWN_OPS(X)                                                                               \
-    X(NONE, 0, 0)                                                                                  \
-    X(RESHAPE, 1, ~0u)                                                                             \
-    X(VIEW, 1, ~0u)                                                                                \
-    X(PERMUTE, 1, ~0u) X(TRANSPOSE, 1, ~0u) X(ADD, 2, 0) X(MUL, 2, 0) X(DIV, 2, 0) X(SCALE, 1, 1)  \
-        X(FILL, 1, 0) X(CLAMP, 1, 3) X(SUM_ROWS, 1, 0) X(CONCAT, 2, 0) X(CPY, 2, 0) X(CONT, 1, 0)  \
-            X(GET_ROWS, 2, 0) X(SET_ROWS, 3, 0) X(RMS_NORM, 1, 1) X(L2_NORM, 1, 1)                 \
-                X(MUL_MAT, 2, 1) X(MUL_MAT_ID, 3, 1) X(SOFT_MAX, 1, 1) X(ARGSORT, 1, 1)            \
-                    X(ROPE, 3, 0x7ff6) X(FLASH_ATTN_EXT, 6, 0x19) X(SSM_CONV, 2, 0)                \
-                        X(GATED_DELTA_NET, 6, 1) X(UNARY, 1, 1) X(GLU, 2, 1) X(CUSTOM, 0, 0)
+/* clang-format off */
+#define KNOWN_OPS(X) \
+    X(NONE, 0, 0) X(RESHAPE, 1, ~0u) X(VIEW, 1, ~0u) X(PERMUTE, 1, ~0u) \
+    X(TRANSPOSE, 1, ~0u) X(ADD, 2, 0) X(MUL, 2, 0) X(DIV, 2, 0) \
+    X(SCALE, 1, 1) X(FILL, 1, 0) X(CLAMP, 1, 3) X(SUM_ROWS, 1, 0) \
+    X(CONCAT, 2, 0) X(CPY, 2, 0) X(CONT, 1, 0) X(GET_ROWS, 2, 0) \
+    X(SET_ROWS, 3, 0) X(RMS_NORM, 1, 1) X(L2_NORM, 1, 1) X(MUL_MAT, 2, 1) \
+    X(MUL_MAT_ID, 3, 1) X(SOFT_MAX, 1, 1) X(ARGSORT, 1, 1) X(ROPE, 3, 0x7ff6) \
+    X(FLASH_ATTN_EXT, 6, 0x19) X(SSM_CONV, 2, 0) X(GATED_DELTA_NET, 6, 1) X(UNARY, 1, 1) \
+    X(GLU, 2, 1) X(CUSTOM, 0, 0)
+/* clang-format on */
 
 static const struct {
     const char *name;
@@ -202,7 +203,9 @@ static void free_backend(ggml_backend_t backend) {
 /* Returns the original if there is no memory to wrap it. */
 static ggml_backend_t wrap_backend(ggml_backend_t original, bool logs) {
     host_backend *host = original ? calloc(1, sizeof *host) : NULL;
-    if (!host || !(host->runner = runner_create(host, logs))) {
+    if (host)
+        host->runner = runner_create(host, logs);
+    if (!host || !host->runner) {
         free(host);
         return original;
     }
@@ -303,7 +306,8 @@ static const char *attach(void) {
     if (failure || !cpu)
         return failure ? failure : "it has no CPU backend yet";
     ggml_backend_reg_t registration = ggml_backend_dev_backend_reg(cpu);
-    if ((failure = find_mismatch(registration)))
+    failure = find_mismatch(registration);
+    if (failure)
         return failure;
     cpu_device = cpu->iface;
     cpu_registration = registration->iface;
@@ -312,7 +316,8 @@ static const char *attach(void) {
         ggml_backend_reg_get_proc_address(registration, "ggml_backend_cpu_set_use_ref");
     if (!cpu_set_threads)
         return "its CPU backend has no thread count";
-    if ((failure = test_host(cpu)))
+    failure = test_host(cpu);
+    if (failure)
         return failure;
 
     cpu->iface.init_backend = init_backend;

@@ -105,7 +105,8 @@ static const key_lists *make_lists(group *g, const key_lists *wanted) {
     lists->states = states;
     lists->next = g->plan->key_lists;
     g->plan->key_lists = lists;
-    if (!(lists->refusal = fill_lists(lists))) {
+    lists->refusal = fill_lists(lists);
+    if (!lists->refusal) {
         *guard = (hook){g->plan->guards, refill_lists, lists};
         g->plan->guards = guard;
     }

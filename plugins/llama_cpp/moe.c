@@ -39,7 +39,8 @@ static void take_routing(group *g, const tensor *ids, const tensor *weights, tw_
         route.scale = scaled ? float_parameter(scaled, 0) : 0;
         weights = source(scaled, 0);
     }
-    if ((route.renormalize = comes_from(weights, GGML_OP_DIV))) {
+    route.renormalize = comes_from(weights, GGML_OP_DIV);
+    if (route.renormalize) {
         const tensor *quotient = take(g, weights, GGML_OP_DIV);
         const tensor *clamp = take(g, source(quotient, 1), GGML_OP_CLAMP);
         const tensor *sums = take(g, source(clamp, 0), GGML_OP_SUM_ROWS);

@@ -19,7 +19,9 @@ static tw_dtype dtype_of(enum ggml_type type) {
 
 tw_tensor axes_of(group *g, const tensor *t) {
     tw_tensor axes = {address_of(g, t), .rank = 4};
-    if (g->refusal || !require(g, (axes.dtype = dtype_of(t->type)), "it has a type of integers"))
+    if (!g->refusal)
+        axes.dtype = dtype_of(t->type);
+    if (!require(g, axes.dtype, "it has a type of integers"))
         return (tw_tensor){0};
     const bool in_blocks = ggml_is_quantized(t->type);
     const size_t element = in_blocks ? 1 : ggml_type_size(t->type);
@@ -99,7 +101,7 @@ static void destroy_weights(void *handle) {
 }
 
 static const tw_weights *borrow(group *g, const tw_weights_options *options) {
-    tw_weights **handle = allocate(g, sizeof(tw_weights *), destroy_weights);
+    tw_weights **handle = (tw_weights **)allocate(g, sizeof(tw_weights *), destroy_weights);
     if (handle && tw_weights_create(g->plan->context, options, handle) != TW_OK)
         refuse_as_library(g);
     return handle ? *handle : NULL;

@@ -97,7 +97,9 @@ static void list_steps(plan *p, tensor **left) {
     for (int i = 0; i < p->count; i++) {
         const outcome *result = &p->outcomes[i];
         const bool is_left = !result->rule && !is_idle(p->nodes[i]);
-        if (now ? is_left && now->calls : is_left || result->calls) {
+        if (!is_left && !result->calls)
+            continue;
+        if (!now || (is_left && now->calls)) {
             *(now = &p->steps[p->step_count++]) = (step){left};
             end = &now->calls;
         }
@@ -117,7 +119,7 @@ plan *plan_create(graph *whole, tw_context *context, arena *scratch) {
     const size_t count = (size_t) new->count;
     new->outcomes = plan_allocate(new, count * sizeof *new->outcomes, NULL);
     new->steps = plan_allocate(new, count * sizeof *new->steps, NULL);
-    tensor **left = plan_allocate(new, count * sizeof(tensor *), NULL);
+    tensor **left = (tensor **)plan_allocate(new, count * sizeof(tensor *), NULL);
     tw_program *checker = NULL;
     if (!new->outcomes || !new->steps || !left || tw_program_create(context, &checker) != TW_OK) {
         plan_free(new);

@@ -4,12 +4,12 @@
 
 #include "host.h"
 
-#define OPS(X)                                                                                     \
-    X(add_rmsnorm)                                                                                 \
-    X(attention)                                                                                   \
-    X(embedding)                                                                                   \
-    X(gdn_decode) X(gdn_layer) X(gdn_prefill) X(glu) X(moe) X(moe_route) X(multi_linear)           \
-        X(output_gate) X(qk_rope) X(rmsnorm)
+/* clang-format off */
+#define OPS(X) \
+    X(add_rmsnorm) X(attention) X(embedding) X(gdn_decode) X(gdn_layer) \
+    X(gdn_prefill) X(glu) X(moe) X(moe_route) X(multi_linear) \
+    X(output_gate) X(qk_rope) X(rmsnorm)
+/* clang-format on */
 
 typedef enum library_op {
 #define NAME(name) OP_##name,

@@ -190,8 +190,9 @@ enum ggml_status runner_compute(runner *r, graph *whole, int threads) {
     r->nodes_left = 0;
     for (step *s = p->steps; s < p->steps + p->step_count && status == GGML_STATUS_SUCCESS; s++) {
         r->nodes_left += s->node_count;
-        if (s->node_count && (status = host_run_nodes(r->host, whole, s->nodes, s->node_count)) !=
-                                 GGML_STATUS_SUCCESS)
+        if (s->node_count)
+            status = host_run_nodes(r->host, whole, s->nodes, s->node_count);
+        if (status != GGML_STATUS_SUCCESS)
             break;
         const tw_status result = run_calls(*context, s, records);
         status = host_take_status(r->host);
