@@ -1,5 +1,6 @@
 # Every target does its own set-up, in .venv/ and build/. It needs a C compiler and Python 3.10+.
 #   make demo       a real-sized prefill on this machine's best path
+#   make llama      the llama.cpp plug-in, in build-llama/
 #   make test       the test suite; ARGS go to pytest
 #   make sanitize   the same under AddressSanitizer and UndefinedBehaviorSanitizer
 #   make tsan       concurrent callers under ThreadSanitizer; ARGS are a seed and a number of rounds
@@ -10,35 +11,44 @@
 #   make lint       formatters in check mode, linters and the type checker
 #   make interface  adds what is new in the public interface to tests/project/interface.txt
 #   make aarch64    the portable path cross-compiled and run under qemu-user; ARGS go to pytest
-# They build for this machine's GPUs, and `demo` only for its ISAs.
+# They build for this machine's GPUs, and `demo` and `llama` only for its ISAs.
 # OPTIONS go to `meson setup`, as in OPTIONS=-Dgpus=90a.
 # ONEDNN is a prefix that holds oneDNN 3, such as a conda environment.
+# LLAMA_CPP is llama.cpp's source folder. `llama` needs it, and `lint` checks more with it.
 
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 COMMA := ,
-C_FILES = $(shell find include common cpu cuda bench tests examples -name '*.[ch]')
+C_FILES = $(shell find include common cpu cuda plugins bench tests examples -name '*.[ch]')
 CUDA_FILES = $(shell find cuda bench -name '*.cu*')
+TIDIED_FILES = $(filter-out $(if $(LLAMA_CPP),,plugins/%),$(filter %.c,$(C_FILES)))
+NATIVE_OPTION = $(if $(findstring -Disas,$(OPTIONS)),,-Disas=native)
+LLAMA_OPTION = $(if $(LLAMA_CPP),-Dllama_cpp="$$(realpath -m "$(patsubst ~/%,$(HOME)/%,$(LLAMA_CPP))")")
 ONEDNN_OPTION = $(if $(ONEDNN),-Donednn_prefix="$(abspath $(ONEDNN))")
 # conda's oneDNN needs its own libstdc++, which must come before NumPy brings in the system's.
 ONEDNN_RUNTIME = $(if $(ONEDNN),$(wildcard $(abspath $(ONEDNN))/lib/libstdc++.so.6))
 preload = $(if $(strip $1),LD_PRELOAD="$(strip $1)")
 
 # $(call build,folder,options[,target]) and $(call python,folder)
-build = meson setup --reconfigure $1 -Ddevelopment=true -Dgpus=native -Disas=all $(ONEDNN_OPTION) $(OPTIONS) $2 \
-	>$1.log || { cat $1.log; exit 1; }; \
+build = meson setup --reconfigure $1 -Ddevelopment=true -Dgpus=native -Disas=all -Dllama_cpp= $(ONEDNN_OPTION) \
+	$(OPTIONS) $2 >$1.log || { cat $1.log; exit 1; }; \
 	sed -n '/^  Building/,/^$$/p' $1.log; rm $1.log; \
 	echo '  Give such options to make as OPTIONS="-Disas=avx2".'; meson compile -C $1 $3
 python = TILEWRIGHT_LIBRARY="$(CURDIR)/$1" PYTHONPATH="$(CURDIR)/python" "$(BIN)/python"
 
-.PHONY: demo test sanitize tsan sweep bench peers newest lint interface aarch64 library test-library clean
+.PHONY: demo llama test sanitize tsan sweep bench peers newest lint interface aarch64 library test-library clean
 .PRECIOUS: .venv/has-%
 .NOTPARALLEL:
 
 demo: .venv/has-demo
-	@$(call build,build,$(if $(findstring -Disas,$(OPTIONS)),,-Disas=native))
+	@$(call build,build,$(NATIVE_OPTION))
 	@$(call python,build) -m bench.demo
+
+llama: .venv/has-demo
+	$(if $(LLAMA_CPP),,$(error Name llama.cpp's source folder: make llama LLAMA_CPP=FOLDER))
+	@$(call build,build-llama,$(NATIVE_OPTION) $(LLAMA_OPTION) -Ddevelopment=false -Dcuda=disabled)
+	@echo 'Run llama.cpp with LD_PRELOAD=$(CURDIR)/build-llama/plugins/llama_cpp/libtilewright_llama_loader.so'
 
 bench: library
 	$(if $(and $(findstring exp2,$(ARGS)),$(wildcard build/libtilewright_cuda.so)),meson compile -C build exp2)
@@ -77,7 +87,7 @@ lint: test-library .venv/has-lint
 	@"$(BIN)/clang-format" --dry-run --Werror $(C_FILES) $(CUDA_FILES)
 	@mkdir -p build/lint && cp "$$(find /usr/lib/llvm* -name omp.h | head -n 1)" build/lint
 	@"$(BIN)/python" -c "$$LINTED_BUILDS" <build/compile_commands.json >build/lint/compile_commands.json
-	@echo $(filter %.c,$(C_FILES)) | xargs -n 1 -P "$$(nproc)" "$(BIN)/clang-tidy" --quiet -p build/lint \
+	@echo $(TIDIED_FILES) | xargs -n 1 -P "$$(nproc)" "$(BIN)/clang-tidy" --quiet -p build/lint \
 		--extra-arg=-isystem"$(CURDIR)/build/lint" \
 		$(addprefix --extra-arg=,-Xclang -analyzer-config -Xclang max-nodes=20000)
 	"$(BIN)/ruff" format --check
@@ -102,7 +112,7 @@ library: .venv/has-demo
 	@$(call build,build)
 
 test-library: .venv/has-demo
-	@$(call build,build,-Demulation=true)
+	@$(call build,build,-Demulation=true $(LLAMA_OPTION))
 
 .venv/has-pip:
 	$(PYTHON) -m venv .venv
@@ -114,4 +124,4 @@ test-library: .venv/has-demo
 	@touch $@
 
 clean:
-	rm -rf build build-sanitize build-tsan build-aarch64 build-onednn .venv
+	rm -rf build build-sanitize build-tsan build-aarch64 build-onednn build-llama build-host .venv

@@ -108,6 +108,11 @@ if get_option('python_package')
     exclude_directories: '__pycache__',
   )
   install_subdir('include/tilewright', install_dir: library_dir / 'include')
+  install_subdir(
+    'plugins/llama_cpp',
+    install_dir: library_dir / 'plugins',
+    exclude_files: 'meson.build',
+  )
   shared_library(
     'tilewright',
     link_whole: core,
@@ -151,6 +156,10 @@ if have_cuda
     install: true,
     install_dir: library_dir,
   )
+endif
+
+if get_option('llama_cpp') != ''
+  subdir('plugins/llama_cpp')
 endif
 
 if get_option('development')

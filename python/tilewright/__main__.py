@@ -1,4 +1,4 @@
-"""The command line: `python -m tilewright info` and `python -m tilewright generate`."""
+"""The command line: `python -m tilewright` with `info`, `generate` or `llama`."""
 
 import argparse
 import contextlib
@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from . import Context, UnsupportedError, __version__, _library
+from . import Context, UnsupportedError, __version__, _library, _llama
 from .context import ROUNDINGS
 
 
@@ -20,12 +20,6 @@ def describe_gpu() -> str:
     except UnsupportedError as problem:
         return f"none ({str(problem).removeprefix('device: ')})"
     return f"{info.isa} ({info.isa_reason})"
-
-
-def header_folder() -> Path:
-    """The folder to give a C compiler's -I. A wheel has its own, and a checkout one at its root."""
-    package = Path(__file__).resolve().parent
-    return (package if (package / "include").is_dir() else package.parent.parent) / "include"
 
 
 def print_info() -> None:
@@ -38,7 +32,7 @@ def print_info() -> None:
     rows = {
         "Tilewright": __version__,
         "Library": str(_library.path),
-        "Headers": str(header_folder()),
+        "Headers": str(_library.data_folder / "include"),
         "ISA": f"{info.isa} ({info.isa_reason})",
         "Available": ", ".join(info.available_isas),
         "Threads": f"{info.threads} ({info.threads_reason})",
@@ -163,12 +157,37 @@ def parser() -> argparse.ArgumentParser:
         choices=list(ROUNDINGS),
         help="allow a coarser rounding for speed; int8 is what llama.cpp does with GGUF weights",
     )
+    llama = commands.add_parser("llama", help="run a llama.cpp program with the plug-in")
+    llama.add_argument(
+        "--build",
+        type=Path,
+        metavar="FOLDER",
+        help="first build the plug-in against this source folder of llama.cpp",
+    )
+    llama.add_argument(
+        "program",
+        nargs=argparse.REMAINDER,
+        help="with its arguments, such as: llama-server -m model.gguf",
+    )
     return whole
+
+
+def run_llama(source: Path | None, command: list[str]) -> None:
+    command = command[1:] if command[:1] == ["--"] else command
+    if not source and not command:
+        raise ValueError("llama needs a program to run, or --build with llama.cpp's source folder")
+    if source:
+        version = _llama.build(source)
+        print(f"Built for ggml {version} in {_llama.build_folder()}", file=sys.stderr)
+    if command:
+        _llama.run(command)
 
 
 def run(args: argparse.Namespace) -> None:
     if args.command == "info":
         print_info()
+    elif args.command == "llama":
+        run_llama(args.build, args.program)
     else:
         from .hf._command._generate import generate
 

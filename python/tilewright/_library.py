@@ -29,6 +29,12 @@ def _is_command() -> bool:
     )
 
 
+# It holds include/ and plugins/. A wheel has them in the package, and a checkout at its root.
+_package = Path(__file__).resolve().parent
+data_folder = _package if (_package / "include").is_dir() else _package.parent.parent
+
+# With OMP_PROC_BIND set, loading OpenMP pins this thread.
+first_affinity = os.sched_getaffinity(0)
 path = _locate()
 try:
     library = ctypes.CDLL(str(path))

@@ -94,6 +94,8 @@ def test_pip_install(python, source, tmp_path, way):
 
     headers, library = c_paths(info)
     assert headers.is_relative_to(python.parent.parent)
+    plugin, own = (root / "plugins/llama_cpp" for root in (headers.parent, source))
+    assert set(os.listdir(plugin)) == set(os.listdir(own)) - {"meson.build"}
     (tmp_path / "main.c").write_text(PRINT_VERSION)
     flags = f"-I{headers}", f"-L{library.parent}", f"-Wl,-rpath,{library.parent}", "-ltilewright"
     run(CC, "main.c", *flags, cwd=tmp_path)
