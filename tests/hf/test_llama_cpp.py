@@ -36,6 +36,8 @@ def run(*words):
 
 def convert(checkpoint, path, *options):
     script = Path(SOURCE, "convert_hf_to_gguf.py")
+    if not script.exists():
+        pytest.skip("LLAMA_CPP has no converter")
     run(sys.executable, script, checkpoint, "--outfile", path, *options)
     return path
 

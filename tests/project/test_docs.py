@@ -82,7 +82,7 @@ def test_links():
 
 def test_paths():
     """A source file that a page or a comment names by its path exists."""
-    folders = "bench|common|cpu|cuda|examples|include|python|reference|tests"
+    folders = "bench|common|cpu|cuda|examples|include|plugins|python|reference|tests"
     files = [path for folder in folders.split("|") for path in (ROOT / folder).rglob("*.*")]
     suffixes = "c", "h", "cu", "cuh", "py", "build"
     pattern = rf"(?<![\w/.<])(?:{folders})/[\w/]+\.(?:{'|'.join(suffixes)})\b"

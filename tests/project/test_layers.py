@@ -15,6 +15,7 @@ MAY_INCLUDE = {
     "common": {"include", "common"},
     "cpu": {"include", "common", "cpu"},
     "cuda": {"include", "common", "cuda"},
+    "plugins": {"include", "plugins"},
 }
 
 

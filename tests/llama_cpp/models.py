@@ -1,0 +1,195 @@
+"""GGUF files of tiny random models, in which each character is a token, and one of SmolLM2."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+
+from reference.weights import GGUF_NAMES, import_gguf, random_weights
+
+LETTERS = "".join(map(chr, range(ord("!"), ord("~"))))
+TOKENS = [*LETTERS, "~", "~~", "Ġ", "Ċ", "<end>"]  # BPE needs a merge, a space and a newline.
+END = len(TOKENS) - 1
+HYBRIDS = ["qwen35", "qwen35moe"]
+HIDDEN = INNER = 256  # One block of the K types.
+LAYERS, HEADS, KV_HEADS, HEAD_DIM = 4, 4, 2, 64
+KEY_HEADS, VALUE_HEADS, GDN_DIM, CONV_WIDTH = 2, 4, 64, 4
+EXPERTS, TOP_K = 4, 2
+TYPE_NAMES = GGUF_NAMES | {"fp32": "F32", "fp16": "F16", "bf16": "BF16"}
+
+
+def text(seed, length):
+    return "".join(np.random.default_rng(seed).choice(list(LETTERS), length))
+
+
+def _layer(architecture, number):
+    """The shapes of a layer's tensors. A hybrid's layers are GDN and attention by turns."""
+    is_hybrid = architecture in HYBRIDS
+    shapes = {"attn_norm": (HIDDEN,), "post_attention_norm" if is_hybrid else "ffn_norm": (HIDDEN,)}
+    if is_hybrid and number % 2 == 0:
+        values = VALUE_HEADS * GDN_DIM
+        channels = 2 * KEY_HEADS * GDN_DIM + values
+        shapes |= {"attn_qkv": (channels, HIDDEN), "attn_gate": (values, HIDDEN)}
+        shapes["ssm_alpha"] = shapes["ssm_beta"] = VALUE_HEADS, HIDDEN
+        shapes["ssm_a"] = shapes["ssm_dt.bias"] = (VALUE_HEADS,)
+        shapes |= {"ssm_conv1d": (channels, CONV_WIDTH), "ssm_norm": (GDN_DIM,)}
+        shapes["ssm_out"] = HIDDEN, values
+    else:
+        shapes["attn_q"] = (1 + is_hybrid) * HEADS * HEAD_DIM, HIDDEN
+        shapes["attn_k"] = shapes["attn_v"] = KV_HEADS * HEAD_DIM, HIDDEN
+        shapes["attn_output"] = HIDDEN, HEADS * HEAD_DIM
+        if architecture == "qwen2":
+            shapes |= {f"attn_{name}.bias": shapes[f"attn_{name}"][:1] for name in "qkv"}
+        if architecture.startswith("qwen3"):
+            shapes["attn_q_norm"] = shapes["attn_k_norm"] = (HEAD_DIM,)
+    mlp = {"ffn_gate": (INNER, HIDDEN), "ffn_up": (INNER, HIDDEN), "ffn_down": (HIDDEN, INNER)}
+    if not architecture.endswith("moe"):
+        return shapes | mlp
+    shapes["ffn_gate_inp"] = EXPERTS, HIDDEN
+    shapes |= {f"{name}_exps": (EXPERTS, *shape) for name, shape in mlp.items()}
+    if is_hybrid:
+        shapes |= {f"{name}_shexp": shape for name, shape in mlp.items()}
+        shapes["ffn_gate_inp_shexp"] = (HIDDEN,)
+    return shapes
+
+
+def _shapes(architecture):
+    shapes = {"token_embd.weight": (len(TOKENS), HIDDEN), "output.weight": (len(TOKENS), HIDDEN)}
+    shapes["output_norm.weight"] = (HIDDEN,)
+    for number in range(LAYERS):
+        for name, shape in _layer(architecture, number).items():
+            suffix = "" if name == "ssm_a" or name.endswith(".bias") else ".weight"
+            shapes[f"blk.{number}.{name}{suffix}"] = shape
+    return shapes
+
+
+def _floats(rng, name, shape):
+    """The decay is slow, so that a wrong state shows for many tokens. Routers read a few channels
+    in which the embedding leaves no near ties, so that rounding never changes a token's experts."""
+    if name == "token_embd.weight":
+        table = rng.standard_normal(shape)
+        table[:, :EXPERTS] = rng.permuted(np.tile([-9, -7, 7, 9], (len(table), 1)), axis=1)
+        return table
+    if name.endswith("ffn_gate_inp.weight"):
+        return 0.2 * rng.permutation(np.eye(*shape))
+    if name.endswith("norm.weight"):
+        return rng.uniform(0.5, 1.5, shape)
+    if name.endswith("ssm_a"):
+        return -rng.uniform(0.05, 0.5, shape)
+    if name.endswith("ssm_dt.bias"):
+        return rng.uniform(-3, -1, shape)
+    return rng.standard_normal(shape) * (0.5 if name.endswith("bias") else shape[-1] ** -0.5)
+
+
+def _add_tokenizer(writer, pre, tokens, merges, controls):
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre(pre)
+    writer.add_token_list(tokens)
+    writer.add_token_merges(merges)
+    writer.add_token_types([3 if number in controls else 1 for number in range(len(tokens))])
+    writer.add_bos_token_id(controls[0])
+    writer.add_eos_token_id(controls[0])
+    writer.add_add_bos_token(False)
+
+
+def _add_sizes(writer, layers, hidden, inner, heads, kv_heads, eps, rope_base):
+    writer.add_block_count(layers)
+    writer.add_context_length(2048)
+    writer.add_embedding_length(hidden)
+    writer.add_feed_forward_length(inner)
+    writer.add_head_count(heads)
+    writer.add_head_count_kv(kv_heads)
+    writer.add_layer_norm_rms_eps(eps)
+    writer.add_rope_freq_base(rope_base)
+
+
+def _finish(writer):
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def write_model(path, architecture, format="fp32", dequantised=False, seed=0, extra=()):
+    """With `dequantised` it holds the same weights in float32. `extra` are float32 tensors that are
+    added, or that replace the random ones."""
+    gguf, rng = import_gguf(), np.random.default_rng(seed)
+    writer = gguf.GGUFWriter(path, architecture)
+    _add_tokenizer(writer, "gpt-2", TOKENS, ["~ ~"], [END])
+    _add_sizes(writer, LAYERS, HIDDEN, INNER, HEADS, KV_HEADS, 1e-6, 1e4)
+    writer.add_key_length(HEAD_DIM)
+    writer.add_value_length(HEAD_DIM)
+    if architecture in HYBRIDS:
+        writer.add_full_attention_interval(2)
+        writer.add_rope_dimension_count(HEAD_DIM // 2)
+        writer.add_rope_dimension_sections([6, 5, 5, 0])
+        writer.add_ssm_conv_kernel(CONV_WIDTH)
+        writer.add_ssm_state_size(GDN_DIM)
+        writer.add_ssm_group_count(KEY_HEADS)
+        writer.add_ssm_time_step_rank(VALUE_HEADS)
+        writer.add_ssm_inner_size(VALUE_HEADS * GDN_DIM)
+    if architecture.endswith("moe"):
+        writer.add_expert_count(EXPERTS)
+        writer.add_expert_used_count(TOP_K)
+        writer.add_expert_feed_forward_length(INNER)
+        writer.add_expert_shared_feed_forward_length(INNER)
+    floats = dict(extra)
+    for name, shape in _shapes(architecture).items():
+        if len(shape) == 1 or name.endswith(("embd.weight", "conv1d.weight", "gate_inp.weight")):
+            floats.setdefault(name, _floats(rng, name, shape))
+            continue
+        stored = random_weights(rng, format, shape)
+        if dequantised:
+            writer.add_tensor(name, stored.values().astype(np.float32))
+        else:
+            kind = gguf.GGMLQuantizationType[TYPE_NAMES[format]]
+            writer.add_tensor(name, stored.data.view(np.uint8), raw_dtype=kind)
+    for name, values in floats.items():
+        writer.add_tensor(name, values.astype(np.float32))
+    _finish(writer)
+    return path
+
+
+def write_lora(path, architecture, rank=8):
+    """An adapter for each of the layers' projections."""
+    rng, writer = np.random.default_rng(1), import_gguf().GGUFWriter(path, architecture)
+    writer.add_type("adapter")
+    writer.add_string("adapter.type", "lora")
+    writer.add_float32("adapter.lora.alpha", rank / 2)
+    for name, (*stack, columns) in _shapes(architecture).items():
+        if name.startswith("blk") and stack and columns == HIDDEN and "gate_inp" not in name:
+            *experts, rows = stack
+            for half, shape in {"a": (rank, columns), "b": (rows, rank)}.items():
+                values = _floats(rng, name, (*experts, *shape))
+                writer.add_tensor(f"{name}.lora_{half}", values.astype(np.float32))
+    _finish(writer)
+    return path
+
+
+def write_smollm2(path, checkpoint):
+    """A conda package has no converter. ggml's RoPE pairs neighbours in a Llama, so the halves of
+    each head of q and k are interleaved."""
+    from safetensors.numpy import load_file
+
+    gguf = import_gguf()
+    config = json.loads(Path(checkpoint, "config.json").read_text())
+    tokenizer = json.loads(Path(checkpoint, "tokenizer.json").read_text())
+    vocabulary, merges = tokenizer["model"]["vocab"], tokenizer["model"]["merges"]
+    writer = gguf.GGUFWriter(path, "llama")
+    controls = [token["id"] for token in tokenizer["added_tokens"]]
+    _add_tokenizer(writer, "smollm", sorted(vocabulary, key=vocabulary.get), merges, controls)
+    keys = "num_hidden_layers hidden_size intermediate_size num_attention_heads num_key_value_heads"
+    sizes = [config[key] for key in keys.split()]
+    _add_sizes(writer, *sizes, config["rms_norm_eps"], config["rope_theta"])
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, sizes[0])
+    for key, values in load_file(Path(checkpoint, "model.safetensors")).items():
+        name = names.get_name(key, try_suffixes=[".weight"])
+        if name.endswith(("attn_q.weight", "attn_k.weight")):
+            halves = values.reshape(-1, 2, sizes[1] // sizes[3] // 2, sizes[1])
+            values = halves.swapaxes(1, 2).reshape(values.shape)
+        if values.ndim == 1:
+            writer.add_tensor(name, values.astype(np.float32))
+        else:
+            writer.add_tensor(name, values.view(np.uint8), raw_dtype=gguf.GGMLQuantizationType.BF16)
+    _finish(writer)
+    return path

@@ -1,0 +1,115 @@
+"""llama-perplexity's log-probabilities with the plug-in, against those without it."""
+
+import re
+
+import numpy as np
+import pytest
+
+from reference.weights import GGUF, PLAIN, import_gguf
+from tests.llama_cpp.host import (
+    CLOSE,
+    STOCK,
+    assert_ran,
+    errors,
+    execute,
+    left_in,
+    program,
+    rules_of,
+    score,
+)
+from tests.llama_cpp.models import HEAD_DIM, HYBRIDS, text, write_model
+
+pytestmark = pytest.mark.toolchain
+HEAVY_OPS = {"MUL_MAT", "MUL_MAT_ID", "FLASH_ATTN_EXT", "GATED_DELTA_NET", "SSM_CONV", "RMS_NORM"}
+PREFILL, DECODE = ("-ub", 48), ("-ub", 1)
+# For the median token. Rounding to 8 bits puts an error of about 0.7% into each product's input,
+# and a token passes through 17 products in a row, whose errors add as squares.
+ROUNDED = 3e-2
+
+
+def assert_close(ours, stock):
+    assert errors(ours.logprobs, stock.logprobs).max() < CLOSE
+    assert abs(ours.perplexity / stock.perplexity - 1) < 1e-3
+
+
+def splits(log):
+    return max(map(int, re.findall(r"graph.*splits = (\d+)", log)))
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen2", "qwen3", "qwen3moe", *HYBRIDS])
+def test_architectures(model, exact, architecture):
+    """Two sequences run side by side. No product is left to ggml, and the graph stays whole."""
+    path = model(architecture)
+    stock = score(path, STOCK, chunks=2)
+    for batch in (PREFILL, ("-ub", 2)):
+        ours = score(path, exact, *batch, "-v", chunks=2)
+        assert_ran(ours.log, *rules_of(architecture), programs=batch != PREFILL)
+        assert not left_in(ours.log) & HEAVY_OPS
+        assert splits(ours.log) == 1
+        assert_close(ours, stock)
+
+
+@pytest.mark.parametrize("architecture", HYBRIDS)
+@pytest.mark.parametrize("format", [*PLAIN, *GGUF])
+def test_weight_types(tmp_path, exact, rounded, format, architecture):
+    """ggml rounds activations, so the reference is its run of the same weights in float32. Between
+    them the two models take each setting through prefill and decode. AVX2's kernels never
+    round to bfloat16."""
+    path = write_model(tmp_path / "model.gguf", architecture, format)
+    stock = score(write_model(tmp_path / "floats.gguf", architecture, format, True), STOCK)
+    first, second = (PREFILL, DECODE) if architecture == "qwen35" else (DECODE, PREFILL)
+    # Experts in MXFP4 are left to ggml wherever it repacks them.
+    is_left = (format, architecture) == ("gguf_mxfp4", "qwen35moe")
+    ours = score(path, exact | {"TILEWRIGHT_ISA": "avx2"}, *first, *["--no-repack"] * is_left)
+    coarse = score(path, rounded, *second)
+    assert_ran(ours.log, *rules_of(architecture), programs=first == DECODE)
+    rules = ["GDN layer"] if is_left else rules_of(architecture)
+    assert_ran(coarse.log, *rules, programs=second == DECODE)
+    assert_close(ours, stock)
+    assert np.median(errors(coarse.logprobs, stock.logprobs)) < ROUNDED
+
+
+YARN = "--rope-scaling", "yarn", "--rope-scale", 4, "--yarn-orig-ctx", 32
+LINEAR = "--rope-scaling", "linear", "--rope-scale", 4
+
+
+@pytest.mark.parametrize(
+    ("architecture", "options"),
+    [("llama", YARN), ("qwen3", YARN), ("qwen35", YARN), ("qwen2", LINEAR), ("llama", ())],
+)
+def test_scaled_rope(tmp_path, model, exact, architecture, options):
+    """Llama 3's file has a divisor for each frequency."""
+    path = plain = model(architecture)
+    if not options:
+        divisors = {"rope_freqs.weight": np.linspace(-4, 16, HEAD_DIM // 2).clip(1, 8)}
+        path = write_model(tmp_path / "model.gguf", architecture, extra=divisors)
+    stock, ours = score(path, STOCK, *options), score(path, exact, *options)
+    assert errors(stock.logprobs, score(plain, STOCK).logprobs).max() > 10 * CLOSE
+    assert_ran(ours.log, "attention layer")
+    assert_close(ours, stock)
+
+
+def test_the_thread_count_changes_nothing(model, rounded):
+    path = model("qwen35moe", "q4_k")
+    one, three = (score(path, rounded, "-ub", 20, "-t", threads) for threads in (1, 3))
+    assert_ran(three.log, *rules_of("qwen35moe"))
+    assert np.array_equal(one.logprobs, three.logprobs)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen35moe"])
+def test_an_eval_callback_sees_every_products_input(tmp_path, model, exact, architecture):
+    """llama-imatrix stops the graph at each product, and sums the squares of its input."""
+    (tmp_path / "text").write_text(text(0, 200))
+
+    def collect(name, variables):
+        command = [program("llama-imatrix"), "-m", model(architecture), "-f", tmp_path / "text"]
+        options = "-c", 64, "-b", 64, "-t", 2, "-o", tmp_path / name
+        log = execute(*command, *options, variables=variables)
+        tensors = import_gguf().GGUFReader(tmp_path / name).tensors
+        return {t.name: t.data for t in tensors if t.name.endswith("in_sum2")}, log
+
+    (stock, _), (ours, log) = collect("stock.gguf", STOCK), collect("ours.gguf", exact)
+    assert_ran(log, "linear", "attention")
+    assert stock and ours.keys() == stock.keys()
+    for name in stock:
+        assert abs(ours[name] - stock[name]).max() <= 1e-3 * abs(stock[name]).max(), name
