@@ -31,8 +31,10 @@ ONEDNN_RUNTIME = $(if $(ONEDNN),$(wildcard $(abspath $(ONEDNN))/lib/libstdc++.so
 preload = $(if $(strip $1),LD_PRELOAD="$(strip $1)")
 
 # $(call build,folder,options[,target]) and $(call python,folder)
-build = meson setup --reconfigure $1 -Ddevelopment=true -Dgpus=native -Disas=all -Dllama_cpp= $(ONEDNN_OPTION) \
-	$(OPTIONS) $2 >$1.log || { cat $1.log; exit 1; }; \
+# `meson configure` clears the last llama.cpp. Unlike `setup`, it accepts a folder older than the option.
+build = [ ! -e $1/build.ninja ] || meson configure $1 -Dllama_cpp= >/dev/null; \
+	meson setup --reconfigure $1 -Ddevelopment=true -Dgpus=native -Disas=all $(ONEDNN_OPTION) $(OPTIONS) $2 \
+	>$1.log || { cat $1.log; exit 1; }; \
 	sed -n '/^  Building/,/^$$/p' $1.log; rm $1.log; \
 	echo '  Give such options to make as OPTIONS="-Disas=avx2".'; meson compile -C $1 $3
 python = TILEWRIGHT_LIBRARY="$(CURDIR)/$1" PYTHONPATH="$(CURDIR)/python" "$(BIN)/python"
