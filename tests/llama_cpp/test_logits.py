@@ -69,6 +69,16 @@ def test_weight_types(tmp_path, exact, rounded, format, architecture):
     assert np.median(errors(coarse.logprobs, stock.logprobs)) < ROUNDED
 
 
+def test_experts_without_their_sum(model, exact):
+    """One expert for each token needs no sum. Nor does the CPU's share beside a GPU."""
+    options = "--override-kv", "qwen35moe.expert_used_count=int:1"
+    stock = score(model("qwen35moe"), STOCK, *options)
+    for batch in (PREFILL, DECODE):
+        ours = score(model("qwen35moe"), exact, *options, *batch)
+        assert_ran(ours.log, "experts", programs=batch == DECODE)
+        assert_close(ours, stock)
+
+
 YARN = "--rope-scaling", "yarn", "--rope-scale", 4, "--yarn-orig-ctx", 32
 LINEAR = "--rope-scaling", "linear", "--rope-scale", 4
 
