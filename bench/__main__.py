@@ -113,7 +113,7 @@ def check_model_arguments(parser: argparse.ArgumentParser, arguments: argparse.N
     if arguments.op == "perplexity" and not (arguments.gguf or arguments.load):
         parser.error("--op perplexity needs --gguf")
     for file in arguments.gguf:
-        if not file.is_file():
+        if not (file.is_file() or (file.is_dir() and arguments.op == "load")):
             parser.error(f"--gguf: {file} is not a file")
     if arguments.models.exists() and not arguments.models.is_dir():
         parser.error(f"--models: {arguments.models} is not a folder")
@@ -165,7 +165,7 @@ def parse_arguments() -> argparse.Namespace:
         default=[],
         type=Path,
         metavar="FILE",
-        help="files for --op perplexity and --op load",
+        help="files for --op perplexity and --op load, which also takes folders of safetensors",
     )
     add(
         "--windows",

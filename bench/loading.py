@@ -3,6 +3,7 @@ peak of resident memory. Without --gguf the file is a random Qwen3.5-0.8B, with 
 the real one's size. The file is in the page cache, and `tilewright.hf` is imported first."""
 
 import dataclasses
+import glob
 import multiprocessing
 import re
 import statistics
@@ -84,6 +85,14 @@ def with_vocabulary(folder: Path, shape: files.Shape) -> Path:
     return unfinished.replace(path)
 
 
+def stored_bytes(path: Path) -> int:
+    """The size of a folder's safetensors, or of all the parts of a GGUF file."""
+    if path.is_dir():
+        return sum(file.stat().st_size for file in path.glob("*.safetensors"))
+    parts = re.sub(r"-\d{5}(?=-of-\d{5}\.)", "-?????", glob.escape(path.name))
+    return sum(file.stat().st_size for file in path.parent.glob(parts))
+
+
 def _status_bytes(key: str) -> int:
     return 1024 * int(re.findall(rf"{key}:\s+(\d+)", Path("/proc/self/status").read_text())[0])
 
@@ -121,7 +130,7 @@ def figures(settings: Settings) -> Iterator[tuple[str, float]]:
     for path in settings.ggufs or [with_vocabulary(settings.models, SHAPE)]:
         runs = [_in_a_new_process(path, isa, threads) for _ in range(settings.rounds)]
         seconds, cpu_seconds, loading, peaks = zip(*runs, strict=True)
-        size = path.stat().st_size
+        size = stored_bytes(path)
         yield f"{path.name}, seconds to the first token", statistics.median(seconds)
         yield f"{path.name}, CPU seconds to the first token", statistics.median(cpu_seconds)
         yield f"{path.name}, MB", size / 1e6

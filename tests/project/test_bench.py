@@ -360,6 +360,16 @@ def test_the_figures_of_a_load(tiny, tmp_path, monkeypatch):
     assert whole == pytest.approx(rest + own / size)
 
 
+def test_a_load_is_compared_with_all_of_its_files(tmp_path, monkeypatch):
+    parts = [f"m[1]-0000{n}-of-00002.gguf" for n in (1, 2)]
+    for number, name in enumerate([*parts, "m.gguf", "a.safetensors", "b.safetensors"]):
+        (tmp_path / name).write_bytes(bytes(2**number))
+    sizes = [loading.stored_bytes(tmp_path / name) for name in [*parts, "m.gguf", ""]]
+    assert sizes == [3, 3, 4, 24]
+    monkeypatch.setattr(sys, "argv", ["bench", "--op", "load", "--gguf", str(tmp_path)])
+    assert parse_arguments().gguf == [tmp_path]
+
+
 def test_the_figures_of_a_step(tiny, monkeypatch):
     changed = {"CASE": Case(0, 3), "DECODES": [Case(5, 3, 2)], "NARROW": TINY, "LAYERS": [4]}
     for name, value in changed.items():
