@@ -100,6 +100,9 @@ def _int4(rng, shape, maker, group, has_zeros=True, permutes=None):
         parts = {"weight_packed": _words(codes), "weight_scale": scales, "weight_shape": shape}
         parts |= {"weight_zero_point": _words(zeros.T).T} if has_zeros else {}
         return parts | ({"weight_g_idx": groups.astype(np.int32)} if permutes else {}), values
+    if maker == "ct bytes":
+        parts = {"weight": np.int8(codes - 8), "weight_scale": scales}
+        return parts | {"weight_zero_point": np.int8(zeros - 8)}, values
     if maker == "awq":
         pack = partial(_words, order=[0, 2, 4, 6, 1, 3, 5, 7])
         return {"qweight": pack(codes.T), "qzeros": pack(zeros.T), "scales": scales.T}, values
@@ -183,6 +186,11 @@ SCHEMES = {
         "int4",
         _INT4(group_size=64, symmetric=False),
         partial(_int4, maker="ct", group=64, permutes="shared"),
+    ),
+    "ct int4 unpacked": (
+        "int4",
+        compressed("int-quantized", num_bits=4, group_size=64, symmetric=False),
+        partial(_int4, maker="ct bytes", group=64),
     ),
     "gptq": ("int4", GPTQ, partial(_int4, maker="gptq", group=128)),
     "gptq v2 by row": (

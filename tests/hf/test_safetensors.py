@@ -154,6 +154,21 @@ def test_settings_in_a_file_of_their_own(tmp_path, scheme, file, settings):
     assert_same_weights(hf.load(tmp_path), model)
 
 
+@pytest.mark.parametrize("group", [64, -1])
+def test_unpacked_int4_beside_int8_with_the_same_groups(tmp_path, group):
+    def draw(rng, shape):
+        top = 8 if shape[0] > shape[1] else 128
+        codes = rng.integers(-top, top, shape, np.int8)
+        scales = rng.uniform(0.01, 0.02, (shape[0], max(shape[1] // group, 1))).astype(np.float16)
+        values = codes * scales.astype(float).repeat(shape[1] // scales.shape[1], 1)
+        return {"weight": codes, "weight_scale": scales}, values
+
+    groups = {str(n): {"weights": {"num_bits": n, "group_size": group}} for n in (4, 8)}
+    tensors = quantised(model := dense_model(), draw)
+    save(tmp_path, model.config, tensors, compressed("int-quantized") | {"config_groups": groups})
+    assert_same_weights(hf.load(tmp_path), model)
+
+
 def test_tensors_that_change_nothing(tmp_path):
     model = dense_model()
     spare = {f"{O_PROJ}.bias": torch.zeros(128), f"{O_PROJ}.input_scale": torch.ones(())}

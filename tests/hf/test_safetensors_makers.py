@@ -17,7 +17,7 @@ from tests.hf.support import hf, torch
 _PRESETS = {
     "FP8": "fp8", "FP8_DYNAMIC": "fp8", "FP8_BLOCK": "block_fp8", "W8A8": "int8", "W4A16": "int4",
     "W8A16": "q8_0", "W4A16_ASYM": "int4", "NVFP4": "nvfp4", "MXFP4A16": "mxfp4",
-    "MXFP8": "mxfp8",
+    "MXFP8": "mxfp8", "W4A8": "int4", "W4AFP8": "int4", "W8A8 by group": "q8_0",
 }  # fmt: skip
 
 
@@ -52,6 +52,8 @@ def test_compressed_tensors(tmp_path, preset):
     scheme = quantization.preset_name_to_scheme(preset.split()[0], ["Linear"])
     if preset == "W8A16 by row":
         scheme.weights = quantization.QuantizationArgs(strategy="channel")
+    if preset == "W8A8 by group":
+        scheme.weights = quantization.QuantizationArgs(group_size=64)
     config = quantization.QuantizationConfig(config_groups={"all": scheme}, ignore=["lm_head"])
     quantization.apply_quantization_config(model, config)
     layers = {n: m for n, m in model.named_modules() if hasattr(m, "quantization_scheme")}

@@ -127,6 +127,29 @@ def test_8_bits_that_are_not_q8_0(tmp_path, part, change, message):
     refuses(tmp_path, f"{O_PROJ}.{part} {message}")
 
 
+@pytest.mark.parametrize(
+    ("named", "stored", "right"), [("gptq", 8, "gptq_v2"), ("gptq_v2", 7, "gptq")]
+)
+def test_symmetric_gptq_of_the_other_version(tmp_path, named, stored, right):
+    """Every weight would be off by a step."""
+    tensors = quantised(model := dense_model(), SCHEMES["gptq"][2])
+    tensors[f"{O_PROJ}.qzeros"].view(torch.uint8).fill_(0x11 * stored)
+    save(tmp_path, model.config, tensors, GPTQ | {"checkpoint_format": named})
+    refuses(tmp_path, f"{O_PROJ}.qzeros .* set its checkpoint_format to {right}$")
+    for change in {"checkpoint_format": right}, {"checkpoint_format": named, "sym": False}:
+        hf.load(save(tmp_path, model.config, tensors, GPTQ | change))
+
+
+@pytest.mark.parametrize("part", ["weight", "weight_zero_point"])
+@pytest.mark.parametrize("number", [-9, 8])
+def test_unpacked_int4_that_is_out_of_range(tmp_path, part, number):
+    def edit(tensors):
+        tensors[f"{O_PROJ}.{part}"][3, -1] = number
+
+    write(tmp_path, dense_model(), "ct int4 unpacked", change=edit)
+    refuses(tmp_path, f"{O_PROJ}.{part} .*has a number that does not fit 4 bits")
+
+
 def test_settings_that_are_malformed_unknown_or_absent(tmp_path):
     tensors = quantised(model := dense_model(), SCHEMES["gptq"][2])
     save(tmp_path, model.config, tensors, INT4 | {"config_groups": ["a"]})

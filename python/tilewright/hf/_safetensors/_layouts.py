@@ -256,6 +256,38 @@ def packed_integers(bits: int, group: int | None, is_symmetric: bool) -> Layout:
     return Layout(format, wanted, convert, 4 if format == "int8" else _INT4_GROUP, has_stacks=False)
 
 
+def unpacked_integers(bits: int, group: int | None, is_symmetric: bool) -> Layout:
+    """compressed-tensors' `int-quantized` and `naive-quantized`, which have an int8 for each value
+    and zero point. With 8 bits the scheme is symmetric and has groups."""
+
+    def wanted(shape: Shape) -> dict[str, Wanted]:
+        grid = shape[-2], _groups(shape[-1], group)
+        return {
+            "weight": Wanted(("I8",), shape),
+            "weight_scale": Wanted(FLOATS, grid),
+            "weight_zero_point": Wanted(("I8",), grid, is_optional=is_symmetric),
+            "weight_g_idx": Wanted(("I32", "I64"), shape[-1:], is_optional=True),
+        }
+
+    def unsigned(stored: Stored) -> Tensor:
+        biased = stored.read().view(torch.uint8).add_(2 ** (bits - 1))
+        if int(biased.max()) >> bits:
+            raise ValueError(f"{stored} has a number that does not fit {bits} bits")
+        return biased
+
+    def convert(parts: Parts, shape: Shape) -> Fields:
+        if is_symmetric:
+            _require_zeros(parts)
+        codes, g_idx = unsigned(parts["weight"]), parts.get("weight_g_idx")
+        scales = _finite(parts["weight_scale"]).view(shape[0], -1)
+        if bits == 8:
+            return _q8_0(codes, scales, parts["weight_scale"], g_idx, group or shape[1])
+        zeros = None if is_symmetric else unsigned(parts["weight_zero_point"])
+        return _int4(codes[:, ::2] | codes[:, 1::2] << 4, scales, zeros, g_idx, group, shape[1])
+
+    return Layout("int4" if bits == 4 else "q8_0", wanted, convert, _INT4_GROUP, has_stacks=False)
+
+
 def _split_words(words: Tensor) -> Tensor:
     """Returns the 8 nibbles of each int32 of the last axis."""
     return nibbles(words.flatten().view(torch.uint8)).view(len(words), -1)
@@ -269,7 +301,9 @@ def _by_group(shape: Shape, group: int | None, bits: int = 4) -> dict[str, Wante
     }
 
 
-def gptq(bits: int, group: int | None, version: int, needs_order: bool) -> Layout:
+def gptq(
+    bits: int, group: int | None, version: int, needs_order: bool, is_symmetric: bool
+) -> Layout:
     """Version 1 subtracts 1 from each field of a word of zero points, so a zero point of 0 has
     borrowed from the next. Adding it to the whole word undoes that, as in GPTQModel. With 8 bits
     the scheme must be symmetric."""
@@ -289,7 +323,14 @@ def gptq(bits: int, group: int | None, version: int, needs_order: bool) -> Layou
         codes, zeros = words.view(torch.uint8), parts["qzeros"].read() + ones
         scales, g_idx = _finite(parts["scales"]).view(-1, rows).T, parts.get("g_idx")
         if bits == 4:
-            return _int4(codes, scales, _split_words(zeros).T[:rows], g_idx, group, columns)
+            zeros = _split_words(zeros).T[:rows]
+            if is_symmetric and (zeros == (9 if version == 1 else 7)).all():
+                raise ValueError(
+                    f"{parts['qzeros']} has the symmetric zero points of GPTQ's version "
+                    f"{3 - version}, and the config names version {version}; set its "
+                    f"checkpoint_format to {'gptq_v2' if version == 1 else 'gptq'}"
+                )
+            return _int4(codes, scales, zeros, g_idx, group, columns)
         if (zeros.view(torch.uint8)[:, :rows] != 128).any():
             raise UnsupportedError(
                 f"{parts['qzeros']} is not 128, although the scheme is symmetric"

@@ -98,12 +98,18 @@ def _modelopt(settings: Settings) -> list[Layout]:
     return [_modelopt_layout(name) for name in dict.fromkeys(algorithms) if name is not None]
 
 
+def _integers(bits: int, group: int | None, is_symmetric: bool) -> list[Layout]:
+    """Whether they are packed depends on the activations' scheme and on the package's version."""
+    kinds = layouts.packed_integers, layouts.unpacked_integers
+    return [kind(bits, group, is_symmetric) for kind in kinds]
+
+
 def _compressed_group(weights: Settings) -> list[Layout]:
     kind, bits = _require(weights, "type", "int", "float"), _require(weights, "num_bits", 8, 4)
     size, is_symmetric = weights.get("group_size"), weights.get("symmetric", True)
     by = weights.get("strategy") or {None: "tensor", -1: "channel"}.get(size, "group")
     if (kind, bits) == ("int", 4) and by in ("group", "channel"):
-        return [layouts.packed_integers(4, _group(size) if by == "group" else None, is_symmetric)]
+        return _integers(4, _group(size) if by == "group" else None, is_symmetric)
     if is_symmetric:
         match kind, bits, by, size:
             case "float", 4, "tensor_group", 16:
@@ -119,7 +125,7 @@ def _compressed_group(weights: Settings) -> list[Layout]:
             case "int", 8, "tensor" | "channel", _:
                 return [layouts.eight_bits("int8", by), layouts.packed_integers(8, None, True)]
             case "int", 8, "group", _:
-                return [layouts.packed_integers(8, _group(size), True)]
+                return _integers(8, _group(size), True)
     raise _Refused(f"{'a' * (not is_symmetric)}symmetric {kind}{bits} weights by {by}")
 
 
@@ -134,7 +140,8 @@ def _compressed_tensors(settings: Settings) -> list[Layout]:
         if group.get("weights"):
             _require(group if group.get("format") else settings, "format", *_COMPRESSED_FORMATS)
             found += _compressed_group(group["weights"])
-    return found
+    # Unpacked int4 has the tensors of int8, which holds the values of both.
+    return sorted(found, key=lambda layout: layout.format == "int4")
 
 
 def _gptq(settings: Settings) -> list[Layout]:
@@ -144,11 +151,13 @@ def _gptq(settings: Settings) -> list[Layout]:
     found = []
     for changes in None, *(settings.get("dynamic") or {}).values():  # Those of some layers.
         own = settings | (changes or {})
-        if (bits := _require(own, "bits", 4, 8)) == 8 and not own.get("sym", True):
+        bits, is_symmetric = _require(own, "bits", 4, 8), bool(own.get("sym", True))
+        if bits == 8 and not is_symmetric:
             raise _Refused("8 asymmetric bits")
         permutes = bool(own.get("desc_act")) and not own.get("static_groups")
         group = _group(own.get("group_size", 128))
-        found.append(layouts.gptq(bits, group, version, permutes and group is not None))
+        needs_order = permutes and group is not None
+        found.append(layouts.gptq(bits, group, version, needs_order, is_symmetric))
     return found
 
 
