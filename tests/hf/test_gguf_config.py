@@ -65,6 +65,7 @@ def test_a_file_alone_gives_the_models_logits(tmp_path, family):
     [
         (YARN, YARN_KEYS, len),
         (YARN | {"beta_slow": 0.1}, YARN_KEYS | {".rope.scaling.yarn_beta_slow": 0.1}, len),
+        (YARN, YARN_KEYS | {".rope.scaling.yarn_attn_factor": 0.8782488562869419}, len),
         (LINEAR, {".rope.scaling.type": "linear", ".rope.scaling.factor": 2.0}, len),
         (LINEAR, {".rope.scaling.factor": 2.0}, len),
         (LINEAR, {".rope.scale_linear": 2.0}, len),
@@ -78,6 +79,18 @@ def test_a_file_alone_gives_the_models_logits(tmp_path, family):
 def test_keys_that_agree_are_followed(tmp_path, rope, keys, change):
     model = scaled(rope)
     assert_followed(model, whole_gguf(model, tmp_path / "m.gguf", keys, change))
+
+
+def test_another_attention_factor_needs_the_models_config(tmp_path):
+    """The key does not say whether it replaces YaRN's scale or multiplies it."""
+    model = scaled(YARN | {"attention_factor": 1.5})
+    path = whole_gguf(
+        model, tmp_path / "m.gguf", YARN_KEYS | {".rope.scaling.yarn_attn_factor": 1.5}
+    )
+    with pytest.raises(tw.UnsupportedError, match=r"yarn_attn_factor is 1\.5"):
+        hf.load(path)
+    hf.patch(loaded := empty_like(model.config), gguf=path)
+    assert distance(logits_of(loaded), logits_of(model)) < 1e-4
 
 
 @pytest.mark.parametrize("rope", [YARN, LINEAR])

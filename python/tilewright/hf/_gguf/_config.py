@@ -245,10 +245,12 @@ def _allowed(keys: dict[str, Any], config: Any, head_dim: int) -> dict[str, tupl
         own["expert_weights_norm"] = getattr(config, "norm_topk_prob", True)
     if rope["rope_type"] == "yarn":
         own |= {key: rope.get(name, default) for key, (name, default) in _YARN.items()}
-        # The converter copies either name.
-        scale = ROPE_INIT_FUNCTIONS["yarn"](config, "cpu")[1]
-        own["rope.scaling.yarn_attn_factor"] = rope.get("attn_factor", scale)
     allowed = _NEUTRAL | {key: (value,) for key, value in own.items()}
+    if rope["rope_type"] == "yarn":
+        # The converter copies `attention_factor`, which is the scale, or `attn_factor`, which
+        # llama.cpp and transformers ignore. In DeepSeek-R1-0528-Qwen3-8B that is 1 / scale.
+        scale = ROPE_INIT_FUNCTIONS["yarn"](config, "cpu")[1]
+        allowed["rope.scaling.yarn_attn_factor"] = rope.get("attn_factor", scale), 1 / scale
     allowed["attention.scale"] = head_dim**-0.5, 0
     if architecture.startswith("qwen35"):
         sections = list(rope.get("mrope_section", [11, 11, 10]))
