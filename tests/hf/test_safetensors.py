@@ -31,6 +31,7 @@ from tests.support import gpu_context
 
 O_PROJ = "model.layers.0.self_attn.o_proj"
 AUTO_ROUND = {"quant_method": "auto-round", "bits": 4, "data_type": "int"}
+MIXED = {"quant_algo": "MIXED_PRECISION", "quantized_layers": {"a": {"quant_algo": "FP8"}}}
 
 
 def check(folder, model, has_program=True):
@@ -139,11 +140,7 @@ def test_schemes_that_are_mixed(tmp_path):
     ("scheme", "file", "settings"),
     [
         ("modelopt nvfp4", "hf_quant_config.json", {"quantization": {"quant_algo": "NVFP4"}}),
-        (
-            "modelopt fp8",
-            "hf_quant_config.json",
-            {"quant_algo": "MIXED_PRECISION", "quantized_layers": {"a": {"quant_algo": "FP8"}}},
-        ),
+        ("modelopt fp8", "hf_quant_config.json", MIXED),
         ("gptq", "quantize_config.json", {"bits": 4, "group_size": 32, "dynamic": {"+:.": GPTQ}}),
     ],
 )
@@ -151,6 +148,17 @@ def test_settings_in_a_file_of_their_own(tmp_path, scheme, file, settings):
     model = dense_model()
     save(tmp_path, model.config, quantised(model, SCHEMES[scheme][2]))
     (tmp_path / file).write_text(json.dumps(settings))
+    assert_same_weights(hf.load(tmp_path), model)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"quant_method": "modelopt"}, {"quant_algo": "MIXED_PRECISION"}, {"ignore": ["lm_head"]}],
+)
+def test_modelopts_file_completes_the_config(tmp_path, settings):
+    model = dense_model()
+    save(tmp_path, model.config, quantised(model, SCHEMES["modelopt fp8"][2]), settings)
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": MIXED}))
     assert_same_weights(hf.load(tmp_path), model)
 
 
@@ -305,8 +313,12 @@ def test_fp8_blocks_without_a_kernel_are_widened(tmp_path, family):
             "gptq 8 bits act-order",
             AUTO_ROUND | {"extra_config": {"a": {"bits": 8, "group_size": 64}}},
         ),
+        ("gptq", AUTO_ROUND | {"packing_format": "auto_round:gptq"}),
+        ("awq", AUTO_ROUND | {"packing_format": "auto_round:awq", "group_size": 64}),
+        ("modelopt fp8", {"quant_method": "modelopt_mixed", **MIXED}),
+        ("fp8", {"quant_algo": "FP8_PB_WO"}),
     ],
-    ids=range(6),
+    ids=range(10),
 )
 def test_other_names_for_a_scheme_and_for_its_file(tmp_path, scheme, settings):
     tensors = quantised(model := dense_model(), SCHEMES[scheme][2])

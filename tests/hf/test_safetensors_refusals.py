@@ -2,8 +2,10 @@
 
 import json
 import os
+import re
 import shutil
 
+import numpy as np
 import pytest
 
 from tests.hf.safetensors_support import (
@@ -13,10 +15,13 @@ from tests.hf.safetensors_support import (
     compressed,
     dense_model,
     quantised,
+    safetensors,
     save,
+    tensor_of,
     write,
 )
 from tests.hf.support import hf, tiny_model, torch
+from tests.hf.tiny_models import tiny_causal_lm
 from tilewright import UnsupportedError
 
 LAYER = "model.layers.0"
@@ -224,6 +229,18 @@ def test_tensors_that_transformers_would_join(tmp_path):
     model.config.quantization_config = {"quant_method": "fp8"}
     model.save_pretrained(tmp_path)
     refuses(tmp_path, r"model.safetensors: \S+_conv1d.weight needs a conversion that is not")
+
+
+@pytest.mark.parametrize("scheme", ["ct fp8", "ct int4", "awq"])
+def test_experts_without_a_gate(tmp_path, scheme):
+    model = tiny_causal_lm("nemotron_h")
+    model.save_pretrained(tmp_path)
+    tensors = safetensors.load_file(tmp_path / "model.safetensors")
+    for name in [name for name in tensors if re.search(r"experts\.\d", name)]:
+        parts, _ = SCHEMES[scheme][2](np.random.default_rng(0), (*tensors.pop(name).shape,))
+        tensors |= {name.removesuffix("weight") + key: tensor_of(x) for key, x in parts.items()}
+    save(tmp_path, model.config, tensors, SCHEMES[scheme][1])
+    refuses(tmp_path, r"experts\.0\.up_proj\.\w+ needs a conversion that is not supported")
 
 
 def test_no_weight_is_read_before_a_refusal(tmp_path, monkeypatch):

@@ -30,6 +30,7 @@ from ._schemes import NoLayoutError, scheme_of
 
 Advance = Callable[[int], object]  # Counts the bytes that have been loaded.
 _LIBC = ctypes.CDLL(None)
+_CODES = "weight", "weight_packed", "weight_blocks", "qweight"
 # A stack's halves, under the two sets of names that checkpoints give each expert's matrices.
 _EXPERT_NAMES = {
     "gate_up_proj": (("gate_proj", "up_proj"), ("w1", "w3")),
@@ -119,8 +120,7 @@ class _Checkpoint:
 
     def find(self, name: str) -> Stored | None:
         """Returns the tensor with a parameter's values or codes."""
-        parts = "weight", "weight_packed", "weight_blocks", "qweight"
-        return next(filter(None, (self.unused.get(self._key(name, part)) for part in parts)), None)
+        return next(filter(None, (self.unused.get(self._key(name, part)) for part in _CODES)), None)
 
     def _faults(self, name: str, wanted: dict[str, Wanted]) -> list[str]:
         faults = []
@@ -169,7 +169,9 @@ class _Checkpoint:
         """`quantised` is the shape in which the tensor is quantised, or None if it must not be."""
         if (stored := self.find(name)) is None:
             for key, other in self.unused.items():
-                if key != name == rename_source_key(key, [], self._converters)[0]:
+                owner, _, part = key.rpartition(".")
+                dense = f"{owner}.weight" if part in _CODES else key
+                if dense != name == rename_source_key(dense, [], self._converters)[0]:
                     raise UnsupportedError(f"{other} needs a conversion that is not supported")
             raise ValueError(f"the weights of {self.folder} lack {name}")
         require_known_dtype(stored)

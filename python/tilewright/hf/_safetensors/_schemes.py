@@ -19,9 +19,10 @@ _COMPRESSED_FORMATS = (
     "float-quantized", "int-quantized", "naive-quantized", "pack-quantized", "mixed-precision",
     "nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized",
 )  # fmt: skip
+_FP8_SCALES = "weight_scale", "weight_scale_inv"
 _AUTO_ROUND_PACKINGS = {
     "auto_round:auto_gptq": "gptq", "auto_round": "gptq_v2", "auto_round:gptqmodel": "gptq_v2",
-    "auto_round:auto_awq": "awq",
+    "auto_round:auto_awq": "awq", "auto_round:gptq": "gptq", "auto_round:awq": "awq",
 }  # fmt: skip
 
 
@@ -70,19 +71,18 @@ def _fp8(settings: Settings) -> list[Layout]:
         return [layouts.microscaled("mxfp8", "weight", "weight_scale_inv")]
     if block is not None:
         return [_block_fp8("weight_block_size", block, "weight_scale_inv")]
-    names = "weight_scale", "weight_scale_inv"
-    found = [layouts.eight_bits("fp8", by, name) for name in names for by in ("tensor", "channel")]
+    found = [layouts.eight_bits("fp8", by, n) for n in _FP8_SCALES for by in ("tensor", "channel")]
     return [*found, layouts.block_fp8((FP8_BLOCK, FP8_BLOCK), "weight_scale_inv")]
 
 
-def _modelopt_layout(algorithm: Any) -> Layout:
+def _modelopt_layouts(algorithm: Any) -> list[Layout]:
     found = {
-        "FP8": layouts.eight_bits("fp8", "tensor"),
-        "FP8_PER_CHANNEL_PER_TOKEN": layouts.eight_bits("fp8", "channel"),
-        "FP8_PB_WO": layouts.block_fp8((FP8_BLOCK, FP8_BLOCK), "weight_scale"),
-        "MXFP8": layouts.microscaled("mxfp8", "weight"),
-        "NVFP4": layouts.nvfp4("weight", "weight_scale_2"),
-        "W4A16_NVFP4": layouts.nvfp4("weight", "weight_scale_2"),
+        "FP8": [layouts.eight_bits("fp8", "tensor")],
+        "FP8_PER_CHANNEL_PER_TOKEN": [layouts.eight_bits("fp8", "channel")],
+        "FP8_PB_WO": [layouts.block_fp8((FP8_BLOCK, FP8_BLOCK), name) for name in _FP8_SCALES],
+        "MXFP8": [layouts.microscaled("mxfp8", "weight")],
+        "NVFP4": [layouts.nvfp4("weight", "weight_scale_2")],
+        "W4A16_NVFP4": [layouts.nvfp4("weight", "weight_scale_2")],
     }.get(str(algorithm).upper())
     if found is None:
         raise _Refused(f"quant_algo {algorithm!r}")
@@ -95,7 +95,8 @@ def _modelopt(settings: Settings) -> list[Layout]:
     if algorithms == ["MIXED_PRECISION"]:
         algorithms = [layer["quant_algo"] for layer in settings["quantized_layers"].values()]
     # Without an algorithm only the KV cache is quantised.
-    return [_modelopt_layout(name) for name in dict.fromkeys(algorithms) if name is not None]
+    names = (name for name in dict.fromkeys(algorithms) if name is not None)
+    return [layout for name in names for layout in _modelopt_layouts(name)]
 
 
 def _integers(bits: int, group: int | None, is_symmetric: bool) -> list[Layout]:
@@ -189,6 +190,7 @@ _METHODS: dict[str, Callable[[Settings], list[Layout]]] = {
     "fp8": _fp8,
     "mxfp8": _fp8,
     "modelopt": _modelopt,
+    "modelopt_mixed": _modelopt,
     "mxfp4": lambda _: [layouts.microscaled("mxfp4", "weight_blocks", "weight_scales")],
     "compressed-tensors": _compressed_tensors,
     "gptq": _gptq,
@@ -198,18 +200,36 @@ _METHODS: dict[str, Callable[[Settings], list[Layout]]] = {
 }
 
 
-def _settings(folder: Path, config: Any) -> tuple[Path, Any]:
-    """Older checkpoints of ModelOpt and AutoGPTQ describe themselves in a file of their own."""
+def _configured(config: Any) -> Any:
     for part in config, config.get_text_config():
         for key in "quantization_config", "compression_config":
             if (settings := getattr(part, key, None)) is not None:
-                if isinstance(settings, dict) and "quant_algo" in settings:
-                    settings = {"quant_method": "modelopt"} | settings
-                return folder / "config.json", settings
-    for name, method in ("hf_quant_config.json", "modelopt"), ("quantize_config.json", "gptq"):
-        if (path := folder / name).is_file():
+                return settings
+    return None
+
+
+def _lacks_algorithms(settings: Any) -> bool:
+    """Returns whether a config's settings may be ModelOpt's, but do not say all that is needed."""
+    if not isinstance(settings, dict):
+        return False
+    is_mixed = settings.get("quant_algo") == "MIXED_PRECISION"
+    is_modelopt = str(settings.get("quant_method", "modelopt")).startswith("modelopt")
+    return is_modelopt and ("quantized_layers" if is_mixed else "quant_algo") not in settings
+
+
+def _settings(folder: Path, config: Any) -> tuple[Path, Any]:
+    """ModelOpt and AutoGPTQ also describe a checkpoint in a file of their own, and in older ones
+    only there."""
+    settings = _configured(config)
+    for name, method, is_needed in (
+        ("hf_quant_config.json", "modelopt", settings is None or _lacks_algorithms(settings)),
+        ("quantize_config.json", "gptq", settings is None),
+    ):
+        if is_needed and (path := folder / name).is_file():
             return path, {"quant_method": method} | read_json(path)
-    return folder / "config.json", None
+    if isinstance(settings, dict) and "quant_algo" in settings:
+        settings = {"quant_method": "modelopt"} | settings
+    return folder / "config.json", settings
 
 
 def scheme_of(folder: Path, config: Any) -> list[Layout] | None:
