@@ -38,6 +38,7 @@ def convert(checkpoint, path, *options):
     script = Path(SOURCE, "convert_hf_to_gguf.py")
     if not script.exists():
         pytest.skip("LLAMA_CPP has no converter")
+    pytest.importorskip("sentencepiece")
     run(sys.executable, script, checkpoint, "--outfile", path, *options)
     return path
 
