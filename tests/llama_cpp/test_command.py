@@ -46,7 +46,8 @@ def refusal(cache, *arguments, **variables):
     """The command's message. It must have left the cache's files as they were."""
 
     def files():
-        return {path: path.read_bytes() for path in cache.rglob("*") if path.is_file()}
+        own = (cache / "tilewright").rglob("*")  # ccache may keep files beside it.
+        return {path: path.read_bytes() for path in own if path.is_file()}
 
     before = files()
     text = execute(*COMMAND, *arguments, variables=variables | {"XDG_CACHE_HOME": cache}, status=1)
