@@ -235,6 +235,7 @@ void commit(group *g, const char *rule, tw_context *checker) {
     for (const member *m = g->members; m < g->members + g->count; m++)
         if (!is_view(p->nodes[m->node]))
             p->outcomes[m->node].rule = rule;
+    p->outcomes[g->last].task = g->task;
     p->outcomes[g->last].calls = g->calls;
     prepend_hooks(&p->guards, g->guards);
     prepend_hooks(&p->preparations, g->preparations);

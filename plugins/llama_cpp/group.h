@@ -23,7 +23,7 @@ typedef struct group {
     int count;
     size_t arena_bytes;
     call *calls;
-    hook *guards, *preparations;
+    hook *guards, *preparations, *task;
     member members[MAX_MEMBERS]; /* Views too. */
 } group;
 
@@ -102,7 +102,7 @@ bool is_constant(const tensor *t);
 /* Appends a call, with a copy of its arguments. Their first field is their size. */
 void add_call(group *g, library_op op, const void *arguments);
 
-/* Adds a hook to one of the group's two lists, with a copy of its data. */
+/* Adds a hook to one of the group's lists, with a copy of its data. */
 void add_hook(group *g, hook **list, bool (*run)(void *data), const void *data, size_t bytes);
 
 /* Puts the group into the plan, unless it is unsafe or `checker` refuses a call. */

@@ -21,15 +21,16 @@
 #define COUNT(array) (sizeof(array) / sizeof *(array))
 
 /* Each op that a rule reads: its number of sources, and a bit for each parameter that may be set.
- * The products' first parameter asks for float32 sums, which ours are. */
+ * The products' first parameter asks for float32 sums, which ours are. Their fourth limits the
+ * rounding of their input. */
 /* clang-format off */
 #define KNOWN_OPS(X) \
     X(NONE, 0, 0) X(RESHAPE, 1, ~0u) X(VIEW, 1, ~0u) X(PERMUTE, 1, ~0u) \
     X(TRANSPOSE, 1, ~0u) X(ADD, 2, 0) X(MUL, 2, 0) X(DIV, 2, 0) \
     X(SCALE, 1, 1) X(FILL, 1, 0) X(CLAMP, 1, 3) X(SUM_ROWS, 1, 0) \
     X(CONCAT, 2, 0) X(CPY, 2, 0) X(CONT, 1, 0) X(GET_ROWS, 2, 0) \
-    X(SET_ROWS, 3, 0) X(RMS_NORM, 1, 1) X(L2_NORM, 1, 1) X(MUL_MAT, 2, 1) \
-    X(MUL_MAT_ID, 3, 1) X(SOFT_MAX, 1, 1) X(ARGSORT, 1, 1) X(ROPE, 3, 0x7ff6) \
+    X(SET_ROWS, 3, 0) X(RMS_NORM, 1, 1) X(L2_NORM, 1, 1) X(MUL_MAT, 2, 9) \
+    X(MUL_MAT_ID, 3, 9) X(SOFT_MAX, 1, 1) X(ARGSORT, 1, 1) X(ROPE, 3, 0x7ff6) \
     X(FLASH_ATTN_EXT, 6, 0x19) X(SSM_CONV, 2, 0) X(GATED_DELTA_NET, 6, 1) X(UNARY, 1, 1) \
     X(GLU, 2, 1) X(CUSTOM, 0, 0)
 /* clang-format on */
@@ -81,7 +82,9 @@ bool host_knows_node(const tensor *node) {
         known &= !node->src[i];
     for (size_t i = 0; i < COUNT(node->op_params); i++)
         known &= !node->op_params[i] || ops[node->op].parameters >> i & 1;
-    if (node->op == GGML_OP_FLASH_ATTN_EXT) /* Source 4 is the sinks. */
+    if (node->op == GGML_OP_MUL_MAT || node->op == GGML_OP_MUL_MAT_ID)
+        known &= node->op_params[3] != GGML_PREC_F32; /* Otherwise ggml's CPU rounds too. */
+    if (node->op == GGML_OP_FLASH_ATTN_EXT)           /* Source 4 is the sinks. */
         known &= !node->src[4];
     if (node->op == GGML_OP_GATED_DELTA_NET) { /* Further states are snapshots for a rollback. */
         const int64_t *v = node->src[2]->ne;
@@ -246,10 +249,10 @@ static void *find_function(ggml_backend_reg_t registration, const char *name) {
     return found && found == (void *)cpu_set_reference ? (void *)set_reference : found;
 }
 
-/* Experts in MXFP4 are gpt-oss's, whose biases no rule takes, so they keep ggml's repacking. */
+/* This must hold for every type that ggml packs for AMX. Its kernels configure a thread's tiles
+ * only once, and ours release them. */
 static bool takes_weights_of(const tensor *node) {
-    const bool is_product = node->op == GGML_OP_MUL_MAT || (node->op == GGML_OP_MUL_MAT_ID &&
-                                                            node->src[0]->type != GGML_TYPE_MXFP4);
+    const bool is_product = node->op == GGML_OP_MUL_MAT || node->op == GGML_OP_MUL_MAT_ID;
     return is_product && node->src[0]->op == GGML_OP_NONE &&
            host_weight_format(node->src[0]->type, &(tw_weights_options){0});
 }

@@ -11,6 +11,7 @@ shared_module(
   files(
     'attention.c',
     'dense.c',
+    'expert_linear.c',
     'gdn.c',
     'group.c',
     'host.c',

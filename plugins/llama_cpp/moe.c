@@ -166,8 +166,6 @@ static tw_tensor column_of_ids(group *g, const tensor *ids) {
  * outputs is computed as a token that takes one expert, with weight 1. */
 void match_experts(group *g, const tensor *last) {
     const mlp m = take_mlp(g, last, GGML_OP_MUL_MAT_ID);
-    if (g->refusal == other_pattern)
-        g->refusal = "it is not one of an expert's gate, up and down with nothing between them";
     if (g->refusal)
         return;
     const int64_t top_k = m.ids->ne[0], rows = top_k * m.ids->ne[1];

@@ -102,7 +102,7 @@ static void destroy_weights(void *handle) {
 
 static const tw_weights *borrow(group *g, const tw_weights_options *options) {
     tw_weights **handle = (tw_weights **)allocate(g, sizeof(tw_weights *), destroy_weights);
-    if (handle && tw_weights_create(g->plan->context, options, handle) != TW_OK)
+    if (handle && tw_weights_create(g->plan->workers.together, options, handle) != TW_OK)
         refuse_as_library(g);
     return handle ? *handle : NULL;
 }

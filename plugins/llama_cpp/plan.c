@@ -19,6 +19,7 @@ static const struct rule {
     {"MoE", GGML_OP_ADD, match_moe_with_shared_expert},
     {"MoE", GGML_OP_ADD, match_moe},
     {"experts", GGML_OP_MUL_MAT_ID, match_experts},
+    {"expert linear", GGML_OP_MUL_MAT_ID, match_expert_linear},
     {"MLP", GGML_OP_MUL_MAT, match_mlp},
     {"linear", GGML_OP_MUL_MAT, match_linear},
     {"attention", GGML_OP_FLASH_ATTN_EXT, match_attention},
@@ -97,31 +98,34 @@ static void list_steps(plan *p, tensor **left) {
     for (int i = 0; i < p->count; i++) {
         const outcome *result = &p->outcomes[i];
         const bool is_left = !result->rule && !is_idle(p->nodes[i]);
-        if (!is_left && !result->calls)
+        if (!is_left && !result->task && !result->calls)
             continue;
-        if (!now || (is_left && now->calls)) {
+        if (!now || ((is_left || result->task) && (now->task || now->calls))) {
             *(now = &p->steps[p->step_count++]) = (step){left};
             end = &now->calls;
         }
         if (is_left)
             *left++ = p->nodes[i], now->node_count++;
+        if (result->task)
+            now->task = result->task;
         for (call *next = result->calls; next; next = next->next)
             *end = next, end = &next->next, now->call_count++;
     }
 }
 
-plan *plan_create(graph *whole, tw_context *context, arena *scratch) {
+plan *plan_create(graph *whole, workers all, arena *scratch) {
     plan *new = calloc(1, sizeof *new);
     if (!new)
         return NULL;
-    *new = (plan){whole, ggml_graph_nodes(whole), ggml_graph_n_nodes(whole), .context = context,
+    *new = (plan){whole, ggml_graph_nodes(whole), ggml_graph_n_nodes(whole), .workers = all,
                   .arena = scratch};
     const size_t count = (size_t) new->count;
     new->outcomes = plan_allocate(new, count * sizeof *new->outcomes, NULL);
     new->steps = plan_allocate(new, count * sizeof *new->steps, NULL);
     tensor **left = (tensor **)plan_allocate(new, count * sizeof(tensor *), NULL);
     tw_program *checker = NULL;
-    if (!new->outcomes || !new->steps || !left || tw_program_create(context, &checker) != TW_OK) {
+    if (!new->outcomes || !new->steps || !left ||
+        tw_program_create(all.together, &checker) != TW_OK) {
         plan_free(new);
         return NULL;
     }

@@ -25,18 +25,20 @@ typedef struct call {
 
 tw_status make_call(tw_context *context, const call *c);
 
-/* Work on a graph's inputs, which comes before any node runs. It returns false if the plan does not
- * fit what the inputs now hold. */
+/* Work that is no call of the library, and that returns whether it succeeded. Guards and
+ * preparations come before any node runs, and a guard fails if the plan does not fit what the
+ * graph's inputs now hold. A task computes a node, and fails if there is no memory. */
 typedef struct hook {
     struct hook *next;
     bool (*run)(void *data);
     void *data;
 } hook;
 
-/* Some nodes for ggml, and then some calls. */
+/* Some nodes for ggml, then perhaps a task, and then some calls. */
 typedef struct step {
     tensor **nodes;
     int node_count, call_count;
+    const hook *task;
     call *calls;
     tw_program *program;
 } step;
@@ -45,7 +47,8 @@ typedef struct step {
 typedef struct outcome {
     const char *rule;   /* That took it, or NULL. */
     const char *reason; /* Why the last rule that looked at it did not, or NULL. */
-    call *calls;        /* Those of the group that ends here. */
+    const hook *task;   /* This and the calls belong to the group that ends here. */
+    call *calls;
 } outcome;
 
 /* Memory for the values inside a group. Groups run one after another, so they all share it. */
@@ -54,13 +57,21 @@ typedef struct arena {
     size_t bytes, wanted;
 } arena;
 
+/* ggml's threads. */
+typedef struct workers {
+    host_backend *host;
+    int threads;
+    tw_context *together; /* Its calls run on all of them. */
+    tw_context *alone;    /* Its calls run on the thread that makes them. */
+} workers;
+
 typedef struct plan {
     const graph *graph;
     tensor **nodes;
     int count;
     outcome *outcomes;
 
-    tw_context *context;
+    workers workers;
     arena *arena;
     step *steps;
     int step_count;
@@ -74,7 +85,7 @@ typedef struct plan {
 
 /* Returns NULL if there is no memory. The plan is only good if `scratch` was large enough. Its
  * guards have passed. */
-plan *plan_create(graph *whole, tw_context *context, arena *scratch);
+plan *plan_create(graph *whole, workers all, arena *scratch);
 void plan_free(plan *p);
 
 /* Zeroed memory that is freed with the plan, or NULL. `release` may be NULL, and is called on the

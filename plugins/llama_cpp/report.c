@@ -46,7 +46,7 @@ static void describe(FILE *to, const plan *p) {
         all++;
     }
     for (const step *s = p->steps; s < p->steps + p->step_count; s++)
-        calls += s->call_count, programs += s->program != NULL;
+        calls += s->call_count + (s->task != NULL), programs += s->program != NULL;
     fprintf(to, "tilewright: ran %d of a graph's %d nodes, in %d calls and %d programs\n", taken,
             all, calls, programs);
     for (const line *l = lines; l < lines + count; l++)

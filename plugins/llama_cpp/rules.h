@@ -11,6 +11,7 @@ typedef void rule_match(group *g, const tensor *last);
 
 rule_match match_linear, match_mlp, match_norm, match_residual_norm; /* dense.c */
 rule_match match_moe, match_moe_with_shared_expert, match_experts;   /* moe.c */
+rule_match match_expert_linear;                                      /* expert_linear.c */
 rule_match match_gdn_layer, match_delta_rule;                        /* gdn.c */
 rule_match match_attention_layer, match_attention;                   /* attention.c */
 

@@ -120,9 +120,9 @@ static void drop_dead_plans(runner *r, graph *whole) {
 }
 
 /* Plans hold addresses in the arena, so all of them go when it grows. */
-static plan *make_plan(runner *r, graph *whole, tw_context *context) {
+static plan *make_plan(runner *r, graph *whole, workers all) {
     plan *new;
-    while ((new = plan_create(whole, context, &r->arena)) && r->arena.wanted > r->arena.bytes) {
+    while ((new = plan_create(whole, all, &r->arena)) && r->arena.wanted > r->arena.bytes) {
         plan_free(new);
         while (r->count)
             drop_plan(r, r->count - 1);
@@ -135,13 +135,14 @@ static plan *make_plan(runner *r, graph *whole, tw_context *context) {
     return new;
 }
 
-static kept_plan *find_plan(runner *r, graph *whole, tw_context *context) {
+static kept_plan *find_plan(runner *r, graph *whole, workers all) {
     const uint64_t id = host_graph_id(whole);
     for (kept_plan *kept = r->kept; id && kept < r->kept + r->count; kept++)
-        if (kept->id == id && kept->plan->context == context && run_hooks(kept->plan->guards))
+        if (kept->id == id && kept->plan->workers.threads == all.threads &&
+            run_hooks(kept->plan->guards))
             return kept;
     drop_dead_plans(r, whole);
-    plan *new = make_plan(r, whole, context);
+    plan *new = make_plan(r, whole, all);
     if (!new)
         return NULL;
     r->kept[r->count] = (kept_plan){new, id};
@@ -174,11 +175,19 @@ static enum ggml_status fail(const char *cause) {
     return GGML_STATUS_FAILED;
 }
 
+/* NULL if it cannot be made. With one thread it never calls the executor. */
+static tw_context *context_for(runner *r, int threads) {
+    if (!r->contexts[threads])
+        create_context(r->host, threads, &r->contexts[threads]);
+    return r->contexts[threads];
+}
+
 enum ggml_status runner_compute(runner *r, graph *whole, int threads) {
-    tw_context **context = &r->contexts[threads < TW_MAX_THREADS ? threads : TW_MAX_THREADS];
-    if (!*context && create_context(r->host, (int)(context - r->contexts), context) != TW_OK)
+    threads = threads < TW_MAX_THREADS ? threads : TW_MAX_THREADS;
+    const workers all = {r->host, threads, context_for(r, threads), context_for(r, 1)};
+    if (!all.together || !all.alone)
         return fail(tw_last_error());
-    kept_plan *kept = find_plan(r, whole, *context);
+    kept_plan *kept = find_plan(r, whole, all);
     if (!kept)
         return fail("there is no memory for its plan");
     const plan *p = kept->plan;
@@ -194,10 +203,12 @@ enum ggml_status runner_compute(runner *r, graph *whole, int threads) {
             status = host_run_nodes(r->host, whole, s->nodes, s->node_count);
         if (status != GGML_STATUS_SUCCESS)
             break;
-        const tw_status result = run_calls(*context, s, records);
+        const char *failure = !run_hooks(s->task) ? "there is no memory for a product"
+                              : run_calls(all.together, s, records) != TW_OK ? tw_last_error()
+                                                                             : NULL;
         status = host_take_status(r->host);
-        if (result != TW_OK)
-            return fail(tw_last_error());
+        if (failure)
+            return fail(failure);
     }
     if (r->report && status == GGML_STATUS_SUCCESS)
         report_run(r->report, p);

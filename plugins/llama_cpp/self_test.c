@@ -73,6 +73,12 @@ static tensor *expert_product(builder *b, tensor *x, tensor *ids) {
     return ggml_mul_mat_id(b->c, floats(b, -0.5f, HIDDEN, HIDDEN, EXPERTS), x, ids);
 }
 
+static void build_expert_linear(builder *b) {
+    tensor *ids = integers(b, GGML_TYPE_I32, 2 * TOKENS, (int32_t[]){3, 0, 1, 3, 0, 3});
+    finish(b, expert_product(b, floats(b, -0.5f, HIDDEN, 2, TOKENS),
+                             ggml_reshape_2d(b->c, ids, 2, TOKENS)));
+}
+
 static void build_moe(builder *b) {
     struct ggml_context *c = b->c;
     tensor *x = tokens(b), *scores = ggml_soft_max(c, linear(b, x, EXPERTS));
@@ -207,6 +213,7 @@ const char *self_test(ggml_backend_t stock, ggml_backend_t ours, const runner *r
         const char *name;
         void (*build)(builder *);
     } layers[] = {{"the MLP", build_mlp},
+                  {"an expert's product", build_expert_linear},
                   {"MoE", build_moe},
                   {"attention", build_attention},
                   {"the GDN layer", build_gdn}};

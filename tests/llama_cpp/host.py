@@ -68,6 +68,8 @@ def assert_ran(log, *rules, programs=False):
 
 def rules_of(architecture):
     """The largest groups, which a model gets unless something stands in their way."""
+    if architecture == "gpt-oss":
+        return ["expert linear", "residual and norm", "linear"]
     feed_forward = "MoE" if architecture.endswith("moe") else "MLP"
     mixers = ["attention layer"] + ["GDN layer"] * architecture.startswith("qwen35")
     return [*mixers, feed_forward, "residual and norm", "linear"]

@@ -1,6 +1,7 @@
 """GGUF files of tiny random models, in which each character is a token, and one of SmolLM2."""
 
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,7 @@ HYBRIDS = ["qwen35", "qwen35moe"]
 HIDDEN = INNER = 256  # One block of the K types.
 LAYERS, HEADS, KV_HEADS, HEAD_DIM = 4, 4, 2, 64
 KEY_HEADS, VALUE_HEADS, GDN_DIM, CONV_WIDTH = 2, 4, 64, 4
-EXPERTS, TOP_K = 4, 2
+EXPERTS, TOP_K, WINDOW = 4, 2, 12
 TYPE_NAMES = GGUF_NAMES | {"fp32": "F32", "fp16": "F16", "bf16": "BF16"}
 
 
@@ -22,10 +23,15 @@ def text(seed, length):
     return "".join(np.random.default_rng(seed).choice(list(LETTERS), length))
 
 
+def has_experts(architecture):
+    return architecture.endswith(("moe", "oss"))
+
+
 def _layer(architecture, number):
     """The shapes of a layer's tensors. A hybrid's layers are GDN and attention by turns."""
     is_hybrid = architecture in HYBRIDS
-    shapes = {"attn_norm": (HIDDEN,), "post_attention_norm" if is_hybrid else "ffn_norm": (HIDDEN,)}
+    second_norm = "post_attention_norm" if is_hybrid or architecture == "gpt-oss" else "ffn_norm"
+    shapes = {"attn_norm": (HIDDEN,), second_norm: (HIDDEN,)}
     if is_hybrid and number % 2 == 0:
         values = VALUE_HEADS * GDN_DIM
         channels = 2 * KEY_HEADS * GDN_DIM + values
@@ -40,13 +46,19 @@ def _layer(architecture, number):
         shapes["attn_output"] = HIDDEN, HEADS * HEAD_DIM
         if architecture == "qwen2":
             shapes |= {f"attn_{name}.bias": shapes[f"attn_{name}"][:1] for name in "qkv"}
-        if architecture.startswith("qwen3"):
+        if architecture.startswith(("qwen3", "gemma3")):
             shapes["attn_q_norm"] = shapes["attn_k_norm"] = (HEAD_DIM,)
     mlp = {"ffn_gate": (INNER, HIDDEN), "ffn_up": (INNER, HIDDEN), "ffn_down": (HIDDEN, INNER)}
-    if not architecture.endswith("moe"):
+    if architecture == "gemma3":
+        shapes["post_attention_norm"] = shapes["post_ffw_norm"] = (HIDDEN,)
+    if not has_experts(architecture):
         return shapes | mlp
     shapes["ffn_gate_inp"] = EXPERTS, HIDDEN
     shapes |= {f"{name}_exps": (EXPERTS, *shape) for name, shape in mlp.items()}
+    if architecture == "gpt-oss":
+        shapes |= {f"{name}_exps.bias": (EXPERTS, shape[0]) for name, shape in mlp.items()}
+        shapes |= {"ffn_gate_inp.bias": (EXPERTS,), "attn_output.bias": (HIDDEN,)}
+        shapes["attn_sinks"] = (HEADS,)
     if is_hybrid:
         shapes |= {f"{name}_shexp": shape for name, shape in mlp.items()}
         shapes["ffn_gate_inp_shexp"] = (HIDDEN,)
@@ -72,6 +84,8 @@ def _floats(rng, name, shape):
         return table
     if name.endswith("ffn_gate_inp.weight"):
         return 0.2 * rng.permutation(np.eye(*shape))
+    if name.endswith("ffn_gate_inp.bias"):
+        return rng.uniform(-0.01, 0.01, shape)
     if name.endswith("norm.weight"):
         return rng.uniform(0.5, 1.5, shape)
     if name.endswith("ssm_a"):
@@ -128,14 +142,17 @@ def write_model(path, architecture, format="fp32", dequantised=False, seed=0, ex
         writer.add_ssm_group_count(KEY_HEADS)
         writer.add_ssm_time_step_rank(VALUE_HEADS)
         writer.add_ssm_inner_size(VALUE_HEADS * GDN_DIM)
-    if architecture.endswith("moe"):
+    if architecture in ("gemma3", "gpt-oss"):
+        writer.add_sliding_window(WINDOW)
+        writer.add_sliding_window_pattern(2)
+    if has_experts(architecture):
         writer.add_expert_count(EXPERTS)
         writer.add_expert_used_count(TOP_K)
         writer.add_expert_feed_forward_length(INNER)
         writer.add_expert_shared_feed_forward_length(INNER)
     floats = dict(extra)
     for name, shape in _shapes(architecture).items():
-        if len(shape) == 1 or name.endswith(("embd.weight", "conv1d.weight", "gate_inp.weight")):
+        if len(shape) == 1 or re.search(r"(embd|conv1d|gate_inp)\.weight|bias", name):
             floats.setdefault(name, _floats(rng, name, shape))
             continue
         stored = random_weights(rng, format, shape)

@@ -58,13 +58,10 @@ def test_weight_types(tmp_path, exact, rounded, format, architecture):
     path = write_model(tmp_path / "model.gguf", architecture, format)
     stock = score(write_model(tmp_path / "floats.gguf", architecture, format, True), STOCK)
     first, second = (PREFILL, DECODE) if architecture == "qwen35" else (DECODE, PREFILL)
-    # Experts in MXFP4 are left to ggml wherever it repacks them.
-    is_left = (format, architecture) == ("gguf_mxfp4", "qwen35moe")
-    ours = score(path, exact | {"TILEWRIGHT_ISA": "avx2"}, *first, *["--no-repack"] * is_left)
+    ours = score(path, exact | {"TILEWRIGHT_ISA": "avx2"}, *first)
     coarse = score(path, rounded, *second)
     assert_ran(ours.log, *rules_of(architecture), programs=first == DECODE)
-    rules = ["GDN layer"] if is_left else rules_of(architecture)
-    assert_ran(coarse.log, *rules, programs=second == DECODE)
+    assert_ran(coarse.log, *rules_of(architecture), programs=second == DECODE)
     assert_close(ours, stock)
     assert np.median(errors(coarse.logprobs, stock.logprobs)) < ROUNDED
 
@@ -76,6 +73,30 @@ def test_experts_without_their_sum(model, exact):
     for batch in (PREFILL, DECODE):
         ours = score(model("qwen35moe"), exact, *options, *batch)
         assert_ran(ours.log, "experts", programs=batch == DECODE)
+        assert_close(ours, stock)
+
+
+@pytest.mark.parametrize(("format", "tokens"), [("gguf_mxfp4", 64), ("q4_k", 640)])
+def test_experts_with_biases(tmp_path, exact, format, tokens):
+    """ggml would have repacked these, so it must not be left with them. With many tokens, an
+    expert's are cut into groups. Attention has sinks, and stays with ggml."""
+    path = write_model(tmp_path / "model.gguf", "gpt-oss", format)
+    floats = write_model(tmp_path / "floats.gguf", "gpt-oss", format, True)
+    stock, exact = score(floats, STOCK, tokens=tokens), exact | {"TILEWRIGHT_ISA": "avx2"}
+    for batch, threads in [(tokens, 1), (tokens, 3), (1 if tokens < 100 else 48, 2)]:
+        ours = score(path, exact, "-ub", batch, "-t", threads, tokens=tokens)
+        assert_ran(ours.log, *rules_of("gpt-oss"))
+        assert left_in(ours.log) & HEAVY_OPS == {"FLASH_ATTN_EXT"}
+        assert_close(ours, stock)
+
+
+def test_a_sliding_window(model, exact):
+    """Gemma also scales its queries, and has GELU and a norm after each block."""
+    stock = score(model("gemma3"), STOCK, chunks=2)
+    for batch in (PREFILL, ("-ub", 14), ("-ub", 2)):
+        ours = score(model("gemma3"), exact, *batch, chunks=2)
+        assert_ran(ours.log, "MLP", "norm", "attention")
+        assert batch == PREFILL or "FLASH_ATTN_EXT" not in left_in(ours.log)
         assert_close(ours, stock)
 
 
@@ -99,10 +120,11 @@ def test_scaled_rope(tmp_path, model, exact, architecture, options):
     assert_close(ours, stock)
 
 
-def test_the_thread_count_changes_nothing(model, rounded):
-    path = model("qwen35moe", "q4_k")
+@pytest.mark.parametrize("architecture", ["qwen35moe", "gpt-oss"])
+def test_the_thread_count_changes_nothing(model, rounded, architecture):
+    path = model(architecture, "q4_k")
     one, three = (score(path, rounded, "-ub", 20, "-t", threads) for threads in (1, 3))
-    assert_ran(three.log, *rules_of("qwen35moe"))
+    assert_ran(three.log, *rules_of(architecture))
     assert np.array_equal(one.logprobs, three.logprobs)
 
 

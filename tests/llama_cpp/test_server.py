@@ -119,7 +119,7 @@ def test_lora(tmp_path, model, exact, architecture):
         expected = at_each_scale(stock)
         assert errors(expected[0], expected[1]).min() > 10 * CLOSE
         assert_close(at_each_scale(ours), expected)
-        alone = ["delta rule"] * (architecture != "llama")
+        alone = ["delta rule", "expert linear"] * (architecture != "llama")
         assert_ran(ours.log, *alone, *rules_of(architecture), programs=True)
 
 
