@@ -23,7 +23,7 @@ from bench.gemm import driver, glu_gpu, linear
 from bench.harness import MODELS, OURS, WINDOWS, Result, Settings, progress, reuse_heap
 from bench.moe import split
 from bench.peers import ggml, ggml_cuda, llama
-from bench.race import models, perplexity, program, step
+from bench.race import models, perplexity, program, server, step
 from bench.recurrent import gdn_gpu, gdn_layer, gdn_prefill
 from bench.rowwise import softmax
 from reference.isas import NATIVE
@@ -45,13 +45,15 @@ OPS = {
     "model": model,
     "split": split,
     "race": models,
+    "server": server,
     "step": step,
     "program": program,
     "perplexity": perplexity,
     "load": loading,
 }
-WHOLE_MODELS = {"race", "step", "perplexity", "load"}  # These run on one thread only if asked to.
-NEED_TORCH = OPS.keys() - {"gdn_prefill", "linear", "moe_cpu", "program"}
+# These run on one thread only if asked to.
+WHOLE_MODELS = {"race", "server", "step", "perplexity", "load"}
+NEED_TORCH = OPS.keys() - {"gdn_prefill", "linear", "moe_cpu", "program", "server"}
 PEER_PACKAGES = {
     "sglang": ["torch"],
     "onnxruntime": ["onnxruntime", "onnx"],
@@ -102,12 +104,16 @@ def check_model_arguments(parser: argparse.ArgumentParser, arguments: argparse.N
     for flag, ops in (
         ("llama-bench", ["race"]),
         ("llama-perplexity", ["perplexity"]),
-        ("gguf", ["perplexity", "load"]),
+        ("llama-server", ["server"]),
+        ("gguf", ["perplexity", "load", "server"]),
     ):
         if getattr(arguments, flag.replace("-", "_")) and arguments.op not in ops:
             parser.error(f"--{flag} needs --op {' or '.join(ops)}")
-    if (plugin := arguments.llama_plugin) and not (arguments.llama_bench and plugin.is_file()):
-        parser.error("--llama-plugin needs a file, and --llama-bench")
+    plugin, host = arguments.llama_plugin, arguments.llama_bench or arguments.llama_server
+    if plugin and not (host and plugin.is_file()):
+        parser.error("--llama-plugin needs a file, and --llama-bench or --llama-server")
+    if arguments.op == "server" and not (plugin or arguments.load):
+        parser.error("--op server needs --llama-server and --llama-plugin")
     if len({OURS, *dict(arguments.llama_bench)}) <= len(arguments.llama_bench):
         parser.error("--llama-bench: give each peer a name of its own, as NAME=FILE")
     if arguments.op == "perplexity" and not (arguments.gguf or arguments.load):
@@ -157,7 +163,13 @@ def parse_arguments() -> argparse.Namespace:
         metavar="[NAME=]FILE",
         help="the peers of --op race; batches need llama-batched-bench in the same folder",
     )
-    add("--llama-plugin", type=Path, metavar="FILE", help="also race the first of those with this")
+    add("--llama-server", type=executable, metavar="FILE", help="the program of --op server")
+    add(
+        "--llama-plugin",
+        type=Path,
+        metavar="FILE",
+        help="libtilewright_llama.so, for the first llama-bench or the server",
+    )
     add("--llama-perplexity", type=executable, metavar="FILE", help="the peer of --op perplexity")
     add(
         "--gguf",
@@ -165,7 +177,7 @@ def parse_arguments() -> argparse.Namespace:
         default=[],
         type=Path,
         metavar="FILE",
-        help="files for --op perplexity and --op load, which also takes folders of safetensors",
+        help="files for --op perplexity, server and load, which also takes folders of safetensors",
     )
     add(
         "--windows",
@@ -290,6 +302,7 @@ def main() -> None:
         arguments.libraries,
         llama_benches=dict(arguments.llama_bench),
         llama_plugin=arguments.llama_plugin,
+        llama_server=arguments.llama_server,
         llama_perplexity=arguments.llama_perplexity,
         models=arguments.models,
         ggufs=arguments.gguf,

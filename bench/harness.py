@@ -32,7 +32,8 @@ class Settings:
     # The peers' paths, by command-line flag.
     libraries: dict[str, Path] = field(default_factory=dict)
     llama_benches: dict[str, Path] = field(default_factory=dict)  # By the peer's name.
-    llama_plugin: Path | None = None  # For the first of those.
+    llama_plugin: Path | None = None  # For the first of those, or for the server.
+    llama_server: Path | None = None
     llama_perplexity: Path | None = None
     models: Path = MODELS  # The folder for GGUF files of random weights.
     ggufs: list[Path] = field(default_factory=list)  # Files of a trained model.

@@ -27,7 +27,7 @@ def cells(result: Result, peers: list[str]) -> list[str]:
         result.isa,
         str(result.threads or ""),
         _speed(result, OURS, 3),
-        f"{result.floor_seconds / result.median():.0%}",
+        f"{result.floor_seconds / result.median():.0%}" if result.floor_seconds else "",
     ]
     for peer in peers:
         if peer in result.seconds:

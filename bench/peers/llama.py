@@ -39,22 +39,31 @@ class PeerError(RuntimeError):
     """A peer's program failed, or printed no result."""
 
 
+def environment() -> dict[str, str]:
+    """ggml has an OpenMP barrier after each op, which a passive wait policy would put to sleep."""
+    left_out = "OMP_WAIT_POLICY", "GGML_BACKEND_PATH"
+    return {name: value for name, value in os.environ.items() if name not in left_out}
+
+
+def check_loading(program: Path, log: str) -> None:
+    if "runs the CPU's graphs" not in log:
+        raise PeerError(f"{program} did not load the plug-in:\n{log[:500]}")
+
+
 def run(
     program: Path, *arguments: object, plugin: Path | None = None
 ) -> subprocess.CompletedProcess[str]:
-    # ggml has an OpenMP barrier after each op, which a passive wait policy would put to sleep.
-    environment = {name: value for name, value in os.environ.items() if name != "OMP_WAIT_POLICY"}
-    environment.pop("GGML_BACKEND_PATH", None)
+    variables = environment()
     if plugin:  # llama-batched-bench looks for backends only if it is to override a tensor.
-        environment["GGML_BACKEND_PATH"] = str(plugin.absolute())
-        environment["LLAMA_ARG_OVERRIDE_TENSOR"] = "^$=CPU"
+        variables["GGML_BACKEND_PATH"] = str(plugin.absolute())
+        variables["LLAMA_ARG_OVERRIDE_TENSOR"] = "^$=CPU"
     command = [str(a.absolute() if isinstance(a, Path) else a) for a in (program, *arguments)]
     with tempfile.TemporaryDirectory() as folder:  # ik_llama.cpp leaves a log where it runs.
         done = subprocess.run(
-            command, capture_output=True, text=True, errors="replace", env=environment, cwd=folder
+            command, capture_output=True, text=True, errors="replace", env=variables, cwd=folder
         )
-    if plugin and "runs the CPU's graphs" not in done.stderr:
-        raise PeerError(f"{program} did not load {plugin}:\n{done.stderr[:500]}")
+    if plugin:
+        check_loading(program, done.stderr)
     return done
 
 

@@ -220,7 +220,6 @@ def config(shape: Shape) -> Any:
 
 def _add_metadata(writer: Any, shape: Shape) -> None:
     writer.add_name(f"Random {shape.name}")
-    writer.add_tokenizer_model("no_vocab")
     writer.add_vocab_size(shape.vocabulary)
     writer.add_block_count(shape.layers)
     writer.add_context_length(POSITIONS)
@@ -248,6 +247,18 @@ def _add_metadata(writer: Any, shape: Shape) -> None:
         writer.add_expert_used_count(shape.top_k)
         writer.add_expert_feed_forward_length(shape.intermediate)
         writer.add_expert_shared_feed_forward_length(shape.intermediate)
+
+
+def _add_tokenizer(writer: Any, vocabulary: int) -> None:
+    """llama-server turns each token into text. BPE needs a merge, a space and a newline."""
+    tokens = ["<end>", "~", "~~", "Ġ", "Ċ"]
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("gpt-2")
+    writer.add_token_list(tokens + [f"Ġ{n}" for n in range(len(tokens), vocabulary)])
+    writer.add_token_merges(["~ ~"])
+    writer.add_token_types([3] + [1] * (vocabulary - 1))  # The first is a control token.
+    writer.add_bos_token_id(0)
+    writer.add_eos_token_id(0)
 
 
 def _random_blocks(rng: Any, format: str, count: int, rms: float) -> Any:
@@ -286,12 +297,16 @@ def _random_floats(rng: Any, tensor: Tensor) -> Any:
     return rng.standard_normal(tensor.shape) * tensor.shape[-1] ** -0.5
 
 
-def _write(path: Path, shape: Shape, mix: str) -> None:
+def _write(path: Path, shape: Shape, mix: str, has_tokenizer: bool) -> None:
     import gguf
 
     architecture = "llama" if shape.is_llama else "qwen35moe" if shape.experts else "qwen35"
     writer = gguf.GGUFWriter(path, architecture)
     _add_metadata(writer, shape)
+    if has_tokenizer:
+        _add_tokenizer(writer, shape.vocabulary)
+    else:
+        writer.add_tokenizer_model("no_vocab")
     writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{mix}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     listed = list(tensors(shape, mix))
@@ -326,18 +341,18 @@ def _is_whole(path: Path) -> bool:
     return True
 
 
-def written(folder: Path, shape: Shape, mix: str) -> Path:
+def written(folder: Path, shape: Shape, mix: str, has_tokenizer: bool = False) -> Path:
     """Returns the model's file in the folder, and writes it if it is not there. It gets its name
     only when it is complete, and the name has a checksum of the shape."""
     checksum = zlib.crc32(repr((_REVISION, shape)).encode())
-    path = folder / f"{shape.name}-{mix}-{checksum:08x}.gguf"
+    path = folder / f"{shape.name}-{mix}-{checksum:08x}{'-tokenizer' * has_tokenizer}.gguf"
     if not _is_whole(path):
         size = sum(tensor.bytes() for tensor in tensors(shape, mix))
         progress(f"writing {path} ({size / 1e9:.2g} GB)")
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix="unfinished-", dir=folder) as scratch:
             unfinished = Path(scratch, "model")
-            _write(unfinished, shape, mix)
+            _write(unfinished, shape, mix, has_tokenizer)
             with unfinished.open("rb") as file:
                 os.fsync(file.fileno())  # This also keeps the write-back out of the timings.
             unfinished.replace(path)

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import tempfile
 import zlib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NoReturn
 
@@ -75,6 +76,15 @@ def _holds_ggml(program: str) -> bool:
             return content.find(b"GGML_BACKEND_PATH\0") >= 0
 
 
+def with_plugin(environment: Mapping[str, str], folder: Path) -> dict[str, str]:
+    """The variables under which a program loads the plug-in in a folder. LD_PRELOAD cannot hold a
+    path with a space."""
+    changed = dict(environment)
+    for name, value in {"LD_LIBRARY_PATH": str(folder), "LD_PRELOAD": LOADER}.items():
+        changed[name] = ":".join(filter(None, [changed.get(name), value]))
+    return changed
+
+
 def run(command: list[str]) -> NoReturn:
     """Replaces this process with the command."""
     folder, program = build_folder(), shutil.which(command[0])
@@ -92,12 +102,8 @@ def run(command: list[str]) -> NoReturn:
         )
     if set(":;") & set(str(folder)):
         raise RuntimeError(f"no library loads from a path like {folder}; set XDG_CACHE_HOME")
-    environment = dict(os.environ)
-    # LD_PRELOAD cannot hold a path with a space.
-    for name, value in {"LD_LIBRARY_PATH": str(folder), "LD_PRELOAD": LOADER}.items():
-        environment[name] = ":".join(filter(None, [environment.get(name), value]))
     # The program would inherit what Python and OpenMP have changed.
     os.sched_setaffinity(0, _library.first_affinity)
     for ignored in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored, signal.SIG_DFL)
-    os.execve(program, command, environment)
+    os.execve(program, command, with_plugin(os.environ, folder))
