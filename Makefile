@@ -22,7 +22,7 @@ export PATH := $(BIN):$(PATH)
 COMMA := ,
 C_FILES = $(shell find include common cpu cuda plugins bench tests examples -name '*.[ch]')
 CUDA_FILES = $(shell find cuda bench -name '*.cu*')
-TIDIED_FILES = $(filter-out $(if $(LLAMA_CPP),,plugins/%),$(filter %.c,$(C_FILES)))
+TIDIED_FILES = $(filter-out tests/llama_cpp/% $(if $(LLAMA_CPP),,plugins/%),$(filter %.c,$(C_FILES)))
 NATIVE_OPTION = $(if $(findstring -Disas,$(OPTIONS)),,-Disas=native)
 LLAMA_OPTION = $(if $(LLAMA_CPP),-Dllama_cpp="$$(realpath -m "$(patsubst ~/%,$(HOME)/%,$(LLAMA_CPP))")")
 ONEDNN_OPTION = $(if $(ONEDNN),-Donednn_prefix="$(abspath $(ONEDNN))")

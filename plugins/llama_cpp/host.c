@@ -144,6 +144,8 @@ struct host_backend {
     ggml_backend_t original;
     runner *runner;
     int threads;
+    ggml_abort_callback should_abort;
+    void *abort_data;
     bool is_reference; /* test-backend-ops compares with a backend that has this set. */
 
     /* The executor is a graph of one custom node, which ggml runs on each of its threads. */
@@ -180,12 +182,15 @@ void host_executor(void *data, void (*work)(void *job, int32_t part), void *job,
 enum ggml_status host_take_status(host_backend *host) {
     const enum ggml_status status = host->status;
     host->status = GGML_STATUS_SUCCESS;
+    if (status == GGML_STATUS_SUCCESS && host->should_abort && host->should_abort(host->abort_data))
+        return GGML_STATUS_ABORTED;
     return status;
 }
 
 static struct ggml_backend_device_i cpu_device, blas_device;
 static struct ggml_backend_reg_i cpu_registration;
 static ggml_backend_set_n_threads_t cpu_set_threads;
+static ggml_backend_set_abort_callback_t cpu_set_abort;
 static void (*cpu_set_reference)(ggml_backend_t, bool);
 
 static enum ggml_status compute_graph(ggml_backend_t backend, graph *whole) {
@@ -236,6 +241,14 @@ static void set_threads(ggml_backend_t backend, int threads) {
         ((host_backend *)backend)->threads = threads;
 }
 
+static void set_abort(ggml_backend_t backend, ggml_abort_callback callback, void *data) {
+    cpu_set_abort(backend, callback, data);
+    if (backend->iface.graph_compute == compute_graph) {
+        ((host_backend *)backend)->should_abort = callback;
+        ((host_backend *)backend)->abort_data = data;
+    }
+}
+
 static void set_reference(ggml_backend_t backend, bool is_reference) {
     cpu_set_reference(backend, is_reference);
     if (backend->iface.graph_compute == compute_graph)
@@ -246,6 +259,8 @@ static void *find_function(ggml_backend_reg_t registration, const char *name) {
     void *found = cpu_registration.get_proc_address(registration, name);
     if (found && found == (void *)cpu_set_threads)
         return (void *)set_threads;
+    if (found && found == (void *)cpu_set_abort)
+        return (void *)set_abort;
     return found && found == (void *)cpu_set_reference ? (void *)set_reference : found;
 }
 
@@ -315,6 +330,8 @@ static const char *attach(void) {
     cpu_device = cpu->iface;
     cpu_registration = registration->iface;
     cpu_set_threads = ggml_backend_reg_get_proc_address(registration, "ggml_backend_set_n_threads");
+    cpu_set_abort =
+        ggml_backend_reg_get_proc_address(registration, "ggml_backend_set_abort_callback");
     cpu_set_reference =
         ggml_backend_reg_get_proc_address(registration, "ggml_backend_cpu_set_use_ref");
     if (!cpu_set_threads)

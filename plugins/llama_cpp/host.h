@@ -19,7 +19,8 @@ enum ggml_status host_run_nodes(host_backend *host, const graph *whole, tensor *
 /* Runs on ggml's threads. Its data is a host_backend. */
 tw_executor host_executor;
 
-/* What ggml has reported to the executor since the last call, such as an abort. */
+/* What ggml has reported to the executor since the last call, or else the abort callback's answer.
+ */
 enum ggml_status host_take_status(host_backend *host);
 
 /* Graphs with the same id have the same nodes at the same addresses, unless it is 0. */

@@ -149,30 +149,47 @@ static kept_plan *find_plan(runner *r, graph *whole, workers all) {
     return &r->kept[r->count++];
 }
 
-static tw_status make_calls(tw_context *context, const step *s) {
-    tw_status status = TW_OK;
+static tw_status record(tw_context *context, step *s) {
+    tw_status status = tw_program_create(context, &s->program);
     for (const call *next = s->calls; next && status == TW_OK; next = next->next)
-        status = make_call(context, next);
-    return status;
-}
-
-static tw_status run_calls(tw_context *context, step *s, bool records) {
-    if (records && !s->program && s->call_count > 1) {
-        tw_status status = tw_program_create(context, &s->program);
-        if (status == TW_OK)
-            status = make_calls(tw_program_recorder(s->program), s);
-        if (status != TW_OK) {
-            tw_program_destroy(s->program);
-            s->program = NULL;
-            return status;
-        }
+        status = make_call(tw_program_recorder(s->program), next);
+    if (status != TW_OK) {
+        tw_program_destroy(s->program);
+        s->program = NULL;
     }
-    return s->program ? tw_program_run(s->program, NULL) : make_calls(context, s);
+    return status;
 }
 
 static enum ggml_status fail(const char *cause) {
     fprintf(stderr, "tilewright: a graph failed: %s\n", cause);
     return GGML_STATUS_FAILED;
+}
+
+static enum ggml_status status_after(host_backend *host, tw_status result) {
+    const enum ggml_status status = host_take_status(host);
+    return result == TW_OK ? status : fail(tw_last_error());
+}
+
+/* An abort takes effect between two calls, or after a program. */
+static enum ggml_status run_step(workers all, const graph *whole, step *s, bool records) {
+    enum ggml_status status = s->node_count
+                                  ? host_run_nodes(all.host, whole, s->nodes, s->node_count)
+                                  : GGML_STATUS_SUCCESS;
+    if (status == GGML_STATUS_SUCCESS && s->task) {
+        const bool is_done = run_hooks(s->task);
+        status = host_take_status(all.host);
+        if (!is_done)
+            return fail("there is no memory for a product");
+    }
+    if (status != GGML_STATUS_SUCCESS)
+        return status;
+    if (records && !s->program && s->call_count > 1 && record(all.together, s) != TW_OK)
+        return fail(tw_last_error());
+    if (s->program)
+        return status_after(all.host, tw_program_run(s->program, NULL));
+    for (const call *next = s->calls; next && status == GGML_STATUS_SUCCESS; next = next->next)
+        status = status_after(all.host, make_call(all.together, next));
+    return status;
 }
 
 /* NULL if it cannot be made. With one thread it never calls the executor. */
@@ -199,16 +216,7 @@ enum ggml_status runner_compute(runner *r, graph *whole, int threads) {
     r->nodes_left = 0;
     for (step *s = p->steps; s < p->steps + p->step_count && status == GGML_STATUS_SUCCESS; s++) {
         r->nodes_left += s->node_count;
-        if (s->node_count)
-            status = host_run_nodes(r->host, whole, s->nodes, s->node_count);
-        if (status != GGML_STATUS_SUCCESS)
-            break;
-        const char *failure = !run_hooks(s->task) ? "there is no memory for a product"
-                              : run_calls(all.together, s, records) != TW_OK ? tw_last_error()
-                                                                             : NULL;
-        status = host_take_status(r->host);
-        if (failure)
-            return fail(failure);
+        status = run_step(all, whole, s, records);
     }
     if (r->report && status == GGML_STATUS_SUCCESS)
         report_run(r->report, p);
