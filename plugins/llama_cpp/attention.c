@@ -99,12 +99,14 @@ static void set_rotation(group *g, const tensor *node, tw_qk_rope_args *rope) {
     float *inv_freq = allocate(g, (size_t)pairs * sizeof *inv_freq, NULL);
     if (!inv_freq)
         return;
-    if (tw_rope_frequencies(&scaling, inv_freq, &rope->attention_factor) != TW_OK)
+    if (tw_rope_frequencies(&scaling, inv_freq, &(float){0}) != TW_OK)
         refuse_as_library(g);
     for (int64_t i = 0; divisors && i < pairs; i++)
         inv_freq[i] /= ((const float *)divisors->data)[i];
     rope->inv_freq = tw_dense_tensor(inv_freq, TW_FLOAT32, SHAPE(pairs));
-    rope->attention_factor *= r.attention_factor;
+    /* Unlike transformers, ggml also applies YaRN's factor to a context that is scaled down. */
+    rope->attention_factor =
+        r.attention_factor * (r.extrapolation ? 1 - 0.1f * logf(r.frequency_scale) : 1);
 }
 
 /* Takes the norm before a ROPE node if there is one, and returns the input. */

@@ -101,12 +101,13 @@ def test_a_sliding_window(model, exact):
 
 
 YARN = "--rope-scaling", "yarn", "--rope-scale", 4, "--yarn-orig-ctx", 32
+SHORTER = "--rope-scaling", "yarn", "--rope-scale", 0.5, "--yarn-orig-ctx", 32
 LINEAR = "--rope-scaling", "linear", "--rope-scale", 4
 
 
 @pytest.mark.parametrize(
     ("architecture", "options"),
-    [("llama", YARN), ("qwen3", YARN), ("qwen35", YARN), ("qwen2", LINEAR), ("llama", ())],
+    [("llama", YARN), ("qwen3", SHORTER), ("qwen35", YARN), ("qwen2", LINEAR), ("llama", ())],
 )
 def test_scaled_rope(tmp_path, model, exact, architecture, options):
     """Llama 3's file has a divisor for each frequency."""
