@@ -8,6 +8,7 @@
  */
 #include <dlfcn.h>
 #include <errno.h>
+#include <link.h>
 #include <stdbool.h>
 #include <stdio.h>
 #include <string.h>
@@ -32,23 +33,32 @@ static void load_plugin(void) {
         give_up("the plug-in does not load into it", dlerror());
 }
 
-/* If llama.cpp came in with a library that was opened privately, only that library can see it. */
-static void call_original(const char *name, const void *caller) {
+/* RTLD_NEXT misses a llama.cpp that was opened privately, as by Python. The return address is no
+ * guide to it either, since llama_backend_init ends in a tail call. So each library is asked. */
+static void call_original(const char *name) {
     void (*original)(void) = dlsym(RTLD_NEXT, name);
-    Dl_info library;
-    if (!original && dladdr(caller, &library))
-        original = dlsym(dlopen(library.dli_fname, RTLD_LAZY | RTLD_NOLOAD), name);
+    Dl_info own, found;
+    struct link_map *library = NULL;
+    dladdr1((void *)call_original, &own, (void **)&library, RTLD_DL_LINKMAP);
+    for (; !original && library; library = library->l_next) {
+        void *handle = dlopen(library->l_name, RTLD_LAZY | RTLD_NOLOAD);
+        void *function = handle ? dlsym(handle, name) : NULL;
+        if (function && dladdr(function, &found) && found.dli_fbase != own.dli_fbase)
+            original = function;
+        if (handle)
+            dlclose(handle);
+    }
     if (original)
         original();
 }
 
 void llama_backend_init(void) {
-    call_original(__func__, __builtin_return_address(0));
+    call_original(__func__);
     load_plugin();
 }
 
 void ggml_backend_load_all(void) {
-    call_original(__func__, __builtin_return_address(0));
+    call_original(__func__);
     load_plugin();
 }
 

@@ -147,12 +147,12 @@ def test_another_version_of_ggml(tmp_path, model, hollow):
 
 def test_a_host_that_lacks_a_function(tmp_path, rounded):
     """The stand-in for llama.cpp has none of ggml's. It comes in with a library that is opened
-    privately, as an extension of Python is."""
+    privately, as an extension of Python is, and is reached by a tail call."""
     (tmp_path / "llama.c").write_text('int puts(); void llama_backend_init() { puts("ran"); }')
     (tmp_path / "user.c").write_text(
         "void llama_backend_init(); void f() { llama_backend_init(); }"
     )
-    shared = "cc", "-shared", "-fPIC", "-o"
+    shared = "cc", "-O2", "-shared", "-fPIC", "-o"
     execute(*shared, tmp_path / "llama.so", tmp_path / "llama.c")
     execute(*shared, tmp_path / "user.so", tmp_path / "user.c", tmp_path / "llama.so")
     code = f"import ctypes; ctypes.CDLL('{tmp_path}/user.so').f()"
