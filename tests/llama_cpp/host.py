@@ -27,6 +27,13 @@ def program(name):
     return Path(PROGRAMS, name)
 
 
+def host_loads(tensor):
+    """Whether llama.cpp's library knows a tensor of this name."""
+    folder = program("llama-server").resolve().parent
+    library = next(p for f in (folder, folder.parent / "lib") for p in f.glob("libllama.so"))
+    return f"blk.%d.{tensor}\0".encode() in library.read_bytes()
+
+
 def environment(variables):
     """The user's own settings of llama.cpp are left out."""
     ours = "LLAMA_ARG_", "TILEWRIGHT_LLAMA_", "GGML_"

@@ -1,5 +1,6 @@
 """GGUF files of tiny random models, in which each character is a token, and one of SmolLM2."""
 
+import itertools
 import json
 import re
 from pathlib import Path
@@ -16,6 +17,12 @@ HIDDEN = INNER = 256  # One block of the K types.
 LAYERS, HEADS, KV_HEADS, HEAD_DIM = 4, 4, 2, 64
 KEY_HEADS, VALUE_HEADS, GDN_DIM, CONV_WIDTH = 2, 4, 64, 4
 EXPERTS, TOP_K, WINDOW = 4, 2, 12
+MERGES = {
+    "attn_qkv": ["attn_q", "attn_k", "attn_v"],
+    "attn_qkv_gate": ["attn_qkv", "attn_gate"],
+    "ssm_beta_alpha": ["ssm_beta", "ssm_alpha"],
+    "ffn_gate_up_exps": ["ffn_gate_exps", "ffn_up_exps"],
+}
 TYPE_NAMES = GGUF_NAMES | {"fp32": "F32", "fp16": "F16", "bf16": "BF16"}
 
 
@@ -124,9 +131,19 @@ def _finish(writer):
     writer.close()
 
 
-def write_model(path, architecture, format="fp32", dequantised=False, seed=0, extra=()):
+def _merge(floats, whole):
+    """Stacks the rows of the tensor's parts, in each layer that has them."""
+    for number, (suffix, axis) in itertools.product(range(LAYERS), [("weight", -2), ("bias", -1)]):
+        parts = [f"blk.{number}.{part}.{suffix}" for part in MERGES[whole]]
+        if parts[-1] in floats:
+            floats[f"blk.{number}.{whole}.{suffix}"] = np.concatenate(
+                [*map(floats.pop, parts)], axis
+            )
+
+
+def write_model(path, architecture, format="fp32", dequantised=False, seed=0, extra=(), merged=()):
     """With `dequantised` it holds the same weights in float32. `extra` are float32 tensors that are
-    added, or that replace the random ones."""
+    added, or that replace the random ones. `merged` are keys of MERGES, and imply `dequantised`."""
     gguf, rng = import_gguf(), np.random.default_rng(seed)
     writer = gguf.GGUFWriter(path, architecture)
     _add_tokenizer(writer, "gpt-2", TOKENS, ["~ ~"], [END])
@@ -156,11 +173,13 @@ def write_model(path, architecture, format="fp32", dequantised=False, seed=0, ex
             floats.setdefault(name, _floats(rng, name, shape))
             continue
         stored = random_weights(rng, format, shape)
-        if dequantised:
-            writer.add_tensor(name, stored.values().astype(np.float32))
+        if dequantised or merged:
+            floats[name] = stored.values()
         else:
             kind = gguf.GGMLQuantizationType[TYPE_NAMES[format]]
             writer.add_tensor(name, stored.data.view(np.uint8), raw_dtype=kind)
+    for whole in merged:
+        _merge(floats, whole)
     for name, values in floats.items():
         writer.add_tensor(name, values.astype(np.float32))
     _finish(writer)

@@ -12,6 +12,7 @@ from tests.llama_cpp.host import (
     assert_ran,
     errors,
     execute,
+    host_loads,
     left_in,
     program,
     rules_of,
@@ -64,6 +65,27 @@ def test_weight_types(tmp_path, exact, rounded, format, architecture):
     assert_ran(coarse.log, *rules_of(architecture), programs=second == DECODE)
     assert_close(ours, stock)
     assert np.median(errors(coarse.logprobs, stock.logprobs)) < ROUNDED
+
+
+@pytest.mark.parametrize(
+    ("architecture", "merged"),
+    [
+        ("qwen2", ["attn_qkv"]),
+        ("qwen35moe", ["ffn_gate_up_exps"]),
+        ("qwen35", ["attn_qkv", "attn_qkv_gate", "ssm_beta_alpha"]),
+    ],
+)
+def test_merged_projections(tmp_path, model, exact, architecture, merged):
+    """The converter can stack matrices that share an input. The results are then strided views."""
+    if "attn_qkv_gate" in merged and not host_loads("attn_qkv_gate"):
+        pytest.skip("needs a llama.cpp that loads attn_qkv_gate")
+    path = write_model(tmp_path / "model.gguf", architecture, merged=merged)
+    stock = score(model(architecture), STOCK, chunks=2)
+    for batch in (PREFILL, ("-ub", 2)):
+        ours = score(path, exact, *batch, chunks=2)
+        assert_ran(ours.log, *rules_of(architecture))
+        assert not left_in(ours.log) & HEAVY_OPS
+        assert_close(ours, stock)
 
 
 def test_experts_without_their_sum(model, exact):
