@@ -133,8 +133,13 @@ uint64_t host_graph_id(const graph *whole) {
     return whole->uid;
 }
 
+/* The scheduler cuts a piece after each node that an eval callback asks for. A piece is a view,
+ * which has no size, and unlike a split it has no id. */
 int host_use_count(const graph *whole, int node) {
-    return ggml_node_get_use_count(whole, node);
+    int uses = ggml_node_get_use_count(whole, node);
+    for (int i = 0; !whole->size && !whole->uid && i < GGML_MAX_SRC; i++)
+        uses += whole->nodes[whole->n_nodes - 1]->src[i] == whole->nodes[node];
+    return uses;
 }
 
 /* `wrapper` is what llama.cpp holds. It has the original's context and GUID, so that ggml's own

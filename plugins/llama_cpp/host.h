@@ -26,7 +26,8 @@ enum ggml_status host_take_status(host_backend *host);
 /* Graphs with the same id have the same nodes at the same addresses, unless it is 0. */
 uint64_t host_graph_id(const graph *whole);
 
-/* How many nodes read this one. If `whole` is a piece of a larger graph, those outside count. */
+/* How many nodes read this one. If `whole` is a piece of a larger graph, those outside count, and
+ * so does an eval callback, which may read the sources of the node that it asked for. */
 int host_use_count(const graph *whole, int node);
 
 /* Whether a node has no source and no parameter set beyond those that the plug-in reads. Newer

@@ -23,7 +23,6 @@ from tests.support import BUILD, ROOT
 
 pytestmark = pytest.mark.toolchain
 HEADERS = "include/ggml include/ggml-backend src/ggml-impl src/ggml-backend-impl src/ggml-common"
-LIBRARY_FLAGS = "-L", "-Wl,-rpath,"
 
 
 def write_version(source, *numbers):
@@ -191,17 +190,3 @@ def test_meson_refuses_another_folder(tmp_path):
     options = f"-Dllama_cpp={tmp_path}", "-Dcuda=disabled", "-Disas=[]"
     text = execute("meson", "setup", tmp_path / "build", ROOT, *options, status=1)
     assert "is not llama.cpp's source folder" in text
-
-
-def test_an_abort_callback_stops_a_graph(tmp_path, rounded):
-    """Programs that embed llama.cpp cancel a long prefill so. The next graph runs to its end."""
-    folder = program("llama-server").resolve().parent
-    libraries = [f"{flag}{f}" for f in (folder, folder.parent / "lib") for flag in LIBRARY_FLAGS]
-    source, path = Path(__file__).with_name("abort.c"), tmp_path / "abort"
-    execute(
-        "cc", source, f"-I{SOURCE}/ggml/include", *libraries, "-lggml", "-lggml-base", "-o", path
-    )
-    log = execute(path, variables=rounded)
-    assert_ran(log, "linear")
-    for output in (execute(path), log):
-        assert "status 1 after 2 products\nstatus 0 after 8 products" in output

@@ -1,0 +1,106 @@
+/* Graphs that llama.cpp's programs do not give. The argument names a case, which prints results. */
+#include <ggml-backend.h>
+#include <ggml.h>
+#include <stdio.h>
+#include <string.h>
+
+typedef struct ggml_tensor tensor;
+
+enum { SIZE = 32 };
+
+static ggml_backend_t cpu;
+static struct ggml_context *c;
+static struct ggml_cgraph *graph;
+
+static void *cpu_function(const char *name) {
+    ggml_backend_reg_t functions = ggml_backend_dev_backend_reg(ggml_backend_get_device(cpu));
+    return ggml_backend_reg_get_proc_address(functions, name);
+}
+
+static tensor *filled(tensor *t, float value) {
+    for (int64_t i = 0; i < ggml_nelements(t); i++)
+        ((float *)t->data)[i] = value;
+    return t;
+}
+
+/* Uniform in [-0.25, 0.25). */
+static tensor *drawn(int64_t rows, int64_t streams) {
+    static uint32_t seed;
+    tensor *t = ggml_new_tensor_4d(c, GGML_TYPE_F32, SIZE, rows, 1, streams);
+    for (int64_t i = 0; i < ggml_nelements(t); i++)
+        ((float *)t->data)[i] =
+            (float)((seed = seed * 1664525 + 1013904223) >> 16) / 131072 - 0.25f;
+    return t;
+}
+
+static void print(const tensor *t) {
+    for (int64_t i = 0; i < ggml_nelements(t); i++)
+        printf("value %g\n", ((const float *)t->data)[i]);
+}
+
+static bool should_abort(void *calls) {
+    return ++*(int *)calls >= 2;
+}
+
+/* A chain of products, with an abort callback that says stop when it is asked for the second time.
+ */
+static void run_abort(void) {
+    enum { PRODUCTS = 8 };
+    tensor *weights = filled(drawn(SIZE, 1), 1), *x = weights;
+    for (int i = 0; i < PRODUCTS; i++)
+        x = filled(ggml_mul_mat(c, weights, x), 0);
+    ggml_build_forward_expand(graph, x);
+
+    int calls = 0;
+    ggml_backend_set_abort_callback_t set_callback =
+        cpu_function("ggml_backend_set_abort_callback");
+    set_callback(cpu, should_abort, &calls);
+    for (int run = 0; run < 2; run++) {
+        const enum ggml_status status = ggml_backend_graph_compute(cpu, graph);
+        int made = 0;
+        for (int i = 0; i < PRODUCTS; i++)
+            made += *(float *)ggml_graph_node(graph, i)->data != 0;
+        printf("status %d after %d products\n", status, made);
+        set_callback(cpu, NULL, NULL);
+    }
+}
+
+static bool print_input(tensor *node, bool is_asking, void *wanted) {
+    if (!is_asking)
+        print(node->src[1]);
+    return node == wanted;
+}
+
+/* Two MLPs, with an eval callback that reads the input of the first one's last product. */
+static void run_callback(void) {
+    tensor *weights[] = {drawn(SIZE, 1), drawn(SIZE, 1), drawn(SIZE, 1)}, *x = drawn(2, 1);
+    ggml_backend_buffer_t leaves =
+        ggml_backend_cpu_buffer_from_ptr(ggml_get_mem_buffer(c), ggml_get_mem_size(c));
+    x->buffer = weights[0]->buffer = weights[1]->buffer = weights[2]->buffer = leaves;
+    ggml_set_no_alloc(c, true);
+    tensor *outputs[2];
+    for (int i = 0; i < 2; i++) {
+        tensor *gate = ggml_mul_mat(c, weights[0], x), *up = ggml_mul_mat(c, weights[1], x);
+        x = outputs[i] = ggml_mul_mat(c, weights[2], ggml_swiglu_split(c, gate, up));
+    }
+    ggml_build_forward_expand(graph, ggml_scale(c, x, 2));
+    ggml_backend_sched_t scheduler = ggml_backend_sched_new(&cpu, NULL, 1, 64, false, false);
+    ggml_backend_sched_set_eval_callback(scheduler, print_input, outputs[0]);
+    ggml_backend_sched_graph_compute(scheduler, graph);
+}
+
+int main(int count, char **arguments) {
+    static const struct {
+        const char *name;
+        void (*run)(void);
+    } cases[] = {{"abort", run_abort}, {"callback", run_callback}};
+    ggml_backend_load_all();
+    cpu = ggml_backend_init_by_type(GGML_BACKEND_DEVICE_TYPE_CPU, NULL);
+    ((ggml_backend_set_n_threads_t)cpu_function("ggml_backend_set_n_threads"))(cpu, 1);
+    c = ggml_init((struct ggml_init_params){1 << 20});
+    graph = ggml_new_graph(c);
+    for (size_t i = 0; i < sizeof cases / sizeof *cases; i++)
+        if (count == 2 && strcmp(arguments[1], cases[i].name) == 0)
+            cases[i].run();
+    return 0;
+}

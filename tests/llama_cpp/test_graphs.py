@@ -1,0 +1,45 @@
+"""The cases of graphs.c, with the plug-in and without it."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.llama_cpp.host import SOURCE, STOCK, assert_ran, execute, program
+
+pytestmark = pytest.mark.toolchain
+LIBRARY_FLAGS = "-L", "-Wl,-rpath,"
+
+
+@pytest.fixture(scope="module")
+def graphs(tmp_path_factory):
+    folder = program("llama-server").resolve().parent
+    libraries = [f"{flag}{f}" for f in (folder, folder.parent / "lib") for flag in LIBRARY_FLAGS]
+    source, path = Path(__file__).with_name("graphs.c"), tmp_path_factory.mktemp("c") / "graphs"
+    execute(
+        "cc", source, f"-I{SOURCE}/ggml/include", *libraries, "-lggml", "-lggml-base", "-o", path
+    )
+    return path
+
+
+def compared(graphs, case, variables):
+    """Returns the plug-in's log."""
+    logs = [execute(graphs, case, variables=each) for each in (STOCK, variables)]
+    stock, ours = (np.array(re.findall(r"value (.*)", log), float) for log in logs)
+    assert len(ours) == len(stock) > 0, logs[1]
+    assert abs(ours - stock).max() < 1e-4 * abs(stock).max()
+    return logs[1]
+
+
+def test_an_abort_callback_stops_a_graph(graphs, rounded):
+    """Programs that embed llama.cpp cancel a long prefill so. The next graph runs to its end."""
+    log = execute(graphs, "abort", variables=rounded)
+    assert_ran(log, "linear")
+    for output in (execute(graphs, "abort"), log):
+        assert "status 1 after 2 products\nstatus 0 after 8 products" in output
+
+
+def test_an_eval_callback_reads_its_nodes_input(graphs, exact):
+    """As llama-imatrix does, but for one product alone. The other MLP stays fused."""
+    assert_ran(compared(graphs, "callback", exact), "linear", "MLP")
