@@ -39,6 +39,7 @@ static void add_attention(group *g, const tensor *node) {
     const tensor *k = node->src[1];
     const int64_t stream_rows = k->ne[3] > 1 && k->nb[1] ? (int64_t)(k->nb[3] / k->nb[1]) : 0;
     require(g, ggml_are_same_shape(k, node->src[2]), "its keys and values differ in size");
+    require(g, k->ne[3] == 1 || k->ne[3] == node->ne[3], "several streams share each cache");
     require(g, float_parameter(node, 0) != 0 && node->src[0]->type == GGML_TYPE_F32, other_pattern);
     tw_attention_args attention = {
         sizeof attention,

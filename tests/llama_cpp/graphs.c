@@ -89,11 +89,24 @@ static void run_callback(void) {
     ggml_backend_sched_graph_compute(scheduler, graph);
 }
 
+/* Attention for four streams on two caches. ggml's kernel broadcasts them, though its builder does
+ * not allow that. */
+static void run_shared_caches(void) {
+    enum { CELLS = 8 };
+    tensor *mask = ggml_new_tensor_4d(c, GGML_TYPE_F16, CELLS, 1, 1, 4), *cache = drawn(CELLS, 4);
+    memset(mask->data, 0, ggml_nbytes(mask));
+    tensor *out = ggml_flash_attn_ext(c, drawn(1, 4), cache, cache, mask, 1, 0, 0);
+    out->src[1] = out->src[2] = drawn(CELLS, 2);
+    ggml_build_forward_expand(graph, out);
+    if (ggml_backend_graph_compute(cpu, graph) == GGML_STATUS_SUCCESS)
+        print(out);
+}
+
 int main(int count, char **arguments) {
     static const struct {
         const char *name;
         void (*run)(void);
-    } cases[] = {{"abort", run_abort}, {"callback", run_callback}};
+    } cases[] = {{"abort", run_abort}, {"callback", run_callback}, {"caches", run_shared_caches}};
     ggml_backend_load_all();
     cpu = ggml_backend_init_by_type(GGML_BACKEND_DEVICE_TYPE_CPU, NULL);
     ((ggml_backend_set_n_threads_t)cpu_function("ggml_backend_set_n_threads"))(cpu, 1);

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.llama_cpp.host import SOURCE, STOCK, assert_ran, execute, program
+from tests.llama_cpp.host import SOURCE, STOCK, assert_ran, execute, left_in, program
 
 pytestmark = pytest.mark.toolchain
 LIBRARY_FLAGS = "-L", "-Wl,-rpath,"
@@ -43,3 +43,7 @@ def test_an_abort_callback_stops_a_graph(graphs, rounded):
 def test_an_eval_callback_reads_its_nodes_input(graphs, exact):
     """As llama-imatrix does, but for one product alone. The other MLP stays fused."""
     assert_ran(compared(graphs, "callback", exact), "linear", "MLP")
+
+
+def test_streams_that_share_caches(graphs, exact):
+    assert left_in(compared(graphs, "caches", exact)) == {"FLASH_ATTN_EXT"}
