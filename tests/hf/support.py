@@ -44,7 +44,7 @@ def tiny_model(family, **changes):
 
 
 def run_layer_by_layer(monkeypatch):
-    """Decode steps replay no program, as on a GPU or with a hook."""
+    """Steps and prompts replay no program, as on a GPU or with a hook."""
     monkeypatch.setattr(hf._recorded._model, "_decode", lambda *_: None)
     monkeypatch.setattr(hf._recorded._loop, "obstacle", lambda *_: "the test runs layer by layer")
 

@@ -55,8 +55,11 @@ def test_generate_continues_from_a_cache(models, calls):
     torch.testing.assert_close(logits[1], logits[0], atol=1e-3, rtol=1e-3)
 
 
+@pytest.mark.parametrize("replays", [True, False])
 @torch.no_grad()
-def test_either_model_continues_from_the_others_cache(models):
+def test_either_model_continues_from_the_others_cache(monkeypatch, models, replays):
+    if not replays:
+        run_layer_by_layer(monkeypatch)
     ids = torch.randint(1, 99, (2, 50))
     expected = models[0](ids, use_cache=False).logits
     torch.testing.assert_close(

@@ -7,8 +7,9 @@ import pytest
 import reference
 from tests.hf.gguf_support import lettered, write_folder
 from tests.hf.program_support import IDS, decode, pair, step
-from tests.hf.support import generate, hf, tiny_model, torch, transformers
+from tests.hf.support import generate, hf, run_layer_by_layer, tiny_model, torch, transformers
 from tests.support import spy
+from tilewright.hf._kv_cache import Q8Layer
 
 
 class RoundingCache(transformers.DynamicCache):
@@ -24,8 +25,11 @@ def assert_close(ours, theirs):
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_5_text"])
+@pytest.mark.parametrize("replays", [True, False])
 @torch.no_grad()
-def test_prompts_and_programs_work_in_the_blocks(family):
+def test_prompts_and_steps_work_in_the_blocks(monkeypatch, family, replays):
+    if not replays:
+        run_layer_by_layer(monkeypatch)
     stock, model, report = pair(family, head_dim=32)
     results, ours = [], hf.q8_0_cache(model)
     for one, cache in (model, ours), (stock, RoundingCache(config=stock.config)):
@@ -34,7 +38,7 @@ def test_prompts_and_programs_work_in_the_blocks(family):
         later = one(IDS, past_key_values=cache).logits, decode(one, copy.deepcopy(cache))
         results.append((first, later))
     assert_close(*results)
-    assert report.replayed == 6 and not report.declined
+    assert (report.prompts, report.replayed) == (2 * replays, 6 * replays) and not report.declined
     stored = [layer.keys for layer in ours.layers if hasattr(layer, "keys")]
     assert {(x.dtype, x.shape[2:]) for x in stored} == {(torch.uint8, (15, 34))}
 
@@ -60,10 +64,10 @@ def test_refusals_name_the_cause():
 
 
 def test_the_command_takes_the_cache_type(tmp_path, monkeypatch):
-    model, updates = lettered(head_dim=32), spy(monkeypatch, hf._kv_cache.Q8Layer, "update")
+    model, layers = lettered(head_dim=32), spy(monkeypatch, Q8Layer, "lazy_initialization")
     command = write_folder(model, tmp_path), "cabd", "--dtype", "float32", "--max-new-tokens", 8
     plain, _ = generate(*command)
-    assert not updates
+    assert not layers
     text, notes = generate(*command, "--cache-type", "q8_0", "--compare")
     assert text == 2 * plain and "layer by layer" not in notes
-    assert len(updates) == 2 * len(model.model.layers)  # In the warm-up's prompt and the run's.
+    assert len(layers) == 2 * len(model.model.layers)  # In the warm-up's prompt and the run's.

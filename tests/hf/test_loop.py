@@ -119,7 +119,7 @@ def test_options(hybrid, name):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_random_ends_while_the_cache_grows(monkeypatch, seed):
-    monkeypatch.setattr(hf._recorded._cache, "_LEAST_ROOM", 1)
+    monkeypatch.setattr(hf._recorded._cache, "_ROOM", 1)
 
     def run(model):
         draw = random.Random(seed)
@@ -304,13 +304,13 @@ def test_ctrl_c_leaves_all_layers_at_one_token(monkeypatch, request, has_run):
 
     def interrupt_before(*arguments):
         calls.append(None)
-        if len(calls) == 3 and not has_run:
+        if len(calls) == 4 and not has_run:  # The first is the prompt's.
             raise KeyboardInterrupt
         return replay(*arguments)
 
     def interrupt_after(program, call=hf._recorded._step.StepProgram.__call__):
         call(program)
-        if len(calls) == 3:
+        if len(calls) == 4:
             signal.raise_signal(signal.SIGINT)
 
     monkeypatch.setattr(library, "tw_program_run", interrupt_before)

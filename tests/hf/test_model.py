@@ -15,6 +15,7 @@ from tests.hf.support import (
     distance,
     hf,
     logits_of,
+    run_layer_by_layer,
     tiny_model,
     torch,
     transformers,
@@ -28,6 +29,7 @@ MOE = "qwen3_5_moe_text"
 @pytest.fixture
 def calls(monkeypatch):
     """How often each op of the C library is called, and with which contexts."""
+    run_layer_by_layer(monkeypatch)
     made, call = Counter(), tw.Bound.__call__
 
     def counting(bound):
@@ -50,10 +52,12 @@ def calls(monkeypatch):
     ],
     ids=str,
 )
-def test_logits(device, family, changes):
+def test_logits(monkeypatch, device, family, changes):
     model = tiny_model(family, **changes)
     expected, places = logits_of(model), [weight.data_ptr() for weight in model.parameters()]
     hf.patch(model)
+    assert 0 < distance(logits_of(model), expected) < 2e-5
+    run_layer_by_layer(monkeypatch)
     assert 0 < distance(logits_of(model), expected) < 2e-5
     assert places == [weight.data_ptr() for weight in model.parameters()]
 
@@ -71,10 +75,12 @@ def test_every_gemm_runs_on_the_given_context(calls, family, own):
 
 
 @pytest.mark.parametrize("family", ["qwen3_5_text", "llama"])
-def test_bfloat16_is_no_further_from_float32_than_stock(device, family):
+def test_bfloat16_is_no_further_from_float32_than_stock(monkeypatch, device, family):
     model = tiny_model(family, initializer_range=0.05).bfloat16()
     exact, stock = logits_of(copy.deepcopy(model).float(), 100), logits_of(model, 100)
     hf.patch(model)
+    assert distance(logits_of(model, 100), exact) < 1.1 * distance(stock, exact)
+    run_layer_by_layer(monkeypatch)
     assert distance(logits_of(model, 100), exact) < 1.1 * distance(stock, exact)
 
 

@@ -447,13 +447,13 @@ def test_a_model_with_a_program_is_copied_saved_and_unpatched(monkeypatch, tmp_p
     expected, replays = logits(stock), spy(monkeypatch, tw.Program, "__call__")
     for other in copy.deepcopy(model), pickle.loads(pickle.dumps(model)):
         assert_close(logits(other), expected)
-    assert (len(replays), report.replayed) == (8, 1)
+    assert (len(replays), report.replayed) == (10, 1)
     model.save_pretrained(tmp_path)
     assert_close(logits(transformers.AutoModelForCausalLM.from_pretrained(tmp_path)), expected)
     hf.unpatch(model)
     step(model, cache)
     assert type(model) is type(stock) and type(model.model) is type(stock.model)
-    assert vars(model).keys() == vars(stock).keys() and len(replays) == 8
+    assert vars(model).keys() == vars(stock).keys() and len(replays) == 10
 
 
 def test_a_program_keeps_nothing_alive():

@@ -50,10 +50,10 @@ def assert_alike(models, run):
 
 
 def test_growth(models, monkeypatch):
-    monkeypatch.setattr(hf._recorded._cache, "_LEAST_ROOM", 1)
+    monkeypatch.setattr(hf._recorded._cache, "_ROOM", 1)
     records = spy(monkeypatch, tw.Program, "__init__")
     assert_alike(models, lambda model, cache: [step(model, cache, i) for i in range(25)])
-    assert len(records) == 5  # At 6, 9, 13, 19 and 28 tokens.
+    assert len(records) == 6  # For the prompt, and at 6, 9, 13, 19 and 28 tokens.
 
 
 def test_the_cache_keeps_its_classes_and_fields(models):
@@ -218,7 +218,7 @@ def test_a_first_token_with_an_empty_cache(models):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_random_histories(monkeypatch, seed):
-    monkeypatch.setattr(hf._recorded._cache, "_LEAST_ROOM", 1)
+    monkeypatch.setattr(hf._recorded._cache, "_ROOM", 1)
 
     def run(model, cache):
         draw, caches, seen = random.Random(seed), [cache], []

@@ -55,7 +55,8 @@ def test_a_dense_model(tmp_path, scheme):
     loaded = check(write(tmp_path, model, scheme), model)
     wanted = [name for name in model.state_dict() if re.search(QUANTISED, name)]
     assert formats_of(loaded) == dict.fromkeys(wanted, SCHEMES[scheme][0])
-    assert not hf.report_of(loaded).widened
+    report, permuted = hf.report_of(loaded), "a projection's columns are permuted one by one"
+    assert not report.widened and [*report.declined_prompts] == [permuted] * ("act-order" in scheme)
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)

@@ -9,7 +9,7 @@ from collections import Counter
 import pytest
 
 import tilewright as tw
-from tests.hf.support import distance, hf, torch, transformers
+from tests.hf.support import distance, hf, run_layer_by_layer, torch, transformers
 from tests.hf.tiny_models import tiny_causal_lm
 
 FAMILIES = sorted(transformers.models.auto.modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
@@ -77,6 +77,7 @@ def cause(error):
 @pytest.fixture
 def usage(monkeypatch):
     """For each module that was called, the number of Tilewright's ops that its own code ran."""
+    run_layer_by_layer(monkeypatch)
     counts, running = Counter(), []
     call_module, call_op = torch.nn.Module._call_impl, tw.Bound.__call__
 

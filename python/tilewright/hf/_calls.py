@@ -73,4 +73,4 @@ def context_for(module: Module, x: Tensor) -> Context | None:
 
 
 class Declined(Exception):
-    """A program cannot serve a decode step. The message is the reason, for the report."""
+    """A program cannot serve a call. The message is the reason, for the report."""

@@ -1,6 +1,6 @@
-"""A DynamicCache whose keys and values are ggml's q8_0 blocks. A decode step's program works in
-the blocks themselves. Any other call gets a dequantised copy of one layer at a time, so the cache
-suits every attention implementation."""
+"""A DynamicCache whose keys and values are ggml's q8_0 blocks. A program works in the blocks
+themselves. Any other call gets a dequantised copy of one layer at a time, so the cache suits every
+attention implementation."""
 
 from typing import Any
 
@@ -23,6 +23,10 @@ class Q8Layer(DynamicLayer):  # type: ignore[misc]
     """`keys` and `values` are uint8 [B, Hkv, S, 34 D / 32]."""
 
     @staticmethod
+    def takes(head_size: int) -> bool:
+        return head_size % _COLUMNS == 0
+
+    @staticmethod
     def row_bytes(head_size: int) -> int:
         return -(-head_size // _COLUMNS) * _BYTES
 
@@ -36,7 +40,7 @@ class Q8Layer(DynamicLayer):  # type: ignore[misc]
         new = key_states, value_states
         if torch.is_grad_enabled() and any(x.requires_grad for x in new):
             raise ValueError("past_key_values: q8_0 has no gradients, so use torch.no_grad()")
-        if key_states.shape != value_states.shape or key_states.shape[-1] % _COLUMNS:
+        if key_states.shape != value_states.shape or not self.takes(key_states.shape[-1]):
             raise ValueError(
                 "past_key_values: q8_0 needs keys and values of one head size that is a multiple "
                 f"of {_COLUMNS}, got {key_states.shape[-1]} and {value_states.shape[-1]}"

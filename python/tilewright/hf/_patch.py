@@ -185,7 +185,7 @@ def patch(
     """Makes a model's GDN layers, attention, linears, MLPs, norms, routers and experts run on
     Tilewright, and returns a report. A layer still runs its own code in calls that Tilewright
     cannot serve, such as those that need gradients. On the CPU, each decode step of a known
-    family replays one `Program`.
+    family replays one `Program`, and so does each piece of a prompt.
 
     Args:
         weights: Quantises the dense matrices of linears and experts, and frees them.

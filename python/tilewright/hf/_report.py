@@ -16,7 +16,10 @@ class Report:
     `no_program` says why decode steps will run layer by layer, or is None if each will replay one
     program. `replayed` and `declined` go on counting as the model runs: the steps that replayed a
     program, and by reason those that did not. `looped` counts the replayed steps that Tilewright's
-    own loop ran for `generate`, and `stock_loops` by reason the calls that took transformers'."""
+    own loop ran for `generate`, and `stock_loops` by reason the calls that took transformers'.
+
+    `prompts` counts the calls with several new tokens that replayed a program, and `pieces` their
+    replays. `declined_prompts` counts by reason those that ran layer by layer."""
 
     replaced: dict[str, str] = field(default_factory=dict)
     left: dict[str, str] = field(default_factory=dict)
@@ -26,6 +29,16 @@ class Report:
     declined: Counter[str] = field(default_factory=Counter)
     looped: int = 0
     stock_loops: Counter[str] = field(default_factory=Counter)
+    prompts: int = 0
+    pieces: int = 0
+    declined_prompts: Counter[str] = field(default_factory=Counter)
+
+    def _prompt_lines(self) -> list[str]:
+        lines = [f"prompts that replayed a program: {self.prompts}, in {self.pieces} pieces"]
+        return lines * bool(self.prompts) + [
+            f"prompts that ran layer by layer: {n}, as {why}"
+            for why, n in self.declined_prompts.items()
+        ]
 
     def decode_steps(self) -> str:
         """Returns the lines of the report that say how decode steps run."""
@@ -50,4 +63,4 @@ class Report:
         for why, count in Counter(self.left.values()).items():
             first = next(name for name in self.left if self.left[name] == why)
             lines.append(f"left {first}{f' and {count - 1} more' * (count > 1)}: {why}")
-        return "\n".join([*lines, self.decode_steps()])
+        return "\n".join([*lines, *self._prompt_lines(), self.decode_steps()])

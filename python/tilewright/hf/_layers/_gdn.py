@@ -92,8 +92,10 @@ def _can_update(cache: Any, index: int, x: Tensor) -> bool:
     return True
 
 
-def _can_take(layer: Module, x: Tensor, cache: Any, options: dict[str, Any]) -> bool:
+def _can_take(layer: Module, x: Tensor, mask: Tensor, cache: Any, options: dict[str, Any]) -> bool:
     if not _runs_on(x.device) or not is_plain_inference(x, layer.parameters()):
+        return False
+    if mask is not None and mask.requires_grad and torch.is_grad_enabled():
         return False
     if has_global_hooks() or _altered_module(layer):
         return False
@@ -107,18 +109,33 @@ def _count_tokens(own: Any, tokens: int) -> None:
         own.cumulative_length_linear.add_(tokens)
 
 
+def start_states(
+    own: Any, like: Tensor, batch: int, window_shape: tuple[int, ...], state_shape: tuple[int, ...]
+) -> tuple[Tensor, Tensor]:
+    """Returns states of zeros as `_states` does, and gives them to a cache's layer if there is one.
+    The shapes are those in the cache, without the batch axis."""
+    heads, keys, values = state_shape
+    window = like.new_zeros((batch, *window_shape))
+    state = like.new_zeros((batch, heads, values, keys), dtype=torch.float32)
+    if own is not None:
+        own.update_conv_state(window, conv_kernel_size=window_shape[1])
+        own.update_recurrent_state(state.mT)
+        _count_tokens(own, -window_shape[1])  # The zeros of the first window are not tokens.
+    return window, state
+
+
+def state_shapes(layer: Module) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    state = layer.num_v_heads, layer.head_k_dim, layer.head_v_dim
+    return (layer.conv_dim, layer.conv_kernel_size), state
+
+
 def _states(layer: Module, own: Any, batch: int, like: Tensor) -> tuple[Tensor, Tensor]:
     """Returns the conv state, and the recurrent state as [B, Hv, V, K], which is a transposed view
     of the cache's."""
     if own is None or not own.has_previous_state[0]:
-        window = like.new_zeros((batch, layer.conv_dim, layer.conv_kernel_size))
-        shape = batch, layer.num_v_heads, layer.head_v_dim, layer.head_k_dim
-        state = like.new_zeros(shape, dtype=torch.float32)
+        zeros = start_states(own, like, batch, *state_shapes(layer))
         if own is None:
-            return window, state
-        own.update_conv_state(window, conv_kernel_size=layer.conv_kernel_size)
-        own.update_recurrent_state(state.mT)
-        _count_tokens(own, -layer.conv_kernel_size)  # The zeros of the first window are not tokens.
+            return zeros
     return own.conv_states[0], own.recurrent_states[0].mT
 
 
@@ -243,7 +260,7 @@ def _forward(self: Module, hidden_states: Tensor, *args: Any, **options: Any) ->
     """Finds the cache by its type, since its name differs between versions of transformers."""
     cache = next((given for given in (*args, *options.values()) if isinstance(given, Cache)), None)
     mask = args[1] if len(args) > 1 else options.get("attention_mask")
-    if _can_take(self, hidden_states, cache, options):
+    if _can_take(self, hidden_states, mask, cache, options):
         return _run(self, hidden_states, cache, mask)
     if hidden_states.is_cpu and not torch.compiler.is_compiling():
         _keep_gpu_kernels_off_cpu(self._stock.__module__)

@@ -1,4 +1,4 @@
-"""Replays one program for a model's decode step, in place of its `forward`.
+"""Replays a program for a model's decode step or its prompt, in place of its `forward`.
 
 The causal LM's program ends with the head. If that one declines, the stock code calls the base
 model, whose program ends with the last norm. This serves a hooked head, labels, and models with a
@@ -20,15 +20,15 @@ from transformers import DynamicCache
 from ...context import default_context
 from .._calls import CONTEXT, Declined, Module, Tensor, has_global_hooks, is_ordinary
 from .._report import Report
-from ._cache import cached_tokens
-from ._plan import OTHER_OUTPUTS, Plan, Replay
+from ._inputs import check_positions, check_tokens, check_vocabulary, key_mask
+from ._plan import OTHER_OUTPUTS, Plan, Replay, drop_replay
+from ._prefill import prefill
 from ._step import Kind, Step, StepProgram
 
 _INPUTS = "input_ids", "inputs_embeds", "position_ids", "attention_mask"
 # The model ignores the last two. Older callers pass one, and `generate` the other for stop strings.
 _KNOWN = (*_INPUTS, "cache_position", "tokenizer")
 CACHE_NAMES = ("past_key_values", "cache")  # Before and after it was renamed.
-_INDEX_DTYPES = (torch.int64, torch.int32)
 _ANY_FLOATS = torch.zeros(1, dtype=torch.float32, device="cpu")
 # The modes that a streamer could enter and leave on.
 _MODES = (
@@ -39,10 +39,6 @@ _MODES = (
 # Gives the next tokens, as `Step.argmax` does.
 Choose = Callable[[Step, bool], list[int]]
 in_beam_search = contextvars.ContextVar("in_beam_search", default=False)
-
-
-def _is_plain(tensor: Tensor, *shapes: tuple[int, ...]) -> bool:
-    return type(tensor) is torch.Tensor and tensor.is_cpu and tensor.shape in shapes
 
 
 @functools.cache
@@ -60,14 +56,15 @@ def _output_class(forward: Any) -> tuple[Any, dict[str, None], str]:
     return kind, fields, next(name for name in fields if name in CACHE_NAMES)
 
 
-def _output(forward: Any, step: Step, cache: DynamicCache, hidden_states: bool) -> Any:
-    """Returns copies of the step's outputs. A ModelOutput's own constructor is avoided, since with
-    cold caches it takes a tenth of a millisecond."""
+def _output(
+    forward: Any, out: Tensor, cache: DynamicCache, hidden_states: tuple[Tensor, ...]
+) -> Any:
+    """A ModelOutput's own constructor is avoided, since with cold caches it takes a tenth of a
+    millisecond."""
     kind, fields, cache_name = _output_class(forward)
-    name = "logits" if "logits" in fields else "last_hidden_state"
-    values = {name: step.out.clone(), cache_name: cache}
+    values = {"logits" if "logits" in fields else "last_hidden_state": out, cache_name: cache}
     if hidden_states:
-        values["hidden_states"] = tuple(x[:, None].clone() for x in (*step.hidden_states, step.x))
+        values["hidden_states"] = hidden_states
     output = kind.__new__(kind)
     vars(output).update(fields | values)
     for name, value in values.items():
@@ -75,8 +72,9 @@ def _output(forward: Any, step: Step, cache: DynamicCache, hidden_states: bool) 
     return output
 
 
-def _check_options(given: dict[str, Any], config: Any) -> tuple[bool, bool]:
-    """Returns whether the call wants the hidden states, and a ModelOutput instead of a tuple."""
+def _check_options(given: dict[str, Any], config: Any) -> tuple[bool, bool, int]:
+    """Returns whether the call wants the hidden states, whether it wants a ModelOutput instead of a
+    tuple, and its `logits_to_keep`."""
     hidden_states = given.pop("output_hidden_states", config.output_hidden_states)
     as_dict = given.pop("return_dict", None)
     uses_cache, kept = given.pop("use_cache", None), given.pop("logits_to_keep", 0)
@@ -91,21 +89,16 @@ def _check_options(given: dict[str, Any], config: Any) -> tuple[bool, bool]:
     for name, value in given.items():
         if not (value is None or name in _KNOWN or (value is False and name in OTHER_OUTPUTS)):
             raise Declined(f"the call has {name}")
-    return bool(hidden_states), config.return_dict if as_dict is None else as_dict
+    return bool(hidden_states), config.return_dict if as_dict is None else as_dict, kept
 
 
 def _fill_tokens(step: Step, ids: Tensor, embeddings: Tensor) -> None:
-    batch, size = step.x.shape
+    check_tokens(ids, embeddings, (len(step.ids), 1), step.x)
     if ids is None:
-        if not _is_plain(embeddings, (batch, 1, size)) or embeddings.dtype != step.x.dtype:
-            raise Declined("inputs_embeds does not fit the model")
         step.residual.copy_(embeddings.detach()[:, 0])
         return
-    if embeddings is not None or not _is_plain(ids, (batch, 1)) or ids.dtype not in _INDEX_DTYPES:
-        raise Declined("input_ids does not fit the model")
     tokens = [token for (token,) in ids.tolist()]
-    if min(tokens) < 0 or max(tokens) >= step.vocabulary:
-        raise Declined("a token is outside the vocabulary")
+    check_vocabulary(min(tokens), max(tokens), step.vocabulary)
     step.ids[:] = tokens
 
 
@@ -113,26 +106,9 @@ def _fill_positions(step: Step, positions: Tensor, length: int) -> None:
     if positions is None:
         step.positions[:] = length
         return
-    shapes: list[tuple[int, ...]] = [(1, 1), (len(step.ids), 1)]
-    if step.positions.ndim == 2:  # A first row of four is the text's, which only masks use.
-        shapes += [(rows, *shape) for shape in shapes for rows in (1, 3, 4)]
-    if not _is_plain(positions, *shapes) or positions.dtype not in _INDEX_DTYPES:
-        raise Declined("position_ids does not fit the step")
+    check_positions(positions, len(step.ids), 1, step.positions.ndim == 2)
     values = positions.tolist()
     step.positions[..., None] = values[-3:] if positions.ndim == 3 else values
-
-
-def _padding(mask: Tensor, batch: int, length: int) -> Tensor:
-    """Returns the mask of the keys, or None if it hides none."""
-    if mask is None:
-        return None
-    if not _is_plain(mask, (batch, length + 1)):
-        raise Declined("attention_mask is more than the padding of the cache and the token")
-    if int(mask.count_nonzero()) == mask.numel():
-        return None
-    if not mask[:, -1].all():
-        raise Declined("a new token is padding")
-    return mask.detach()
 
 
 def _is_plain_cache(cache: Any) -> bool:
@@ -146,10 +122,10 @@ class Run:
     `cache` is None if nobody can see it before `end`, which then shows it all the new tokens."""
 
     def __init__(
-        self, decoder: "Decoder", cache: Any, replay: Replay, program: StepProgram
+        self, decoder: "Decoder", cache: Any, step: Step, replay: Replay, program: StepProgram
     ) -> None:
         self._decoder, self._plan, self._cache = decoder, decoder._plan, cache
-        self._replay, self._program, self._step = replay, program, replay.step
+        self._replay, self._program, self._step = replay, program, step
         self._first_length, self.count = replay.buffers.length, 0
         self._first_positions = self._step.positions.ravel().tolist()
         indices = self._step.indices
@@ -224,17 +200,15 @@ class Decoder:
         )
         tokens: Tensor = given.get("input_ids")
         tokens = given.get("inputs_embeds") if tokens is None else tokens
-        is_step = torch.is_tensor(tokens) and tokens.ndim > 1 and tokens.shape[1] == 1
+        length = tokens.shape[1] if torch.is_tensor(tokens) and tokens.ndim > 1 else 0
+        is_step, report = length == 1 and cache is not None, self.report
         with self._lock:
-            if is_well_formed and is_step and cache is not None:
+            if is_well_formed and (is_step or length > 1):
                 try:
-                    output = self._step(model, cache, given)
+                    return (self._step if is_step else self._prompt)(model, cache, given)
                 except Declined as reason:
                     if model._stock is model._code.base:  # A causal LM goes on to its base model.
-                        self.report.declined[str(reason)] += 1
-                else:
-                    self.report.replayed += 1
-                    return output
+                        (report.declined if is_step else report.declined_prompts)[str(reason)] += 1
             # Old weights and old keys are not kept alive until the next step.
             if (plan := self._plan) is not None and plan.is_stale(model):
                 self.forget()
@@ -249,54 +223,72 @@ class Decoder:
         with self._lock:
             try:
                 _check_options(given, model.config)
-                replay, program = self._prepare(model, cache, given, False)
-                return Run(self, None if is_private else cache, replay, program)
+                prepared = self._prepare(model, cache, given, False)
+                return Run(self, None if is_private else cache, *prepared)
             except Declined:
                 return None
 
     def _step(self, model: Module, cache: Any, given: dict[str, Any]) -> Any:
-        hidden_states, as_dict = _check_options(given, model.config)
-        replay, program = self._prepare(model, cache, given, hidden_states)
+        hidden_states, as_dict, _ = _check_options(given, model.config)
+        step, replay, program = self._prepare(model, cache, given, hidden_states)
         replay.run(program)
-        output = _output(model._stock.forward, replay.step, cache, hidden_states)
+        self.report.replayed += 1
+        kept = (*step.hidden_states, step.x) if hidden_states else ()
+        copies = tuple(x[:, None].clone() for x in kept)
+        output = _output(model._stock.forward, step.out.clone(), cache, copies)
         return output if as_dict else output.to_tuple()
 
-    def _prepare(
+    def _prompt(self, model: Module, cache: Any, given: dict[str, Any]) -> Any:
+        hidden_states, as_dict, kept = _check_options(given, model.config)
+        has_head = model._stock is not model._code.base
+        if has_head and hidden_states:
+            raise Declined("the base model returns the hidden states")
+        cache = DynamicCache(config=model.config) if cache is None else cache
+        plan, kind = self._admit(model, cache, given, hidden_states)
+        inputs = [*map(given.get, _INPUTS)]
+        out, layer_inputs, pieces = prefill(model, plan, kind, cache, inputs, kept * has_head)
+        self.report.prompts += 1
+        self.report.pieces += pieces
+        output = _output(model._stock.forward, out, cache, (*layer_inputs, out) * hidden_states)
+        return output if as_dict else output.to_tuple()
+
+    def _admit(
         self, model: Module, cache: Any, given: dict[str, Any], hidden_states: bool
-    ) -> tuple[Replay, StepProgram]:
-        """Checks a call, and fills its step's inputs."""
-        ids, embeddings, positions, mask = map(given.get, _INPUTS)
-        tokens: Tensor = embeddings if ids is None else ids
-        if in_beam_search.get():
-            raise Declined("beam search reorders the cache at each step")
+    ) -> tuple[Plan, Kind]:
+        """Makes the checks that steps and prompts share."""
+        ids = given.get("input_ids")
+        tokens: Tensor = given.get("inputs_embeds") if ids is None else ids
+        if not (tokens.is_cpu and (batch := len(tokens))):
+            raise Declined("the tokens are not on the CPU, or there are none")
         if not _is_plain_cache(cache):
             raise Declined(f"the cache is a {type(cache).__name__}, or is offloaded or wrapped")
         if has_global_hooks():
             raise Declined("a module has a hook")
-        if not (tokens.is_cpu and (batch := len(tokens))):
-            raise Declined("the tokens are not on the CPU, or there are none")
         if torch._C._len_torch_dispatch_stack() or not is_ordinary(_ANY_FLOATS, ()):
             raise Declined("the call is under autocast, a dispatch mode or a transform")
         plan, context = self.plan(model), vars(model).get(CONTEXT) or default_context()
-        step = plan.step(model, Kind(batch, ids is not None, hidden_states, context))
         if torch.is_grad_enabled() and torch._C._any_requires_grad(tokens, plan.weights):
             raise Declined("the call needs gradients")
+        return plan, Kind(batch, ids is not None, hidden_states, context)
 
+    def _prepare(
+        self, model: Module, cache: Any, given: dict[str, Any], hidden_states: bool
+    ) -> tuple[Step, Replay, StepProgram]:
+        """Checks a call, and fills its step's inputs."""
+        ids, embeddings, positions, mask = map(given.get, _INPUTS)
+        if in_beam_search.get():
+            raise Declined("beam search reorders the cache at each step")
+        plan, kind = self._admit(model, cache, given, hidden_states)
+        step = plan.step(model, kind)
         _fill_tokens(step, ids, embeddings)
-        replay = plan.replays.get(cache)
-        if replay and not (replay.step is step and replay.buffers.can_append(cache.layers)):
-            replay = None
-        length = (
-            replay.buffers.length if replay else cached_tokens(cache.layers, step.shapes, batch)
-        )
-        if int(cache.get_seq_length()) != length:  # GDN layers may keep a count of their own.
-            raise Declined("the cache's layers differ in length")
+        replay, length = plan.find_replay(cache, step.shapes, kind.batch, 1)
         _fill_positions(step, positions, length)
-        mask = _padding(mask, batch, length)
+        mask = key_mask(mask, kind.batch, length + 1)
+        if mask is not None and not mask[:, -1].all():
+            raise Declined("a new token is padding")
         step.lengths[:] = length + 1
         step.update_inv_freq()
         if replay is None:
-            plan.replays.pop(cache, None)
-            with torch.inference_mode(False), torch.no_grad():
-                replay = plan.replays[cache] = Replay(step, cache, batch, length)
-        return replay, replay.program(mask)
+            drop_replay(cache)
+            plan.keep_replay(cache, replay := Replay(cache, kind.batch, length, 1))
+        return step, replay, replay.program(step, mask)

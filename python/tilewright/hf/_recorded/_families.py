@@ -1,4 +1,4 @@
-"""The model families whose decode step is recorded as a program.
+"""The model families whose decode steps and prompts are recorded as programs.
 
 A program replaces the code of a whole model, so that code must be exactly what the program was
 tested against. It is recognised by a digest of its syntax trees, which leaves out comments,

@@ -1,4 +1,4 @@
-"""Gives a causal LM or a base model of a known family a subclass that replays its decode steps."""
+"""Gives a causal LM or a base model of a known family a subclass that replays programs."""
 
 import copy
 import functools

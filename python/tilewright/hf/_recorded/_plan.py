@@ -1,10 +1,12 @@
-"""Keeps what has been read from a model: its steps, and their programs for each living cache.
+"""Keeps what has been read from a model: its steps and pieces, and each living cache's programs.
 
 Nothing walks over the modules at each step. A `Watch` tells when anything in the model has changed,
 and only then is the model read again."""
 
 import copy
+import functools
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,13 +19,17 @@ from ..._library import UnsupportedError
 from .._calls import Declined, Module, Tensor
 from .._layers._swap import stock_class
 from .._packed import Packed, stored
-from ._cache import Buffers
+from ._binder import Workspace
+from ._cache import Buffers, Shapes, cached_tokens
 from ._changes import Watch
 from ._families import Code
+from ._piece import Piece
 from ._step import Kind, Step, StepProgram
 
 OTHER_OUTPUTS = ("output_attentions", "output_router_logits")
 _MOST_STEPS = 8
+# The plan that last had a replay for each cache. A causal LM and its base model have a plan each.
+_keepers = weakref.WeakKeyDictionary[DynamicCache, Callable[[], "Plan | None"]]()
 
 
 def _is_hooked(module: Module) -> bool:
@@ -39,24 +45,30 @@ def is_wrapped(module: Module) -> bool:
 
 
 class Replay:
-    """A step's programs for one cache, with and without padding."""
+    """A cache's memory, with room for `new` more tokens, and the latest step's programs for it,
+    with and without padding."""
 
-    def __init__(self, step: Step, cache: DynamicCache, batch: int, length: int) -> None:
-        self.step, self.buffers = step, Buffers(cache.layers, length)
-        self._key_mask = step.x.new_ones(batch, self.buffers.capacity, dtype=torch.bool)
+    def __init__(self, cache: DynamicCache, batch: int, length: int, new: int) -> None:
+        with torch.inference_mode(False), torch.no_grad():
+            self.batch, self.buffers = batch, Buffers(cache.layers, length, new)
+            shape = batch, self.buffers.capacity
+            self._key_mask = torch.ones(shape, dtype=torch.bool, device="cpu")
+        self._step: Step | None = None
         self._programs: dict[bool, StepProgram] = {}
 
-    def program(self, mask: Tensor) -> StepProgram:
-        """Returns the program for the keys that `mask` leaves, and any that are appended."""
-        padded = mask is not None
+    def key_mask(self, mask: Tensor) -> Tensor:
+        """Returns the mask of the keys that `mask` leaves and of any later ones, or None."""
+        if mask is None:
+            return None
+        self._key_mask[:, : mask.shape[1]] = mask
+        return self._key_mask
+
+    def program(self, step: Step, mask: Tensor) -> StepProgram:
+        if step is not self._step:
+            self._step, self._programs = step, {}
+        key_mask, padded = self.key_mask(mask), mask is not None
         if padded not in self._programs:
-            try:
-                program = self.step.record(self.buffers, self._key_mask if padded else None)
-            except (ValueError, TypeError, UnsupportedError) as cause:
-                raise Declined(f"its step cannot be recorded: {cause}") from None
-            self._programs[padded] = program
-        if padded:
-            self._key_mask[:, : mask.shape[1]] = mask
+            self._programs[padded] = step.record(self.buffers, key_mask)
         return self._programs[padded]
 
     def run(self, program: StepProgram) -> None:
@@ -72,6 +84,12 @@ class Replay:
             raise
 
 
+def drop_replay(cache: DynamicCache) -> None:
+    """An old replay would keep the cache's old keys and values alive beside the new ones."""
+    if (keeper := _keepers.pop(cache, None)) and (plan := keeper()):
+        plan.replays.pop(cache, None)
+
+
 class Plan:
     """What has been read from a model, valid until it changes. It does not refer to the model's
     outermost module, so that module is freed as soon as its owner drops it."""
@@ -79,6 +97,8 @@ class Plan:
     def __init__(self, model: Module, code: Code) -> None:
         self._code, self._has_head = code, stock_class(model) is code.causal_lm
         self._steps: dict[Kind, Step | str] = {}
+        self._pieces: dict[Kind, Piece | str] = {}
+        self._workspace = Workspace(0)  # Of all pieces.
         self.replays = weakref.WeakKeyDictionary[DynamicCache, Replay]()
         modules = [module for module in model.modules() if module is not model]
         owners = [model, *modules]
@@ -141,23 +161,55 @@ class Plan:
             return "its attention is not causal"
         return None
 
-    def step(self, model: Module, kind: Kind) -> Step:
+    def _bound(
+        self, known: dict[Kind, Any], make: Callable[..., Any], model: Module, kind: Kind
+    ) -> Any:
         if self.obstacle:
             raise Declined(self.obstacle)
-        if kind not in self._steps:
-            if len(self._steps) >= _MOST_STEPS:
-                del self._steps[next(iter(self._steps))]
+        if kind not in known:
+            if len(known) >= _MOST_STEPS:
+                del known[next(iter(known))]
             head = model.lm_head if self._has_head else None
             try:
                 with torch.inference_mode(False), torch.no_grad():
-                    self._steps[kind] = Step(self._code, self._base(model), head, kind)
+                    known[kind] = make(self._code, self._base(model), head, kind)
             except Declined as reason:
-                self._steps[kind] = str(reason)
+                known[kind] = str(reason)
             except (ValueError, TypeError, AttributeError, UnsupportedError) as cause:
-                self._steps[kind] = f"its step cannot be recorded: {cause}"
-        if isinstance(step := self._steps[kind], str):
-            raise Declined(step)
+                known[kind] = f"its step cannot be recorded: {cause}"
+        if isinstance(found := known[kind], str):
+            raise Declined(found)
+        return found
+
+    def step(self, model: Module, kind: Kind) -> Step:
+        step: Step = self._bound(self._steps, Step, model, kind)
         return step
+
+    def piece(self, model: Module, kind: Kind) -> Piece:
+        if kind.rows >= self._workspace.rows:  # It doubles, and has one more row for padding.
+            self.forget_pieces()
+            self._workspace = Workspace(2 ** (kind.rows - 1).bit_length() + 1)
+        make = functools.partial(Piece, workspace=self._workspace)
+        piece: Piece = self._bound(self._pieces, make, model, kind)
+        return piece
+
+    def forget_pieces(self) -> None:
+        self._pieces, self._workspace = {}, Workspace(0)
+
+    def keep_replay(self, cache: DynamicCache, replay: Replay) -> None:
+        self.replays[cache], _keepers[cache] = replay, weakref.ref(self)
+
+    def find_replay(
+        self, cache: DynamicCache, shapes: Shapes, batch: int, new: int
+    ) -> tuple[Replay | None, int]:
+        """Returns the cache's replay if it can take `new` more tokens, and the cache's length."""
+        replay = self.replays.get(cache)
+        if replay and not (replay.batch == batch and replay.buffers.can_append(cache.layers, new)):
+            replay = None
+        length = replay.buffers.length if replay else cached_tokens(cache.layers, shapes, batch)
+        if int(cache.get_seq_length()) != length:  # GDN layers may keep a count of their own.
+            raise Declined("the cache's layers differ in length")
+        return replay, length
 
 
 def _is_flat(value: object) -> bool:
