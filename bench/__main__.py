@@ -17,7 +17,7 @@ import bench.attention.gpu
 import bench.moe.cpu
 import bench.moe.gpu
 import tilewright as tw
-from bench import loading, model, report
+from bench import loading, model, prompts, report
 from bench.attention import exp2
 from bench.gemm import driver, glu_gpu, linear
 from bench.harness import MODELS, OURS, WINDOWS, Result, Settings, progress, reuse_heap
@@ -50,9 +50,10 @@ OPS = {
     "program": program,
     "perplexity": perplexity,
     "load": loading,
+    "prompts": prompts,
 }
 # These run on one thread only if asked to.
-WHOLE_MODELS = {"race", "server", "step", "perplexity", "load"}
+WHOLE_MODELS = {"race", "server", "step", "perplexity", "load", "prompts"}
 NEED_TORCH = OPS.keys() - {"gdn_prefill", "linear", "moe_cpu", "program", "server"}
 PEER_PACKAGES = {
     "sglang": ["torch"],
@@ -71,6 +72,7 @@ PEER_PACKAGES = {
     "onednn_packed": [],
     "unfused": ["torch"],
     "separate": [],
+    "layers": [],
     "copy_pinned": ["torch"],
     "copy_pageable": ["torch"],
     **{peer: [] for peer in driver.OWN_PEERS},

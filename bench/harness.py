@@ -2,13 +2,16 @@
 
 import ctypes
 import functools
+import multiprocessing
 import re
 import statistics
 import sys
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypeVar
 
 import tilewright as tw
 
@@ -19,6 +22,8 @@ MODELS = Path("build/models")
 _TURN_SECONDS = 0.01
 _IDLE_SECONDS = 0.03
 _SETTLE_SECONDS = 0.3  # NumPy's BLAS threads spin this long after the reference has run.
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -104,6 +109,12 @@ def reuse_heap() -> None:
     libc = ctypes.CDLL(None)
     libc.mallopt(mmap_max, 0)
     libc.mallopt(trim_threshold, -1)
+
+
+def in_a_new_process(function: Callable[..., T], *arguments: object) -> T:
+    """Its heap is empty, and has glibc's default settings."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
 
 
 def in_graph(run: Callable[[], object]) -> Callable[[], None]:

@@ -4,18 +4,16 @@ the real one's size. The file is in the page cache, and `tilewright.hf` is impor
 
 import dataclasses
 import glob
-import multiprocessing
 import re
 import statistics
 import time
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from bench.harness import Result, Settings
+from bench.harness import Result, Settings, in_a_new_process
 from bench.race import files
 
 PEERS: list[str] = []
@@ -93,7 +91,7 @@ def stored_bytes(path: Path) -> int:
     return sum(file.stat().st_size for file in path.parent.glob(parts))
 
 
-def _status_bytes(key: str) -> int:
+def status_bytes(key: str) -> int:
     return 1024 * int(re.findall(rf"{key}:\s+(\d+)", Path("/proc/self/status").read_text())[0])
 
 
@@ -103,20 +101,15 @@ def first_token(path: Path, isa: str, threads: int) -> Run:
     from tilewright import Context, hf
 
     torch.set_num_threads(threads)
-    before, start, cpu_start = _status_bytes("VmRSS"), time.perf_counter(), time.process_time()
+    before, start, cpu_start = status_bytes("VmRSS"), time.perf_counter(), time.process_time()
     model = hf.load(path, context=Context(threads=threads, isa=isa), progress=False)
     chat = [{"role": "user", "content": "Why is the sky blue?"}]
-    tokenizer, loaded = hf.load_tokenizer(path), _status_bytes("VmHWM")
+    tokenizer, loaded = hf.load_tokenizer(path), status_bytes("VmHWM")
     inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
     model.generate(**inputs, max_new_tokens=1)
     seconds = time.perf_counter() - start, time.process_time() - cpu_start
     model.generate(**inputs, max_new_tokens=8, min_new_tokens=8)  # This records the decode step.
-    return Run(*seconds, loaded - before, _status_bytes("VmHWM") - before)
-
-
-def _in_a_new_process(path: Path, isa: str, threads: int) -> Run:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(first_token, path, isa, threads).result()
+    return Run(*seconds, loaded - before, status_bytes("VmHWM") - before)
 
 
 def results(settings: Settings) -> Iterator[Result]:
@@ -125,10 +118,11 @@ def results(settings: Settings) -> Iterator[Result]:
 
 def figures(settings: Settings) -> Iterator[tuple[str, float]]:
     isa, threads = settings.isas[0], max(settings.threads)
-    own = _in_a_new_process(with_vocabulary(settings.models, SMALLEST), isa, threads).peak_bytes
+    smallest = with_vocabulary(settings.models, SMALLEST)
+    own = in_a_new_process(first_token, smallest, isa, threads).peak_bytes
     yield "the runtime's own memory, MB", own / 1e6
     for path in settings.ggufs or [with_vocabulary(settings.models, SHAPE)]:
-        runs = [_in_a_new_process(path, isa, threads) for _ in range(settings.rounds)]
+        runs = [in_a_new_process(first_token, path, isa, threads) for _ in range(settings.rounds)]
         seconds, cpu_seconds, loading, peaks = zip(*runs, strict=True)
         size = stored_bytes(path)
         yield f"{path.name}, seconds to the first token", statistics.median(seconds)

@@ -13,7 +13,7 @@ import pytest
 
 import reference
 import tilewright as tw
-from bench import loading, model, report
+from bench import loading, model, prompts, report
 from bench.__main__ import OPS, main, measure, parse_arguments
 from bench.ceilings import Ceilings
 from bench.gemm import driver, linear, matrices
@@ -147,6 +147,10 @@ case "$0" in
 *) echo "[{ \\"avg_ns\\": $ns }]";;
 esac
 """
+
+
+def in_this_process(function, *arguments):
+    return function(*arguments)
 
 
 def script(path, text):
@@ -354,7 +358,7 @@ def test_perplexity_takes_its_tokens_from_the_file(tiny, tmp_path):
 
 def test_the_figures_of_a_load(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(loading, "SHAPE", loading.SMALLEST)
-    monkeypatch.setattr(loading, "_in_a_new_process", loading.first_token)
+    monkeypatch.setattr(loading, "in_a_new_process", in_this_process)
     chosen = dataclasses.replace(settings(), models=tmp_path)
     own, _, _, size, _, whole, rest = dict(loading.figures(chosen)).values()
     assert whole == pytest.approx(rest + own / size)
@@ -368,6 +372,20 @@ def test_a_load_is_compared_with_all_of_its_files(tmp_path, monkeypatch):
     assert sizes == [3, 3, 4, 24]
     monkeypatch.setattr(sys, "argv", ["bench", "--op", "load", "--gguf", str(tmp_path)])
     assert parse_arguments().gguf == [tmp_path]
+
+
+def test_the_times_and_the_memory_of_prompts(tiny, monkeypatch):
+    changed = {"SHAPES": [TINY], "LENGTHS": [9], "in_a_new_process": in_this_process}
+    for name, value in changed.items():
+        monkeypatch.setattr(prompts, name, value)
+    (result,) = prompts.results(tiny("tiny .* T=16", peers=["layers"]))
+    assert {name: len(x) for name, x in result.seconds.items()} == {OURS: 2, "layers": 2}
+
+    status = {"VmRSS": [10e6], "VmHWM": [25e6], "RssFile": [1e6, 4e6]}
+    monkeypatch.setattr(prompts, "status_bytes", lambda key: status[key].pop(0))
+    states = 3 * (2 * files.GDN_DIM**2 * 4 + 4 * files.GDN_DIM * files.CONV_WIDTH * 2)
+    cache = states + 9 * 2 * TINY.kv_heads * TINY.head_dim * files.KV_BYTES
+    assert [size for _, size in prompts.figures(tiny())] == [pytest.approx(12 - cache / 1e6)]
 
 
 def test_the_figures_of_a_step(tiny, monkeypatch):
