@@ -69,7 +69,7 @@ INTEGER_FORMATS = [*GGUF, "int4"]  # Beside them, operands of any dtype may be r
 GGUF_NAMES: dict[str, str] = {format: name for name, format in GGUF_TYPES.items()}
 # This is the binding's own list, so a new format is tested at once, and fails until it is described
 # above.
-ALL_FORMATS: list[str] = list(get_args(Format))
+ALL_FORMATS: list[str] = [format for format in get_args(Format) if format != "w8a8"]
 # In the GPU's fast kernels, each of the first has a main loop of its own, and the others share one.
 FUSED_FORMATS = ALL_FORMATS[1 : ALL_FORMATS.index("q4_1")]
 UNPACKED_FORMATS = ALL_FORMATS[ALL_FORMATS.index("q4_1") :]

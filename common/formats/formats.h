@@ -26,6 +26,7 @@ typedef struct tw_weight_view {
     };
     int group_columns; /* These two are for grouped formats. */
     tw_dtype scale_dtype;
+    bool int8_activations; /* TW_FORMAT_W8A8 is INT8 with this set. */
 } tw_weight_view;
 
 typedef struct tw_weight_row {

@@ -205,6 +205,7 @@ TW_TRAIT tw_format_layout tw_layout_of(tw_format format) {
         return TW_TRAITS(__VA_ARGS__);
         TW_FORMATS(TW_TRAITS_CASE, )
     case TW_FORMAT_FROM_DTYPES:
+    case TW_FORMAT_W8A8: /* Its views are INT8. */
         break;
     }
     return TW_NO_TRAITS;

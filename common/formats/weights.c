@@ -237,6 +237,9 @@ tw_status tw_weights_create(tw_context *context, const tw_weights_options *optio
                        .tensor_scale = o.tensor_scale,
                        .zeros = o.zeros,
                        .grid = o.grid};
+    made.view.int8_activations = o.format == TW_FORMAT_W8A8;
+    if (made.view.int8_activations)
+        o.format = TW_FORMAT_INT8;
     TW_TRY(choose_format(&o, &made.view.format));
     TW_TRY(check_data(context->device, tw_layout_of(made.view.format), &made));
     TW_TRY(check_scales(context->device, tw_layout_of(made.view.format), &made));
@@ -263,10 +266,11 @@ void tw_weights_destroy(tw_weights *weights) {
 tw_status tw_weights_get_info(const tw_weights *weights, tw_weights_info *info) {
     if (!weights)
         return TW_FAIL(TW_INVALID_ARGUMENT, "weights: expected a handle, got NULL");
+    const tw_format format = weights->view.int8_activations ? TW_FORMAT_W8A8 : weights->view.format;
     const tw_weights_info ours = {.experts = weights->experts,
                                   .rows = weights->view.rows,
                                   .columns = weights->view.columns,
-                                  .format = weights->view.format,
+                                  .format = format,
                                   .owned_bytes = weights->copy_bytes};
     return tw_write_struct("info", info, TW_SIZE_THROUGH(tw_weights_info, owned_bytes), &ours,
                            sizeof ours);

@@ -7,7 +7,7 @@
 #   flags         Compiler flags.
 #   capabilities  Those that it has of `capabilities` below. cpu/simd/simd.h describes each.
 #   float32       The ISA that takes the inputs which must not be rounded to bfloat16.
-#   base          The ISA whose kernels it shares, if it differs only in those on int16.
+#   base          The ISA whose kernels it shares, if it differs only in those on integers.
 #   check         A function in the family's file (x86.c) that says why it cannot run here.
 #   preference    A function there that says why it is chosen here only by name.
 #   twin          Whether -Demulation adds NAME-emulated: the same kernels on generic vectors.
@@ -24,7 +24,7 @@ isa_rows = {
     'cpu': 'x86_64',
     'lanes': 16,
     'header': 'x86/avx512.h',
-    'flags': avx512bf16_flags + ['-mamx-tile', '-mamx-bf16'],
+    'flags': avx512bf16_flags + ['-mamx-tile', '-mamx-bf16', '-mamx-int8'],
     'capabilities': ['x86', 'bf16_dot', 'byte_lookup', 'int16_dot', 'matrix_unit'],
     'float32': 'avx512',
     'check': 'tw_check_amx',
@@ -158,13 +158,13 @@ foreach name, arguments : isa_arguments
     # that it defines are renamed.
     arguments += ['-UTW_ISA', '-DTW_ISA=' + base]
     gemvs = ['gemv_grid', 'gemv_int16', 'gemv_int16_rows', 'gemv_int4', 'gemv_int8']
-    foreach symbol : gemvs + ['gains_from_int8', 'gemm_int16', 'kernels']
+    foreach symbol : gemvs + ['gains_from_int8', 'gemm_int16', 'gemm_int8', 'gemm_w8a8', 'kernels']
       arguments += f'-Dtw_@symbol@_@base@=tw_@symbol@_@name@'
     endforeach
   endif
   kernel_libraries += static_library(
     'kernels_' + name,
-    base == name ? kernel_sources : int16_sources + files('../kernels/table.c'),
+    base == name ? kernel_sources : integer_sources + files('../kernels/table.c'),
     c_args: arguments,
     include_directories: includes,
     gnu_symbol_visibility: 'hidden',

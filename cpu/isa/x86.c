@@ -66,10 +66,10 @@ const char *tw_check_avx512bf16_is_faster(void) {
 
 /* Also asks Linux to let this process use the tile registers. */
 const char *tw_check_amx(void) {
-    enum { AMX_BF16 = 22, AMX_TILE = 24 };
+    enum { AMX_BF16 = 22, AMX_TILE = 24, AMX_INT8 = 25 };
     enum { TILE_CONFIG = 17, TILE_DATA = 18, REQUEST_PERMISSION = 0x1023 };
-    if (!has_all(cpuid(7, 0).edx, BIT(AMX_BF16) | BIT(AMX_TILE)))
-        return "the processor lacks AMX-BF16";
+    if (!has_all(cpuid(7, 0).edx, BIT(AMX_BF16) | BIT(AMX_TILE) | BIT(AMX_INT8)))
+        return "the processor lacks AMX-BF16 or AMX-INT8";
     if (!system_saves(BIT(TILE_CONFIG) | BIT(TILE_DATA)))
         return "the system has not enabled the tiles";
     if (syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA) != 0)

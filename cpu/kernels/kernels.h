@@ -119,6 +119,9 @@ typedef struct tw_kernels {
      * may be NULL. */
     const tw_gemm_kernel *gemv_int8;
     bool (*gains_from_int8)(tw_format format);
+    /* The GEMMs on int8 operands: for GGUF and int4 weights in such a context, and for int8
+     * weights. Both may be NULL. */
+    const tw_gemm_kernel *gemm_int8, *gemm_w8a8;
 } tw_kernels;
 
 #ifdef TW_ISA
@@ -129,6 +132,7 @@ TW_DECLARE_KERNEL(attention_decode)
 extern const int64_t TW_PER_ISA(tw_gdn_scratch_bytes);
 extern const tw_gemm_kernel TW_PER_ISA(tw_gemv), TW_PER_ISA(tw_gemv_int16),
     TW_PER_ISA(tw_gemv_grid), TW_PER_ISA(tw_gemv_int4), TW_PER_ISA(tw_gemm),
-    TW_PER_ISA(tw_gemm_int16), TW_PER_ISA(tw_gemv_int8);
+    TW_PER_ISA(tw_gemm_int16), TW_PER_ISA(tw_gemv_int8), TW_PER_ISA(tw_gemm_int8),
+    TW_PER_ISA(tw_gemm_w8a8);
 bool TW_PER_ISA(tw_gains_from_int8)(tw_format format);
 #endif

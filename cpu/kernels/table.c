@@ -26,5 +26,11 @@ const tw_kernels TW_PER_ISA(tw_kernels) = {
 #if TW_INT16_GEMM
     .gemm_int16 = &TW_PER_ISA(tw_gemm_int16),
 #endif
+#if TW_INT16_DOT && !TW_MATRIX_UNIT
+    .gemm_int8 = &TW_PER_ISA(tw_gemm_int8),
+#endif
+#if TW_INT16_DOT
+    .gemm_w8a8 = &TW_PER_ISA(tw_gemm_w8a8),
+#endif
     TW_KERNEL_LIST(KERNEL_ENTRY) /* .convolve = TW_PER_ISA(tw_convolve), and so on */
 };

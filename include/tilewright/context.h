@@ -22,7 +22,8 @@ typedef void tw_executor(void *executor_data, void (*work)(void *job, int32_t i)
 /* Coarser roundings of activations that a context may allow, for speed. Each is a bit, and only a
  * permission: a kernel that would gain nothing keeps more bits, and so does a `precise` call. */
 typedef enum tw_rounding {
-    /* The CPU's GEMV on GGUF weights may round x to int8, with a scale for each 32 columns. */
+    /* The CPU's products with GGUF or INT4 weights may round x to int8, with a scale for each 32
+     * columns. Its GEMM may then round weights of up to 6 bits to int8 as well. */
     TW_ROUND_TO_INT8 = 1,
     /* The CPU's GEMMs, delta rule and attention may round float32 and float16 operands to bfloat16,
      * which AMX and the bfloat16 dot products need. Float32 weights and caches are not rounded. */

@@ -44,7 +44,10 @@ typedef enum tw_format {
     TW_FORMAT_IQ3_S = 30,   /* 110; [512, 4]; iq3s_grid */
     /* scale (q - zero), with q unsigned and the first of two in a byte's low half. Each G weights
      * of a row have a float16, bfloat16 or float32 scale. G is a multiple of 32 that divides K. */
-    TW_FORMAT_INT4 = 31
+    TW_FORMAT_INT4 = 31,
+    /* INT8's tensors, from a checkpoint whose activations are meant to be quantised too. A product
+     * may round each token of its input to int8, with one scale. */
+    TW_FORMAT_W8A8 = 256 + TW_FORMAT_INT8
 } tw_format;
 
 typedef struct tw_weights tw_weights;

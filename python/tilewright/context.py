@@ -108,7 +108,7 @@ class Context(Traceable):
     NUMA nodes, and `near`, which takes those nearest to a GPU such as "cuda:0".
 
     `round_activations` names a coarser rounding that ops may use for speed, or several. With
-    "int8", the CPU's GEMV on GGUF weights may round x to 8 bits, as llama.cpp does, and not to 16.
+    "int8", the CPU's products with GGUF or int4 weights may round x to 8 bits, as llama.cpp does.
     With "bfloat16", its GEMMs, delta rule and attention may round float32 and float16 operands to
     bfloat16, and so use AMX. A call with `precise` still rounds nothing.
     """

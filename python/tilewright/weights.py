@@ -28,9 +28,11 @@ Format = Literal[
     "q8_0", "q4_k", "q5_k", "q6_k", "iq4_xs", "q4_0",
     "q4_1", "q5_0", "q5_1", "q2_k", "q3_k", "iq4_nl", "gguf_mxfp4", "gguf_nvfp4",
     "iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s", "int4",
+    "w8a8",
 ]  # fmt: skip
-_FORMATS = (None, *get_args(Format))
-_CODES = {name: code for code, name in enumerate(_FORMATS)}
+_CODES = {name: code for code, name in enumerate((None, *get_args(Format)))}
+_CODES["w8a8"] = 256 + _CODES["int8"]
+_FORMATS: dict[int, Any] = {code: name for name, code in _CODES.items()}
 DENSE_DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
 # The format of each GGUF tensor type that has one. The quantised formats keep GGUF's names. GGUF's
@@ -182,7 +184,9 @@ class Weights(Traceable):
             In GGUF's formats a row is uint8 blocks. In "mxfp4", "nvfp4" and "int4" a byte holds two
             values, the first in its low half. uint8 may stand for any 8-bit or 4-bit dtype, here
             and in `scales`, and for the bytes of "fp32", "fp16" and "bf16".
-        format: By default the only one that the dtypes allow.
+        format: By default the only one that the dtypes allow. "w8a8" is "int8" from a checkpoint
+            whose activations are meant to be quantised too: a product may round each token of its
+            input to int8.
         scales: The axes of `data`, counting blocks: float32 per 128 x 128 for "block_fp8", e8m0 per
             32 of a row for "mxfp8" and "mxfp4", and e4m3 per 16 for "nvfp4". For "fp8" and "int8",
             float32 per row, with or without a last axis of 1. For "int4", float16, bfloat16 or

@@ -17,8 +17,8 @@ typedef struct simd_call {
 typedef bool simd_contract(const simd_call *call);
 
 simd_contract same_bits, same_floats, same_float16s, is_fma, is_reciprocal, is_rough_reciprocal,
-    is_exponent_split, is_largest, are_sums, same_rounded_int16s, same_rounded_planes, is_bf16_dot,
-    is_tile_dot;
+    is_exponent_split, is_largest, are_sums, same_rounded_int16s, same_rounded_planes,
+    same_rounded_int8s, is_bf16_dot, is_tile_dot;
 
 typedef struct simd_operation {
     const char *names; /* Those that `run` calls, separated by spaces. */

@@ -61,6 +61,15 @@ bool same_rounded_planes(const simd_call *c) {
     return true;
 }
 
+bool same_rounded_int8s(const simd_call *c) {
+    for (int i = 0; i < 4 * c->lanes; i++) {
+        const float rounded = rintf(float_at(c->in, i));
+        if (rounded >= INT8_MIN && rounded <= INT8_MAX && ((int8_t *)c->out)[i] != (int)rounded)
+            return false;
+    }
+    return true;
+}
+
 bool is_fma(const simd_call *c) {
     for (int i = 0; i < c->lanes; i++) {
         const float a = float_at(c->in, i), b = float_at(c->in, c->lanes + i),

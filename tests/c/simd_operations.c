@@ -134,6 +134,7 @@ WRAP(u8_round_planes, u8vec planes[2]; u8_round_planes(planes, (vec[]){IN(0), IN
 WRAP_VALUE(u8_madd, (u8vec)IN(0), (u8vec)IN(1))
 #endif
 #if TW_INT16_DOT
+WRAP_VALUE(u8_round, (vec[]){IN(0), IN(1), IN(2), IN(3)})
 WRAP_VALUE(u8_dot, (u8vec)IN(0), (u8vec)IN(1), (ivec)IN(2))
 #endif
 
@@ -171,6 +172,8 @@ WRAP_TILES(tile_store, tile_load(5, in, 64);
            tile_store(5, out + (variant ? LAST_ROW : 0), variant ? -STRIDE : STRIDE))
 WRAP_TILES(tile_dot, tile_load(6, in, 64); tile_load(2, in + TILE, 64);
            tile_load(1, in + 2 * TILE, 64); tile_dot(1, 6, 2); tile_store(1, out, 64))
+WRAP_TILES(tile_dot_int8, tile_load(6, in, 64); tile_load(2, in + TILE, 64);
+           tile_load(1, in + 2 * TILE, 64); tile_dot_int8(1, 6, 2); tile_store(1, out, 64))
 
 /* tiles_acquire calls it, which must clear the tiles. */
 WRAP_TILES(tiles_configure, tile_load(2, in, 64); tiles_acquire(); tile_store(2, out, 64))
@@ -249,6 +252,7 @@ static const simd_operation table[] = {
     ROW(u8_madd, BYTES, 2 * V, V, same_bits),
 #endif
 #if TW_INT16_DOT
+    ROW(u8_round, FLOATS, 4 * V, V, same_rounded_int8s, .lowest = -129, .highest = 128),
     ROW(u8_dot, BYTES, 3 * V, V, same_bits),
 #endif
 #if TW_BF16_DOT
@@ -271,6 +275,7 @@ static const simd_operation table[] = {
     ROW(tile_load_nt, BYTES, SPACED_TILE, TILE, same_bits, .variants = 2),
     ROW(tile_store, BYTES, TILE, SPACED_TILE, same_bits, .variants = 2),
     ROW(tile_dot, BFLOAT16S, 3 * TILE, TILE, is_tile_dot),
+    ROW(tile_dot_int8, BYTES, 3 * TILE, TILE, same_bits),
     ROW(tiles_configure, BYTES, TILE, TILE, same_bits),
     ROW(tiles_release, BYTES, 0, 1, same_bits),
 #endif

@@ -110,6 +110,28 @@ def tokens(count, columns, dtype=bfloat16):
     return np.random.default_rng(count).standard_normal((count, columns), np.float32).astype(dtype)
 
 
+def has_int8_gemm(context, format):
+    """Whether `tiles` rounds to int8 beside this format, in a context that allows it."""
+    isa = capabilities(context.info.isa)
+    return isa.int16_dot and not isa.matrix_unit and format in {*INTEGER_FORMATS} - {"q8_0"}
+
+
+def to_int8(x, block=32):
+    """Rounds each block of columns to multiples of its largest magnitude over 127."""
+    blocks = wide(x).reshape(len(x), -1, block)
+    steps = np.abs(blocks).max(2, keepdims=True) / 127
+    return (np.rint(blocks / np.where(steps, steps, 1)) * steps).reshape(x.shape)
+
+
+def off_the_ties(rng, count, columns, block=32):
+    """Every block has a scale of its own, and each number is within 0.4 of a step."""
+    shape = count, columns // block, block
+    blocks = rng.integers(-126, 127, shape) + rng.uniform(-0.4, 0.4, shape)
+    places = rng.integers(block, size=(*shape[:2], 1))
+    np.put_along_axis(blocks, places, rng.choice([-127, 127], places.shape), 2)
+    return (blocks * rng.uniform(1e-3, 1e-2, places.shape)).reshape(count, -1).astype(np.float32)
+
+
 def _run(op, context, x, matrices, rows, lay, options):
     mirror = Mirror(context)
     handles = [part and part.placed(lambda a: mirror(lay(a))).weights() for part in matrices]

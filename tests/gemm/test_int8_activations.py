@@ -14,7 +14,16 @@ import reference
 import tilewright as tw
 from reference.isas import capabilities
 from reference.weights import GGUF, GGUF_BLOCKS, K_MULTIPLE, random_weights
-from tests.gemm.support import FLOATS, assert_within, gemm_and_bound, matrix, tokens
+from tests.gemm.support import (
+    FLOATS,
+    assert_within,
+    gemm_and_bound,
+    has_int8_gemm,
+    matrix,
+    off_the_ties,
+    to_int8,
+    tokens,
+)
 from tests.moe.support import Bank, inputs, run
 from tests.support import guarded, same_bits
 from tilewright import context as contexts
@@ -39,22 +48,6 @@ def takes_int8(context, format):
 def needs_int8(context, format):
     if not takes_int8(context, format):
         pytest.skip("this ISA keeps 16 bits for this format")
-
-
-def to_int8(x):
-    """Rounds each 32 columns to multiples of their largest magnitude over 127."""
-    blocks = reference.wide(x).reshape(len(x), -1, 32)
-    steps = np.abs(blocks).max(2, keepdims=True) / 127
-    return (np.rint(blocks / np.where(steps, steps, 1)) * steps).reshape(x.shape)
-
-
-def off_the_ties(rng, count, columns):
-    """Every block has a scale of its own, and each number is within 0.4 of a step."""
-    shape = count, columns // 32, 32
-    blocks = rng.integers(-126, 127, shape) + rng.uniform(-0.4, 0.4, shape)
-    places = rng.integers(32, size=(*shape[:2], 1))
-    np.put_along_axis(blocks, places, rng.choice([-127, 127], places.shape), 2)
-    return (blocks * rng.uniform(1e-3, 1e-2, places.shape)).reshape(count, -1).astype(np.float32)
 
 
 def product(context, x, stored, **options):
@@ -150,8 +143,9 @@ def test_tokens_of_any_dtype_and_layout(coarse):
 def test_everything_else_keeps_its_bits(context, coarse, format):
     """The default stays 16 bits, whose error is 30 times smaller."""
     x, stored = tokens(3, 512), matrix(format, 34, 512)
-    for options in {"precise": True}, {"kernel": "tiles"}:
-        assert same_bits(*(product(own, x, stored, **options) for own in (context, coarse)))
+    assert same_bits(*(product(own, x, stored, precise=True) for own in (context, coarse)))
+    tiled = (product(own, x, stored, kernel="tiles") for own in (context, coarse))
+    assert same_bits(*tiled) != has_int8_gemm(coarse, format)
     usual = product(context, x, stored)
     assert reference.relative_error(usual, reference.linear(x, stored.values())) < 2.5e-4
     is_rounded = format in BYTE_FORMATS and takes_int8(coarse, format)

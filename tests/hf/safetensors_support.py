@@ -124,8 +124,8 @@ def _int8(rng, shape, maker, group=64):
     return parts | {"scales": scales.T, "g_idx": groups.astype(np.int32)}, values
 
 
-def compressed(format, **weights):
-    groups = {"group_0": {"targets": ["Linear"], "weights": weights}}
+def compressed(format, inputs=None, **weights):
+    groups = {"group_0": {"targets": ["Linear"], "weights": weights, "input_activations": inputs}}
     return {"quant_method": "compressed-tensors", "format": format, "config_groups": groups}
 
 

@@ -357,3 +357,18 @@ def test_on_a_gpu(tmp_path, scheme):
     model = dense_model("qwen3_5_moe_text")
     loaded = hf.load(write(tmp_path, model, scheme), dtype="bfloat16", device="cuda")
     assert typical_distance(logits_of(loaded), logits_of(model)) < 0.05
+
+
+@pytest.mark.parametrize(
+    ("inputs", "format"),
+    [({"strategy": "token"}, "w8a8"), ({"symmetric": False}, "int8"), ({"num_bits": 4}, "int8")],
+)
+def test_int8_activations(tmp_path, inputs, format):
+    int8, model = {"type": "int", "num_bits": 8}, dense_model("qwen3_moe")
+    settings = compressed("int-quantized", int8 | inputs, strategy="channel", **int8)
+    loaded = hf.load(
+        save(tmp_path, model.config, quantised(model, SCHEMES["ct int8"][2]), settings)
+    )
+    assert {*formats_of(loaded).values()} == {format}
+    assert_same_weights(loaded, model)
+    assert typical_distance(logits_of(loaded), logits_of(model)) < 0.05

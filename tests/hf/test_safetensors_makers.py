@@ -15,7 +15,7 @@ from tests.hf.safetensors_support import (
 from tests.hf.support import hf, torch
 
 _PRESETS = {
-    "FP8": "fp8", "FP8_DYNAMIC": "fp8", "FP8_BLOCK": "block_fp8", "W8A8": "int8", "W4A16": "int4",
+    "FP8": "fp8", "FP8_DYNAMIC": "fp8", "FP8_BLOCK": "block_fp8", "W8A8": "w8a8", "W4A16": "int4",
     "W8A16": "q8_0", "W4A16_ASYM": "int4", "NVFP4": "nvfp4", "MXFP4A16": "mxfp4",
     "MXFP8": "mxfp8", "W4A8": "int4", "W4AFP8": "int4", "W8A8 by group": "q8_0",
 }  # fmt: skip

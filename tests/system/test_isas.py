@@ -9,7 +9,8 @@ from reference.isas import EMULATED, NATIVE, can_run, capabilities
 from tests.support import ROOT, built, run
 
 # The functions of cpu/simd/generic/ that only serve those headers.
-HELPERS = {"clamp_to_exponents", "flush_denormals", "tile_model_check", "tile_model_require"}
+HELPERS = {"clamp_to_exponents", "flush_denormals"}
+HELPERS |= {"tile_model_check", "tile_model_check_dot", "tile_model_require"}
 
 
 def generic_operations(headers="*.h"):

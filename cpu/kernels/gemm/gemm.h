@@ -1,22 +1,27 @@
 /* The GEMM of linear, GLU and MoE: out [T][N] = epilogue(x [T][K] W^T), for W in any format. It is
- * chosen when there are too many tokens for the GEMV (cpu/ops/gemm/gemm.c). Operands are bfloat16,
- * float32 or int16 (operands.h), and accumulators are float32.
+ * chosen when there are too many tokens for the GEMV (cpu/ops/gemm/gemm.c). This file is the loop
+ * nest, and each of these instantiates it for one kind of operand (operands.h):
+ *
+ *     gemm.c         bfloat16 or float32, for any weights
+ *     gemm_int16.c   int16 with a scale for each 256 columns, for GGUF and int4 weights
+ *     gemm_int8.c    int8 with scales for parts of a row, for the same
+ *     gemm_w8a8.c    int8 with one scale for each row and token, for int8 weights
  *
  * It computes the transpose, C = W x^T. The weights are then the microkernel's A, and as both are
  * row-major, dequantising is all the packing that the weights need. The tokens are B, which
- * gemm_pack_tokens packs beforehand for the whole of K. The loop nest follows BLIS:
+ * are packed beforehand for the whole of K. The loop nest follows BLIS:
  *
  *     NC  a job: at most TW_JOB_TOKENS tokens                            the caller
  *     MC    for each panel of HIGH_PANEL (256) or LOW_PANEL (32) rows    gemm_run_job
  *     KC      for each K block of 256 to 2048 columns                    gemm_panel
- *               dequantise the panel's K block into A, in L1 or L2       panel.h
+ *               dequantise the panel's K block into A, in L1 or L2       fill_group
  *     NR        for each block of VEC_PAIR (2 LANES) tokens              gemm_panel
  *     MR          for each BLOCK (16 or 32) rows                         gemm_token_block
- *                   C [MR][NR] += A [MR][KC] B [KC][NR]                  microkernel_k_block
+ *                   C [MR][NR] += A [MR][KC] B [KC][NR]                  multiply_k_block
  *             transpose C, then scale, gate and store it                 panel_epilogue
  *
  * Unlike in BLIS, the KC loop is inside the MC loop, so a panel's accumulators stay in L2 until the
- * epilogue. The matrix unit reads low panels of bfloat16 weights in place, with no copy.
+ * epilogue. The matrix unit reads low panels of bfloat16 or int8 weights in place, with no copy.
  *
  * The microkernel's side work prefetches the weights one stage ahead. A compute-bound job has high
  * panels, which reuse the packed tokens, and a stage is one K block. A memory-bound job has low
@@ -26,17 +31,7 @@
 
 #include "cpu/kernels/gemm/panel.h"
 
-/* K blocks are padded to whole K tiles, and the microkernel takes one prefetch step in each. */
-enum { STAGE_BYTES = (TW_MATRIX_UNIT ? 256 : 64) << 10, K_TILE = 32 };
-
-/* One quantisation group of a packed block of tokens. A block's groups follow each other, so
- * without scales they form one contiguous B [K][VEC_PAIR]. */
-typedef struct packed_group {
-    _Alignas(64) operand x[QUANT_GROUP * VEC_PAIR]; /* B [QUANT_GROUP][VEC_PAIR] */
-#if TW_INT16_OPERANDS
-    float scales[VEC_PAIR];
-#endif
-} packed_group;
+enum { STAGE_BYTES = (TW_MATRIX_UNIT ? 256 : 64) << 10 };
 
 typedef struct gemm_scratch {
     panel_k_block a;
@@ -44,8 +39,18 @@ typedef struct gemm_scratch {
     float accumulators[TW_JOB_TOKENS * HIGH_PANEL]; /* [token blocks][height][VEC_PAIR] */
 } gemm_scratch;
 
-static int64_t packed_bytes(int columns) {
-    return tw_ceil_div(columns, QUANT_GROUP) * (int64_t)sizeof(packed_group);
+/* The including file defines these four. A packed block of tokens has packed_bytes(K), and its B
+ * for the K block at `column` starts at packed_bytes(column) - packed_bytes(0). */
+static int64_t packed_bytes(int columns);
+/* Writes the rows of A that a group has. */
+static void fill_group(const group_k_block *g);
+/* microkernel_k_block, with any scales. `row_scales` are those that fill_group wrote. */
+TW_INLINE void multiply_k_block(k_block_args args, const float *row_scales, side_work side);
+/* The float32 values of finished accumulators, for LANES tokens from `token` of a packed block. */
+TW_INLINE vec finish_sums(vec acc, const char *block, int token);
+
+static int64_t packed_offset(int column) {
+    return packed_bytes(column) - packed_bytes(0);
 }
 
 /* The depth of the block that starts at `column`: at most `most`, and padded to whole K tiles. */
@@ -58,26 +63,29 @@ static bool is_narrow(int tokens) {
     return tokens <= LANES;
 }
 
-static void gemm_pack_tokens(char *packed, const tw_token_rows *x, int first) {
-    enum { LD = QUANT_GROUP + CACHE_LINE / sizeof(operand) };
-    const int columns = x->view.columns, count = is_narrow(x->count) ? LANES : VEC_PAIR;
-    for (int column = first; column < tw_min(first + TW_PACK_COLUMNS, columns);
-         column += QUANT_GROUP) {
-        packed_group *group = (packed_group *)packed + column / QUANT_GROUP;
-        const int depth = padded_depth(column, columns, QUANT_GROUP);
-        _Alignas(64) operand rows[VEC_PAIR][LD];
-        for (int t = 0; t < count; t++) {
-            const tw_matrix_view from =
-                t < x->count ? tw_view_columns(tw_token_row(x, t), column, QUANT_GROUP)
-                             : tw_empty_view;
-#if TW_INT16_OPERANDS
-            group->scales[t] = quantise_row(rows[t], depth, &from);
-#else
-            const tw_matrix_view to = operand_view(rows[t], 0, 1, depth);
-            copy_operands(&to, &from);
-#endif
+/* Packing stages a block's tokens as rows of operands, and then transposes them. */
+enum { STAGED_LD = QUANT_GROUP + CACHE_LINE / sizeof(operand) };
+
+static int staged_tokens(const tw_token_rows *x) {
+    return is_narrow(x->count) ? LANES : VEC_PAIR;
+}
+
+/* QUANT_GROUP columns of a token, or none of one in the padding. */
+static tw_matrix_view token_columns(const tw_token_rows *x, int token, int first) {
+    return token < x->count ? tw_view_columns(tw_token_row(x, token), first, QUANT_GROUP)
+                            : tw_empty_view;
+}
+
+static void fill_k_block(panel_k_block *to, const panel *p, int column, int depth, streams *ahead) {
+    const int ld = k_block_ld(p);
+    for (int row = 0; row < p->height; row += GROUP) {
+        const group_k_block g = {group_of(p, row / GROUP), column,           depth, ld,
+                                 &to->rows[row * ld],      &to->scales[row], ahead};
+        fill_group(&g);
+        for (int i = g.group.count; i < GROUP; i++) {
+            memset(&g.to[i * ld], 0, depth * sizeof(operand));
+            g.scales[i] = 0;
         }
-        pack_b_transposed(group->x, VEC_PAIR, rows[0], LD, count, depth);
     }
 }
 
@@ -113,26 +121,7 @@ static void gemm_token_block(const panel_k_block *a, const panel *p, k_block_arg
             args.a_bottom = &a->rows[(row + BLOCK / 2) * args.lda];
         }
         ahead->steps_left = args.depth / K_TILE;
-#if TW_INT16_OPERANDS
-        /* An int16 K block is one quantisation group. Its int32 results are multiplied by the rows'
-         * and tokens' scales, and then accumulated in float32. */
-        _Alignas(64) float integers[BLOCK * VEC_PAIR];
-        const float *token_scales = ((const packed_group *)args.b)->scales;
-        float *acc = args.c;
-        args.c = integers;
-        args.add = false;
-        microkernel_k_block(args, (side_work){prefetch_step, ahead});
-        for (int token = 0; token < (args.narrow ? LANES : VEC_PAIR); token += LANES)
-            for (int r = 0; r < BLOCK; r++) {
-                const int i = r * VEC_PAIR + token;
-                const vec part =
-                    __builtin_convertvector((ivec)vec_load(&integers[i]), vec) * a->scales[row + r];
-                vec_store(&acc[i], vec_fma(part, vec_load(&token_scales[token]),
-                                           first.add ? vec_load(&acc[i]) : (vec){0}));
-            }
-#else
-        microkernel_k_block(args, (side_work){prefetch_step, ahead});
-#endif
+        multiply_k_block(args, &a->scales[row], (side_work){prefetch_step, ahead});
     }
 }
 
@@ -143,12 +132,15 @@ static void panel_epilogue(gemm_scratch *s, const tw_gemm_job *job, const panel 
     for (int first = 0; first < job->out.count; first += LANES) {
         const float *acc =
             &s->accumulators[first / VEC_PAIR * p->height * VEC_PAIR + first % VEC_PAIR];
+        const char *block =
+            job->packed + first / VEC_PAIR * packed_bytes(p->rows.views[0]->columns);
         for (int row = 0; row < p->height; row += LANES) {
             const int group = row / GROUP, column = (group >> gated) * GROUP + row % GROUP;
             vec square[LANES];
             TW_UNROLL
             for (int i = 0; i < LANES; i++)
-                square[i] = vec_load(&acc[(row + i) * VEC_PAIR]);
+                square[i] =
+                    finish_sums(vec_load(&acc[(row + i) * VEC_PAIR]), block, first % VEC_PAIR);
             vec_transpose(square);
             TW_UNROLL
             for (int i = 0; i < LANES; i++)
@@ -193,14 +185,15 @@ static void gemm_panel(gemm_scratch *s, const tw_gemm_job *job, const panel *p, 
         k_block_args args = {.depth = padded_depth(column, columns, kc), .add = column > 0};
         if (in_place) {
             const tw_weight_rows upper = group_of(p, 0), lower = group_of(p, 1);
-            args.a = stored_row(TW_FORMAT_BF16, &upper, 0).values + column * sizeof(operand);
-            args.a_bottom = stored_row(TW_FORMAT_BF16, &lower, 0).values + column * sizeof(operand);
+            args.a = stored_row(IN_PLACE_FORMAT, &upper, 0).values + column * sizeof(operand);
+            args.a_bottom =
+                stored_row(IN_PLACE_FORMAT, &lower, 0).values + column * sizeof(operand);
             args.lda = view->values.row_stride / (int64_t)sizeof(operand);
         } else {
-            dequant_k_block(&s->a, p, column, args.depth, low ? &ahead.weights : NULL);
+            fill_k_block(&s->a, p, column, args.depth, low ? &ahead.weights : NULL);
         }
         for (int block = 0; block < blocks; block++) {
-            const char *tokens = job->packed + block * block_bytes + packed_bytes(column);
+            const char *tokens = job->packed + block * block_bytes + packed_offset(column);
             args.b = tokens;
             args.c = &acc[block * block_floats];
             args.narrow = is_narrow(job->out.count - block * VEC_PAIR);
@@ -208,7 +201,7 @@ static void gemm_panel(gemm_scratch *s, const tw_gemm_job *job, const panel *p, 
                 (uintptr_t)(block + 1 < blocks
                                 ? tokens + block_bytes
                                 : job->packed +
-                                      (column + kc < columns ? packed_bytes(column + kc) : 0));
+                                      (column + kc < columns ? packed_offset(column + kc) : 0));
             gemm_token_block(&s->a, p, args, &ahead);
         }
     }
@@ -236,5 +229,6 @@ static void gemm_run_job(const tw_gemm_job *job, void *scratch) {
     microkernel_end();
 }
 
-#define GEMM_KERNEL                                                                                \
-    {VEC_PAIR, packed_bytes, gemm_pack_tokens, sizeof(gemm_scratch), gemm_run_job, TW_MATRIX_UNIT}
+/* The first fields of a tw_gemm_kernel. */
+#define GEMM_KERNEL(pack)                                                                          \
+    VEC_PAIR, packed_bytes, pack, sizeof(gemm_scratch), gemm_run_job, TW_MATRIX_UNIT

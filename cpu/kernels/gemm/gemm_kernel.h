@@ -57,7 +57,8 @@ enum {
     /* The GEMV takes this many tokens at a time. It may sum a smaller batch in another order. */
     TW_GEMV_TOKENS = 4,
     TW_PACK_COLUMNS = 256,
-    TW_L2_OPERANDS = 512 << 10, /* Half of the L2 cache of a core with a matrix unit. */
+    TW_W8A8_COLUMNS = (1 << 17) - 1, /* The most products of int8 whose sum fits int32. */
+    TW_L2_OPERANDS = 512 << 10,      /* Half of the L2 cache of a core with a matrix unit. */
 };
 
 typedef struct tw_gemm_kernel {
@@ -70,6 +71,8 @@ typedef struct tw_gemm_kernel {
     int64_t scratch_bytes;
     void (*multiply)(const tw_gemm_job *job, void *scratch);
     bool on_matrix_unit;
+    /* Its `pack` takes whole rows in place of TW_PACK_COLUMNS, and int8 ones too. */
+    bool is_w8a8;
 } tw_gemm_kernel;
 
 /* Whether a job has so few tokens that reading the weights limits it, and the packed tokens stay in

@@ -1,31 +1,17 @@
 /* The GEMV of gemv.h on int8 tokens, for GGUF weights in dense rows. It is gemv_bytes.h's loop with
- * one plane of x, which halves its multiplications. Each block b of 32 columns is rounded as
- *
- *     x ~ s r_b q,   with the largest |q| equal to 127.
- *
- * s is the scale that quantise.h gives the whole group of 256 columns, and is applied last, so the
- * range and the treatment of NaNs are those of int16. A lane of the loop never spans two blocks, so
- * r_b costs it one multiplication for a vector of groups.
+ * one plane of x, which halves its multiplications. Each block b of 32 columns has a scale r_b
+ * (quantise_int8.h). A lane of the loop never spans two blocks, so r_b costs it one multiplication
+ * for a vector of groups.
  *
  * It is chosen on 8 lanes or more, in a context that allows TW_ROUND_TO_INT8. */
 #if TW_LANES >= 8
 #define TW_INT8_TOKENS 1
 #include "cpu/kernels/gemm/gemv_gguf.h"
+#include "cpu/kernels/gemm/quantise_int8.h"
 #include "cpu/kernels/kernels.h"
-
-enum { BLOCK = 32, BLOCKS = QUANT_GROUP / BLOCK, LARGEST_INT8 = 127 };
 
 bool TW_PER_ISA(tw_gains_from_int8)(tw_format format) {
     return gains_from_int8(format);
-}
-
-/* The floor keeps a block of zeros from dividing by zero. It is far below any group's norm. */
-TW_INLINE float largest_magnitude(const float *block) {
-    vec largest = vec_splat(0x1p-100f);
-    TW_UNROLL
-    for (int i = 0; i < BLOCK; i += LANES)
-        largest = vec_max(largest, (vec)((uvec)vec_load(&block[i]) & 0x7fffffff));
-    return vec_largest(largest);
 }
 
 static void gemv_pack_int8(char *packed, const tw_token_rows *x, int first) {
@@ -37,15 +23,8 @@ static void gemv_pack_int8(char *packed, const tw_token_rows *x, int first) {
     const float *values = at_end(q, padded, from.columns).values;
     group->scale = q.scale;
     _Alignas(64) float scaled[QUANT_GROUP];
-    float scales[BLOCKS];
-    TW_UNROLL
-    for (int b = 0; b < BLOCKS; b++) {
-        const float largest = largest_magnitude(&values[b * BLOCK]);
-        TW_UNROLL
-        for (int i = b * BLOCK; i < (b + 1) * BLOCK; i += LANES)
-            vec_store(&scaled[i], vec_load(&values[i]) * (LARGEST_INT8 / largest));
-        scales[b] = largest * (q.factor * (1.f / LARGEST_INT8));
-    }
+    float scales[INT8_BLOCKS];
+    scale_int8_blocks(scaled, scales, values, q.factor);
     pack_byte_planes(group->planes, (quantiser){scaled, .factor = 1});
     TW_UNROLL
     for (int order = GROUPS_OF_32; order <= GROUPS_OF_16; order++) {
@@ -56,7 +35,7 @@ static void gemv_pack_int8(char *packed, const tw_token_rows *x, int first) {
             vec4 lanes = {0};
             TW_UNROLL
             for (int i = 0; i < 4; i++)
-                lanes[i] = scales[LANE_COLUMN(order, g * steps, i) / BLOCK];
+                lanes[i] = scales[LANE_COLUMN(order, g * steps, i) / INT8_BLOCK];
             to->scales[g] = lanes;
             to->scaled_sums[g] = lanes * to->sums[g];
         }

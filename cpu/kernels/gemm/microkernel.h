@@ -1,6 +1,6 @@
 /* The GEMM microkernels, C = A B, which linear, MoE, attention and the delta rule share.
  *
- *     C   [m][n]       float32 accumulators, row-major
+ *     C   [m][n]       float32 or int32 accumulators, row-major
  *     A   [m][depth]   of `operand`, row-major with rows `lda` elements apart
  *     B   [depth][n]   of `operand`, packed by the functions of pack.h
  *
@@ -21,8 +21,8 @@
 /* Independent vector work that a microkernel interleaves with its own instructions, so that it
  * overlaps with the matrix unit (software pipelining). `step` is an inline function that does a few
  * dozen instructions of the work, or returns false if none is left. All the work is done when a
- * microkernel returns, except that microkernel_k_block promises only one step for each 32 of
- * depth. */
+ * microkernel returns, except that microkernel_k_block promises only one step for each K_TILE
+ * of depth. */
 typedef struct side_work {
     bool (*step)(void *context);
     void *context;

@@ -11,6 +11,9 @@
  *
  * A tile of B is thus 16 pairs of rows by 16 columns, and column j starts 2 j elements into a pair.
  *
+ * microkernel_k_block also takes int8 operands, with TDPBSSD and an int32 C. A K tile is then 64
+ * deep, and B interleaves four rows (VNNI4).
+ *
  * The register blocking is 2 x 2 tiles: a 32 x 32 (BLOCK x BLOCK) block of C stays in tiles 0 to 3
  * through the K loop, and each K tile of 32 costs four TDPBF16PS.
  *
@@ -47,7 +50,13 @@ TW_INLINE void microkernel_end(void) {
     tiles_release();
 }
 
-/* The next two are macros because tile numbers must be literals. */
+/* These are macros because tile numbers must be literals. */
+
+#if TW_INT_OPERANDS
+#define OPERAND_TILE_DOT tile_dot_int8
+#else
+#define OPERAND_TILE_DOT tile_dot
+#endif
 
 #define STORE_AND_ZERO(tile, to, stride)                                                           \
     do {                                                                                           \
@@ -108,17 +117,17 @@ TW_INLINE void microkernel_k_block(k_block_args args, side_work side) {
             tile_load_nt(3, lower + TILE, stride);
         }
     }
-    for (int k = 0; k < args.depth; k += BLOCK) {
+    for (int k = 0; k < args.depth; k += K_TILE) {
         tile_load_nt(4, &a[k], a_stride);
         tile_load(6, &b[k * BLOCK], stride);
-        tile_dot(0, 4, 6);
+        OPERAND_TILE_DOT(0, 4, 6);
         tile_load_nt(5, &a_bottom[k], a_stride);
-        tile_dot(2, 5, 6);
+        OPERAND_TILE_DOT(2, 5, 6);
         tile_zero(6);
         if (!args.narrow) {
-            tile_load(6, &b[k * BLOCK + 2 * TILE], stride);
-            tile_dot(1, 4, 6);
-            tile_dot(3, 5, 6);
+            tile_load(6, &b[k * BLOCK + LANE_DEPTH * TILE], stride);
+            OPERAND_TILE_DOT(1, 4, 6);
+            OPERAND_TILE_DOT(3, 5, 6);
             tile_zero(6);
         }
         tile_zero(4);

@@ -1,5 +1,5 @@
 /* The microkernels of microkernel.h in vector registers, for every ISA without a matrix unit: C
- * (+)= A B, with float32, bfloat16 or int16 operands (operands.h) and a row-major A.
+ * (+)= A B, with any of the operands of operands.h and a row-major A.
  *
  * This is the usual outer-product kernel, as in BLIS. The register tile (MR x NR) is 8 rows by two
  * vectors with 32 registers, and 5 or 6 rows with 16. Each iteration of the K loop loads two
@@ -12,27 +12,34 @@ enum { MICROKERNEL_STORES_LAST = false };
 TW_INLINE void microkernel_begin(void) {}
 TW_INLINE void microkernel_end(void) {}
 
-/* C = decay C + A B on `rows` x `vectors` registers. Without `accumulate`, C is not read. */
+/* One iteration of the K loop, on `rows` x `vectors` registers. */
+TW_INLINE void add_outer_product(int rows, int vectors, acc_vec acc[][2], const operand *a, int lda,
+                                 const operand *b) {
+    TW_UNROLL
+    for (int i = 0; i < rows; i++) {
+        const vec a_lane = vec_broadcast(&a[i * lda]);
+        TW_UNROLL
+        for (int j = 0; j < vectors; j++)
+            acc[i][j] = lanes_dot(a_lane, vec_load(&b[j * LANES * LANE_DEPTH]), acc[i][j]);
+    }
+}
+
+/* C = decay C + A B on `rows` x `vectors` registers. Without `accumulate`, C is not read.
+ * Integers take no decay. */
 TW_INLINE void register_tile(int rows, int vectors, float *c, const operand *a, int lda,
                              const operand *b, int n, int depth, bool accumulate, float decay) {
     acc_vec acc[8][2];
     TW_UNROLL
     for (int i = 0; i < rows; i++) {
         TW_UNROLL
-        for (int j = 0; j < vectors; j++)
-            acc[i][j] = (acc_vec)(accumulate ? vec_load(&c[i * n + j * LANES]) * decay : (vec){0});
-    }
-#pragma GCC unroll 4
-    for (int k = 0; k < depth; k += LANE_DEPTH) {
-        TW_UNROLL
-        for (int i = 0; i < rows; i++) {
-            const vec a_lane = vec_broadcast(&a[i * lda + k]);
-            TW_UNROLL
-            for (int j = 0; j < vectors; j++)
-                acc[i][j] =
-                    lanes_dot(a_lane, vec_load(&b[k * n + j * LANES * LANE_DEPTH]), acc[i][j]);
+        for (int j = 0; j < vectors; j++) {
+            const vec old = accumulate ? vec_load(&c[i * n + j * LANES]) : (vec){0};
+            acc[i][j] = (acc_vec)(accumulate && !TW_INT_OPERANDS ? old * decay : old);
         }
     }
+#pragma GCC unroll 4
+    for (int k = 0; k < depth; k += LANE_DEPTH)
+        add_outer_product(rows, vectors, acc, &a[k], lda, &b[k * n]);
     TW_UNROLL
     for (int i = 0; i < rows; i++) {
         TW_UNROLL

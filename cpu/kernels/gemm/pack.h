@@ -1,8 +1,8 @@
 /* Packing and transposing the operands of the microkernels (microkernel.h).
  *
  * A is row-major. B [depth][n] is stored as [depth / LANE_DEPTH][n][LANE_DEPTH], so that a 32-bit
- * lane holds neighbours along K, as it does in a row of A. For float32 that is plain row-major, and
- * for bfloat16 and int16 it is the VNNI2 layout. */
+ * lane holds neighbours along K, as it does in a row of A. For float32 that is plain row-major, for
+ * bfloat16 and int16 it is the VNNI2 layout, and for int8 VNNI4. */
 #pragma once
 
 #include <math.h>
@@ -24,8 +24,18 @@ TW_INLINE void pack_b_transposed(operand *b, int n, operand *a, int lda, int row
     copy_view(&to, &from);
 }
 
-/* The rest is only for float operands, since int16 ones need scales (quantise.h). */
-#if !TW_INT16_OPERANDS
+#if TW_INT_OPERANDS == 8
+/* What A_BIAS adds to the products with LANES columns of B. */
+TW_INLINE ivec bias_products(const operand *b, int n, int depth) {
+    ivec sums = {0};
+    for (int k = 0; A_BIAS && k < depth; k += LANE_DEPTH)
+        sums = u8_dot((u8vec){0} + A_BIAS, (u8vec)vec_load(&b[k * n]), sums);
+    return sums;
+}
+#endif
+
+/* The rest is only for float operands, since integer ones need scales (quantise.h). */
+#if !TW_INT_OPERANDS
 
 /* copy_view into an operand_view. Dense float32 rows are rounded by the ISA's own conversion, which
  * flushes denormals as the dot products do. */

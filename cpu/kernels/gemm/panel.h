@@ -1,23 +1,17 @@
-/* Dequantises weights into the GEMM's A operand (gemm.h), which takes the place of BLIS's packing
- * of A. A panel is up to HIGH_PANEL rows of weights, and is dequantised one K block at a time. A is
- * row-major like the weights, so nothing is transposed. With int16 operands, each row of a K block
- * is quantised again, with a scale of its own.
+/* The panels of weights that become the GEMM's A operand (gemm.h). A panel is up to HIGH_PANEL
+ * rows, and is taken one K block at a time. A is row-major like the weights, so nothing is
+ * transposed.
  *
  * A GLU's panel alternates groups of GROUP rows of gate and of up, so that one block of
  * accumulators holds both inputs of its activation. */
 #pragma once
 
-#include "cpu/kernels/dequant/tail.h"
+#include "cpu/kernels/dequant/dequant.h"
+#include "cpu/kernels/dequant/staged.h"
 #include "cpu/kernels/gemm/gemm_kernel.h"
 #include "cpu/kernels/gemm/microkernel.h"
 #include "cpu/kernels/gemm/prefetch_streams.h"
 #include "cpu/kernels/gemm/quantise.h"
-#if TW_BF16_DOT && !TW_INT16_OPERANDS
-#include "cpu/kernels/dequant/gguf_bf16.h"
-#endif
-#if TW_BF16_DOT && TW_BYTE_LOOKUP
-#include "cpu/kernels/dequant/fp8_table.h"
-#endif
 
 enum { GROUP = 16, LOW_PANEL = 2 * GROUP, HIGH_PANEL = 256 };
 
@@ -25,8 +19,8 @@ enum { GROUP = 16, LOW_PANEL = 2 * GROUP, HIGH_PANEL = 256 };
  * L1. The matrix unit can stream it from L2, and would lose more by storing and reloading its
  * accumulators. */
 enum {
-    LOW_K_BLOCK = TW_MATRIX_UNIT ? 2048 : QUANT_GROUP,
-    HIGH_K_BLOCK = TW_MATRIX_UNIT ? 512 : QUANT_GROUP,
+    LOW_K_BLOCK = TW_MATRIX_UNIT ? 64 * K_TILE : QUANT_GROUP,
+    HIGH_K_BLOCK = TW_MATRIX_UNIT ? 16 * K_TILE : QUANT_GROUP,
     K_BLOCK_PADDING = CACHE_LINE / sizeof(operand),
 };
 
@@ -37,7 +31,7 @@ typedef struct panel {
 
 typedef struct panel_k_block {
     _Alignas(64) operand rows[HIGH_PANEL * (HIGH_K_BLOCK + K_BLOCK_PADDING)];
-    float scales[HIGH_PANEL]; /* For int16 operands. */
+    float scales[HIGH_PANEL]; /* Of each row, if it was quantised to integers. */
 } panel_k_block;
 
 static inline panel panel_at(tw_weight_rows rows, int first, int most_height) {
@@ -71,11 +65,13 @@ TW_INLINE tw_weight_row stored_row(tw_format format, const tw_weight_rows *group
     return tw_weight_row_at(group->views[0], format, group->expert, group->first + i);
 }
 
+#define IN_PLACE_FORMAT (TW_INT_OPERANDS ? TW_FORMAT_INT8 : TW_FORMAT_BF16)
+
 /* Whether the matrix unit can load a panel directly from the stored weights. */
 static inline bool is_usable_in_place(const panel *p) {
     const tw_weight_view *gate = p->rows.views[0],
                          *last = p->rows.views[tw_matrices_in(&p->rows) - 1];
-    return gate->format == TW_FORMAT_BF16 && last->format == TW_FORMAT_BF16 &&
+    return gate->format == IN_PLACE_FORMAT && last->format == IN_PLACE_FORMAT &&
            vector_columns(gate) == gate->columns && vector_columns(last) == gate->columns &&
            gate->values.row_stride == last->values.row_stride &&
            p->rows.count * tw_matrices_in(&p->rows) == p->height && TW_MATRIX_UNIT;
@@ -122,166 +118,3 @@ typedef struct group_k_block {
     float *scales;
     streams *ahead; /* Optional: prefetches that advance once for each row. */
 } group_k_block;
-
-static __attribute__((noinline)) void
-dequant_row_tail(char *to, tw_dtype dtype, const group_k_block *g, tw_weight_row row, int first) {
-    for (; first < g->depth; first += TAIL_COLUMNS) {
-        float floats[TAIL_COLUMNS];
-        dequant_tail(floats, g->group.views[0], row, g->column + first);
-        for (int i = 0; i < tw_min(TAIL_COLUMNS, g->depth - first); i += VEC_PAIR)
-            vec_store_two_as(to + (first + i) * tw_dtype_bytes(dtype), dtype, vec_load(&floats[i]),
-                             vec_load(&floats[i + LANES]), false);
-    }
-}
-
-/* Two vector pairs of e4m3 are dequantised before either is stored, so that they can share a
- * lookup. */
-TW_INLINE void dequant_block(tw_format format, char *to, tw_dtype dtype, const weight_block *block,
-                             const group_factors *groups) {
-    const int pairs = tw_layout_of(format).values == TW_FLOAT8_E4M3 ? 2 : 1;
-    UNROLL_VEC_PAIRS
-    for (int c = 0; c < block_columns(format); c += pairs * VEC_PAIR) {
-        if (format == TW_FORMAT_BF16 && dtype == TW_BFLOAT16) {
-            vec_store(to + c * sizeof(operand), vec_load(block->values + c * sizeof(operand)));
-            continue;
-        }
-        vec_pair w[2];
-        for (int i = 0; i < pairs; i++)
-            w[i] = dequant_vec_pair(format, block, groups, c + i * VEC_PAIR);
-        for (int i = 0; i < pairs; i++)
-            vec_store_two_as(to + (c + i * VEC_PAIR) * tw_dtype_bytes(dtype), dtype, w[i].half[0],
-                             w[i].half[1], false);
-    }
-}
-
-#if TW_BF16_DOT && !TW_INT16_OPERANDS
-/* dequant_group_as for a format that dequantises_to_bf16. Its rows are whole blocks. */
-TW_INLINE void dequant_group_to_bf16(tw_format format, const group_k_block g) {
-    const char *first_row =
-        stored_row(format, &g.group, 0).values + tw_value_bytes(format, g.column);
-    const int64_t stride = g.group.views[0]->values.row_stride;
-    const int64_t block_bytes = tw_layout_of(format).block_bytes;
-    const int block = block_columns(format), blocks = g.depth / block;
-    float_factors factors[GROUP][LOW_K_BLOCK / SUPER_BLOCK];
-    for (int i = 0; tw_has_group_scales(format) && i < g.group.count; i++)
-        for (int b = 0; b < blocks; b++)
-            unpack_float_factors(format, first_row + i * stride + b * block_bytes, &factors[i][b]);
-    for (int i = 0; i < g.group.count; i++) {
-        for (int b = 0; b < blocks; b++)
-            dequant_block_to_bf16(format, &g.to[i * g.ld + b * block],
-                                  first_row + i * stride + b * block_bytes,
-                                  &factors[i][b * block / SUPER_BLOCK]);
-        if (g.ahead)
-            streams_advance(g.ahead);
-    }
-}
-#endif
-
-TW_INLINE void dequant_group_as(tw_format format, const group_k_block *given) {
-#if TW_BF16_DOT && !TW_INT16_OPERANDS
-    if (dequantises_to_bf16(format)) {
-        dequant_group_to_bf16(format, *given);
-        return;
-    }
-#endif
-    const group_k_block g = *given;
-    const tw_weight_view *view = g.group.views[0];
-    const tw_dtype dtype = TW_BF16_DOT && !TW_INT16_OPERANDS ? TW_BFLOAT16 : TW_FLOAT32;
-    const int fast = (int)tw_max(tw_min(g.depth, vector_columns(view) - g.column), 0);
-    tw_weight_row rows[GROUP];
-    group_factors groups[GROUP][LOW_K_BLOCK / SUPER_BLOCK];
-#if TW_BF16_DOT && TW_BYTE_LOOKUP
-    fp8_table tables[LOW_K_BLOCK / FP8_BLOCK];
-#endif
-    for (int i = 0; i < g.group.count; i++) {
-        rows[i] = stored_row(format, &g.group, i);
-        for (int first = 0; first < fast; first += SUPER_BLOCK)
-            unpack_group_scales(format, rows[i], g.column + first, &groups[i][first / SUPER_BLOCK]);
-    }
-    for (int i = 0; i < g.group.count; i++) {
-        _Alignas(64) float floats[QUANT_GROUP];
-        char *to = TW_INT16_OPERANDS ? (char *)floats : (char *)&g.to[i * g.ld];
-#if TW_BF16_DOT && TW_BYTE_LOOKUP
-        if (format == TW_FORMAT_BLOCK_FP8)
-            look_up_fp8_row(&g.to[i * g.ld], tables, i == 0 || rows[i].scales != rows[i - 1].scales,
-                            view, rows[i], g.column, fast);
-        else
-#endif
-            for (int first = 0; first < fast; first += block_columns(format)) {
-                const weight_block block = open_block(format, view, rows[i], g.column + first);
-                dequant_block(format, to + first * tw_dtype_bytes(dtype), dtype, &block,
-                              &groups[i][first / SUPER_BLOCK]);
-            }
-        if (fast < g.depth)
-            dequant_row_tail(to, dtype, given, rows[i], fast);
-#if TW_INT16_OPERANDS
-        g.scales[i] = quantise_group(&g.to[i * g.ld], floats, g.depth);
-#endif
-        if (g.ahead)
-            streams_advance(g.ahead);
-    }
-}
-
-/* For rows without any vector_columns: strided or very short rows, and TW_CPU_SCALAR formats. */
-static __attribute__((noinline)) void dequant_group_tails(const group_k_block *g) {
-    for (int i = 0; i < g->group.count; i++) {
-        dequant_row_tail((char *)&g->to[i * g->ld], TW_BF16_DOT ? TW_BFLOAT16 : TW_FLOAT32, g,
-                         stored_row(g->group.views[0]->format, &g->group, i), 0);
-        if (g->ahead)
-            streams_advance(g->ahead);
-    }
-}
-
-/* For the views of staged.h. Their rows are whole K tiles. */
-static __attribute__((noinline)) void dequant_group_staged(const group_k_block *g) {
-    _Static_assert((int)LOW_K_BLOCK <= STAGED_WEIGHTS, "A call takes at least one row.");
-    staged_rows part = {g->group.views[0], .first = g->column, .columns = g->depth, .ld = g->ld};
-    const tw_format format = part.view->format;
-    for (int first = 0; first < g->group.count; first += part.rows) {
-        part.row = stored_row(format, &g->group, first);
-        part.rows = (int)tw_min(STAGED_WEIGHTS / g->depth, g->group.count - first);
-        part.to = &g->to[first * g->ld];
-#if TW_INT16_OPERANDS
-        if (tw_has_grid(format)) {
-            dequant_grid_int16(&part, &g->scales[first]);
-        } else {
-            _Alignas(64) float floats[STAGED_WEIGHTS];
-            part.to = floats, part.ld = g->depth;
-            dequant_staged(&part, TW_FLOAT32);
-            for (int i = first; i < first + part.rows; i++)
-                g->scales[i] =
-                    quantise_group(&g->to[i * g->ld], &floats[(i - first) * g->depth], g->depth);
-        }
-#else
-        dequant_staged(&part, OPERAND_DTYPE);
-#endif
-        for (int i = 0; g->ahead && i < part.rows; i++)
-            streams_advance(g->ahead);
-    }
-}
-
-static void gemm_dequant_group(const group_k_block *g) {
-    const tw_format format = g->group.views[0]->format;
-    if (tw_is_staged(g->group.views[0])) {
-        dequant_group_staged(g);
-    } else if (!TW_INT16_OPERANDS && vector_columns(g->group.views[0]) == 0) {
-        dequant_group_tails(g);
-        /* NOLINTNEXTLINE(bugprone-branch-clone): they differ unless emulated. */
-    } else if (TW_INT16_OPERANDS || tw_layout_of(format).cpu == TW_CPU_INT16) {
-        WITH_FORMAT(INT16_CASES, format, dequant_group_as, g)
-    } else {
-        WITH_FORMAT(FLOAT_CASES, format, dequant_group_as, g)
-    }
-    for (int i = g->group.count; i < GROUP; i++) {
-        memset(&g->to[i * g->ld], 0, g->depth * sizeof(operand));
-        g->scales[i] = 0;
-    }
-}
-
-static inline void dequant_k_block(panel_k_block *to, const panel *p, int column, int depth,
-                                   streams *ahead) {
-    for (int row = 0; row < p->height; row += GROUP)
-        gemm_dequant_group(&(group_k_block){group_of(p, row / GROUP), column, depth, k_block_ld(p),
-                                            &to->rows[row * k_block_ld(p)], &to->scales[row],
-                                            ahead});
-}

@@ -7,7 +7,7 @@
 static bool may_round(const tw_cpu *cpu, const tw_weight_view *view, tw_dtype x) {
     const tw_format_layout layout = tw_layout_of(view->format);
     return tw_is_gguf(view->format) || view->format == TW_FORMAT_INT4 ||
-           (x == TW_BFLOAT16 && (layout.values == TW_BFLOAT16 || layout.bits <= 8)) ||
+           (tw_widened(x) == TW_BFLOAT16 && (layout.values == TW_BFLOAT16 || layout.bits <= 8)) ||
            (tw_rounds_to_bfloat16(cpu) && view->format != TW_FORMAT_FP32);
 }
 
@@ -34,6 +34,17 @@ static bool takes_int8(const tw_cpu *cpu, const tw_weight_view *gate, const tw_w
            kernels->gains_from_int8(gate->format) && kernels->gains_from_int8(up->format);
 }
 
+/* The int8 GEMM rounds the weights again, which would show beside a format of 8 bits. */
+static bool takes_int8_gemm(const tw_cpu *cpu, const tw_weight_view *view) {
+    return cpu->round_activations & TW_ROUND_TO_INT8 && cpu->choice.isa->kernels->gemm_int8 &&
+           has_int16_kernels(view) && tw_layout_of(view->format).bits <= 6;
+}
+
+static bool takes_w8a8(const tw_cpu *cpu, const tw_weight_view *view, tw_dtype x) {
+    return cpu->choice.isa->kernels->gemm_w8a8 && view->format == TW_FORMAT_INT8 &&
+           (x == TW_INT8 || view->int8_activations) && view->columns <= TW_W8A8_COLUMNS;
+}
+
 /* The crossover from the GEMV, which dequantises the weights again for every 4 tokens, to the GEMM,
  * which dequantises them once but passes them through memory. Against a matrix unit, only formats
  * with integer group scales, such as the K-quants, stay on the GEMV for 2 more tokens. The grid
@@ -54,15 +65,20 @@ tw_gemm_choice tw_choose_gemm_kernels(const tw_cpu *cpu, const tw_weight_view *w
     const tw_kernels *kernels =
         rounds ? cpu->choice.isa->kernels : cpu->choice.isa->float32_kernels;
     const tw_gemm_kernel *int16 = rounds ? int16_gemv(kernels, weights, up) : NULL;
-    return (tw_gemm_choice){
-        !int16                         ? kernels->gemv
-        : takes_int8(cpu, weights, up) ? kernels->gemv_int8
-                                       : int16,
-        int16 && kernels->gemm_int16 ? kernels->gemm_int16 : kernels->gemm,
-        kernel == TW_KERNEL_GEMV    ? TW_MAX_TOKENS
-        : kernel == TW_KERNEL_TILES ? 0
-                                    : max_gemv_tokens(kernels, weights, int16 != NULL),
-    };
+    tw_gemm_choice choice = {int16 ? int16 : kernels->gemv,
+                             int16 && kernels->gemm_int16 ? kernels->gemm_int16 : kernels->gemm,
+                             max_gemv_tokens(kernels, weights, int16 != NULL)};
+    if (int16 && takes_int8(cpu, weights, up))
+        choice.gemv = kernels->gemv_int8;
+    if (rounds && takes_int8_gemm(cpu, weights) && takes_int8_gemm(cpu, up))
+        choice.gemm = kernels->gemm_int8;
+    if (!precise && takes_w8a8(cpu, weights, x) && takes_w8a8(cpu, up, x)) {
+        choice.gemm = cpu->choice.isa->kernels->gemm_w8a8;
+        choice.max_gemv_tokens = TW_GEMV_TOKENS;
+    }
+    if (kernel == TW_KERNEL_GEMV || kernel == TW_KERNEL_TILES)
+        choice.max_gemv_tokens = kernel == TW_KERNEL_GEMV ? TW_MAX_TOKENS : 0;
+    return choice;
 }
 
 void tw_explain_gemm_choice(tw_kernel_choice *to, const tw_gemm_choice *choice,
@@ -82,7 +98,7 @@ typedef struct pack_plan {
 } pack_plan;
 
 static int64_t column_parts(const tw_token_group *group) {
-    return tw_ceil_div(group->x.view.columns, TW_PACK_COLUMNS);
+    return group->kernel->is_w8a8 ? 1 : tw_ceil_div(group->x.view.columns, TW_PACK_COLUMNS);
 }
 
 static int64_t parts_of(const tw_token_group *group) {

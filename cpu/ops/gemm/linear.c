@@ -204,8 +204,8 @@ static int private_tokens_for(const linear_pass *pass) {
 }
 
 static tw_gemm_choice choose_kernels(const tw_cpu *cpu, const tw_linear_problem *p) {
-    return tw_choose_gemm_kernels(cpu, &p->weights, p->gated ? &p->up : NULL,
-                                  tw_widened(p->x.dtype), p->kernel, p->precise);
+    return tw_choose_gemm_kernels(cpu, &p->weights, p->gated ? &p->up : NULL, p->x.dtype, p->kernel,
+                                  p->precise);
 }
 
 /* Projections that take the same kernel share one group of packed tokens. */
@@ -245,10 +245,16 @@ static void run_ranges(const tw_team *team, linear_pass *pass) {
     tw_parallel(team, pass->partition.ranges, linear_ranges_task, pass);
 }
 
-static void run_pass(const tw_team *team, linear_pass *pass, tw_matrix_view x, char *packed) {
+static bool packs_as_is(const tw_gemm_kernel *kernel, tw_dtype x) {
+    return tw_widened(x) == x || (x == TW_INT8 && kernel->is_w8a8);
+}
+
+/* `widened` is x for the kernels that do not take 8-bit tokens. */
+static void run_pass(const tw_team *team, linear_pass *pass, tw_matrix_view x,
+                     tw_matrix_view widened, char *packed) {
     pass->tokens = x.rows;
-    for (int i = 0; i < pass->group_count; i++)
-        pass->groups[i].x = (tw_token_rows){x, NULL, x.rows};
+    for (tw_token_group *group = pass->groups; group < pass->groups + pass->group_count; group++)
+        group->x = (tw_token_rows){packs_as_is(group->kernel, x.dtype) ? x : widened, NULL, x.rows};
     for (int part = 0; pass->private_tokens && part < MAX_PRIVATE_PARTS; part++)
         pass->claimed[part] = 0;
     if (!pass->private_tokens)
@@ -279,6 +285,7 @@ static scratch_layout plan_passes(const tw_cpu *cpu, linear_pass *pass, const tw
     scratch_layout at = {(int)tw_even_part(
         p->tokens, private_tokens ? MAX_PRIVATE_PARTS * private_tokens : PASS_TOKENS)};
     int64_t packed_bytes = 0;
+    bool widens = false;
     for (int i = 0; i < pass->group_count; i++) {
         const tw_gemm_kernel *kernel = pass->groups[i].kernel;
         pass->worker_bytes =
@@ -286,8 +293,8 @@ static scratch_layout plan_passes(const tw_cpu *cpu, linear_pass *pass, const tw
                    tw_round_up(kernel->scratch_bytes, TW_PAGE) +
                        tw_round_up(tw_packed_bytes(kernel, private_tokens, columns), TW_PAGE));
         packed_bytes += tw_packed_bytes(kernel, private_tokens ? 0 : at.max_tokens, columns);
+        widens |= !packs_as_is(kernel, p->x.dtype);
     }
-    const bool widens = tw_widened(p->x.dtype) != p->x.dtype;
     at.ranges = cpu->team.threads * pass->worker_bytes;
     at.packed = at.ranges + tw_round_up(cpu->team.threads * (int64_t)sizeof(tw_row_range), TW_PAGE);
     at.widened = at.packed + packed_bytes;
@@ -306,12 +313,12 @@ static tw_status run_projections(tw_cpu *cpu, const tw_linear_problem *p, int co
     else if (count > 1) /* Only now, when nothing can fail, may an output be written. */
         offer_to_onednn(cpu, &pass);
     for (int64_t first = 0; pass.count && first < p->tokens; first += at.max_tokens) {
-        tw_matrix_view x = tw_view_rows(tw_view_of(&p->x, (int)p->tokens, p->weights.columns),
-                                        (int)first, at.max_tokens);
-        if (at.end > at.widened)
-            x = tw_widen_tokens(&cpu->team, &x, scratch->data + at.widened);
+        const tw_matrix_view x = tw_view_rows(tw_view_of(&p->x, (int)p->tokens, p->weights.columns),
+                                              (int)first, at.max_tokens);
+        const tw_matrix_view widened =
+            at.end > at.widened ? tw_widen_tokens(&cpu->team, &x, scratch->data + at.widened) : x;
         pass.first_token = (int)first;
-        run_pass(&cpu->team, &pass, x, scratch->data + at.packed);
+        run_pass(&cpu->team, &pass, x, widened, scratch->data + at.packed);
     }
     tw_scratch_return(&cpu->scratch, scratch);
     return TW_OK;

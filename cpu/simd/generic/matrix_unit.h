@@ -23,6 +23,13 @@ static inline void tile_model_check(int tile) {
                        config->row_bytes[tile] == 64);
 }
 
+static inline void tile_model_check_dot(int c, int a, int b) {
+    tile_model_check(a);
+    tile_model_check(b);
+    tile_model_check(c);
+    tile_model_require(a != b && a != c && b != c);
+}
+
 static inline void tiles_release(void) {
     memset(&tile_model, 0, sizeof tile_model);
 }
@@ -62,15 +69,25 @@ static inline void tile_store(int tile, void *to, int64_t stride) {
 /* C += A B on bfloat16, with B in VNNI2 layout: c[m][n] += the sum over p of a[m][p] . b[p][n],
  * where each of those is a bf16x2. The products are added in float32, in any order. */
 static inline void tile_dot(int c, int a, int b) {
-    tile_model_check(a);
-    tile_model_check(b);
-    tile_model_check(c);
-    tile_model_require(a != b && a != c && b != c);
+    tile_model_check_dot(c, a, b);
     for (int m = 0; m < 16; m++) {
         vec sum = vec_load(tile_model.data[c][m]);
         for (int p = 0; p < 16; p++)
             sum = bf16x2_dot(vec_broadcast(&tile_model.data[a][m][p]),
                              vec_load(tile_model.data[b][p]), sum);
         vec_store(tile_model.data[c][m], sum);
+    }
+}
+
+/* The same on signed bytes, four to an element, with an int32 C that wraps around. */
+static inline void tile_dot_int8(int c, int a, int b) {
+    tile_model_check_dot(c, a, b);
+    for (int m = 0; m < 16; m++) {
+        uvec sum = (uvec)vec_load(tile_model.data[c][m]);
+        for (int k = 0; k < 64; k++) {
+            const ivec row = (ivec)((uvec)vec_load(tile_model.data[b][k / 4]) << (24 - k % 4 * 8));
+            sum += (uvec)((row >> 24) * ((const int8_t *)tile_model.data[a][m])[k]);
+        }
+        vec_store(tile_model.data[c][m], (vec)sum);
     }
 }

@@ -94,6 +94,18 @@ static inline i16vec u8_madd(u8vec a, u8vec b) {
 }
 
 #if TW_INT16_DOT
+/* Rounds x[0] to x[3], as i16_round does, to signed bytes in order. A float beyond int8 gives any
+ * value. */
+static inline u8vec u8_round(const vec x[4]) {
+    u8vec y = {0};
+    for (int i = 0; i < 4; i++) {
+        const i16vec rounded = i16_round(x[i], x[i]);
+        for (int k = 0; k < LANES; k++)
+            y[i * LANES + k] = (uint8_t)rounded[k];
+    }
+    return y;
+}
+
 /* Adds the four products in each lane to `sums`, where b's bytes are signed. It wraps around. */
 static inline ivec u8_dot(u8vec a, u8vec b, ivec sums) {
     uvec y = (uvec)sums;

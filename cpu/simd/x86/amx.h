@@ -1,4 +1,4 @@
-/* The operations of generic/matrix_unit.h on AMX-BF16.
+/* The operations of generic/matrix_unit.h on AMX-BF16 and AMX-INT8.
  *
  * The tile instructions are inline assembly because gcc's intrinsics do not declare the memory
  * they read, so gcc deletes the stores that fill it. Tile numbers must be literals. */
@@ -29,3 +29,5 @@ TW_INLINE void tiles_release(void) {
                      : "memory")
 
 #define tile_dot(c, a, b) __asm__ volatile("tdpbf16ps %%tmm" #b ", %%tmm" #a ", %%tmm" #c ::)
+
+#define tile_dot_int8(c, a, b) __asm__ volatile("tdpbssd %%tmm" #b ", %%tmm" #a ", %%tmm" #c ::)

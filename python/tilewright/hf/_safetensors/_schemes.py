@@ -105,7 +105,24 @@ def _integers(bits: int, group: int | None, is_symmetric: bool) -> list[Layout]:
     return [kind(bits, group, is_symmetric) for kind in kinds]
 
 
-def _compressed_group(weights: Settings) -> list[Layout]:
+def _is_w8a8(groups: list[Settings]) -> bool:
+    """Layouts are told apart by their tensors, so every group of int8 weights must ask for it."""
+
+    def is_int8(scheme: Settings) -> bool:
+        return (scheme.get("type") or "int").lower() == "int" and scheme.get("num_bits") in (
+            8,
+            None,
+        )
+
+    def has_one_scale(scheme: Settings) -> bool:
+        by = (scheme.get("strategy") or "tensor").lower()
+        return by in ("token", "tensor") and scheme.get("symmetric", True)
+
+    inputs = [g.get("input_activations") for g in groups if is_int8(g["weights"])]
+    return all(x and is_int8(x) and has_one_scale(x) for x in inputs)
+
+
+def _compressed_group(weights: Settings, is_w8a8: bool) -> list[Layout]:
     kind, bits = _require(weights, "type", "int", "float"), _require(weights, "num_bits", 8, 4)
     size, is_symmetric = weights.get("group_size"), weights.get("symmetric", True)
     by = weights.get("strategy") or {None: "tensor", -1: "channel"}.get(size, "group")
@@ -124,7 +141,8 @@ def _compressed_group(weights: Settings) -> list[Layout]:
             case "float", 8, "tensor" | "channel", _:
                 return [layouts.eight_bits("fp8", by)]
             case "int", 8, "tensor" | "channel", _:
-                return [layouts.eight_bits("int8", by), layouts.packed_integers(8, None, True)]
+                unpacked = layouts.eight_bits("w8a8" if is_w8a8 else "int8", by)
+                return [unpacked, layouts.packed_integers(8, None, True)]
             case "int", 8, "group", _:
                 return _integers(8, _group(size), True)
     raise _Refused(f"{'a' * (not is_symmetric)}symmetric {kind}{bits} weights by {by}")
@@ -137,10 +155,10 @@ def _compressed_tensors(settings: Settings) -> list[Layout]:
     if (sparsity := (settings.get("sparsity_config") or {}).get("format", "dense")) != "dense":
         raise _Refused(f"the sparsity format {sparsity!r}")
     found = []
-    for group in (settings.get("config_groups") or {}).values():
-        if group.get("weights"):
-            _require(group if group.get("format") else settings, "format", *_COMPRESSED_FORMATS)
-            found += _compressed_group(group["weights"])
+    groups = [g for g in (settings.get("config_groups") or {}).values() if g.get("weights")]
+    for group in groups:
+        _require(group if group.get("format") else settings, "format", *_COMPRESSED_FORMATS)
+        found += _compressed_group(group["weights"], _is_w8a8(groups))
     # Unpacked int4 has the tensors of int8, which holds the values of both.
     return sorted(found, key=lambda layout: layout.format == "int4")
 
