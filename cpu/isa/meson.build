@@ -158,7 +158,8 @@ foreach name, arguments : isa_arguments
     # that it defines are renamed.
     arguments += ['-UTW_ISA', '-DTW_ISA=' + base]
     gemvs = ['gemv_grid', 'gemv_int16', 'gemv_int16_rows', 'gemv_int4', 'gemv_int8']
-    foreach symbol : gemvs + ['gains_from_int8', 'gemm_int16', 'gemm_int8', 'gemm_w8a8', 'kernels']
+    gemms = ['gemm_int16', 'gemm_int8', 'gemm_w8a8', 'has_int8_gemm']
+    foreach symbol : gemvs + gemms + ['gains_from_int8', 'kernels']
       arguments += f'-Dtw_@symbol@_@base@=tw_@symbol@_@name@'
     endforeach
   endif

@@ -122,6 +122,7 @@ typedef struct tw_kernels {
     /* The GEMMs on int8 operands: for GGUF and int4 weights in such a context, and for int8
      * weights. Both may be NULL. */
     const tw_gemm_kernel *gemm_int8, *gemm_w8a8;
+    bool (*has_int8_gemm)(const tw_weight_view *view); /* Given that it has int16 kernels. */
 } tw_kernels;
 
 #ifdef TW_ISA
@@ -135,4 +136,5 @@ extern const tw_gemm_kernel TW_PER_ISA(tw_gemv), TW_PER_ISA(tw_gemv_int16),
     TW_PER_ISA(tw_gemm_int16), TW_PER_ISA(tw_gemv_int8), TW_PER_ISA(tw_gemm_int8),
     TW_PER_ISA(tw_gemm_w8a8);
 bool TW_PER_ISA(tw_gains_from_int8)(tw_format format);
+bool TW_PER_ISA(tw_has_int8_gemm)(const tw_weight_view *view);
 #endif

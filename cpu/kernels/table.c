@@ -26,7 +26,8 @@ const tw_kernels TW_PER_ISA(tw_kernels) = {
 #if TW_INT16_GEMM
     .gemm_int16 = &TW_PER_ISA(tw_gemm_int16),
 #endif
-#if TW_INT16_DOT && !TW_MATRIX_UNIT
+#if TW_LANES >= 8 && !TW_MATRIX_UNIT
+    .has_int8_gemm = TW_PER_ISA(tw_has_int8_gemm),
     .gemm_int8 = &TW_PER_ISA(tw_gemm_int8),
 #endif
 #if TW_INT16_DOT

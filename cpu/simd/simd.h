@@ -152,6 +152,17 @@ TW_INLINE void tiles_acquire(void) {
 }
 #endif
 
+#if TW_LANES >= 8
+/* sums + u8_madd, which wraps around. */
+TW_INLINE u16vec u8_add_pairs(u16vec sums, u8vec a, u8vec b) {
+    sums += (u16vec)u8_madd(a, b);
+#if TW_X86
+    __asm__("" : "+v"(sums)); /* gcc would regroup the sums, and spill. */
+#endif
+    return sums;
+}
+#endif
+
 TW_INLINE vec vec_load_as(const void *from, tw_dtype dtype) {
     return dtype == TW_FLOAT32    ? vec_load(from)
            : dtype == TW_BFLOAT16 ? vec_load_bf16(from)

@@ -132,9 +132,9 @@ WRAP_VALUE(u8_deinterleave, (u8vec)IN(0), (u8vec)IN(1), variant)
 WRAP(u8_round_planes, u8vec planes[2]; u8_round_planes(planes, (vec[]){IN(0), IN(1), IN(2), IN(3)});
      memcpy(out, planes, sizeof planes))
 WRAP_VALUE(u8_madd, (u8vec)IN(0), (u8vec)IN(1))
+WRAP_VALUE(u8_round, (vec[]){IN(0), IN(1), IN(2), IN(3)})
 #endif
 #if TW_INT16_DOT
-WRAP_VALUE(u8_round, (vec[]){IN(0), IN(1), IN(2), IN(3)})
 WRAP_VALUE(u8_dot, (u8vec)IN(0), (u8vec)IN(1), (ivec)IN(2))
 #endif
 
@@ -250,9 +250,9 @@ static const simd_operation table[] = {
     ROW(u8_round_planes, FLOATS, 4 * V, 2 * V, same_rounded_planes, .lowest = -32769,
         .highest = 32768),
     ROW(u8_madd, BYTES, 2 * V, V, same_bits),
+    ROW(u8_round, FLOATS, 4 * V, V, same_rounded_int8s, .lowest = -129, .highest = 128),
 #endif
 #if TW_INT16_DOT
-    ROW(u8_round, FLOATS, 4 * V, V, same_rounded_int8s, .lowest = -129, .highest = 128),
     ROW(u8_dot, BYTES, 3 * V, V, same_bits),
 #endif
 #if TW_BF16_DOT

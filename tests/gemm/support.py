@@ -15,11 +15,12 @@ import tilewright as tw
 from reference import wide
 from reference.isas import capabilities
 from reference.mirror import Mirror
-from reference.weights import E4M3, GGUF, INTEGER_FORMATS, PLAIN, random_weights
+from reference.weights import E4M3, GGUF, GGUF_BLOCKS, INTEGER_FORMATS, PLAIN, random_weights
 from tests.support import on
 
 FLOATS = [np.float32, np.float16, bfloat16]
 KERNELS = ["gemv", "tiles"]
+SHORT_CODES = [f for f in GGUF if f.startswith("q") and f != "q8_0"] + ["gguf_mxfp4"]
 MARGIN = 4
 FLOAT32_UNIT = 2.0**-24
 INT16_NORM = 31000  # The least that counts as the kernels' "about 32000".
@@ -113,7 +114,9 @@ def tokens(count, columns, dtype=bfloat16):
 def has_int8_gemm(context, format):
     """Whether `tiles` rounds to int8 beside this format, in a context that allows it."""
     isa = capabilities(context.info.isa)
-    return isa.int16_dot and not isa.matrix_unit and format in {*INTEGER_FORMATS} - {"q8_0"}
+    if isa.int16_dot:
+        return not isa.matrix_unit and format in {*INTEGER_FORMATS} - {"q8_0"}
+    return context.info.isa != "portable" and format in SHORT_CODES
 
 
 def to_int8(x, block=32):
@@ -130,6 +133,32 @@ def off_the_ties(rng, count, columns, block=32):
     places = rng.integers(block, size=(*shape[:2], 1))
     np.put_along_axis(blocks, places, rng.choice([-127, 127], places.shape), 2)
     return (blocks * rng.uniform(1e-3, 1e-2, places.shape)).reshape(count, -1).astype(np.float32)
+
+
+def codes_product_and_bound(x, stored):
+    """For the int8 form of x. The mins are summed apart from the rest of the weights, so the bound
+    counts both parts."""
+    block, without_mins = GGUF_BLOCKS[stored.format], stored.placed(np.copy)
+    without_mins.data.reshape(-1, block.size)[:, block.d_at + 2 :][:, : 2 * block.has_mins] = 0
+    weights, scaled, rounded = stored.values(), without_mins.values(), to_int8(x)
+    _, bound = gemm_and_bound(rounded, np.abs(scaled) + np.abs(weights - scaled), ((), ()))
+    return rounded @ weights.T, bound
+
+
+def extremes(format):
+    """Each row of weights repeats one byte in its codes and one in its scales. Tokens of equal
+    magnitudes are all 127 in int8."""
+    block = GGUF_BLOCKS[format]
+    stored = random_weights(np.random.default_rng(0), format, (256, 256))
+    size = {"float16": 2 + 2 * block.has_mins, "e8m0": 1, "e4m3": 4}[block.d_kind]
+    others = np.setdiff1d(range(block.size), range(block.d_at, block.d_at + size))
+    blocks = stored.data.reshape(256, -1, block.size)
+    blocks[..., others] = np.arange(256)[:, None, None]
+    if format == "q6_k":
+        blocks[[0, 255], :, 192:208] = 0x80
+    x = np.ones((4, 256), np.float32)
+    x[1], x[2, 1::2], x[3, 32:] = -1, -1, 0
+    return x, stored
 
 
 def _run(op, context, x, matrices, rows, lay, options):

@@ -13,11 +13,12 @@ import pytest
 import reference
 import tilewright as tw
 from reference.isas import capabilities
-from reference.weights import GGUF, GGUF_BLOCKS, K_MULTIPLE, random_weights
+from reference.weights import GGUF, K_MULTIPLE
 from tests.gemm.support import (
     FLOATS,
     assert_within,
-    gemm_and_bound,
+    codes_product_and_bound,
+    extremes,
     has_int8_gemm,
     matrix,
     off_the_ties,
@@ -56,13 +57,8 @@ def product(context, x, stored, **options):
 
 
 def check_product(context, x, stored):
-    """The mins are summed apart from the rest of the weights, so the bound counts both parts."""
-    block, without_mins = GGUF_BLOCKS[stored.format], stored.placed(np.copy)
-    without_mins.data.reshape(-1, block.size)[:, block.d_at + 2 :][:, : 2 * block.has_mins] = 0
-    weights, scaled, rounded = stored.values(), without_mins.values(), to_int8(x)
-    _, bound = gemm_and_bound(rounded, np.abs(scaled) + np.abs(weights - scaled), ((), ()))
     out = product(context, x, stored)
-    assert_within(out, rounded @ weights.T, bound)
+    assert_within(out, *codes_product_and_bound(x, stored))
     return out
 
 
@@ -78,19 +74,8 @@ def test_every_tile_multiplies_the_int8_form_of_x(coarse, format):
 
 @byte_formats
 def test_integer_sums_hold_at_their_extremes(coarse, format):
-    """Each row of weights repeats one byte in its codes and one in its scales. Tokens of equal
-    magnitudes are all 127 in int8."""
     needs_int8(coarse, format)
-    block = GGUF_BLOCKS[format]
-    stored = random_weights(np.random.default_rng(0), format, (256, 256))
-    size = {"float16": 2 + 2 * block.has_mins, "e8m0": 1, "e4m3": 4}[block.d_kind]
-    others = np.setdiff1d(range(block.size), range(block.d_at, block.d_at + size))
-    blocks = stored.data.reshape(256, -1, block.size)
-    blocks[..., others] = np.arange(256)[:, None, None]
-    if format == "q6_k":
-        blocks[[0, 255], :, 192:208] = 0x80
-    x = np.ones((4, 256), np.float32)
-    x[1], x[2, 1::2], x[3, 32:] = -1, -1, 0
+    x, stored = extremes(format)
     for count in 1, 2, 4:
         check_product(coarse, x[:count], stored)
 

@@ -6,10 +6,14 @@ import pytest
 
 import reference
 import tilewright as tw
+from reference.isas import capabilities
 from reference.weights import INTEGER_FORMATS, K_MULTIPLE
 from tests.gemm.support import (
     FLOATS,
+    SHORT_CODES,
     assert_within,
+    codes_product_and_bound,
+    extremes,
     gemm_and_bound,
     has_int8_gemm,
     matrix,
@@ -46,19 +50,30 @@ def product(context, x, stored):
 
 
 def check_product(context, x, stored):
-    (weights, doubt), rounded = requantised(stored.values()), to_int8(x)
-    expected, bound = gemm_and_bound(rounded, weights, ((), ()))
+    """Only with VNNI are the weights rounded."""
     out = product(context, x, stored)
-    assert_within(out, expected, bound + np.abs(rounded) @ doubt.T)
+    if capabilities(context.info.isa).int16_dot:
+        (weights, doubt), rounded = requantised(stored.values()), to_int8(x)
+        expected, bound = gemm_and_bound(rounded, weights, ((), ()))
+        assert_within(out, expected, bound + np.abs(rounded) @ doubt.T)
+    else:
+        assert_within(out, *codes_product_and_bound(x, stored))
     return out
 
 
 @pytest.mark.parametrize("format", [name for name in INTEGER_FORMATS if name != "q8_0"])
 def test_it_multiplies_the_int8_forms(coarse, format):
+    if not has_int8_gemm(coarse, format):
+        pytest.skip("this ISA keeps 16 bits for this format")
     rng, multiple = np.random.default_rng(0), K_MULTIPLE[format]
     for count, rows, columns in (3, 7, multiple), (17, 33, 256 + multiple), (70, 40, 512):
         stored = matrix(format, rows, columns).placed(lambda a: guarded(a, "end"))
         check_product(coarse, guarded(off_the_ties(rng, count, columns), "end"), stored)
+
+
+@pytest.mark.parametrize("format", SHORT_CODES)
+def test_integer_sums_hold_at_their_extremes(coarse, format):
+    check_product(coarse, *extremes(format))
 
 
 def test_random_shapes_on_any_threads(isa, coarse):
@@ -93,7 +108,7 @@ def test_what_is_not_finite_spoils_only_its_token_or_row(coarse, value):
             (product(coarse, spoilt, stored), clean),
             (product(coarse, x, weights).T, clean.T),
         ]:
-            assert np.isnan(out[1]).all() and same_bits(out[::2], expected[::2])
+            assert not np.isfinite(out[1]).any() and same_bits(out[::2], expected[::2])
 
 
 def test_tokens_of_any_dtype_and_layout(coarse):
@@ -105,7 +120,7 @@ def test_tokens_of_any_dtype_and_layout(coarse):
 
 def test_glu_rounds_as_linear_does(context, coarse):
     x = tokens(70, 512, np.float32)
-    gate, up, fine = (matrix(format, 150, 512) for format in ("q4_k", "iq2_xs", "q8_0"))
+    gate, up, fine = (matrix(format, 150, 512) for format in ("q4_k", "q6_k", "q8_0"))
     parts = (reference.wide(product(coarse, x, part)) for part in (gate, up))
     out = tw.glu(x, gate.weights(), up.weights(), context=coarse)
     assert reference.relative_error(out, np.multiply(*reference.glu_factors(*parts))) < 1e-6

@@ -238,6 +238,27 @@ TW_INLINE u8vec repeat_bytes(const void *from, size_t count) {
            : count == 8 ? (u8vec)((eights){0} + eight)
                         : (u8vec)vec_broadcast(from);
 }
+
+/* The bits that a plane holds for 4 LANES columns from `column`, at bit position `to` of a byte. */
+TW_INLINE uvec plane_bytes(const char *block, tw_bit_plane plane, int column, int to) {
+    REQUIRE_TRAIT(plane.width % 32 == 0);
+    const tw_gguf_field first = tw_field_at(plane, column),
+                        second = tw_field_at(plane, column + 32);
+    const uvec x = (uvec)u8_load_runs(block + first.byte, second.byte - first.byte);
+    const ivec left = to - first.shift - (vec_lane_numbers() >> 3) * (second.shift - first.shift);
+    const ivec is_right = left >> 31;
+    return x >> (uvec)(-left & is_right) << (uvec)(left & ~is_right) &
+           (((1u << plane.bits) - 1) << to) * 0x01010101;
+}
+
+/* The unsigned codes of 4 LANES columns of a super-block. */
+TW_INLINE u8vec load_code_bytes(tw_format format, const char *block, int column) {
+    const tw_format_layout layout = tw_layout_of(format);
+    REQUIRE_TRAIT(layout.codes == TW_CODES_UNSIGNED);
+    const uvec low = plane_bytes(block, layout.low, column, 0);
+    return (u8vec)(layout.high.bits ? low | plane_bytes(block, layout.high, column, layout.low.bits)
+                                    : low);
+}
 #endif
 
 /* The bits that a plane holds for the vector pair at `column`, moved to bit position `to`. */

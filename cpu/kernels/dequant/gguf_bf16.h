@@ -86,30 +86,13 @@ TW_INLINE void look_up_weights(tw_format format, uint16_t *to, const char *block
     }
 }
 
-/* The bits that a plane holds for the 64 columns from `column`, at bit position `to` of a byte. */
-TW_INLINE uvec plane_bytes(const char *block, tw_bit_plane plane, int column, int to) {
-    REQUIRE_TRAIT(plane.width % 32 == 0);
-    const tw_gguf_field first = tw_field_at(plane, column),
-                        second = tw_field_at(plane, column + 32);
-    const uvec x = (uvec)u8_load_runs(block + first.byte, second.byte - first.byte);
-    const ivec left = to - first.shift - (vec_lane_numbers() >> 3) * (second.shift - first.shift);
-    const ivec is_right = left >> 31;
-    return x >> (uvec)(-left & is_right) << (uvec)(left & ~is_right) &
-           (((1u << plane.bits) - 1) << to) * 0x01010101;
-}
-
 TW_INLINE void convert_weights(tw_format format, uint16_t *to, const char *block,
                                const float_factors *factors) {
     const tw_format_layout layout = tw_layout_of(format);
-    REQUIRE_TRAIT(layout.codes == TW_CODES_UNSIGNED);
     _Alignas(64) int8_t q[SUPER_BLOCK];
     UNROLL_VEC_PAIRS
-    for (int column = 0; column < SUPER_BLOCK; column += 4 * LANES) {
-        uvec codes = plane_bytes(block, layout.low, column, 0);
-        if (layout.high.bits)
-            codes |= plane_bytes(block, layout.high, column, layout.low.bits);
-        vec_store(&q[column], (vec)((u8vec)codes - (uint8_t)layout.bias));
-    }
+    for (int column = 0; column < SUPER_BLOCK; column += 4 * LANES)
+        vec_store(&q[column], (vec)(load_code_bytes(format, block, column) - (uint8_t)layout.bias));
     __asm__("" : "+m"(q)); /* Widening from memory takes half the shuffles. */
     UNROLL_VEC_PAIRS
     for (int column = 0; column < SUPER_BLOCK; column += VEC_PAIR) {

@@ -20,8 +20,8 @@ static void gemm_pack_floats(char *packed, const tw_token_rows *x, int first) {
                       staged_tokens(x), depth);
 }
 
-TW_INLINE void multiply_k_block(k_block_args args, const float *row_scales, side_work side) {
-    (void)row_scales;
+TW_INLINE void multiply_k_block(k_block_args args, filled_rows filled, side_work side) {
+    (void)filled;
     microkernel_k_block(args, side);
 }
 

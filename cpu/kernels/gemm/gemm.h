@@ -2,10 +2,11 @@
  * chosen when there are too many tokens for the GEMV (cpu/ops/gemm/gemm.c). This file is the loop
  * nest, and each of these instantiates it for one kind of operand (operands.h):
  *
- *     gemm.c         bfloat16 or float32, for any weights
- *     gemm_int16.c   int16 with a scale for each 256 columns, for GGUF and int4 weights
- *     gemm_int8.c    int8 with scales for parts of a row, for the same
- *     gemm_w8a8.c    int8 with one scale for each row and token, for int8 weights
+ *     gemm.c              bfloat16 or float32, for any weights
+ *     gemm_int16.c        int16 with a scale for each 256 columns, for GGUF and int4 weights
+ *     gemm_int8.c         int8 with scales for parts of a row, for the same, with VNNI
+ *     gemm_int8_codes.c   int8 tokens and GGUF's own codes, without VNNI
+ *     gemm_w8a8.c         int8 with one scale for each row and token, for int8 weights
  *
  * It computes the transpose, C = W x^T. The weights are then the microkernel's A, and as both are
  * row-major, dequantising is all the packing that the weights need. The tokens are B, which
@@ -31,7 +32,11 @@
 
 #include "cpu/kernels/gemm/panel.h"
 
-enum { STAGE_BYTES = (TW_MATRIX_UNIT ? 256 : 64) << 10 };
+enum {
+    STAGE_BYTES = (TW_MATRIX_UNIT ? 256 : 64) << 10,
+    /* The depth for each step of side work. Vector microkernels do theirs all at once anyway. */
+    STEP_DEPTH = TW_MATRIX_UNIT ? (int)K_TILE : QUANT_GROUP,
+};
 
 typedef struct gemm_scratch {
     panel_k_block a;
@@ -39,15 +44,27 @@ typedef struct gemm_scratch {
     float accumulators[TW_JOB_TOKENS * HIGH_PANEL]; /* [token blocks][height][VEC_PAIR] */
 } gemm_scratch;
 
-/* The including file defines these four. A packed block of tokens has packed_bytes(K), and its B
+/* What fill_group wrote for some rows of A, beside their operands, and the format that it read. */
+typedef struct filled_rows {
+    const float *scales;
+    tw_format format;
+} filled_rows;
+
+/* The including file defines these three. A packed block of tokens has packed_bytes(K), and its B
  * for the K block at `column` starts at packed_bytes(column) - packed_bytes(0). */
 static int64_t packed_bytes(int columns);
 /* Writes the rows of A that a group has. */
 static void fill_group(const group_k_block *g);
-/* microkernel_k_block, with any scales. `row_scales` are those that fill_group wrote. */
-TW_INLINE void multiply_k_block(k_block_args args, const float *row_scales, side_work side);
-/* The float32 values of finished accumulators, for LANES tokens from `token` of a packed block. */
-TW_INLINE vec finish_sums(vec acc, const char *block, int token);
+/* microkernel_k_block, with any scales. */
+TW_INLINE void multiply_k_block(k_block_args args, filled_rows filled, side_work side);
+
+/* A file whose accumulators stay int32 defines FINISH_SUMS, which gives their float32 values for
+ * LANES tokens from `token` of a packed block. */
+#ifndef FINISH_SUMS
+#define FINISH_SUMS(acc, block, token) ((void)(block), acc)
+#else
+TW_INLINE vec FINISH_SUMS(vec acc, const char *block, int token);
+#endif
 
 static int64_t packed_offset(int column) {
     return packed_bytes(column) - packed_bytes(0);
@@ -120,8 +137,9 @@ static void gemm_token_block(const panel_k_block *a, const panel *p, k_block_arg
             args.a = &a->rows[row * args.lda];
             args.a_bottom = &a->rows[(row + BLOCK / 2) * args.lda];
         }
-        ahead->steps_left = args.depth / K_TILE;
-        multiply_k_block(args, &a->scales[row], (side_work){prefetch_step, ahead});
+        ahead->steps_left = (int)tw_ceil_div(args.depth, STEP_DEPTH);
+        const filled_rows filled = {&a->scales[row], group_of(p, row / GROUP).views[0]->format};
+        multiply_k_block(args, filled, (side_work){prefetch_step, ahead});
     }
 }
 
@@ -140,7 +158,7 @@ static void panel_epilogue(gemm_scratch *s, const tw_gemm_job *job, const panel 
             TW_UNROLL
             for (int i = 0; i < LANES; i++)
                 square[i] =
-                    finish_sums(vec_load(&acc[(row + i) * VEC_PAIR]), block, first % VEC_PAIR);
+                    FINISH_SUMS(vec_load(&acc[(row + i) * VEC_PAIR]), block, first % VEC_PAIR);
             vec_transpose(square);
             TW_UNROLL
             for (int i = 0; i < LANES; i++)
@@ -168,15 +186,16 @@ static void gemm_panel(gemm_scratch *s, const tw_gemm_job *job, const panel *p, 
         kc *
         (low ? (int)tw_max(STAGE_BYTES / (LOW_PANEL * tw_value_bytes(view->format, kc)), 1) : 1);
     const int64_t block_bytes = packed_bytes(columns);
-    prefetcher ahead = {.token_lines =
-                            low ? 0
-                                : (int)tw_ceil_div(sizeof(operand[K_TILE * VEC_PAIR]) / CACHE_LINE,
-                                                   p->height / BLOCK)};
+    prefetcher ahead = {
+        .token_lines = low ? 0
+                           : (int)tw_ceil_div(sizeof(operand[STEP_DEPTH * VEC_PAIR]) / CACHE_LINE,
+                                              p->height / BLOCK)};
     for (int column = 0; column < columns; column += kc) {
         if (column % stage == 0) {
             const int stage_depth = padded_depth(column, columns, stage),
                       following = column + stage;
-            const int steps = blocks * (p->height / BLOCK) * (stage_depth / K_TILE);
+            const int steps =
+                blocks * (p->height / BLOCK) * (int)tw_ceil_div(stage_depth, STEP_DEPTH);
             const int dequant_steps =
                 low && !in_place ? (int)tw_ceil_div(stage_depth, kc) * p->height : 0;
             stream_columns(&ahead.weights, following < columns ? p : next,

@@ -32,7 +32,7 @@ TW_INLINE float requantise(operand *to, const float *weights, int depth) {
 }
 
 /* The int32 results are multiplied by the rows' and tokens' scales, and accumulated in float32. */
-TW_INLINE void multiply_k_block(k_block_args args, const float *row_scales, side_work side) {
+TW_INLINE void multiply_k_block(k_block_args args, filled_rows filled, side_work side) {
     _Alignas(64) float integers[BLOCK * VEC_PAIR];
     const float *token_scales = ((const packed_group *)args.b)->scales;
     k_block_args exact = args;
@@ -43,7 +43,7 @@ TW_INLINE void multiply_k_block(k_block_args args, const float *row_scales, side
         for (int r = 0; r < BLOCK; r++) {
             const int i = r * VEC_PAIR + token;
             const vec part =
-                __builtin_convertvector((ivec)vec_load(&integers[i]), vec) * row_scales[r];
+                __builtin_convertvector((ivec)vec_load(&integers[i]), vec) * filled.scales[r];
             vec_store(&args.c[i], vec_fma(part, vec_load(&token_scales[token]),
                                           args.add ? vec_load(&args.c[i]) : (vec){0}));
         }

@@ -1,6 +1,6 @@
-/* The GEMM of gemm.h on int8 operands, for GGUF and int4 weights, with VNNI. Tokens are rounded as
- * in the int8 GEMV, with a scale s r_b for each block b of 32 columns (quantise_int8.h). Each row's
- * 256 weights in a K block are dequantised and rounded again, with one scale w:
+/* The GEMM of gemm.h on int8 operands, for GGUF and int4 weights, with VNNI. Tokens have a scale s
+ * r_b for each block b of 32 columns (pack_int8.h). Each row's 256 weights in a K block are
+ * dequantised and rounded again, with one scale w:
  *
  *     C += w s sum_b r_b (int32 dot product of block b)
  *
@@ -12,15 +12,17 @@
  * would have to store its sums after each block. */
 #if TW_INT16_DOT && !TW_MATRIX_UNIT
 #define TW_INT_OPERANDS 8
-#include "cpu/kernels/gemm/gemm.h"
+#include "cpu/kernels/gemm/pack_int8.h"
 #include "cpu/kernels/gemm/panel_dequant.h"
-#include "cpu/kernels/gemm/quantise_int8.h"
+#include "cpu/kernels/kernels.h"
 
-/* One quantisation group of a packed block of tokens. */
+bool TW_PER_ISA(tw_has_int8_gemm)(const tw_weight_view *view) {
+    return tw_layout_of(view->format).bits <= 6;
+}
+
 typedef struct packed_group {
-    _Alignas(64) operand x[QUANT_GROUP * VEC_PAIR]; /* B [QUANT_GROUP][VEC_PAIR] */
-    int32_t offsets[INT8_BLOCKS][VEC_PAIR];         /* -A_BIAS times each block's sum */
-    float block_scales[INT8_BLOCKS][VEC_PAIR], scales[VEC_PAIR];
+    int8_tokens tokens;
+    int32_t offsets[INT8_BLOCKS][VEC_PAIR]; /* -A_BIAS times each block's sum */
 } packed_group;
 
 static int64_t packed_bytes(int columns) {
@@ -29,24 +31,13 @@ static int64_t packed_bytes(int columns) {
 
 static void gemm_pack_int8(char *packed, const tw_token_rows *x, int first) {
     packed_group *group = (packed_group *)packed + first / QUANT_GROUP;
-    _Alignas(64) operand rows[VEC_PAIR][STAGED_LD];
-    for (int t = 0; t < staged_tokens(x); t++) {
-        const tw_matrix_view from = token_columns(x, t, first);
-        _Alignas(64) float staged[QUANT_GROUP], scaled[QUANT_GROUP], scales[INT8_BLOCKS];
-        const quantiser q =
-            find_quantiser(stage_row(staged, QUANT_GROUP, &from), QUANT_GROUP, staged);
-        scale_int8_blocks(scaled, scales, q.values, q.factor);
-        round_to_int8(rows[t], scaled, QUANT_GROUP, 1, 0);
-        group->scales[t] = q.scale;
-        for (int b = 0; b < INT8_BLOCKS; b++)
-            group->block_scales[b][t] = scales[b];
-    }
-    pack_b_transposed(group->x, VEC_PAIR, rows[0], STAGED_LD, staged_tokens(x), QUANT_GROUP);
+    pack_int8_tokens(&group->tokens, x, first);
     for (int b = 0; b < INT8_BLOCKS; b++)
         for (int t = 0; t < staged_tokens(x); t += LANES)
-            vec_store(&group->offsets[b][t],
-                      (vec)-bias_products(&group->x[b * INT8_BLOCK * VEC_PAIR + t * LANE_DEPTH],
-                                          VEC_PAIR, INT8_BLOCK));
+            vec_store(
+                &group->offsets[b][t],
+                (vec)-bias_products(&group->tokens.x[b * INT8_BLOCK * VEC_PAIR + t * LANE_DEPTH],
+                                    VEC_PAIR, INT8_BLOCK));
 }
 
 TW_INLINE float requantise_whole(operand *to, const float *weights) {
@@ -90,38 +81,34 @@ TW_INLINE void block_scaled_tile(int first, int rows, int vectors, const k_block
         TW_UNROLL
         for (int k = 0; k < INT8_BLOCK; k += LANE_DEPTH)
             add_outer_product(rows, vectors, dots, &a[b * INT8_BLOCK + k], LDA,
-                              &group->x[(b * INT8_BLOCK + k) * VEC_PAIR]);
+                              &group->tokens.x[(b * INT8_BLOCK + k) * VEC_PAIR]);
         TW_UNROLL
         for (int n = 0; n < rows * vectors; n++) {
             const int i = n / vectors, j = n % vectors;
             sums[i][j] = vec_fma(__builtin_convertvector(dots[i][j], vec),
-                                 vec_load(&group->block_scales[b][j * LANES]), sums[i][j]);
+                                 vec_load(&group->tokens.block_scales[b][j * LANES]), sums[i][j]);
         }
         if (VEC_REGISTERS == 16)
             __asm__("" : "+m"(sums));
     }
     TW_UNROLL
-    for (int n = 0; n < rows * vectors; n++) {
-        const int i = n / vectors, j = n % vectors;
-        float *c = &args->c[(first + i) * VEC_PAIR + j * LANES];
-        vec_store(c,
-                  vec_fma(sums[i][j] * row_scales[first + i], vec_load(&group->scales[j * LANES]),
-                          args->add ? vec_load(c) : (vec){0}));
-    }
+    for (int n = 0; n < rows * vectors; n++)
+        add_to_c(args, first + n / vectors, n % vectors * LANES,
+                 sums[n / vectors][n % vectors] * row_scales[first + n / vectors]);
 }
 
-TW_INLINE void multiply_k_block(k_block_args args, const float *row_scales, side_work side) {
+TW_INLINE void multiply_k_block(k_block_args args, filled_rows filled, side_work side) {
     drain_side_work(side);
     if (args.narrow) {
 #pragma GCC unroll 1
         for (int first = 0; first < BLOCK; first += 8)
-            block_scaled_tile(first, 8, 1, &args, row_scales);
+            block_scaled_tile(first, 8, 1, &args, filled.scales);
         return;
     }
-    block_scaled_tile(0, 6, 2, &args, row_scales);
+    block_scaled_tile(0, 6, 2, &args, filled.scales);
 #pragma GCC unroll 1
     for (int first = 6; first < BLOCK; first += 5)
-        block_scaled_tile(first, 5, 2, &args, row_scales);
+        block_scaled_tile(first, 5, 2, &args, filled.scales);
 }
 
 const tw_gemm_kernel TW_PER_ISA(tw_gemm_int8) = {GEMM_KERNEL(gemm_pack_int8)};

@@ -73,6 +73,7 @@ typedef struct tw_gemm_kernel {
     bool on_matrix_unit;
     /* Its `pack` takes whole rows in place of TW_PACK_COLUMNS, and int8 ones too. */
     bool is_w8a8;
+    int max_gemv_tokens; /* Optional, for a GEMM that overtakes the GEMV sooner than most. */
 } tw_gemm_kernel;
 
 /* Whether a job has so few tokens that reading the weights limits it, and the packed tokens stay in

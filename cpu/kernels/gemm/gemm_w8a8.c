@@ -5,6 +5,7 @@
  * each by its own largest magnitude over 127, which is why a call packs whole rows. */
 #if TW_INT16_DOT
 #define TW_INT_OPERANDS 8
+#define FINISH_SUMS finish_sums
 #include "cpu/kernels/gemm/gemm.h"
 #include "cpu/kernels/gemm/quantise_int8.h"
 
@@ -81,8 +82,8 @@ static void fill_group(const group_k_block *g) {
     }
 }
 
-TW_INLINE void multiply_k_block(k_block_args args, const float *row_scales, side_work side) {
-    (void)row_scales;
+TW_INLINE void multiply_k_block(k_block_args args, filled_rows filled, side_work side) {
+    (void)filled;
     args.b = (const char *)args.b + sizeof(packed_block);
     microkernel_k_block(args, side);
 }
@@ -94,5 +95,6 @@ TW_INLINE vec finish_sums(vec acc, const char *block, int token) {
     return __builtin_convertvector(sums, vec) * vec_load(&own->scales[token]);
 }
 
-const tw_gemm_kernel TW_PER_ISA(tw_gemm_w8a8) = {GEMM_KERNEL(gemm_pack_w8a8), .is_w8a8 = true};
+const tw_gemm_kernel TW_PER_ISA(tw_gemm_w8a8) = {GEMM_KERNEL(gemm_pack_w8a8), .is_w8a8 = true,
+                                                 .max_gemv_tokens = TW_GEMV_TOKENS};
 #endif

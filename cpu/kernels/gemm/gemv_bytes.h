@@ -33,14 +33,6 @@ typedef struct byte_dot {
     u16vec low_pairs, high_pairs; /* Without VNNI: the sums that have not been widened yet. */
 } byte_dot;
 
-TW_INLINE u16vec add_pairs(u16vec sums, u8vec codes, u8vec x) {
-    sums += (u16vec)u8_madd(codes, x);
-#if TW_X86
-    __asm__("" : "+v"(sums)); /* gcc would regroup the sums, and spill. */
-#endif
-    return sums;
-}
-
 /* Only int16 tokens have one. */
 TW_INLINE u8vec high_plane(const byte_planes *x, int j) {
     return u8_repeat(x->bytes[X_PLANES - 1][j]);
@@ -62,8 +54,8 @@ TW_INLINE void add_plane_products(byte_dot *dot, int bits, u8vec codes, const by
         return;
     }
     if (X_PLANES == 2)
-        dot->high_pairs = add_pairs(dot->high_pairs, codes, high_plane(x, j));
-    dot->low_pairs = add_pairs(dot->low_pairs, codes, low);
+        dot->high_pairs = u8_add_pairs(dot->high_pairs, codes, high_plane(x, j));
+    dot->low_pairs = u8_add_pairs(dot->low_pairs, codes, low);
 #endif
 }
 

@@ -2,6 +2,7 @@
  *
  *     operand    chosen by            accumulators   on x86
  *     int8       TW_INT_OPERANDS 8    int32          VPDPBUSD, or TDPBSSD on the matrix unit
+ *                and no VNNI          two int16      VPMADDUBSW and an add
  *     int16      TW_INT_OPERANDS 16   int32          VPMADDWD and an add, or VPDPWSSD
  *     bfloat16   TW_BF16_DOT          float32        VDPBF16PS, or TDPBF16PS on the matrix unit
  *     float32    otherwise            float32        FMA
@@ -25,7 +26,11 @@ enum { BLOCK = TW_MATRIX_UNIT ? 32 : 16, LANE_DEPTH = 4 };
  * sum of each column of B. */
 enum { A_BIAS = TW_MATRIX_UNIT ? 0 : 128 };
 #define OPERAND_DTYPE TW_INT8
+#if TW_INT16_DOT
 #define OPERAND_DOT(a, b, acc) u8_dot((u8vec)(a), (u8vec)(b), acc)
+#else
+#define OPERAND_DOT(a, b, acc) (ivec) u8_add_pairs((u16vec)(acc), (u8vec)(a), (u8vec)(b))
+#endif
 #elif TW_INT_OPERANDS == 16
 typedef int16_t operand;
 typedef ivec acc_vec;

@@ -24,7 +24,7 @@ TW_INLINE void pack_b_transposed(operand *b, int n, operand *a, int lda, int row
     copy_view(&to, &from);
 }
 
-#if TW_INT_OPERANDS == 8
+#if TW_INT_OPERANDS == 8 && TW_INT16_DOT
 /* What A_BIAS adds to the products with LANES columns of B. */
 TW_INLINE ivec bias_products(const operand *b, int n, int depth) {
     ivec sums = {0};

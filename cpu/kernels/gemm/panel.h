@@ -21,7 +21,10 @@ enum { GROUP = 16, LOW_PANEL = 2 * GROUP, HIGH_PANEL = 256 };
 enum {
     LOW_K_BLOCK = TW_MATRIX_UNIT ? 64 * K_TILE : QUANT_GROUP,
     HIGH_K_BLOCK = TW_MATRIX_UNIT ? 16 * K_TILE : QUANT_GROUP,
-    K_BLOCK_PADDING = CACHE_LINE / sizeof(operand),
+    /* It keeps the rows out of each other's cache sets. GGUF's own codes have their factors there.
+     */
+    K_BLOCK_PADDING = TW_INT_OPERANDS == 8 && !TW_INT16_DOT ? sizeof(group_factors)
+                                                            : CACHE_LINE / sizeof(operand),
 };
 
 typedef struct panel {

@@ -1,7 +1,7 @@
 /* Dequantises weights into the GEMM's A operand, which takes the place of BLIS's packing of A. With
  * integer operands, each row of a K block is quantised again, with a scale of its own.
  *
- * This gives gemm.h its fill_group, and a finish_sums for accumulators that are already float32. */
+ * This gives gemm.h its fill_group. */
 #pragma once
 
 #include "cpu/kernels/dequant/tail.h"
@@ -167,9 +167,4 @@ static void fill_group(const group_k_block *g) {
     } else {
         WITH_FORMAT(FLOAT_CASES, format, dequant_group_as, g)
     }
-}
-
-TW_INLINE vec finish_sums(vec acc, const char *block, int token) {
-    (void)block, (void)token;
-    return acc;
 }

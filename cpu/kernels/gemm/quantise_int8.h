@@ -36,7 +36,6 @@ TW_INLINE void scale_int8_blocks(float *scaled, float scales[INT8_BLOCKS], const
     }
 }
 
-#if TW_INT16_DOT
 /* A search for the largest magnitude. A maximum may drop a NaN, so 0 x is summed beside it. */
 typedef struct magnitude_search {
     vec largest[2], zeros[2];
@@ -70,4 +69,3 @@ TW_INLINE void round_to_int8(int8_t *to, const float *x, int count, float factor
         vec_store(&to[i], (vec)(u8_round(scaled) + bias));
     }
 }
-#endif

@@ -34,10 +34,10 @@ static bool takes_int8(const tw_cpu *cpu, const tw_weight_view *gate, const tw_w
            kernels->gains_from_int8(gate->format) && kernels->gains_from_int8(up->format);
 }
 
-/* The int8 GEMM rounds the weights again, which would show beside a format of 8 bits. */
 static bool takes_int8_gemm(const tw_cpu *cpu, const tw_weight_view *view) {
-    return cpu->round_activations & TW_ROUND_TO_INT8 && cpu->choice.isa->kernels->gemm_int8 &&
-           has_int16_kernels(view) && tw_layout_of(view->format).bits <= 6;
+    const tw_kernels *kernels = cpu->choice.isa->kernels;
+    return cpu->round_activations & TW_ROUND_TO_INT8 && kernels->gemm_int8 &&
+           has_int16_kernels(view) && kernels->has_int8_gemm(view);
 }
 
 static bool takes_w8a8(const tw_cpu *cpu, const tw_weight_view *view, tw_dtype x) {
@@ -72,10 +72,10 @@ tw_gemm_choice tw_choose_gemm_kernels(const tw_cpu *cpu, const tw_weight_view *w
         choice.gemv = kernels->gemv_int8;
     if (rounds && takes_int8_gemm(cpu, weights) && takes_int8_gemm(cpu, up))
         choice.gemm = kernels->gemm_int8;
-    if (!precise && takes_w8a8(cpu, weights, x) && takes_w8a8(cpu, up, x)) {
+    if (!precise && takes_w8a8(cpu, weights, x) && takes_w8a8(cpu, up, x))
         choice.gemm = cpu->choice.isa->kernels->gemm_w8a8;
-        choice.max_gemv_tokens = TW_GEMV_TOKENS;
-    }
+    if (choice.gemm->max_gemv_tokens)
+        choice.max_gemv_tokens = choice.gemm->max_gemv_tokens;
     if (kernel == TW_KERNEL_GEMV || kernel == TW_KERNEL_TILES)
         choice.max_gemv_tokens = kernel == TW_KERNEL_GEMV ? TW_MAX_TOKENS : 0;
     return choice;

@@ -93,7 +93,6 @@ static inline i16vec u8_madd(u8vec a, u8vec b) {
     return y;
 }
 
-#if TW_INT16_DOT
 /* Rounds x[0] to x[3], as i16_round does, to signed bytes in order. A float beyond int8 gives any
  * value. */
 static inline u8vec u8_round(const vec x[4]) {
@@ -106,6 +105,7 @@ static inline u8vec u8_round(const vec x[4]) {
     return y;
 }
 
+#if TW_INT16_DOT
 /* Adds the four products in each lane to `sums`, where b's bytes are signed. It wraps around. */
 static inline ivec u8_dot(u8vec a, u8vec b, ivec sums) {
     uvec y = (uvec)sums;

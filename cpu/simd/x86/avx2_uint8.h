@@ -71,7 +71,6 @@ TW_INLINE i16vec u8_madd(u8vec a, u8vec b) {
     return (i16vec)_mm256_maddubs_epi16((__m256i)a, (__m256i)b);
 }
 
-#if TW_INT16_DOT
 TW_INLINE u8vec u8_round(const vec x[4]) {
     const __m256i bytes =
         _mm256_packs_epi16(_mm256_packs_epi32(_mm256_cvtps_epi32(x[0]), _mm256_cvtps_epi32(x[1])),
@@ -80,6 +79,7 @@ TW_INLINE u8vec u8_round(const vec x[4]) {
     return (u8vec)_mm256_permutevar8x32_epi32(bytes, (__m256i)order);
 }
 
+#if TW_INT16_DOT
 TW_INLINE ivec u8_dot(u8vec a, u8vec b, ivec sums) {
     __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b));
     return sums;

@@ -107,7 +107,6 @@ TW_INLINE i16vec u8_madd(u8vec a, u8vec b) {
     return (i16vec)_mm512_maddubs_epi16((__m512i)a, (__m512i)b);
 }
 
-#if TW_INT16_DOT
 TW_INLINE u8vec u8_round(const vec x[4]) {
     const __m512i bytes =
         _mm512_packs_epi16(_mm512_packs_epi32(_mm512_cvtps_epi32(x[0]), _mm512_cvtps_epi32(x[1])),
@@ -116,6 +115,7 @@ TW_INLINE u8vec u8_round(const vec x[4]) {
     return (u8vec)_mm512_permutexvar_epi32((__m512i)order, bytes);
 }
 
+#if TW_INT16_DOT
 TW_INLINE ivec u8_dot(u8vec a, u8vec b, ivec sums) {
     __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
     return sums;
