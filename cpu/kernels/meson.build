@@ -3,4 +3,5 @@ kernel_sources = files('elementwise.c', 'embedding.c', 'matrix_view.c', 'norm.c'
 subdir('attention')
 subdir('dequant')
 subdir('gemm')
+subdir('gemv')
 subdir('recurrent')

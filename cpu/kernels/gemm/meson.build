@@ -1,3 +1,2 @@
 integer_sources = files('gemm_int16.c', 'gemm_int8.c', 'gemm_int8_codes.c', 'gemm_w8a8.c')
-integer_sources += files('gemv_grid.c', 'gemv_int16.c', 'gemv_int4.c', 'gemv_int8.c')
-kernel_sources += integer_sources + files('epilogue.c', 'gemm.c', 'gemv.c')
+kernel_sources += integer_sources + files('epilogue.c', 'gemm.c')

@@ -1,5 +1,5 @@
 /* The GEMV of gemv.h on int16 tokens, for GGUF weights in dense rows (gemv_int16.h). */
-#include "cpu/kernels/gemm/gemv_gguf.h"
+#include "cpu/kernels/gemv/gemv_gguf.h"
 
 #if HAS_WIDENED_LOOP
 static void pack_widened(int16_group *group, quantiser q) {

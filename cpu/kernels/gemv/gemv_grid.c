@@ -10,7 +10,7 @@
  * token starts as tw_gemv_int16's does, and its columns then follow again, with the even ones of
  * each GRID_STEP before the odd ones. */
 #include "cpu/kernels/dequant/grid.h"
-#include "cpu/kernels/gemm/gemv.h"
+#include "cpu/kernels/gemv/gemv.h"
 #include "cpu/kernels/kernels.h"
 
 enum { RUN_BLOCKS = 16, GRID_AHEAD = 2048 };

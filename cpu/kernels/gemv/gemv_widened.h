@@ -7,7 +7,7 @@
  * not: for Q8_0 without VNNI, and on 4 lanes. */
 #pragma once
 
-#include "cpu/kernels/gemm/gemv_int16_group.h"
+#include "cpu/kernels/gemv/gemv_int16_group.h"
 
 /* A row's scales for one quantisation group. They are unpacked one group ahead, to hide the
  * latency. */

@@ -6,8 +6,8 @@
  * It is chosen on 8 lanes or more, in a context that allows TW_ROUND_TO_INT8. */
 #if TW_LANES >= 8
 #define TW_INT8_TOKENS 1
-#include "cpu/kernels/gemm/gemv_gguf.h"
 #include "cpu/kernels/gemm/quantise_int8.h"
+#include "cpu/kernels/gemv/gemv_gguf.h"
 #include "cpu/kernels/kernels.h"
 
 bool TW_PER_ISA(tw_gains_from_int8)(tw_format format) {

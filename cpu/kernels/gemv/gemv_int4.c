@@ -9,7 +9,7 @@
  * batch of rows are widened to float32 beforehand, which hides their dtype and strides.
  *
  * It is chosen on 8 lanes or more, if all the matrices are int4 and the tokens may be rounded. */
-#include "cpu/kernels/gemm/gemv.h"
+#include "cpu/kernels/gemv/gemv.h"
 #include "cpu/kernels/kernels.h"
 
 #if HAS_BYTE_LOOP

@@ -1,5 +1,5 @@
 /* The GEMV of gemv.h on float32 tokens, for weights in any format and layout. */
-#include "cpu/kernels/gemm/gemv.h"
+#include "cpu/kernels/gemv/gemv.h"
 
 #include "cpu/kernels/dequant/tail.h"
 

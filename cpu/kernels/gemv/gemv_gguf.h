@@ -2,7 +2,7 @@
  * that are not whole quantisation groups. */
 #pragma once
 
-#include "cpu/kernels/gemm/gemv.h"
+#include "cpu/kernels/gemv/gemv.h"
 
 static int64_t gguf_token_bytes(int columns) {
     return tw_ceil_div(columns, QUANT_GROUP) * (int64_t)sizeof(int16_group);

@@ -17,7 +17,7 @@
  * Where one stream is faster (suits_one_stream), a tile takes adjacent rows. */
 #pragma once
 
-#include "cpu/kernels/gemm/gemv_int16.h"
+#include "cpu/kernels/gemv/gemv_int16.h"
 
 /* Adds the dot products of the block at column `first` of each row to `acc`. */
 TW_INLINE void dot_float_block(tw_format format, gemv_tile tile, const gemv_args *args,

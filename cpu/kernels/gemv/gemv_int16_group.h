@@ -2,8 +2,8 @@
  * those of gemv_int8.c instead. */
 #pragma once
 
-#include "cpu/kernels/gemm/gemv_rows.h"
 #include "cpu/kernels/gemm/quantise.h"
+#include "cpu/kernels/gemv/gemv_rows.h"
 
 #ifndef TW_INT8_TOKENS
 #define TW_INT8_TOKENS 0

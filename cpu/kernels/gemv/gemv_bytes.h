@@ -18,7 +18,7 @@
 #pragma once
 
 #include "cpu/kernels/dequant/lane_scales.h"
-#include "cpu/kernels/gemm/gemv_int16_group.h"
+#include "cpu/kernels/gemv/gemv_int16_group.h"
 
 /* Without VNNI, the VPMADDWD that widens the sums can apply a K-quant's scales for nothing. With
  * two planes that pays only for Q2_K, which has four groups to a lane and no bias. */

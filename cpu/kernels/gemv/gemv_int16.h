@@ -4,12 +4,12 @@
  * and gemv_widened.h. The packed tokens are the same for every format. */
 #pragma once
 
-#include "cpu/kernels/gemm/gemv_int16_group.h"
+#include "cpu/kernels/gemv/gemv_int16_group.h"
 #if HAS_BYTE_LOOP
-#include "cpu/kernels/gemm/gemv_bytes.h"
+#include "cpu/kernels/gemv/gemv_bytes.h"
 #endif
 #if HAS_WIDENED_LOOP
-#include "cpu/kernels/gemm/gemv_widened.h"
+#include "cpu/kernels/gemv/gemv_widened.h"
 #endif
 
 /* Multiplies a job's rows of one matrix, which is of a TW_CPU_INT16 format. */
