@@ -12,7 +12,7 @@ typedef struct tw_team {
     int threads;
     const char *reason; /* Why there are that many. */
     bool pinned;
-    bool uses_tiles; /* Whether its kernels use AMX (tile_state.h). */
+    bool uses_tiles;       /* Whether its kernels use AMX (tile_state.h). */
     tw_executor *executor; /* NULL for OpenMP. */
     void *executor_data;
     struct tw_spinning_team *spinning; /* If not NULL, regions are its stages (spinning_team.h). */
