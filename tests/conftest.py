@@ -1,4 +1,6 @@
+import itertools
 import sys
+import zlib
 
 import pytest
 
@@ -13,6 +15,27 @@ def pytest_addoption(parser):
     parser.addoption(
         "--all-models", action="store_true", help="sweep every causal LM, not a sample"
     )
+    parser.addoption(
+        "--one-in", type=int, default=1, metavar="N", help="run one in N of each test's cases"
+    )
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    """Samples each test's cases by a hash of their names, and keeps at least one. Cases on an ISA
+    that cannot run here are sampled apart, so that they take no other's place."""
+
+    def test_of(item):
+        params = item.callspec.params if hasattr(item, "callspec") else {}
+        isas = [params[name] for name in ("isa", "rounding", "backend") if name in params]
+        return item.nodeid.partition("[")[0], all(map(can_run, isas))
+
+    if (one_in := config.getoption("one_in")) > 1:
+        hashed = sorted(items, key=lambda item: (test_of(item), zlib.crc32(item.nodeid.encode())))
+        groups = itertools.groupby(hashed, test_of)
+        left = {item for _, cases in groups for i, item in enumerate(cases) if i % one_in}
+        config.hook.pytest_deselected(items=[*left])
+        items[:] = [item for item in items if item not in left]
 
 
 def pytest_report_header():
