@@ -68,6 +68,7 @@ PEER_PACKAGES = {
     "cudnn": ["torch"],
     "flash": ["torch"],
     "ggml": ["gguf"],
+    "kt_kernel": ["kt_kernel", "torch"],
     "onednn": [],
     "onednn_packed": [],
     "unfused": ["torch"],

@@ -1,15 +1,18 @@
-"""This machine's limits: arithmetic from registers, and reading from memory."""
+"""This machine's limits: arithmetic from registers or, on a matrix unit, from L2, and reading
+from memory."""
 
 import ctypes
 import functools
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import ml_dtypes
 import numpy as np
 
 import tilewright as tw
+from bench.gemm.matrices import aligned
 from bench.harness import COLD_BYTES, Contender, Settings, in_graph
 from reference.isas import EMULATED, capabilities
 from tilewright import _library
@@ -33,8 +36,13 @@ def rate_meter(loop: str, isa: str, threads: int, seconds: float, runs: int) -> 
     module = ctypes.CDLL(str(_library.path.parent / "bench" / "libceilings.so"))
     module.ceiling_rate.restype = ctypes.c_double
     context = tw.Context(threads=threads, isa=isa)
-    noise = np.random.default_rng(0).standard_normal(1 << 19).astype(ml_dtypes.bfloat16)
-    data = np.tile(noise, max(2 * COLD_BYTES // noise.nbytes * (loop == "read"), 2 * threads))
+    rng = np.random.default_rng(0)
+    noise: Any = rng.standard_normal(1 << 19).astype(ml_dtypes.bfloat16)
+    if loop.endswith("int8"):
+        noise = rng.integers(-128, 128, noise.nbytes, np.int8)
+    copies = max(2 * COLD_BYTES // noise.nbytes * (loop == "read"), 2 * threads)
+    data = aligned((copies, len(noise)), noise.dtype)  # A tile's row must not straddle cache lines.
+    data[:] = noise
 
     def once() -> float:
         memory = ctypes.c_void_p(data.ctypes.data), ctypes.c_int64(data.nbytes)
@@ -65,6 +73,16 @@ def measure(isa: str, threads: int) -> Ceilings:
 
 
 @functools.cache
+def from_l2(isa: str, threads: int, operands: str) -> Ceilings | None:
+    """The ceilings with the L2 loop on "bfloat16" or "int8" in place of the peak. Only a matrix
+    unit has that loop."""
+    if not capabilities(isa).matrix_unit:
+        return None
+    flops = best_rate(f"l2_{operands}", isa, threads, 0.02, 50)
+    return Ceilings(flops, measure(isa, threads).bytes_per_second)
+
+
+@functools.cache
 def copy_of_one_byte() -> Contender:
     """A GPU copy, timed per byte read or written. A memcpy would be slower than this kernel."""
     import torch
@@ -86,3 +104,6 @@ def figures(settings: Settings) -> Iterator[tuple[str, float]]:
         limits = measure(isa, threads)
         yield f"peak GFLOP/s, {isa}, {threads} threads", limits.flops / 1e9
         yield f"read GB/s, {isa}, {threads} threads", limits.bytes_per_second / 1e9
+        for operands, unit in ("bfloat16", "GFLOP/s"), ("int8", "GOP/s"):
+            if loop := from_l2(isa, threads, operands):
+                yield f"L2 loop {unit}, {operands}, {isa}, {threads} threads", loop.flops / 1e9

@@ -64,6 +64,7 @@ class Contender:
     run: Callable[[], object]
     error: float  # Against float64, on the inputs that `run` uses.
     calls: int = 1  # How many calls of the op one run makes.
+    spin_seconds: float = 0  # How long its threads spin after a run, if that is unusually long.
 
     def check(self, bound: float) -> None:
         if not self.error < bound:
@@ -84,6 +85,7 @@ class Result:
     errors: dict[str, float] = field(default_factory=dict)
     variants: dict[str, str] = field(default_factory=dict)  # The setting that each peer ran with.
     tokens: int = 0  # How many tokens a whole model takes in that time.
+    l2_floor_seconds: float = 0  # The floor with the L2 loop in place of the peak, for a GEMM.
 
     def keep_fastest(self, contenders: list[Contender], timed: dict[str, list[float]]) -> None:
         """Records the fastest variant of each contender. Variants share their name's first word."""
@@ -146,11 +148,10 @@ def _turn(contender: Contender) -> float:
     """Returns the median time of one contender's calls. The first call wakes the threads, so it
     counts only if it is long enough to hide that."""
     first = _seconds(contender.run)
-    if first > 10 * _TURN_SECONDS:
-        return first / contender.calls
-    times: list[float] = []
+    times = [first] if first > 10 * _TURN_SECONDS else []
     while sum(times) < _TURN_SECONDS:
         times.append(_seconds(contender.run))
+    time.sleep(contender.spin_seconds)
     return statistics.median(times) / contender.calls
 
 

@@ -21,13 +21,18 @@ def _over_the_best(result: Result) -> str:
     return f"{result.speedup(best)[1]:.2f}x" if best else ""
 
 
-def cells(result: Result, peers: list[str]) -> list[str]:
+def _share(result: Result, floor: float) -> str:
+    return f"{floor / result.median():.0%}" if floor else ""
+
+
+def cells(result: Result, peers: list[str], with_l2: bool = False) -> list[str]:
     row = [
         result.case,
         result.isa,
         str(result.threads or ""),
         _speed(result, OURS, 3),
-        f"{result.floor_seconds / result.median():.0%}" if result.floor_seconds else "",
+        _share(result, result.floor_seconds),
+        *[_share(result, result.l2_floor_seconds)] * with_l2,
     ]
     for peer in peers:
         if peer in result.seconds:
@@ -40,7 +45,7 @@ def cells(result: Result, peers: list[str]) -> list[str]:
 
 def line(result: Result) -> str:
     """Formats one result for the log, with the name of each peer."""
-    parts = ["  ".join(cells(result, []))]
+    parts = ["  ".join(cells(result, [], bool(result.l2_floor_seconds)))]
     for peer in _peers([result]):
         name = " ".join(filter(None, (peer, result.variants.get(peer))))
         parts.append(" ".join([name, *cells(result, [peer])[-2:]]))
@@ -50,9 +55,10 @@ def line(result: Result) -> str:
 def table(results: list[Result]) -> str:
     peers = _peers(results)
     unit = "tokens/s" if results[0].tokens else "ms"
-    header = ["Case", "ISA", "Threads", unit, "Of ceiling"]
+    with_l2 = any(result.l2_floor_seconds for result in results)
+    header = ["Case", "ISA", "Threads", unit, "Of ceiling", *["Of L2 loop"] * with_l2]
     header += [title for peer in peers for title in (f"{peer} {unit}", "Speed-up")]
-    rows = [header, *(cells(result, peers) for result in results)]
+    rows = [header, *(cells(result, peers, with_l2) for result in results)]
     if results[0].tokens and len(peers) > 1:
         last = ["Over the best", *map(_over_the_best, results)]
         rows = [[*row, cell] for row, cell in zip(rows, last, strict=True)]

@@ -120,7 +120,7 @@ def dequantize(
     values = wide(unpack_fp4(data) if format.endswith("fp4") else data)
     if scales is not None:
         row = 1, values.shape[-1]
-        blocks = {"fp8": row, "int8": row, "block_fp8": (128, 128), "nvfp4": (1, 16)}
+        blocks = {"fp8": row, "int8": row, "w8a8": row, "block_fp8": (128, 128), "nvfp4": (1, 16)}
         rows, columns = blocks.get(format, (1, 32))
         factors = wide(scales).repeat(rows, -2).repeat(columns, -1)
         values = values * factors[..., : values.shape[-2], : values.shape[-1]]

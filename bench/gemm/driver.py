@@ -6,7 +6,7 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, TypeVar
@@ -21,12 +21,13 @@ from bench.gemm.matrices import INT4_GROUPS, aligned, aligned_copy, as_torch, re
 from bench.harness import COLD_BYTES, OURS, Contender, Result, Settings, progress, race
 from reference.weights import ALL_FORMATS, GGUF, PLAIN, Stored
 
-CPU_FORMATS = list(dict.fromkeys([*ALL_FORMATS, *INT4_GROUPS]))
+CPU_FORMATS = list(dict.fromkeys([*ALL_FORMATS, *INT4_GROUPS, "w8a8"]))
 KERNELS = ["gemv", "tiles", "library", "split_k"]
 OWN_PEERS = [*KERNELS, "repacked"]
 CHECKED = [0, -1]  # The tokens that are compared with the reference.
 MOST_GEMV_TOKENS = 128  # With more, a forced GEMV would take seconds.
 BOUND = 0.04  # Leaves room for quantised activations.
+SPIN_SECONDS = {"kt_kernel": 0.05}
 
 T = TypeVar("T")
 Size = TypeVar("Size")  # What sets a case apart from others on the same weights.
@@ -136,7 +137,7 @@ def _fastest(peer: str, variants: Variants, job: Job) -> Contender | None:
     try:
         for contender in itertools.starmap(job.contender, variants):
             if contender.error < BOUND:
-                right.append(contender)
+                right.append(replace(contender, spin_seconds=SPIN_SECONDS.get(peer, 0)))
             else:
                 progress(f"leaving out {peer} {contender.name}: WRONG by {contender.error:.2g}")
     except tw.UnsupportedError:
@@ -150,13 +151,15 @@ def _fastest(peer: str, variants: Variants, job: Job) -> Contender | None:
 def _measure(
     case: str, job: Job, variants: Callable[[str], Variants], settings: Settings
 ) -> Result:
-    info = job.context.info
+    info, operands = job.context.info, "int8" if "w8a8" in case.split() else "bfloat16"
     floor = ceilings.measure(info.isa, info.threads).floor(job.flops, job.weight_bytes)
     result = Result(case.split()[0], case, info.isa, info.threads, job.flops, floor, {})
+    if loop := ceilings.from_l2(info.isa, info.threads, operands):
+        result.l2_floor_seconds = loop.floor(job.flops, job.weight_bytes)
     contenders = [job.contender(OURS, calls) for _, calls in variants(OURS)]
     for peer in settings.peers:
         if best := _fastest(peer, variants(peer), job):
-            contenders.append(Contender(peer, best.run, best.error))
+            contenders.append(replace(best, name=peer))
             result.variants[peer] = best.name
     result.seconds = race(contenders, settings.rounds, BOUND, settle=False)
     result.errors = {contender.name: contender.error for contender in contenders}

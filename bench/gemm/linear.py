@@ -1,5 +1,6 @@
 """Benchmarks tw_linear and tw_glu on a CPU. The weights are always cold, and our calls are bound
-beforehand. The ceiling is the longer of reading the weights and doing the arithmetic."""
+beforehand. The ceiling is the longer of reading the weights and doing the arithmetic. On AMX
+a second ceiling does that arithmetic at the rate of the L2 loop."""
 
 import functools
 import itertools
@@ -18,7 +19,7 @@ from bench.peers.linear import BUILDERS
 PEERS = [*BUILDERS, "unfused", *driver.OWN_PEERS]
 DEVICES = ["cpu"]
 SHAPES = [(4096, 12288), (1024, 3584)]  # K, N
-TOKENS = [1, 2, 4, 8, 16, 32, 128, 512, 2048]
+TOKENS = [1, 2, 4, 8, 16, 32, 64, 128, 512, 2048]
 OPS = {"linear": 1, "glu": 2}  # Matrices in a call
 
 figures = ceilings.figures

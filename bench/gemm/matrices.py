@@ -1,5 +1,6 @@
 """Quickly makes more weights than any cache holds, by repeating a few random rows."""
 
+import dataclasses
 import math
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -14,7 +15,8 @@ ORIGINALS = 2  # Matrices that differ.
 # The rows that differ. They divide no expert's size, so that gate and up differ too.
 PERIOD, BLOCK_FP8_PERIOD = 160, 640
 # The group sizes of GPTQ and AWQ, which store zero points, and of compressed-tensors' finest int4.
-INT4_GROUPS = {"int4": 128, "int4_g32": 32}
+# 0 is a whole row, as in kt-kernel's AMXINT4.
+INT4_GROUPS = {"int4": 128, "int4_g32": 32, "int4_row": 0}
 _ALIGNMENT = 4096
 _FILL_THREADS = 8
 
@@ -61,10 +63,14 @@ def as_torch(array: Any) -> Any:
 
 
 def _symmetric_int4(rng: np.random.Generator, format: str, shape: tuple[int, ...]) -> Stored:
-    """Any zero points are 8, so that ggml's Q4_0 can hold the same weights."""
+    """Any zero points are 8, so that ggml's Q4_0 can hold the same weights. With one scale for a
+    row the integers are -7 to 7, so that rounding the row to 4 bits again changes nothing."""
     *leading, columns = shape
+    group = INT4_GROUPS[format] or columns
     data = rng.integers(256, size=(*leading, columns // 2), dtype=np.uint8)
-    sizes = rng.uniform(0.3, 1.6, (*leading, columns // INT4_GROUPS[format])) * columns**-0.5 / 5
+    if format == "int4_row":
+        data = np.maximum(data & 15, 1) | np.maximum(data & 240, 16)
+    sizes = rng.uniform(0.3, 1.6, (*leading, columns // group)) * columns**-0.5 / 5
     scales = (sizes * rng.choice([-1, 1], sizes.shape)).astype(np.float16)
     zeros = np.full(scales.shape, 8, np.uint8) if format == "int4" else None
     return Stored(data, "int4", scales, zeros=zeros)
@@ -72,6 +78,8 @@ def _symmetric_int4(rng: np.random.Generator, format: str, shape: tuple[int, ...
 
 def draw_weights(rng: np.random.Generator, format: str, shape: tuple[int, ...]) -> Stored:
     """As `random_weights`, but int4 has a fixed group size, and weights that ggml can hold."""
+    if format == "w8a8":
+        return dataclasses.replace(random_weights(rng, "int8", shape), format=format)
     return (_symmetric_int4 if format in INT4_GROUPS else random_weights)(rng, format, shape)
 
 

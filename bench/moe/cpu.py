@@ -9,13 +9,12 @@ from bench import ceilings
 from bench.gemm import driver
 from bench.gemm.driver import CHECKED, Job, Variants
 from bench.harness import Result, Settings
-from bench.moe.cpu_workload import HIDDEN, Layers, Routing
+from bench.moe.cpu_workload import HIDDEN, TOKENS, Layers, Routing
 from bench.peers.moe_cpu import BUILDERS
 
 PEERS = [*BUILDERS, "gemv", "tiles", "repacked"]
 DEVICES = ["cpu"]
 SHAPES = [(128, 8, 768), (256, 8, 512)]  # Experts, top-k, intermediate
-TOKENS = [1, 2, 4, 8, 32, 128, 512]
 
 figures = ceilings.figures
 

@@ -10,6 +10,7 @@ from bench.gemm.driver import Model, cold_count
 from bench.gemm.matrices import ORIGINALS, Matrices, aligned_copy
 
 HIDDEN = 2048
+TOKENS = [1, 2, 4, 8, 32, 128, 512, 4096]
 
 
 @dataclass(frozen=True)

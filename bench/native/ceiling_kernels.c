@@ -48,6 +48,60 @@ double TW_PER_ISA(ceiling_compute)(char *data, int64_t bytes) {
 #endif
 }
 
+#if TW_MATRIX_UNIT
+TW_API ceiling_loop TW_PER_ISA(ceiling_l2_bfloat16), TW_PER_ISA(ceiling_l2_int8);
+
+#define dot_of(is_int8, c, a, b)                                                                   \
+    do {                                                                                           \
+        if (is_int8)                                                                               \
+            tile_dot_int8(c, a, b);                                                                \
+        else                                                                                       \
+            tile_dot(c, a, b);                                                                     \
+    } while (0)
+
+/* The L2 loop: a 32 x 32 microkernel that loads one tile for each product, and loads and stores its
+ * accumulators once in 16 K tiles. Its 256 KiB of operands fit L2, and are too many for L1. */
+TW_INLINE double l2_loop(bool is_int8, const char *data) {
+    enum { BYTES = TILE * 64, K_TILES = 16, BLOCKS = 4, PASSES = 128 };
+    _Alignas(64) char accumulators[BLOCKS][4][BYTES] = {0};
+    tiles_acquire();
+    for (int i = 0; i < PASSES * BLOCKS; i++) {
+        char(*c)[BYTES] = accumulators[i % BLOCKS];
+        const char *from = data + i % BLOCKS * K_TILES * 4 * BYTES;
+        tile_load(0, c[0], 64);
+        tile_load(1, c[1], 64);
+        tile_load(2, c[2], 64);
+        tile_load(3, c[3], 64);
+        for (int k = 0; k < K_TILES; k++, from += 4 * BYTES) {
+            tile_load(4, from, 64);
+            tile_load(6, from + BYTES, 64);
+            dot_of(is_int8, 0, 4, 6);
+            tile_load(7, from + 2 * BYTES, 64);
+            dot_of(is_int8, 1, 4, 7);
+            tile_load(5, from + 3 * BYTES, 64);
+            dot_of(is_int8, 2, 5, 6);
+            dot_of(is_int8, 3, 5, 7);
+        }
+        tile_store(0, c[0], 64);
+        tile_store(1, c[1], 64);
+        tile_store(2, c[2], 64);
+        tile_store(3, c[3], 64);
+    }
+    tiles_release();
+    return 2.0 * PASSES * BLOCKS * K_TILES * 32 * 32 * (is_int8 ? 64 : 32);
+}
+
+double TW_PER_ISA(ceiling_l2_bfloat16)(char *data, int64_t bytes) {
+    (void)bytes;
+    return l2_loop(false, data);
+}
+
+double TW_PER_ISA(ceiling_l2_int8)(char *data, int64_t bytes) {
+    (void)bytes;
+    return l2_loop(true, data);
+}
+#endif
+
 /* Several streams keep more requests in flight than one. */
 double TW_PER_ISA(ceiling_read)(char *data, int64_t bytes) {
     enum { STREAMS = 4 };

@@ -10,7 +10,7 @@ import numpy as np
 from bench.gemm.driver import Call, Job, Variants, packed_by_sglang
 from bench.gemm.matrices import aligned_copy, as_torch
 from bench.moe.cpu_workload import HIDDEN, Layers, Routing
-from bench.peers import ggml
+from bench.peers import ggml, kt_kernel
 from bench.peers.moe import FP8_BLOCK
 from reference.weights import PLAIN
 
@@ -111,6 +111,7 @@ def by_transformers(layers: Layers, routing: Routing, job: Job) -> Variants:
 
 BUILDERS: dict[str, Callable[[Layers, Routing, Job], Variants]] = {
     "ggml": by_ggml,
+    "kt_kernel": kt_kernel.variants,
     "sglang": by_sglang,
     "transformers": by_transformers,
 }

@@ -13,7 +13,7 @@ import pytest
 
 import reference
 import tilewright as tw
-from bench import loading, model, prompts, report
+from bench import ceilings, loading, model, prompts, report
 from bench.__main__ import OPS, main, measure, parse_arguments
 from bench.ceilings import Ceilings
 from bench.gemm import driver, linear, matrices
@@ -22,6 +22,7 @@ from bench.moe import cpu_workload, split
 from bench.peers import ggml, llama
 from bench.race import files, generation, models, perplexity, program, step
 from bench.race.generation import Case
+from reference.isas import capabilities
 from reference.weights import GGUF, Stored, import_gguf
 from tests.support import built, gpu_context, run
 
@@ -82,7 +83,7 @@ def test_no_expert_returns_within_a_round_of_calls(monkeypatch):
 
 
 @pytest.mark.toolchain
-@pytest.mark.parametrize("format", ["bf16", "q4_k"])
+@pytest.mark.parametrize("format", ["bf16", "q4_k", "w8a8"])
 def test_the_cpu_gemms_pass_their_checks(format, monkeypatch):
     built("bench/libceilings.so")
     if format in GGUF:
@@ -94,6 +95,34 @@ def test_the_cpu_gemms_pass_their_checks(format, monkeypatch):
     results = [*linear.results(chosen), *OPS["moe_cpu"].results(chosen)]
     assert [result.op for result in results] == ["linear", "glu", "moe"]
     assert all(list(result.seconds) == [OURS, *peers] for result in results)
+
+
+@pytest.mark.skipif(not find_spec("kt_kernel"), reason="kt-kernel is not installed")
+@pytest.mark.parametrize("format", ["bf16", "int4_g32", "q4_k"])
+def test_kt_kernel_passes_its_checks(format, monkeypatch):
+    monkeypatch.setattr(ceilings, "best_rate", lambda *_: 1e9)
+    for name in "measure", "from_l2":
+        monkeypatch.setattr(ceilings, name, getattr(ceilings, name).__wrapped__)
+    monkeypatch.setattr(driver, "COLD_BYTES", 1)
+    monkeypatch.setattr(OPS["moe_cpu"], "SHAPES", [(8, 2, 256)])
+    results = OPS["moe_cpu"].results(settings(f"{format} .* T=(1|32)$", peers=["kt_kernel"]))
+    assert [[*result.seconds] for result in results] == [[OURS, "kt_kernel"]] * 2
+
+
+def test_a_matrix_units_gemms_are_held_against_the_l2_loop_too(monkeypatch):
+    rates = {"compute": 8e9, "l2_bfloat16": 4e9, "l2_int8": 6e9, "read": 1e9}
+    monkeypatch.setattr(ceilings, "best_rate", lambda loop, *_: rates[loop])
+    monkeypatch.setattr(ceilings, "capabilities", lambda isa: capabilities("amx"))
+    for name in "measure", "from_l2":
+        monkeypatch.setattr(ceilings, name, getattr(ceilings, name).__wrapped__)
+    monkeypatch.setattr(driver, "COLD_BYTES", 1)
+    monkeypatch.setattr(driver, "race", lambda *_, **__: {OURS: [2**16 / 1e9] * 2})
+    monkeypatch.setattr(linear, "SHAPES", [(64, 64)])
+    rows = report.table([*linear.results(settings("linear bf16 .* T=(1|16)$"))]).split("\n")
+    del rows[1]
+    shares = [[cell.strip() for cell in row.split("|")[5:7]] for row in rows]
+    assert shares == [["Of ceiling", "Of L2 loop"], ["12%", "12%"], ["25%", "50%"]]
+    assert [value for _, value in ceilings.figures(settings())] == [8, 1, 4, 6]
 
 
 @pytest.mark.toolchain
