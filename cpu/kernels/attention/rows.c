@@ -29,9 +29,11 @@ TW_INLINE void list_single_rows(key_list *list, const tw_attention_job *job, int
     for (int i = 0, run = 0, end; i < count; i = end) {
         const char *entry = tw_matrix_at(&table, job->range.number, first + i);
         const int64_t page = tw_load_integer(entry, dtype);
-        for (end = i + 1; end < count; end++)
-            if (tw_load_integer(entry += table.column_stride, dtype) != page + (end - i))
+        for (end = i + 1; end < count; end++) {
+            entry += table.column_stride;
+            if (tw_load_integer(entry, dtype) != page + (end - i))
                 break;
+        }
         add_run(list, run++, i, end, (tw_key_place){(int32_t)page, 0});
     }
 }
@@ -89,7 +91,7 @@ TW_INLINE void dequant_head_rows_as(tw_format format, operand *to, int ld, const
                 char block[TW_Q8_0_BYTES];
                 gather(block, row.values + tw_value_bytes(format, first) * values.column_stride,
                        values.column_stride, TW_UINT8, TW_Q8_0_BYTES);
-                dequant_row_block(format, &to[first], (tw_weight_row){block}, 0, 0);
+                dequant_row_block(format, &to[first], (tw_weight_row){block, row.scales}, 0, 0);
             }
             continue;
         }

@@ -35,7 +35,7 @@
 enum {
     STAGE_BYTES = (TW_MATRIX_UNIT ? 256 : 64) << 10,
     /* The depth for each step of side work. Vector microkernels do theirs all at once anyway. */
-    STEP_DEPTH = TW_MATRIX_UNIT ? (int)K_TILE : QUANT_GROUP,
+    STEP_DEPTH = TW_MATRIX_UNIT ? +K_TILE : +QUANT_GROUP,
 };
 
 typedef struct gemm_scratch {

@@ -40,12 +40,12 @@ TW_INLINE ivec bias_products(const operand *b, int n, int depth) {
 /* copy_view into an operand_view. Dense float32 rows are rounded by the ISA's own conversion, which
  * flushes denormals as the dot products do. */
 TW_INLINE void copy_operands(const tw_matrix_view *to, const tw_matrix_view *from) {
-    const int rows = to->rows, columns = to->columns;
     if (!TW_BF16_DOT || from->dtype != TW_FLOAT32 || !tw_view_has_dense_rows(from) ||
-        from->rows != rows || from->columns != columns || columns % (2 * LANES)) {
+        from->rows != to->rows || from->columns != to->columns || to->columns % (2 * LANES)) {
         copy_view(to, from);
         return;
     }
+    const int rows = to->rows, columns = to->columns;
     for (int row = 0; row < rows; row++) {
         operand *rounded = (operand *)tw_view_at(to, row, 0);
         const char *x = tw_view_at(from, row, 0);

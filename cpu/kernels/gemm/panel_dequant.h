@@ -129,7 +129,7 @@ static __attribute__((noinline)) void dequant_group_tails(const group_k_block *g
 
 /* For the views of staged.h. Their rows are whole K tiles. */
 static __attribute__((noinline)) void dequant_group_staged(const group_k_block *g) {
-    _Static_assert((int)LOW_K_BLOCK <= STAGED_WEIGHTS, "A call takes at least one row.");
+    _Static_assert(STAGED_WEIGHTS / LOW_K_BLOCK >= 1, "A call takes at least one row.");
     staged_rows part = {g->group.views[0], .first = g->column, .columns = g->depth, .ld = g->ld};
     const tw_format format = part.view->format;
     for (int first = 0; first < g->group.count; first += part.rows) {

@@ -66,6 +66,7 @@ TW_INLINE char *pass_at(const row_pass *pass, int row, int column) {
 /* A NaN in V that is not bfloat16 is made canonical, as make_nans_packable explains. */
 TW_INLINE vec load_values(const row_pass *pass, int row, int column) {
     const vec v = vec_load_as(pass_at(pass, row, column), pass_dtype(pass));
+    /* NOLINTNEXTLINE(misc-redundant-expression) */
     return TW_BF16_DOT && pass->known != TW_BFLOAT16 ? vec_select(v == v, v, vec_splat(NAN)) : v;
 }
 
