@@ -23,6 +23,7 @@ COMMA := ,
 C_FILES = $(shell find include common cpu cuda plugins bench tests examples -name '*.[ch]')
 CUDA_FILES = $(shell find cuda bench -name '*.cu*')
 TIDIED_FILES = $(filter-out tests/llama_cpp/% $(if $(LLAMA_CPP),,plugins/%),$(filter %.c,$(C_FILES)))
+EMULATION_OPTION = $(if $(findstring -Demulation,$(OPTIONS)),,-Demulation=true)
 NATIVE_OPTION = $(if $(findstring -Disas,$(OPTIONS)),,-Disas=native)
 LLAMA_OPTION = $(if $(LLAMA_CPP),-Dllama_cpp="$$(realpath -m "$(patsubst ~/%,$(HOME)/%,$(LLAMA_CPP))")")
 ONEDNN_OPTION = $(if $(ONEDNN),-Donednn_prefix="$(abspath $(ONEDNN))")
@@ -61,8 +62,8 @@ test: test-library .venv/has-test
 
 # Python itself is not instrumented, so the runtime is preloaded and its leaks are not ours.
 sanitize: .venv/has-test
-	@$(call build,build-sanitize,-Demulation=true -Dcuda=disabled -Db_sanitize=address$(COMMA)undefined -Db_lundef=false \
-		-Doptimization=1 -Ddebug=true -Dc_args=-fno-sanitize-recover=all)
+	@$(call build,build-sanitize,$(EMULATION_OPTION) -Dcuda=disabled -Db_sanitize=address$(COMMA)undefined -Db_lundef=false \
+		-Doptimization=1 -Dc_args="-g1 -fno-sanitize-recover=all")
 	LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $(or $(ONEDNN_RUNTIME),$$($(CC) -print-file-name=libstdc++.so.6))" \
 		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
 		$(call python,build-sanitize) -m pytest --capture=sys -m "not toolchain and not long" $(ARGS)
@@ -114,7 +115,7 @@ library: .venv/has-demo
 	@$(call build,build)
 
 test-library: .venv/has-demo
-	@$(call build,build,-Demulation=true $(LLAMA_OPTION))
+	@$(call build,build,$(EMULATION_OPTION) $(LLAMA_OPTION))
 
 .venv/has-pip:
 	$(PYTHON) -m venv .venv

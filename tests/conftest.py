@@ -1,3 +1,4 @@
+import gc
 import itertools
 import sys
 import zlib
@@ -22,8 +23,10 @@ def pytest_addoption(parser):
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
-    """Samples each test's cases by a hash of their names, and keeps at least one. Cases on an ISA
-    that cannot run here are sampled apart, so that they take no other's place."""
+    """The installs take longest, so they go first. --one-in samples each test's cases by a hash of
+    their names, and keeps at least one. Cases on an ISA that cannot run here are sampled apart, so
+    that they take no other's place."""
+    items.sort(key=lambda item: item.path.name != "test_install.py")
 
     def test_of(item):
         params = item.callspec.params if hasattr(item, "callspec") else {}
@@ -36,6 +39,11 @@ def pytest_collection_modifyitems(config, items):
         left = {item for _, cases in groups for i, item in enumerate(cases) if i % one_in}
         config.hook.pytest_deselected(items=[*left])
         items[:] = [item for item in items if item not in left]
+
+
+def pytest_collection_finish():
+    """Or each garbage collection would walk the suite's cases and all of torch."""
+    gc.freeze()
 
 
 def pytest_report_header():

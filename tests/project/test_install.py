@@ -19,7 +19,7 @@ CC = os.environ.get("CC", "cc")
 CLEAN = {"TILEWRIGHT_LIBRARY": None, "PYTHONPATH": None}
 WHEEL_GPUS = "gpus=80" if "cuda" in tw.default_context().info.built_with else "cuda=disabled"
 SOME_KERNELS, FEWEST_KERNELS = (
-    [f"--config-settings=setup-args=-D{option}" for option in options]
+    [f"--config-settings=setup-args=-D{option}" for option in [*options, "werror=true"]]
     for options in ([WHEEL_GPUS, "isas=[]"], ["cuda=disabled", "isas=[]"])
 )
 
@@ -106,7 +106,9 @@ def test_pip_install(python, source, tmp_path, way):
 def installed(source, tmp_path_factory):
     """A plain Meson build without hwloc and oneDNN, and the prefix that it is installed in."""
     require("meson")
-    build, prefix = tmp_path_factory.mktemp("build"), tmp_path_factory.mktemp("prefix")
+    # A build folder inside the source has the commands of the other builds, which ccache shares.
+    source = shutil.copytree(source, tmp_path_factory.mktemp("meson") / "tilewright")
+    build, prefix = source / "build", tmp_path_factory.mktemp("prefix")
     options = [
         f"--prefix={prefix}",
         "--libdir=lib",
