@@ -56,10 +56,12 @@ def _fields(layers: Layers) -> dict[str, Any]:
     return {name: repeated(x, layers.experts) for name, x in fields.items()}
 
 
-def _load(layers: Layers, kind: Any, pool: Any) -> list[Any]:
-    """Returns the layers, each with its own copy of the weights."""
-    fields, modules = _fields(layers), []
+def _load(layers: Layers, kind: Any, pool: Any) -> list[tuple[Any, Any]]:
+    """Returns the layers, each beside the arrays that it reads in place. Only llamafile's kernels
+    do that: the others pack a copy."""
+    modules = []
     for _ in range(layers.count):
+        fields = _fields(layers)
         config = _extension().moe.MOEConfig(layers.experts, layers.top_k, HIDDEN, layers.inner)
         config.pool, config.max_len = pool.backend_, max(TOKENS)
         for name, array in fields.items():
@@ -72,11 +74,10 @@ def _load(layers: Layers, kind: Any, pool: Any) -> list[Any]:
             config.gate_type = config.up_type = config.down_type = int(types.Q4_K)
             config.hidden_type = int(types.BF16)
             config.m_block, config.group_min_len, config.group_max_len = 32, 10, max(TOKENS)
-        modules.append(kind(config))
-        pool.submit(modules[-1].load_weights_task())
+        module = kind(config)
+        pool.submit(module.load_weights_task())
         pool.sync()
-    for array in fields.values():
-        array.fill(0)  # Layers that shared these would not be cold. Now they fail their check.
+        modules.append((module, fields if layers.format == "q4_k" else None))
     return modules
 
 
@@ -100,4 +101,4 @@ def variants(layers: Layers, routing: Routing, job: Job) -> Variants:
     for name in names or AVX2_CLASSES.get(layers.format, []):
         load = functools.partial(_load, layers, built[name], pool := _pool(job.threads))
         modules = layers.once((name, job.threads), load)
-        yield name, [bind(pool, modules[layer], ids) for layer, ids in routing.turns]
+        yield name, [bind(pool, modules[layer][0], ids) for layer, ids in routing.turns]
