@@ -17,6 +17,7 @@ from reference.isas import capabilities
 from reference.mirror import Mirror
 from reference.weights import E4M3, GGUF, GGUF_BLOCKS, INTEGER_FORMATS, PLAIN, random_weights
 from tests.support import on
+from tilewright.weights import GRID_FORMATS
 
 FLOATS = [np.float32, np.float16, bfloat16]
 KERNELS = ["gemv", "tiles"]
@@ -115,7 +116,7 @@ def has_int8_gemm(context, format):
     """Whether `tiles` rounds to int8 beside this format, in a context that allows it."""
     isa = capabilities(context.info.isa)
     if isa.int16_dot:
-        return not isa.matrix_unit and format in {*INTEGER_FORMATS} - {"q8_0"}
+        return not isa.matrix_unit and format in {*INTEGER_FORMATS} - {"q8_0", *GRID_FORMATS}
     return context.info.isa != "portable" and format in SHORT_CODES
 
 

@@ -6,7 +6,8 @@
  *
  * So each 8 VPDPBUSD cost one conversion and one FMA. Keeping the weights' own scales and mins
  * would take two or three more multiplications, and a third longer. The rounding is small beside
- * that of a format of up to 6 bits, and only those take this kernel.
+ * that of a format of up to 6 bits, and only those take this kernel. The grid types keep 16 bits,
+ * as they do in the GEMV.
  *
  * It is chosen in a context that allows TW_ROUND_TO_INT8. A matrix unit keeps bfloat16, since it
  * would have to store its sums after each block. */
@@ -17,7 +18,7 @@
 #include "cpu/kernels/kernels.h"
 
 bool TW_PER_ISA(tw_has_int8_gemm)(const tw_weight_view *view) {
-    return tw_layout_of(view->format).bits <= 6;
+    return tw_layout_of(view->format).bits <= 6 && !tw_has_grid(view->format);
 }
 
 typedef struct packed_group {
