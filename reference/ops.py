@@ -172,17 +172,24 @@ def silu(x: Array) -> Array:
 
 def glu_factors(
     g: Array, u: Array, *, activation: str = "silu", limit: float = np.inf, alpha: float = 1,
-    up_offset: float = 0,
+    up_offset: float = 0, gate_cap: float = 4, up_cap: float = 25,
 ) -> tuple[Array, Array]:  # fmt: skip
     """Returns the two factors whose product is the output of tilewright.glu."""
+    u = np.clip(u, -limit, limit) + up_offset
+    if activation == "silu_late_clamp":
+        return np.minimum(silu(g), limit), u
     g = np.minimum(g, limit)
+    if activation == "situ":
+        return gate_cap * np.tanh(g / gate_cap) * sigmoid(g), up_cap * np.tanh(u / up_cap)
+    if activation == "relu2":
+        return np.maximum(g, 0) ** 2, u
     if activation == "gelu":
         opening = np.vectorize(math.erfc, otypes=[float])(-g / 2**0.5) / 2
     elif activation == "gelu_tanh":
         opening = (1 + np.tanh((2 / np.pi) ** 0.5 * (g + 0.044715 * g**3))) / 2
     else:
         opening = sigmoid(alpha * g)
-    return g * opening, np.clip(u, -limit, limit) + up_offset
+    return g * opening, u
 
 
 def causal_conv1d(

@@ -84,19 +84,6 @@ static tw_status linear(tw_context *context, const tw_linear_args *args, tw_kern
     return check_and_run(context, &a, &rule, 1, &p);
 }
 
-static tw_status read_gating(const tw_glu_args *a, tw_gating *gating) {
-    TW_TRY(tw_check_enum("activation", "tw_glu_activation", a->activation, TW_GLU_GELU_TANH));
-    if (!(a->limit >= 0))
-        return TW_FAIL(TW_INVALID_ARGUMENT, "limit: expected a positive number, got %g", a->limit);
-    TW_TRY(tw_check_finite("alpha", a->alpha));
-    if (a->alpha != 0 && a->activation != TW_GLU_SILU)
-        return TW_FAIL(TW_INVALID_ARGUMENT, "alpha: only SiLU has one");
-    TW_TRY(tw_check_finite("up_offset", a->up_offset));
-    *gating = (tw_gating){a->activation, a->limit == 0 ? INFINITY : a->limit,
-                          a->alpha == 0 ? 1 : a->alpha, a->up_offset};
-    return TW_OK;
-}
-
 static tw_status glu(tw_context *context, const tw_glu_args *args, tw_kernel_choice *choice) {
     tw_glu_args a;
     TW_TRY(tw_check_context(context));
@@ -109,7 +96,10 @@ static tw_status glu(tw_context *context, const tw_glu_args *args, tw_kernel_cho
                        "gate: without up, expected an even number of rows, got %d",
                        a.gate->view.rows);
     tw_linear_problem p = {.gated = true, .choice = choice};
-    TW_TRY(read_gating(&a, &p.gating));
+    const tw_gating gating = {a.activation, a.limit, a.alpha, a.up_offset, a.gate_cap, a.up_cap};
+    TW_TRY(tw_read_gating(gating, &p.gating));
+    if (a.activation > TW_GLU_GELU_TANH && context->device.type != TW_DEVICE_CPU)
+        return TW_FAIL(TW_UNSUPPORTED, "activation: a GPU has only SiLU and the two GELUs");
     tw_view_gate_up(a.gate, a.up, &p.weights, &p.up);
     const tw_weight_view *gate = &a.gate->view;
     const tw_weights_rule rules[] = {

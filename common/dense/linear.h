@@ -9,16 +9,10 @@
 #include "common/formats/formats.h"
 #include "common/matrix.h"
 
-/* The gating fields of tw_glu_args, with the defaults filled in. An absent limit is infinity. */
-typedef struct tw_gating {
-    tw_glu_activation activation;
-    float limit, alpha, up_offset;
-} tw_gating;
-
 typedef struct tw_linear_problem {
     tw_matrix x, x_scales, out, bias;
     tw_weight_view weights, up; /* With `gated`, `weights` is the gate. */
-    tw_gating gating;
+    tw_gating gating;           /* As tw_read_gating gives it. */
     int64_t tokens;
     tw_product_kernel kernel;
     bool gated, precise, tf32;
@@ -53,6 +47,9 @@ TW_CONSTANT tw_matrix tw_scales_from(tw_matrix x_scales, int64_t token) {
 
 /* Checks that the handle holds one matrix, and not a stack. */
 tw_status tw_check_matrix(const char *name, const tw_weights *weights);
+
+/* Checks `given` and fills in its defaults. An absent limit becomes infinity. */
+tw_status tw_read_gating(tw_gating given, tw_gating *gating);
 
 tw_status tw_check_kernel(tw_device device, tw_product_kernel kernel);
 

@@ -1,1 +1,1 @@
-sources += files('embedding.c', 'linear.c', 'norm.c', 'sample.c', 'softmax.c')
+sources += files('embedding.c', 'gating.c', 'linear.c', 'norm.c', 'sample.c', 'softmax.c')

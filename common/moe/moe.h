@@ -9,12 +9,15 @@
 typedef struct tw_expert_bank {
     tw_weight_view gate, up, down;
     int experts, top_k; /* Both 0 for a bank that is absent. */
+    bool lacks_gate;    /* `gate` is then the same as `up`. */
+    tw_gating gating;
 } tw_expert_bank;
 
 enum { TW_ROUTED, TW_SHARED, TW_BANKS };
 
 typedef struct tw_moe_problem {
     tw_matrix x, ids, weights, out, shared_gate;
+    tw_matrix gate_bias, up_bias, down_bias; /* Optional, for the routed bank: [E, rows] */
     tw_expert_bank banks[TW_BANKS];
     int64_t tokens;
     int hidden;

@@ -67,10 +67,21 @@ typedef struct tw_multi_linear_args {
 TW_API tw_status tw_multi_linear(tw_context *context, const tw_multi_linear_args *args);
 
 typedef enum tw_glu_activation {
-    TW_GLU_SILU = 0,     /* g sigmoid(alpha g) */
-    TW_GLU_GELU = 1,     /* g Phi(g) */
-    TW_GLU_GELU_TANH = 2 /* Its usual approximation. */
+    TW_GLU_SILU = 0,      /* g sigmoid(alpha g) */
+    TW_GLU_GELU = 1,      /* g Phi(g) */
+    TW_GLU_GELU_TANH = 2, /* Its usual approximation. */
+    /* The rest run only on the CPU. */
+    TW_GLU_SILU_LATE_CLAMP = 3, /* min(g sigmoid(g), limit), and g itself is not clamped. */
+    /* cap(g, gate_cap) sigmoid(g), and u becomes cap(u, up_cap), with cap(y, c) = c tanh(y / c). */
+    TW_GLU_SITU = 4,
+    TW_GLU_RELU2 = 5 /* max(g, 0)^2 */
 } tw_glu_activation;
+
+/* The activation's fields of tw_glu_args, for tw_moe. All zeros is SwiGLU. */
+typedef struct tw_gating {
+    tw_glu_activation activation;
+    float limit, alpha, up_offset, gate_cap, up_cap;
+} tw_gating;
 
 /* out = activation(min(g, limit)) (clamp(u, -limit, limit) + up_offset), with g = x gate^T and
  * u = x up^T, as one GEMM. gpt-oss has limit 7, alpha 1.702 and up_offset 1. */
@@ -91,6 +102,7 @@ typedef struct tw_glu_args {
     tw_product_kernel kernel;
     bool precise; /* As in tw_linear. Operands are rounded only if both matrices allow it. */
     bool tf32;
+    float gate_cap, up_cap; /* With SiTU. 0: 4 and 25 */
 } tw_glu_args;
 
 TW_API tw_status tw_glu(tw_context *context, const tw_glu_args *args);

@@ -38,9 +38,10 @@ typedef struct tw_moe_route_args {
 
 TW_API tw_status tw_moe_route(tw_context *context, const tw_moe_route_args *args);
 
-/* Each expert computes down (silu(gate x) * (up x)). The three may differ in format. */
+/* Each expert computes down (silu(gate x) * (up x)), unless the call has another `gating`. The
+ * three may differ in format. */
 typedef struct tw_experts {
-    const tw_weights *gate; /* [E, I, H] */
+    const tw_weights *gate; /* [E, I, H], or on the CPU NULL for down activation(up x). */
     const tw_weights *up;   /* [E, I, H], or NULL if `gate` is [E, 2 I, H] with up's rows last. */
     const tw_weights *down; /* [E, H, I] */
 } tw_experts;
@@ -67,6 +68,12 @@ typedef struct tw_moe_args {
     bool precise;             /* As in tw_linear. */
 
     tw_split *split; /* In place of `experts`. The shared expert is on the context's device. */
+
+    /* The rest is only for the CPU, without `split`. */
+    tw_gating gating, shared_gating;
+    /* Optional, for `experts`: an element for each row of their weights, such as [E, I]. down's is
+     * added before the routing weight multiplies. */
+    tw_tensor gate_bias, up_bias, down_bias;
 } tw_moe_args;
 
 TW_API tw_status tw_moe(tw_context *context, const tw_moe_args *args);

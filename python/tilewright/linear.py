@@ -7,16 +7,16 @@ from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
 from ._binding._dispatch import op
-from ._binding._op import FLAG, ArgumentStruct, Bound, Layouts, choice, finite_float, nonzero_float
+from ._binding._op import FLAG, ArgumentStruct, Bound, Layouts, choice
 from ._binding._outputs import empty_columns, traced_columns
 from ._binding._tensor import Array, Layout
+from ._gating import Activation, gating_scalars
 from ._library import UnsupportedError, check, library
 from .context import Context, handle_of
 from .weights import Weights
 
 Kernel = Literal["gemv", "tiles", "library", "split_k", "general"]
 _KERNELS = {name: code for code, name in enumerate([None, *get_args(Kernel)])}
-_ACTIVATIONS = {"silu": 0, "gelu": 1, "gelu_tanh": 2}
 
 
 def gemm_scalars(kernel: Kernel | None, precise: bool) -> tuple[int, int]:
@@ -248,30 +248,14 @@ def multi_linear(
 
 
 def _glu_scalars(
-    gate: int,
-    up: int,
-    activation: str,
-    limit: float | None,
-    alpha: float | None,
-    up_offset: float,
-    kernel: Kernel | None,
-    precise: bool,
-    tf32: bool,
+    gate: int, up: int, kernel: Kernel | None, precise: bool, tf32: bool, *gating: Any
 ) -> tuple[Any, ...]:
-    return (
-        gate,
-        up,
-        choice("activation", activation, _ACTIVATIONS),
-        nonzero_float("limit", limit),
-        nonzero_float("alpha", alpha),
-        finite_float("up_offset", up_offset),
-        *gemm_scalars(kernel, precise),
-        choice("tf32", tf32, FLAG),
-    )
+    fields, flags = gating_scalars(*gating), gemm_scalars(kernel, precise)
+    return gate, up, *fields[:4], *flags, choice("tf32", tf32, FLAG), *fields[4:]
 
 
 _GLU_ARGS = ArgumentStruct(
-    ("x", "x_scales", "out"), {"out"}, "PPifffi??", _glu_scalars, reshape=_merge_leading_axes
+    ("x", "x_scales", "out"), {"out"}, "PPifffi??ff", _glu_scalars, reshape=_merge_leading_axes
 )
 
 
@@ -288,10 +272,12 @@ def glu(
     up: Weights | None,
     *,
     x_scales: Array | None = None,
-    activation: Literal["silu", "gelu", "gelu_tanh"] = "silu",
+    activation: Activation = "silu",
     limit: float | None = None,
     alpha: float | None = None,
     up_offset: float = 0.0,
+    gate_cap: float | None = None,
+    up_cap: float | None = None,
     precise: bool = False,
     tf32: bool = False,
     kernel: Kernel | None = None,
@@ -303,6 +289,9 @@ def glu(
 
     Args:
         gate, up: [N, K], in any two formats. With `up=None`, `gate` is [2 N, K] with up last.
+        activation: The CPU also has "silu_late_clamp", which is min(silu(g), limit); "relu2",
+            which is max(g, 0)^2; and "situ", which is cap(g) sigmoid(g) and takes cap(u) for u.
+        gate_cap, up_cap: For "situ", the c of cap(y) = c tanh(y / c). By default 4 and 25.
         limit: A positive bound for the clamps. By default nothing is clamped.
         alpha: Makes "silu" compute g sigmoid(alpha g). By default 1.
         precise: As in `linear`. Operands are rounded only if both matrices allow it.
@@ -318,6 +307,16 @@ def glu(
     handles = [gate._current("gate"), up._current("up")] if up else [gate._current("gate")]
     addresses = handles[0].address, handles[1].address if up else 0
     call = _GLU_ARGS.pack(
-        arrays, *addresses, activation, limit, alpha, up_offset, kernel, precise, tf32
+        arrays,
+        *addresses,
+        kernel,
+        precise,
+        tf32,
+        activation,
+        limit,
+        alpha,
+        up_offset,
+        gate_cap,
+        up_cap,
     )
     return Bound(library.tw_glu, handle_of(context, call[1]), call, arrays, out, handles)

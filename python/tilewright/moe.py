@@ -7,6 +7,7 @@ from ._binding._dispatch import op
 from ._binding._op import FLAG, ArgumentStruct, Bound, Handle, choice, integer, nonzero_float
 from ._binding._outputs import empty_beside, empty_like, traced_like
 from ._binding._tensor import Array, indices, shape_of
+from ._gating import SWIGLU, gating_scalars
 from ._library import UnsupportedError, library
 from .context import Context, handle_of
 from .linear import Kernel, gemm_scalars
@@ -87,11 +88,17 @@ def moe_route(
     return Bound(library.tw_moe_route, handle_of(context, call[1]), call, arrays, out)
 
 
+def _moe_scalars(kernel: Kernel | None, precise: bool, split: int, *rest: Any) -> tuple[Any, ...]:
+    handles, gating, shared = rest[:6], gating_scalars(*rest[6:12]), gating_scalars(*rest[12:])
+    return *handles, *gemm_scalars(kernel, precise), split, *gating, *shared
+
+
 _MOE_ARGS = ArgumentStruct(
-    ("x", "ids", "weights", "out", "shared_gate"),
+    ("x", "ids", "weights", "out", "shared_gate", "gate_bias", "up_bias", "down_bias"),
     {"out"},
-    "6Pi?P",
-    lambda kernel, precise, split, *handles: (*handles, *gemm_scalars(kernel, precise), split),
+    "6Pi?Pi5fi5f",
+    _moe_scalars,
+    late_tensors=3,
 )
 
 
@@ -129,11 +136,16 @@ def moe(
     arrays = [x, indices("ids", ids, x), weights, out, shared_gate]
     handles: list[Handle]
     more, common = handles_of("shared", shared)
+    if shared and shared._has_biases:
+        raise UnsupportedError("shared: a shared expert takes no biases")
     if isinstance(experts, SplitExperts):
         experts._handle.check()
         handles, addresses = [experts._handle, *more], [experts._handle.pointer.value, 0, 0, 0]
     else:
         own, routed = handles_of("experts", experts)
         handles, addresses = [*own, *more], [0, *routed]
-    call = _MOE_ARGS.pack(arrays, kernel, precise, *addresses, *common)
+    arrays += experts._biases if isinstance(experts, Experts) else (None, None, None)
+    gating = experts._gating if isinstance(experts, Experts) else SWIGLU
+    gating += shared._gating if shared else SWIGLU
+    call = _MOE_ARGS.pack(arrays, kernel, precise, *addresses, *common, *gating)
     return Bound(library.tw_moe, handle_of(context, call[1]), call, arrays, out, handles)

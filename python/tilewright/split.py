@@ -10,7 +10,8 @@ from ._binding._op import finite_float, integer, owned_pointer
 from ._binding._storage import Hold
 from ._binding._traceable import Traceable
 from ._binding._watch import Watch
-from ._library import check, library
+from ._gating import SWIGLU
+from ._library import UnsupportedError, check, library
 from .context import Context, as_context, default_context
 from .weights import Experts, WeightsHandle, handles_of
 
@@ -148,6 +149,8 @@ class SplitExperts(Traceable):
     ) -> None:
         context, host = as_context(device), as_context(host or default_context())
         sources, addresses = handles_of("experts", experts)
+        if sources and (experts._gating != SWIGLU or experts._has_biases):
+            raise UnsupportedError("experts: only plain SwiGLU without biases can be split")
         budget = None if budget is None else integer("budget", budget, bits=64)
         options = _Options(
             ctypes.sizeof(_Options),

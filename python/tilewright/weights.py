@@ -10,7 +10,7 @@ import re
 import sys
 import weakref
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, get_args
 
 import numpy as np
@@ -19,6 +19,7 @@ from ._binding._op import FLAG, ArgumentStruct, Traceable, choice, integer, owne
 from ._binding._outputs import empty_beside
 from ._binding._storage import Hold
 from ._binding._tensor import Array, bytes_as, read, shape_of
+from ._gating import Activation
 from ._library import UnsupportedError, check, library
 from .context import handle_of
 
@@ -307,16 +308,44 @@ def described(format: Format | None, *arrays: Array) -> Weights:
 @dataclass(frozen=True)
 class Experts:
     """Each expert computes down (silu(gate x) * (up x)). `gate` and `up` are [E, I, H] and `down`
-    is [E, H, I]. With `up=None`, `gate` is [E, 2 I, H] with up's rows last, like gate_up_proj."""
+    is [E, H, I]. With `up=None`, `gate` is [E, 2 I, H] with up's rows last, like gate_up_proj.
 
-    gate: Weights
+    The rest is only for the CPU, and not for `SplitExperts`. With `gate=None` an expert computes
+    down activation(up x). The activation and its numbers are as in `glu`. A bias has an element for
+    each row of its weights, such as [E, I]. A shared expert has no biases.
+    """
+
+    gate: Weights | None
     up: Weights | None
     down: Weights
+    _: KW_ONLY
+    activation: Activation = "silu"
+    limit: float | None = None
+    alpha: float | None = None
+    up_offset: float = 0.0
+    gate_cap: float | None = None
+    up_cap: float | None = None
+    gate_bias: Array | None = None
+    up_bias: Array | None = None
+    down_bias: Array | None = None
 
     def __post_init__(self) -> None:
+        optional = "up" if self.gate is not None or self.up is None else "gate"
         for name, part in ("gate", self.gate), ("up", self.up), ("down", self.down):
-            if not isinstance(part, Weights) and (name, part is None) != ("up", True):
+            if not isinstance(part, Weights) and (name, part is None) != (optional, True):
                 raise TypeError(f"{name}: expected Weights, got {type(part).__name__}")
+
+    @property
+    def _gating(self) -> tuple[Any, ...]:
+        return self.activation, self.limit, self.alpha, self.up_offset, self.gate_cap, self.up_cap
+
+    @property
+    def _biases(self) -> tuple[Array | None, ...]:
+        return self.gate_bias, self.up_bias, self.down_bias
+
+    @property
+    def _has_biases(self) -> bool:
+        return any(bias is not None for bias in self._biases)
 
 
 def handles_of(
@@ -327,8 +356,5 @@ def handles_of(
         return [], (0, 0, 0)
     if not isinstance(experts, Experts):
         raise TypeError(f"{name}: expected Experts, got {type(experts).__name__}")
-    gate, down = experts.gate._current(name), experts.down._current(name)
-    if experts.up is None:
-        return [gate, down], (gate.address, 0, down.address)
-    up = experts.up._current(name)
-    return [gate, up, down], (gate.address, up.address, down.address)
+    parts = [part and part._current(name) for part in (experts.gate, experts.up, experts.down)]
+    return [part for part in parts if part], tuple([part.address if part else 0 for part in parts])

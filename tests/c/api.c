@@ -143,7 +143,7 @@ static void test_weights(tw_context *context) {
     CHECK(tw_moe(context, &args) == TW_OK && fabsf(out - 0.36552929f) < 1e-7f);
     out = -1;
     state = 2;
-    args.shared.up = weights;
+    args.shared.down = weights;
     CHECK(refused(tw_moe(context, &args), TW_INVALID_ARGUMENT, "shared.gate:"));
 
     CHECK(refused(tw_weights_get_info(NULL, &info), TW_INVALID_ARGUMENT, "weights:"));
@@ -249,7 +249,7 @@ static void test_gemms(tw_context *context) {
     CHECK_REFUSED(tw_linear, linear, args.out.data = NULL, "out:");
     CHECK_REFUSED(tw_linear, linear, args.kernel = (tw_product_kernel)(state + 4), "kernel:");
     CHECK_REFUSED(tw_glu, glu, args.gate = NULL, "gate:");
-    CHECK_REFUSED(tw_glu, glu, args.activation = (tw_glu_activation)(state + 1), "activation:");
+    CHECK_REFUSED(tw_glu, glu, args.activation = (tw_glu_activation)(state + 4), "activation:");
     CHECK_REFUSED(tw_glu, glu, args.limit = NAN, "limit:");
     CHECK_REFUSED(tw_glu, glu, args.alpha = INFINITY, "alpha:");
     CHECK_REFUSED(tw_glu, glu, args.up_offset = NAN, "up_offset:");

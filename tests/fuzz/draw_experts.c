@@ -5,13 +5,41 @@
 
 enum { MOST_EXPERTS = 4, MOST_TOKENS = 24, LONGEST_LIST = 2 * TW_MOE_MAX_EXPERTS };
 
-/* With 0 neurons the experts are left out. */
-static void draw_experts(fuzz_call *c, tw_experts *a, int64_t E, int64_t neurons, int64_t H) {
-    const bool fused = one_in(2);
-    WEIGHTS(gate, E, fused ? 2 * neurons : neurons, H);
-    WEIGHTS(up, E, fused ? 0 : neurons, H);
+static void draw_matrices(fuzz_call *c, tw_experts *a, int64_t E, int64_t gate_rows,
+                          int64_t neurons, int64_t H) {
+    WEIGHTS(gate, E, gate_rows, H);
+    WEIGHTS(up, E, gate_rows > neurons ? 0 : neurons, H);
     WEIGHTS(down, E, neurons ? H : 0, neurons);
     ALSO_NAMED("experts");
+}
+
+/* With 0 neurons the experts are left out. */
+static void draw_experts(fuzz_call *c, tw_experts *a, int64_t E, int64_t neurons, int64_t H) {
+    draw_matrices(c, a, E, one_in(2) ? 2 * neurons : neurons, neurons, H);
+}
+
+static void draw_gating(fuzz_call *c, tw_gating *a, bool has_gate) {
+    ENUM(activation, TW_GLU_RELU2);
+    FLOAT(limit, 7);
+    FLOAT(alpha, a->activation == TW_GLU_SILU ? 1.702f : 0);
+    FLOAT(up_offset, has_gate ? 1 : 0);
+    FLOAT(gate_cap, a->activation == TW_GLU_SITU ? 2 : 0);
+    FLOAT(up_cap, a->activation == TW_GLU_SITU && has_gate ? 3 : 0);
+}
+
+static shape bias_shape(int64_t E, int64_t rows) {
+    return E ? SHAPE(E, rows) : SHAPE(rows);
+}
+
+/* Experts with all that only the CPU takes. */
+static void draw_full_experts(fuzz_call *c, tw_moe_args *a, int64_t E, int64_t neurons, int64_t H) {
+    const bool fused = one_in(3), has_gate = fused || one_in(2);
+    const int64_t gate_rows = (has_gate + fused) * neurons;
+    draw_matrices(c, &a->experts, E, gate_rows, neurons, H);
+    draw_gating(c, &a->gating, has_gate);
+    INPUT(gate_bias, only_if(has_gate && one_in(2), any_float(c)), bias_shape(E, gate_rows));
+    INPUT(up_bias, only_if(!fused && one_in(2), any_float(c)), bias_shape(E, neurons));
+    INPUT(down_bias, maybe(any_float(c)), bias_shape(E, H));
 }
 
 static int64_t neurons_for(int64_t hidden) {
@@ -180,7 +208,7 @@ void draw_moe(fuzz_call *c) {
         add_scalar(c, (scalar){"experts", &draw_split(c, NULL, E, H)->experts, SCALAR_BOOL});
         c->prepare = prepare_split_moe;
     } else {
-        draw_experts(c, &a->experts, E, neurons_for(H), H);
+        draw_full_experts(c, a, E, neurons_for(H), H);
     }
     draw_experts(c, &a->shared, stacked, shared ? neurons_for(H) : 0, H);
     ALSO_NAMED("shared");

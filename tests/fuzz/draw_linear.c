@@ -148,10 +148,12 @@ void draw_glu(fuzz_call *c) {
     INPUT(x, any_token_dtype(c), SHAPE(T, K));
     INPUT(x_scales, maybe(TW_FLOAT32), one_in(2) ? SHAPE(T) : (shape){0});
     OUTPUT(out, any_float(c), SHAPE(T, N));
-    ENUM(activation, TW_GLU_GELU_TANH);
+    ENUM(activation, TW_GLU_RELU2);
     FLOAT(limit, 7);
     FLOAT(alpha, a->activation == TW_GLU_SILU ? 1.702f : 0);
     FLOAT(up_offset, 1);
+    FLOAT(gate_cap, a->activation == TW_GLU_SITU ? 2 : 0);
+    FLOAT(up_cap, a->activation == TW_GLU_SITU ? 3 : 0);
     KERNEL(TW_KERNEL_TILES);
     FLAG(precise, one_in(3));
     FLAG(tf32, one_in(2));

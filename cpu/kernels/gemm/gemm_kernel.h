@@ -44,9 +44,9 @@ typedef struct tw_gemm_job {
     tw_weight_rows next;     /* Optional: the rows of the thread's next job, to prefetch. */
     const char *packed;      /* The tokens, as the kernel packed them. */
     tw_token_rows out;       /* Column 0 is for the first of `rows`. */
-    tw_matrix_view bias;     /* Optional, with the same columns as `out`. */
+    tw_matrix biases[2];     /* Optional, for each matrix: [experts, all its rows] */
     tw_matrix x_scales;      /* Optional: starts at the job's first token. */
-    const tw_gating *gating; /* Only for a GLU. */
+    const tw_gating *gating; /* For a GLU, or for one matrix with an activation. */
     /* Optional, for MoE: out += routing_weights[token] * result. `out` is then float32. */
     const float *routing_weights;
 } tw_gemm_job;

@@ -80,18 +80,16 @@ static void multiply_rows(const linear_pass *pass, const projection *own, tw_wei
                                             pass->first_token, pass->tokens);
     const tw_matrix_view out =
         tw_view_columns(tw_view_rows(all, token, own->job_tokens), rows.first, rows.count);
-    tw_gemm_job job = {
+    const tw_gemm_job job = {
         .rows = rows,
         .next = next,
         .packed = private ? private
                           : own->group->packed + tw_packed_bytes(kernel, token, p->weights.columns),
         .out = {out, NULL, out.rows},
         .x_scales = tw_scales_from(p->x_scales, pass->first_token + token),
-        .gating = &p->gating,
+        .biases = {p->bias},
+        .gating = p->gated ? &p->gating : NULL,
     };
-    if (p->bias.data)
-        job.bias =
-            tw_view_columns(tw_view_of(&p->bias, 1, p->weights.rows), rows.first, rows.count);
     kernel->multiply(&job, scratch);
 }
 

@@ -1,4 +1,4 @@
-/* The MoE layer on the CPU, as two grouped GEMMs with a SwiGLU between them:
+/* The MoE layer on the CPU, as two grouped GEMMs with an activation, usually SwiGLU, between them:
  *
  *     out[t] = sum over t's experts e of weight[t][e] down_e (silu(gate_e x[t]) * up_e x[t])
  *
@@ -26,9 +26,9 @@ static inline char *scratch_of(const moe_pass *pass, const tw_worker *worker) {
 static tw_weight_rows rows_of(const moe_pass *pass, int stage, int number) {
     const tw_expert_group *group = &pass->sorted.groups[number];
     const tw_expert_bank *bank = &pass->problem->banks[group->bank];
-    return stage == DOWN
-               ? (tw_weight_rows){{&bank->down}, group->expert, 0, bank->down.rows}
-               : (tw_weight_rows){{&bank->gate, &bank->up}, group->expert, 0, bank->gate.rows};
+    const tw_weight_view *up = bank->lacks_gate ? NULL : &bank->up;
+    return stage == DOWN ? (tw_weight_rows){{&bank->down}, group->expert, 0, bank->down.rows}
+                         : (tw_weight_rows){{&bank->gate, up}, group->expert, 0, bank->gate.rows};
 }
 
 static tw_token_rows activations_of(const moe_pass *pass, int number) {
@@ -81,10 +81,15 @@ static void prefetch_bands(const tw_weight_rows *rows) {
 }
 
 /* Computes the columns of a group's activations that belong to `rows`. */
-static void run_gate_up(tw_weight_rows rows, tw_weight_rows next, const tw_token_group *tokens,
-                        tw_token_rows activations, char *scratch) {
-    static const tw_gating swiglu = {TW_GLU_SILU, INFINITY, 1, 0};
-    tw_gemm_job job = {rows, next, tokens->packed, activations, .gating = &swiglu};
+static void run_gate_up(const moe_pass *pass, int group, tw_weight_rows rows, tw_weight_rows next,
+                        const tw_token_group *tokens, tw_token_rows activations, char *scratch) {
+    const tw_moe_problem *p = pass->problem;
+    const int bank = pass->sorted.groups[group].bank;
+    tw_gemm_job job = {rows, next, tokens->packed, activations, .gating = &p->banks[bank].gating};
+    if (bank == TW_ROUTED) {
+        job.biases[0] = p->gate_bias;
+        job.biases[1] = p->up_bias;
+    }
     job.out.view = tw_view_columns(activations.view, rows.first, rows.count);
     tokens->kernel->multiply(&job, scratch);
 }
@@ -153,9 +158,10 @@ static void moe_gate_up_rows_task(void *shared, tw_worker *worker) {
             pass->few_tokens && job + 2 * (int64_t)worker->threads < pass->gate_up_jobs;
         const int64_t next = claims_early ? tw_claim_near_job(&cursor) : pass->gate_up_jobs;
         const tw_weight_rows rows = gate_up_rows(pass, job, &group);
-        run_gate_up(
-            rows, next < pass->gate_up_jobs ? gate_up_rows(pass, next, &(int){group}) : no_rows,
-            &pass->tokens[GATE_UP][group], activations_of(pass, group), scratch_of(pass, worker));
+        run_gate_up(pass, group, rows,
+                    next < pass->gate_up_jobs ? gate_up_rows(pass, next, &(int){group}) : no_rows,
+                    &pass->tokens[GATE_UP][group], activations_of(pass, group),
+                    scratch_of(pass, worker));
         if (pass->few_tokens && --pass->unfinished[group] == 0)
             tw_pack_group_locally(&pass->tokens[DOWN][group]);
         job = claims_early ? next : tw_claim_near_job(&cursor);
@@ -180,7 +186,7 @@ static void moe_gate_up_groups_task(void *shared, tw_worker *worker) {
         out.x.view.data = buffer + tw_place_groups(&in, 1, buffer);
         tw_pack_group_locally(&in);
         for (int first = 0; first < all.count; first += TW_JOB_ROWS)
-            run_gate_up(slice_rows(all, first, TW_JOB_ROWS), no_rows, &in, out.x, scratch);
+            run_gate_up(pass, i, slice_rows(all, first, TW_JOB_ROWS), no_rows, &in, out.x, scratch);
         tw_pack_group_locally(&out);
     }
     run_shared_gate(pass, &(tw_job_cursor){NULL, worker}, i);
@@ -210,6 +216,8 @@ static void moe_down_task(void *shared, tw_worker *worker) {
                 .out = gather_group(pass, acc, i),
                 .routing_weights = &pass->sorted.routing_weights[pass->sorted.groups[i].first],
             };
+            if (pass->sorted.groups[i].bank == TW_ROUTED)
+                job.biases[0] = pass->problem->down_bias;
             if (claims_early && i == groups - 1) {
                 number = tw_claim_near_job(&cursor);
                 job.next = down_rows(pass, number, 0);

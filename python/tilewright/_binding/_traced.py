@@ -5,6 +5,7 @@ tensors that it reads and writes, and the whole call as text. When the graph run
 makes the eager call, which checks the arguments. Nothing here knows any op by name."""
 
 import ast
+import dataclasses
 import functools
 import sys
 from collections.abc import Callable
@@ -46,13 +47,14 @@ def _find(key: str) -> Traceable:
         ) from None
 
 
+_EXPERTS_FIELDS = [field.name for field in dataclasses.fields(Experts)]
 _MAKERS: dict[str, Any] = {
     "float": float,
     "object": _find,
     "tuple": lambda *parts: parts,
     "list": lambda *parts: list(parts),
     "weights": described,
-    "experts": Experts,
+    "experts": lambda *parts: Experts(**dict(zip(_EXPERTS_FIELDS, parts, strict=True))),
 }
 
 
@@ -138,7 +140,9 @@ class _Call:
         if isinstance(value, list | tuple):
             return self._node("list" if isinstance(value, list) else "tuple", value, writes)
         if isinstance(value, Experts):
-            return self._node("experts", (value.gate, value.up, value.down))
+            return self._node(
+                "experts", (value.gate, value.up, value.down, *value._gating, *value._biases)
+            )
         # Passing the weights as graph inputs orders the op after the graph's writes to them.
         if isinstance(value, Weights) and _are_tensors(value._arrays):
             return self._node("weights", (value.format, *map(_as_input, value._arrays)))
