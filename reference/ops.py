@@ -270,23 +270,32 @@ def attention(
     *,
     causal: bool = False,
     scale: float | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: Array = None,
     key_mask: Array = None,
 ) -> tuple[Array, Array]:
-    """One sequence: q [T, H, D] against k and v [S, Hkv, D]. Returns out and the log-sum-exp."""
+    """One sequence: q [T, H, D] against k [S, Hkv, D] and v [S, Hkv, Dv]. Returns out and the
+    log-sum-exp."""
     (tokens, heads, dim), (keys, kv_heads, _) = q.shape, k.shape
     visible = np.ones((tokens, keys), bool)
     if causal:
         visible = np.tril(visible, keys - tokens)
+    if window:
+        visible = np.triu(visible, max(keys - tokens - window + 1, -tokens))
     if key_mask is not None:
         visible &= np.asarray(key_mask, bool)
-    out, lse = np.zeros(q.shape), np.zeros((tokens, heads))
+    out, lse = np.zeros((tokens, heads, v.shape[-1])), np.zeros((tokens, heads))
     for head in range(heads):
         own = head // (heads // kv_heads)
         scores = wide(q[:, head]) @ wide(k[:, own]).T * (scale or dim**-0.5)
+        if softcap:
+            scores = softcap * np.tanh(scores / softcap)
         scores = np.where(visible, scores, -np.inf)
-        top = scores.max(1, initial=-1e300)[:, None]
+        sink = -np.inf if sinks is None else wide(sinks)[head]
+        top = scores.max(1, initial=max(sink, -1e300))[:, None]
         weights = np.exp(scores - top)
-        total = weights.sum(1, keepdims=True)
+        total = weights.sum(1, keepdims=True) + np.exp(sink - top)
         out[:, head] = weights @ wide(v[:, own]) / np.where(total == 0, 1, total)
         with np.errstate(divide="ignore"):
             lse[:, head] = (top + np.log(total))[:, 0]

@@ -66,7 +66,7 @@ static tw_status check_sizes(const tw_kv_cache *c, tw_kv_tokens tokens, tw_devic
     };
     TW_TRY(tw_check_tensors(device, rules, TW_COUNT(rules)));
     const int64_t H = x->shape[x->rank - 2], D = x->shape[x->rank - 1];
-    TW_TRY(tw_check_size(tokens.name, "D", D, 1, TW_ATTENTION_MAX_DIM));
+    TW_TRY(tw_check_size(tokens.name, "D", D, 1, TW_ATTENTION_MAX_CPU_DIM));
     TW_TRY(tw_check_size(tokens.name, "H", H, 1, TW_ATTENTION_MAX_HEADS));
     const int64_t pages = x->rank == 4 ? x->shape[0] : 1;
     TW_TRY(tw_check_size(tokens.name, "N", pages, 0, TW_MAX_SEQUENCES));
@@ -81,6 +81,24 @@ static tw_status check_sizes(const tw_kv_cache *c, tw_kv_tokens tokens, tw_devic
     if (D % block)
         return TW_FAIL(TW_INVALID_ARGUMENT, "%s: %s needs D in multiples of %d, got %" PRId64,
                        tokens.name, is_nvfp4(c) ? "NVFP4" : "q8_0", block, D);
+    return TW_OK;
+}
+
+/* Finds Dv from the length of v's rows. If v has the wrong rank, its rule will say so. */
+static tw_status read_value_dim(const tw_kv_cache *c, const char *name, tw_cache *cache) {
+    const tw_format format = format_of(c, cache->dim);
+    const int block = tw_layout_of(format).block_columns;
+    const int64_t elements = tw_row_elements(format, block);
+    const int64_t width = tw_given(&c->v) && c->v.rank == c->k.rank
+                              ? c->v.shape[c->v.rank - 1]
+                              : tw_row_elements(format, cache->dim);
+    if (width % elements)
+        return TW_FAIL(TW_INVALID_ARGUMENT,
+                       "%s: expected rows of whole blocks of %" PRId64 " bytes, got %" PRId64, name,
+                       elements, width);
+    const int64_t columns = tw_max(tw_min(width, INT32_MAX), INT32_MIN) / elements * block;
+    TW_TRY(tw_check_size(name, "Dv", columns, 1, TW_ATTENTION_MAX_CPU_DIM));
+    cache->value_dim = (int)columns;
     return TW_OK;
 }
 
@@ -135,23 +153,27 @@ tw_status tw_describe_cache(tw_device device, const tw_kv_cache *c, tw_kv_tokens
                                       .paged_tokens = x->rank == 4},
                         .heads = (int)Hkv,
                         .dim = (int)D};
+    TW_TRY(read_value_dim(c, tokens.v_name, cache));
 
     const bool nvfp4 = is_nvfp4(c);
     const tw_format format = format_of(c, D);
-    const char *axes = nvfp4                      ? "[..., Hkv, D / 2]"
-                       : format == TW_FORMAT_Q8_0 ? "[..., Hkv, 34 D / 32]"
-                                                  : "[..., Hkv, D]";
+    static const char *const axes[][2] = {{"[..., Hkv, D]", "[..., Hkv, Dv]"},
+                                          {"[..., Hkv, D / 2]", "[..., Hkv, Dv / 2]"},
+                                          {"[..., Hkv, 34 D / 32]", "[..., Hkv, 34 Dv / 32]"}};
+    const int kind = nvfp4 ? 1 : format == TW_FORMAT_Q8_0 ? 2 : 0;
     const tw_tensor *blocks[2] = {&c->k_block_scales, &c->v_block_scales};
     for (int i = 0; i < 2; i++) {
+        const int64_t columns = i ? cache->value_dim : D;
         rules[i] = rule_beside(k,
                                (tw_tensor_rule){i ? tokens.v_name : tokens.k_name, i ? &c->v : k,
-                                                1u << k->dtype, axes, .written = written},
-                               tw_row_elements(format, D));
-        rules[2 + i] = rule_beside(k,
-                                   (tw_tensor_rule){i ? "v_block_scales" : "k_block_scales",
-                                                    blocks[i], FP8_BYTES, "[..., Hkv, D / 16]",
-                                                    .optional = !nvfp4, .written = written},
-                                   D / NVFP4_BLOCK);
+                                                1u << k->dtype, axes[kind][i], .written = written},
+                               tw_row_elements(format, columns));
+        rules[2 + i] = rule_beside(
+            k,
+            (tw_tensor_rule){i ? "v_block_scales" : "k_block_scales", blocks[i], FP8_BYTES,
+                             i ? "[..., Hkv, Dv / 16]" : "[..., Hkv, D / 16]", .optional = !nvfp4,
+                             .written = written},
+            columns / NVFP4_BLOCK);
     }
     const tw_tensor_rule others[TW_CACHE_RULES - 4] = {
         tw_head_scale_rule("k_scale", &c->k_scale, Hkv),
@@ -171,6 +193,12 @@ static tw_head_rows cached_rows(tw_format format, const tw_tensor *values,
     rows.block_scales = tw_head_plane_of(block_scales, values->rank);
     rows.format = format;
     return rows;
+}
+
+static bool same_plane(const tw_head_plane *a, const tw_head_plane *b) {
+    return a->data == b->data && a->page_stride == b->page_stride &&
+           a->row_stride == b->row_stride && a->head_stride == b->head_stride &&
+           a->column_stride == b->column_stride;
 }
 
 tw_status tw_check_cache(const tw_kv_cache *c, tw_kv_tokens tokens, tw_cache *cache) {
@@ -202,5 +230,8 @@ tw_status tw_check_cache(const tw_kv_cache *c, tw_kv_tokens tokens, tw_cache *ca
     const tw_format format = format_of(c, cache->dim);
     cache->k = cached_rows(format, &c->k, &c->k_block_scales, &c->k_scale);
     cache->v = cached_rows(format, &c->v, &c->v_block_scales, &c->v_scale);
+    cache->values_in_keys = cache->value_dim <= cache->dim &&
+                            same_plane(&cache->k.values, &cache->v.values) &&
+                            same_plane(&cache->k.block_scales, &cache->v.block_scales);
     return TW_OK;
 }

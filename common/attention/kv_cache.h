@@ -35,7 +35,8 @@ typedef struct tw_kv_sequences {
 typedef struct tw_cache {
     tw_head_rows k, v;
     tw_kv_sequences sequences;
-    int heads, dim;
+    int heads, dim, value_dim; /* Hkv, D and Dv */
+    bool values_in_keys;       /* v is a view of k's first columns. */
 } tw_cache;
 
 /* `rank` counts the axis of columns, even for a tensor such as lse that lacks it. */

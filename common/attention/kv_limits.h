@@ -134,8 +134,10 @@ TW_PORTABLE float tw_cached_number(const tw_head_rows *rows, tw_weight_row row, 
 /* The energy of the cached rows before the sequence's new ones, summed only until it reaches
  * `enough`. It skips NaNs, which a key mask may hide, and stops at a missing page, which appending
  * does not need. */
-TW_PORTABLE float tw_cached_energy(const tw_cache *cache, const tw_head_rows *rows,
-                                   const tw_kv_range *own, int head, float enough) {
+TW_PORTABLE float tw_cached_energy(const tw_cache *cache, bool is_value, const tw_kv_range *own,
+                                   int head, float enough) {
+    const tw_head_rows *rows = is_value ? &cache->v : &cache->k;
+    const int dim = is_value ? cache->value_dim : cache->dim;
     const tw_kv_sequences *s = &cache->sequences;
     const int end = own->keys - own->tokens, first = (int)tw_max(end - TW_COMPARED_KEYS, 0);
     float energy = 0;
@@ -145,7 +147,7 @@ TW_PORTABLE float tw_cached_energy(const tw_cache *cache, const tw_head_rows *ro
         const tw_key_place at = tw_place_key(s, own, key);
         const tw_weight_row row = {tw_head_at(&rows->values, at.page, at.row, head),
                                    tw_head_at(&rows->block_scales, at.page, at.row, head)};
-        for (int i = 0; i < cache->dim && energy < enough; i++) {
+        for (int i = 0; i < dim && energy < enough; i++) {
             const float x = tw_cached_number(rows, row, i);
             energy += x == x ? x * x : 0;
         }
@@ -181,7 +183,7 @@ TW_PORTABLE tw_batch_fault tw_scale_fit_fault(const tw_cache *cache, const tw_kv
     const int cached = own->keys - own->tokens;
     if (saturates && tw_has(&rows->scales) && cached > 0 && cached < TW_COMPARED_KEYS)
         missing *= (float)cached / TW_COMPARED_KEYS;
-    if (missing <= 0 || tw_cached_energy(cache, rows, own, head, missing) >= missing)
+    if (missing <= 0 || tw_cached_energy(cache, is_value, own, head, missing) >= missing)
         return (tw_batch_fault){TW_NO_FAULT};
 
     /* Leave headroom: later tokens may be twice as large, or a hundred times after a few small

@@ -62,6 +62,12 @@ TW_PORTABLE tw_batch_fault tw_read_kv_range(const tw_kv_sequences *s, int64_t i,
     return fault;
 }
 
+/* The first key in the sliding window of a sequence's token. A window of 0 has no limit. */
+TW_PORTABLE int tw_window_start(const tw_kv_range *range, int token, int window) {
+    const int end = range->keys - range->tokens + token + 1;
+    return window && end > window ? end - window : 0;
+}
+
 /* In kv_append, a sequence's length must include its new tokens, or be 0 for padding. */
 TW_PORTABLE tw_batch_fault tw_append_fault(const tw_kv_range *range) {
     const bool fits = range->keys == 0 || range->keys >= range->tokens;

@@ -93,7 +93,7 @@ static tw_status check_tensors(tw_device device, const tw_qk_rope_args *a, tw_ro
          .in_place_of = &a->k},
         {"q_weight", &a->q_weight, TW_FLOATS, "[D]", 1, .shape = {D}, .optional = true},
         {"k_weight", &a->k_weight, TW_FLOATS, "[D]", 1, .shape = {D}, .optional = true},
-        {"v", &a->v, TW_FLOATS, "[T, Hkv, D]", 3, .shape = {T, Hkv, D}, .optional = !p->appends},
+        {"v", &a->v, TW_FLOATS, "[T, Hkv, Dv]", 3, .shape = {T, Hkv, D}, .optional = !p->appends},
     };
     if (!p->appends) {
         TW_TRY(check_no_cache(a));
@@ -105,6 +105,7 @@ static tw_status check_tensors(tw_device device, const tw_qk_rope_args *a, tw_ro
     if (cache->heads != Hkv)
         return TW_FAIL(TW_INVALID_ARGUMENT, "k_cache: expected Hkv = %" PRId64 " heads, got %d",
                        Hkv, cache->heads);
+    rules[OWN_RULES - 1].shape[2] = cache->value_dim;
     TW_TRY(tw_check_tensors(device, rules, TW_COUNT(rules)));
     return tw_check_cache(&a->cache, tokens, cache);
 }

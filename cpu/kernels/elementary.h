@@ -70,17 +70,23 @@ TW_INLINE vec vec_sigmoid_for(tw_dtype dtype, vec x) {
     return vec_rough_reciprocal(1.f + vec_exp2_for(dtype, x * -1.44269504f));
 }
 
-/* tanh x = (1 - e) / (1 + e) with e = exp(-2 |x|). That cancels under 0.4, where Taylor's series to
- * x^13 is good to 4e-9. */
-TW_INLINE vec vec_tanh(vec x) {
+#define TANH_SERIES_LIMIT 0.4f
+
+/* tanh x for |x| < TANH_SERIES_LIMIT, where Taylor's series to x^13 is good to 4e-9. */
+TW_INLINE vec vec_tanh_series(vec x) {
     static const float terms[] = {-1382.f / 155925, 62.f / 2835, -17.f / 315, 2.f / 15, -1.f / 3};
-    const vec size = (vec)((uvec)x & 0x7fffffff), e = vec_exp(-2.f * size);
     vec series = vec_splat(21844.f / 6081075);
     TW_UNROLL
     for (int i = 0; i < 5; i++)
         series = vec_fma(series, x * x, vec_splat(terms[i]));
+    return vec_fma(series * x * x, x, x);
+}
+
+/* tanh x = (1 - e) / (1 + e) with e = exp(-2 |x|), or the series where that would cancel. */
+TW_INLINE vec vec_tanh(vec x) {
+    const vec size = (vec)((uvec)x & 0x7fffffff), e = vec_exp(-2.f * size);
     const vec far = (vec)((uvec)((1.f - e) / (1.f + e)) | ((uvec)x & 0x80000000));
-    return vec_select(size < 0.4f, vec_fma(series * x * x, x, x), far);
+    return vec_select(size < TANH_SERIES_LIMIT, vec_tanh_series(x), far);
 }
 
 /* exp(a) softplus(x), without the infinity times zero of a large a and a very negative x.

@@ -187,6 +187,7 @@ tw_status tw_write_append(const tw_gpu *gpu, const append_call &call) {
 }
 
 tw_status tw_cuda_kv_append(const tw_gpu *gpu, const tw_append_problem *p) {
+    TW_TRY(check_head_sizes(p->cache, "new_k", "v"));
     if (p->cache.sequences.tokens == 0 || p->cache.sequences.count == 0)
         return TW_OK;
     char *scratch;

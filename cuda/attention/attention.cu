@@ -44,6 +44,12 @@ static int max_decode_rows(const tw_attention_problem &p) {
 }
 
 tw_status tw_cuda_attention(const tw_gpu *gpu, const tw_attention_problem *p) {
+    TW_TRY(check_head_sizes(p->cache, "q", "v"));
+    if (p->window || p->softcap != 0 || tw_has(&p->sinks))
+        return TW_FAIL(TW_UNSUPPORTED, "%s: is not supported on a GPU",
+                       p->window         ? "window"
+                       : p->softcap != 0 ? "softcap"
+                                         : "sinks");
     const tw_kv_sequences &s = p->cache.sequences;
     if (s.tokens == 0 || (s.paged_tokens && s.count == 0))
         return TW_OK;

@@ -114,3 +114,15 @@ static inline int64_t max_jobs(const job_list &list, const tw_kv_sequences &s) {
                             list.wave
                       : list.uniform.offsets.jobs * s.count;
 }
+
+/* Refuses the head sizes that only the CPU has kernels for. The names are those of the tensors that
+ * give D and Dv. */
+inline tw_status check_head_sizes(const tw_cache &cache, const char *name, const char *v_name) {
+    if (cache.dim > TW_ATTENTION_MAX_DIM)
+        return TW_FAIL(TW_UNSUPPORTED, "%s: expected D up to %d on a GPU, got %d", name,
+                       TW_ATTENTION_MAX_DIM, cache.dim);
+    if (cache.value_dim != cache.dim)
+        return TW_FAIL(TW_UNSUPPORTED, "%s: expected Dv = D = %d on a GPU, got %d", v_name,
+                       cache.dim, cache.value_dim);
+    return TW_OK;
+}

@@ -112,6 +112,8 @@ static tw_status rope_and_append(const tw_gpu *gpu, const tw_rope_problem *p, ch
 }
 
 tw_status tw_cuda_qk_rope(const tw_gpu *gpu, const tw_rope_problem *p) {
+    if (p->appends)
+        TW_TRY(check_head_sizes(p->append.cache, "k", "v_cache"));
     if (!p->appends || p->append.cache.sequences.count == 0)
         return launch_rope(gpu, *p, {});
     const int64_t staged_tokens = tw_is_quantised(&p->append.cache) ? p->tokens : 0;

@@ -5,17 +5,21 @@
 #include "batch.h"
 
 /* Past these a call returns TW_UNSUPPORTED. */
-#define TW_ATTENTION_MAX_DIM 256
+#define TW_ATTENTION_MAX_DIM 256     /* Of D and Dv, on every device. */
+#define TW_ATTENTION_MAX_CPU_DIM 576 /* A CPU goes further. */
 #define TW_ATTENTION_MAX_HEADS 4096
 #define TW_ATTENTION_MAX_ROWS (1 << 30) /* Of tokens times heads, and of one sequence's keys. */
 
 /* Keys and values, packed as [S, Hkv, D] or in pages as [pages, P, Hkv, D]. A padded batch is one
- * page for each sequence. Both have the same shape and dtype, which is one of
+ * page for each sequence. v is like k, but on a CPU may have Dv columns for D. The dtype is one of
  * - float32, float16 or bfloat16;
  * - FP8: float8_e4m3 or uint8;
  * - NVFP4, if block scales are given: D / 2 of float4_e2m1_x2 or uint8, the low half first;
  * - ggml's q8_0, if rows are 34 D / 32 of uint8: for each 32 columns, a float16 d and 32 int8.
- * Indices are int32 or int64. Nothing past a sequence's length is read. */
+ * Indices are int32 or int64. Nothing past a sequence's length is read.
+ *
+ * In tw_attention, v may be a view of k's first Dv columns, as in the latent cache of multi-head
+ * latent attention (MLA). The rows are then fetched from memory once. */
 typedef struct tw_kv_cache {
     tw_tensor k, v;
     tw_tensor k_block_scales, v_block_scales; /* [..., Hkv, D / 16], float8_e4m3 or uint8 */
@@ -36,14 +40,16 @@ typedef struct tw_kv_cache {
  * Without cu_seqlens, the sequences share the tokens equally. Their number is then that of a q with
  * four axes, or else that of the cache.
  *
+ * A GPU refuses `window`, `softcap` and `sinks` as TW_UNSUPPORTED.
+ *
  * On a GPU, wrong indices are reported by tw_batch_status, here and in tw_kv_append. */
 typedef struct tw_attention_args {
     size_t size; /* sizeof(tw_attention_args) */
     void *stream;
 
     tw_tensor q;          /* [T, H, D] or [N, T, H, D]; float32, float16, bfloat16 or float8_e4m3 */
-    tw_tensor out;        /* The same shape; float32, float16 or bfloat16; written */
-    tw_tensor lse;        /* Optional: [..., H] float32, log(sum(exp(scale q k^T))); written */
+    tw_tensor out;        /* [..., H, Dv]; float32, float16 or bfloat16; written */
+    tw_tensor lse;        /* Optional: [..., H] float32, the log of the denominator; written */
     tw_tensor q_scale;    /* Optional for FP8: float32, one number or [Hkv] */
     tw_tensor cu_seqlens; /* Optional: [N + 1], from 0 up to at most T. Later rows see no key. */
     tw_tensor key_mask;   /* Optional: [S], or for pages [N, M P]; bool or integers; 0 hides. */
@@ -51,6 +57,14 @@ typedef struct tw_attention_args {
 
     float scale; /* 0: 1 / sqrt(D) */
     bool causal; /* Of a sequence's n tokens and m keys, token i sees the keys j <= i + m - n. */
+
+    /* Needs `causal`. A token sees only the last `window` of those keys, its own included. Keys
+     * before every token's window are not read, nor are their pages' numbers. 0: no limit */
+    int32_t window;
+    float softcap; /* From 1e-9 to 1e9: a score s becomes softcap tanh(s / softcap). 0: no cap */
+    /* Optional: [H] floats. exp(sinks[h]) joins the softmax's denominator, and so `lse`. A sink is
+     * neither scaled nor capped, and has no value. */
+    tw_tensor sinks;
 } tw_attention_args;
 
 TW_API tw_status tw_attention(tw_context *context, const tw_attention_args *args);
@@ -66,7 +80,7 @@ typedef struct tw_kv_append_args {
     size_t size; /* sizeof(tw_kv_append_args) */
     void *stream;
 
-    tw_tensor new_k, new_v; /* [T, Hkv, D] or [N, T, Hkv, D]; float32, float16 or bfloat16 */
+    tw_tensor new_k, new_v; /* [T, Hkv, D] or [N, T, Hkv, D], with Dv in new_v; floats */
     tw_tensor cu_seqlens;   /* As in tw_attention. Later rows are left out. */
     tw_kv_cache cache;      /* Its k, v and block scales are written. */
 } tw_kv_append_args;

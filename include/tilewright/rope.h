@@ -4,7 +4,7 @@
 
 #include "attention.h"
 
-/* Past these a call returns TW_UNSUPPORTED. With a cache, TW_ATTENTION_MAX_DIM applies too. */
+/* Past these a call returns TW_UNSUPPORTED. With a cache, tw_kv_append's limits apply too. */
 #define TW_ROPE_MAX_DIM 512
 #define TW_ROPE_MAX_SECTIONS 4
 
@@ -27,7 +27,7 @@ typedef struct tw_qk_rope_args {
     tw_tensor q_out, k_out;       /* Shaped like q and k; written. They may be q and k. */
     tw_tensor q_weight, k_weight; /* Optional: [D] */
 
-    tw_tensor v;          /* With a cache: [T, Hkv, D] */
+    tw_tensor v;          /* With a cache: [T, Hkv, Dv] */
     tw_tensor cu_seqlens; /* With a cache, optional: as in tw_kv_append. All T rows are rotated. */
     tw_kv_cache cache;    /* Optional. Messages call its k and v k_cache and v_cache. */
 

@@ -156,7 +156,7 @@ def qk_rope(
         interleaved: Pair i is columns 2 i and 2 i + 1, instead of i and i + R / 2.
         sections: For M-RoPE, how many consecutive pairs each row of `positions` serves.
         interleaved_sections: The rows take turns instead, as in Qwen3-VL and Qwen3.5.
-        v: With a cache, the new values [T, Hkv, D].
+        v: With a cache, the new values [T, Hkv, Dv].
         k_cache, v_cache, cu_seqlens, cache: The `k`, `v` and other arguments of `kv_append`.
         out: Where to write, which may be `(q, k)`. By default new arrays like them.
         context: By default one that is shared by all calls on q's device.

@@ -56,7 +56,9 @@ class Cache:
     exact: list  # And after.
 
 
-def make_cache(lengths, heads, dim, format="bf16", layout="packed", rng=None, page=16):
+def make_cache(
+    lengths, heads, dim, format="bf16", layout="packed", rng=None, page=16, value_dim=None
+):
     """All that is no sequence's key is NaN, and so are the pages that the table does not need."""
     rng, count, most = rng or np.random.default_rng(0), len(lengths), max(lengths, default=0)
     args = {"lengths": np.array(lengths, np.int32)}
@@ -75,13 +77,16 @@ def make_cache(lengths, heads, dim, format="bf16", layout="packed", rng=None, pa
         args["page_table"] = np.where(
             np.arange(columns) * page < args["lengths"][:, None], table, -1
         )
-    given = [rng.standard_normal((2, n, heads, dim), np.float32) for n in lengths]
+    dims = dim, value_dim or dim
+    given = [rng.standard_normal((2, n, heads, max(dims)), np.float32) for n in lengths]
+    if value_dim:
+        given = [[k[..., :dim].copy(), v[..., :value_dim].copy()] for k, v in given]
     exact = [[] for _ in lengths]
     for which, name in enumerate("kv"):
         scale = 1
         if format not in FLOATS:
             scale = args[f"{name}_scale"] = rng.uniform(0.02, 0.2, heads).astype(np.float32)
-        empty, _ = encode(np.zeros((0, heads, dim), np.float32), format, scale)
+        empty, _ = encode(np.zeros((0, heads, dims[which]), np.float32), format, scale)
         arrays = [poison((*shape, *like.shape[1:]), like.dtype) for like in empty]
         args |= dict(zip([name, f"{name}_block_scales"], arrays, strict=False))
         for i, place in enumerate(places):
@@ -92,6 +97,17 @@ def make_cache(lengths, heads, dim, format="bf16", layout="packed", rng=None, pa
             for array, part in zip(arrays, stored, strict=True):
                 array[place] = part
     return Cache(args, places, given, exact)
+
+
+def as_latent(cache, value_dim):
+    """The same cache, but with the keys' first columns as its values."""
+    args, dim = cache.args.copy(), cache.exact[0][0].shape[-1]
+    for name in args.keys() & {"k", "k_block_scales"}:
+        args["v" + name[1:]] = args[name][..., : args[name].shape[-1] * value_dim // dim]
+    if "k_scale" in args:
+        args["v_scale"] = args["k_scale"]
+    given, exact = ([[k, k[..., :value_dim]] for k, _ in x] for x in (cache.given, cache.exact))
+    return Cache(args, cache.places, given, exact)
 
 
 def _run(context, op, names, arrays, options, written):
@@ -137,11 +153,14 @@ def assert_close(out, lse, right, right_lse, limit):
 def check(context, q, tokens, cache, key_mask=None, **options):
     """`tokens` is each sequence's number. The output is float32, which hides no error."""
     bounds = np.cumsum([0, *tokens])
-    out, lse = poison(q.shape, np.float32), poison(q.shape[:-1], np.float32)
+    shape = (*q.shape[:-1], cache.exact[0][1].shape[-1])
+    out, lse = poison(shape, np.float32), poison(q.shape[:-1], np.float32)
     attend(
         context, q, **cache.args, **options, cu_seqlens=bounds, key_mask=key_mask, out=out, lse=lse
     )
-    right, right_lse = np.zeros(q.shape), np.full(q.shape[:-1], -np.inf)
+    right, right_lse = np.zeros(shape), np.full(q.shape[:-1], -np.inf)
+    if options.get("sinks") is not None:
+        right_lse[:] = reference.wide(options["sinks"])
     for i, (k, v) in enumerate(cache.exact):
         rows, mask = slice(*bounds[i : i + 2]), None
         if key_mask is not None:

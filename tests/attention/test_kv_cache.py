@@ -129,7 +129,7 @@ Q8_0 = {name: zeros(6, 4, 2, 68, dtype=np.uint8) for name in "kv"}
 REFUSED_BY_BOTH = [
     ({"x": zeros(5, 32)}, "{x}: expected shape [T, H, D] or [N, T, H, D], got rank 2"),
     ({"x": zeros(5, 2, 32, dtype=np.int32)}, "{x}: expected dtype"),
-    ({"x": zeros(5, 2, 257)}, "{x}: expected D"),
+    ({"x": zeros(5, 2, 577)}, "{x}: expected D"),
     ({"x": repeated(1, 4098, 32)}, "{x}: expected H"),
     ({"x": repeated(1 << 30, 2, 32)}, "{x}: expected T"),
     ({"x": zeros(2, 3, 2, 32)}, "cu_seqlens: needs {x} with three axes"),
@@ -138,6 +138,10 @@ REFUSED_BY_BOTH = [
     ({"k": zeros(6, 4, 0, 32)}, "k: expected Hkv"),
     ({"v": zeros(6, 4, 2, 32, dtype=np.float16)}, "v: expected dtype float32"),
     ({"v": zeros(5, 4, 2, 32)}, "v: expected shape"),
+    ({"v": zeros(6, 4, 2, 577)}, "v: expected Dv from 1 to 576, got 577"),
+    ({"v": zeros(6, 4, 2, 0)}, "v: expected Dv from 1 to 576, got 0"),
+    (NVFP4 | {"v": zeros(6, 4, 2, 12, dtype=np.uint8)}, "v: expected rows of whole blocks of 8"),
+    (NVFP4 | {"v": zeros(6, 4, 2, 8, dtype=np.uint8)}, "v_block_scales: expected shape"),
     ({"v_scale": zeros(1)}, "v_scale: needs a cache in FP8, NVFP4 or q8_0"),
     (NVFP4 | {"k_scale": zeros(3)}, "k_scale: expected shape [Hkv] = [2]"),
     (NVFP4 | {"v_block_scales": None}, "v_block_scales: expected dtype"),
@@ -167,16 +171,25 @@ REFUSED_BY_BOTH = [
 ]
 REFUSED_BY_ATTENTION = [
     ({"x": zeros(5, 3, 32)}, "q: expected a multiple of Hkv = 2 heads, got 3"),
-    ({"out": zeros(5, 2, 31)}, "out: expected shape of q"),
+    ({"out": zeros(5, 2, 31)}, "out: expected shape [..., H, Dv] = [5, 2, 32]"),
     ({"lse": zeros(5, 2, dtype=np.float16)}, "lse: expected dtype float32"),
     ({"key_mask": np.ones((2, 9), bool)}, "key_mask: expected shape [N, M P] = [2, 12]"),
     ({"key_mask": zeros(2, 12)}, "key_mask: expected dtype"),
     ({"q_scale": zeros(1)}, "q_scale: needs q in FP8"),
     ({"scale": float("nan")}, "scale: expected a finite"),
+    ({"window": 4}, "window: needs causal"),
+    ({"window": 0, "causal": True}, "window: expected a positive number"),
+    ({"softcap": -1.0}, "softcap: expected a number from 1e-09 to 1e+09, got -1"),
+    ({"softcap": 1e30}, "softcap: expected a number from"),
+    ({"sinks": zeros(3)}, "sinks: expected shape [H] = [2]"),
+    (
+        {"window": 4, "causal": True, "page_table": [[0, 1, 2], [-1, 4, 5]]},
+        "page_table: expected one of the 6 pages, got -1 at [1, 0]",
+    ),
 ]
 REFUSED_BY_APPEND = [
     ({"x": zeros(5, 4, 32)}, "new_k: expected shape [..., Hkv, D] = [5, 2, 32]"),
-    ({"new_v": zeros(4, 2, 32)}, "new_v: expected shape of new_k"),
+    ({"new_v": zeros(4, 2, 32)}, "new_v: expected shape [..., Hkv, Dv] = [5, 2, 32]"),
     (NVFP4 | {"v_scale": zeros(1)}, "v_scale: expected finite, nonzero numbers, got 0"),
     ({"lengths": [5, 2]}, "lengths: sequence 1 appends 3 tokens, but has 2 keys"),
     (dict.fromkeys("kv", zeros(6, 4, 2, 32)), "k: is written, but its memory overlaps v"),
@@ -210,5 +223,5 @@ def test_append_errors_name_the_cause_and_write_nothing(change, message):
 
 
 def test_an_unknown_keyword_is_refused():
-    with pytest.raises(TypeError, match=r"^window: is not an argument"):
-        tw.attention(*zeros(3, 1, 1, 8), window=4)
+    with pytest.raises(TypeError, match=r"^dropout: is not an argument"):
+        tw.attention(*zeros(3, 1, 1, 8), dropout=0.5)

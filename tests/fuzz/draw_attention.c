@@ -9,7 +9,7 @@ typedef struct sequences {
     int64_t count, tokens; /* `tokens` is the size of the tensors' axis T. */
     int64_t bounds[MOST_SEQUENCES + 1], keys[MOST_SEQUENCES];
     bool four_axes, bounded, only_own_keys;
-    int64_t cached_heads, dim;
+    int64_t cached_heads, dim, value_dim;
     shape key_mask;
 } sequences;
 
@@ -19,6 +19,11 @@ static sequences any_sequences(void) {
     s.bounded = !s.four_axes && one_in(2);
     s.only_own_keys = one_in(4);
     s.dim = one_in(2) ? 16 * size_up_to(4) : size_up_to(TW_ATTENTION_MAX_DIM);
+    if (one_in(16))
+        s.dim = size_up_to(TW_ROPE_MAX_DIM);
+    s.value_dim = !one_in(3)  ? s.dim
+                  : one_in(2) ? 16 * size_up_to(4)
+                              : size_up_to(TW_ATTENTION_MAX_CPU_DIM);
     const int64_t each = tokens_up_to(40), past = one_in(6) ? 600 : 40;
     for (int i = 0; i < s.count; i++) {
         const int64_t tokens = s.bounded ? tokens_up_to(40) : each;
@@ -80,20 +85,19 @@ static void draw_cache(fuzz_call *c, tw_kv_cache *a, sequences *s, bool written)
             s->keys[i] = written ? 0 : between(0, s->keys[i]);
     INDICES(lengths, one_in(2), SHAPE(s->count), s->keys);
 
-    const bool nvfp4 = s->dim % 16 == 0 && one_in(3),
-               q8_0 = !nvfp4 && s->dim % 32 == 0 && one_in(2);
+    const bool nvfp4 = (s->dim | s->value_dim) % 16 == 0 && one_in(3),
+               q8_0 = !nvfp4 && (s->dim | s->value_dim) % 32 == 0 && one_in(2);
     const bool quantised = nvfp4 || q8_0 || one_in(3);
     const tw_dtype dtype = q8_0 ? TW_UINT8
                                 : or_bytes(nvfp4       ? TW_FLOAT4_E2M1_X2
                                            : quantised ? TW_FLOAT8_E4M3
                                                        : any_float(c));
     const tw_dtype blocks = only_if(nvfp4, or_bytes(TW_FLOAT8_E4M3));
-    const shape rows = with_axis(heads, q8_0 ? s->dim / 32 * 34 : s->dim >> nvfp4);
-    const shape scales = with_axis(heads, s->dim / 16);
-    add_tensor(c, "k", &a->k, dtype, rows, written);
-    add_tensor(c, "v", &a->v, dtype, rows, written);
-    add_tensor(c, "k_block_scales", &a->k_block_scales, blocks, scales, written);
-    add_tensor(c, "v_block_scales", &a->v_block_scales, blocks, scales, written);
+    const int64_t D = s->dim, Dv = s->value_dim;
+    add_tensor(c, "k", &a->k, dtype, with_axis(heads, q8_0 ? D / 32 * 34 : D >> nvfp4), written);
+    add_tensor(c, "v", &a->v, dtype, with_axis(heads, q8_0 ? Dv / 32 * 34 : Dv >> nvfp4), written);
+    add_tensor(c, "k_block_scales", &a->k_block_scales, blocks, with_axis(heads, D / 16), written);
+    add_tensor(c, "v_block_scales", &a->v_block_scales, blocks, with_axis(heads, Dv / 16), written);
     INPUT(k_scale, only_if(quantised && one_in(2), TW_FLOAT32), any_head_scale(s));
     INPUT(v_scale, only_if(quantised && one_in(2), TW_FLOAT32), any_head_scale(s));
 }
@@ -109,23 +113,26 @@ void draw_attention(fuzz_call *c) {
     const shape heads = token_heads(&s, s.cached_heads * size_up_to(4));
     const bool fp8 = one_in(5);
     INPUT(q, fp8 ? TW_FLOAT8_E4M3 : any_float(c), with_axis(heads, s.dim));
-    OUTPUT(out, any_float(c), with_axis(heads, s.dim));
+    OUTPUT(out, any_float(c), with_axis(heads, s.value_dim));
     OUTPUT(lse, maybe(TW_FLOAT32), heads);
     INPUT(q_scale, only_if(fp8 && one_in(2), TW_FLOAT32), any_head_scale(&s));
     INDICES(cu_seqlens, s.bounded, SHAPE(s.count + 1), s.bounds);
     INPUT(key_mask, maybe(one_in(2) ? or_bytes(TW_BOOL) : TW_INT64), s.key_mask);
     FLOAT(scale, 0.25f);
     FLAG(causal, one_in(2));
+    INTEGER(window, a->causal && one_in(2) ? (int32_t)size_up_to(300) : 0);
+    FLOAT(softcap, 2.5f);
+    INPUT(sinks, maybe(any_float(c)), SHAPE(heads.sizes[heads.rank - 1]));
 }
 
 void draw_kv_append(fuzz_call *c) {
     tw_kv_append_args *a = ARGS(tw_kv_append_args);
     sequences s = any_sequences();
     draw_cache(c, &a->cache, &s, true);
-    const shape rows = with_axis(token_heads(&s, s.cached_heads), s.dim);
+    const shape heads = token_heads(&s, s.cached_heads);
     /* Under any scale that is drawn, these stay within the range of a quantised cache. */
-    INPUT(new_k, any_float(c), rows)->from_half = true;
-    INPUT(new_v, any_float(c), rows)->from_half = true;
+    INPUT(new_k, any_float(c), with_axis(heads, s.dim))->from_half = true;
+    INPUT(new_v, any_float(c), with_axis(heads, s.value_dim))->from_half = true;
     INDICES(cu_seqlens, s.bounded, SHAPE(s.count + 1), s.bounds);
 }
 
@@ -164,7 +171,8 @@ void draw_qk_rope(fuzz_call *c) {
     /* As in draw_kv_append, the keys and values stay within the range of a quantised cache. */
     k->from_half = true;
     INPUT(k_weight, maybe(any_float(c)), SHAPE(s.dim))->from_half = true;
-    INPUT(v, only_if(appends, any_float(c)), keys)->from_half = true;
+    INPUT(v, only_if(appends, any_float(c)), SHAPE(s.tokens, s.cached_heads, s.value_dim))
+        ->from_half = true;
     INDICES(cu_seqlens, appends && s.bounded, SHAPE(s.count + 1), s.bounds);
     FLOAT(eps, 1e-5f);
     FLOAT(weight_offset, 0.125f);

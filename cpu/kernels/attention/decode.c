@@ -5,7 +5,7 @@
  *
  *     S = Q K^T                                    [rows][KV_TILE]
  *     P = 2^(scale_log2 S - row_max)               row_sum += the sum of P over the keys
- *     O += P V                                     [rows][dim]
+ *     O += P V                                     [rows][value_dim]
  *
  * Keys lie along the SIMD lanes. A KV tile is 32 to 256 keys with bfloat16 operands on AMX
  * (decode_tile_amx.h), and 64 keys in float32 elsewhere (decode_tile_vector.h). An ISA with
@@ -15,7 +15,11 @@
  * The kernel should be bound by reading the KV cache. So a job has several KV heads that are
  * adjacent in memory, and they take each tile in turn. Meanwhile the next tile is prefetched for
  * all those heads, at an even pace and in address order (kv_tile.h). After a job's last tile comes
- * the first of the thread's next job. */
+ * the first of the thread's next job.
+ *
+ * In MLA decode, V is the first columns of K, so only K is prefetched and V is then in L2. Its one
+ * KV head may have up to TW_ATTENTION_LATENT_ROWS rows, whose groups take each tile in turn as
+ * heads do. */
 #include "cpu/kernels/elementary.h"
 #include "cpu/kernels/kernels.h"
 
@@ -44,15 +48,19 @@ TW_INLINE vec exponentiate_row(decode_state *s, int row, int length, float scale
 }
 
 /* Scales and masks a row of S in place, and raises its row_max if that is needed. */
-static void update_row_max(decode_state *s, gqa_group *g, int row, const int32_t *positions,
-                           int length) {
+TW_INLINE void update_row_max_as(bool windowed, decode_state *s, gqa_group *g, int row,
+                                 const int32_t *positions, int length) {
     float *scores = &s->scores[row * MAX_KV_TILE];
-    const float scale_log2 = g->scale_log2;
-    const int32_t visible = s->visible[row];
+    const float scale_log2 = g->scales.log2;
+    const int32_t first = s->first_visible[g->first_row + row],
+                  visible = s->visible[g->first_row + row];
     vec largest = vec_splat(INITIAL_ROW_MAX);
     for (int key = 0; key < length; key += LANES) {
-        const vec masked = vec_select((ivec)vec_load(&positions[key]) < visible,
-                                      vec_load(&scores[key]) * scale_log2, vec_splat(-INFINITY));
+        const ivec at = (ivec)vec_load(&positions[key]);
+        vec masked =
+            vec_select(at < visible, vec_load(&scores[key]) * scale_log2, vec_splat(-INFINITY));
+        if (windowed)
+            masked = vec_select(at < first, vec_splat(-INFINITY), masked);
         vec_store(&scores[key], masked);
         largest = vec_max(masked, largest);
     }
@@ -61,18 +69,27 @@ static void update_row_max(decode_state *s, gqa_group *g, int row, const int32_t
         const vec rescale = vec_exp2(vec_splat(g->row_max[row] - top));
         g->row_max[row] = top;
         g->row_sum[row] *= rescale;
-        for (int i = row * s->dim; i < (row + 1) * s->dim; i += LANES)
+        for (int i = row * s->value_dim; i < (row + 1) * s->value_dim; i += LANES)
             vec_store(&g->acc[i], vec_load(&g->acc[i]) * rescale);
     }
+}
+
+static void update_row_max(decode_state *s, gqa_group *g, int row, const int32_t *positions,
+                           int length) {
+    if (s->first_visible[g->first_row + row])
+        update_row_max_as(true, s, g, row, positions, length);
+    else
+        update_row_max_as(false, s, g, row, positions, length);
 }
 
 /* Turns a row of S into a row of P. A row that sees the whole tile first tries its old row_max,
  * which takes one pass, and keeps it unless a probability comes out too large. */
 TW_INLINE void online_softmax_row(decode_state *s, gqa_group *g, int row, const key_list *list,
                                   int length) {
-    if (list->unmasked == length && list->positions[length - 1] < s->visible[row] &&
+    if (list->unmasked == length && list->positions[length - 1] < s->visible[g->first_row + row] &&
+        list->positions[0] >= s->first_visible[g->first_row + row] &&
         g->row_max[row] > INITIAL_ROW_MAX) {
-        const vec sum = exponentiate_row(s, row, length, g->scale_log2, g->row_max[row]);
+        const vec sum = exponentiate_row(s, row, length, g->scales.log2, g->row_max[row]);
         if (vec_largest(sum) <= exp2f(RESCALE_THRESHOLD)) {
             g->row_sum[row] += sum;
             return;
@@ -82,9 +99,10 @@ TW_INLINE void online_softmax_row(decode_state *s, gqa_group *g, int row, const 
     g->row_sum[row] += exponentiate_row(s, row, length, 1, g->row_max[row]);
 }
 
-/* The tile's rows in `from`, for head i of the job. */
-static kv_rows rows_of_head(const tw_attention_job *job, int i, const tw_head_rows *from,
-                            const key_list *list, const row_addresses *addresses) {
+/* The tile's rows in `from`, for one of the job's KV heads. */
+static kv_rows rows_of_head(const tw_attention_job *job, int head, const tw_head_rows *from,
+                            int dim, const key_list *list, const row_addresses *addresses) {
+    const int i = head - job->first_head;
     const bool dense =
         from->values.column_stride == tw_dtype_bytes(tw_layout_of(from->format).values) &&
         (from->format != TW_FORMAT_NVFP4 || from->block_scales.column_stride == 1);
@@ -93,34 +111,45 @@ static kv_rows rows_of_head(const tw_attention_job *job, int i, const tw_head_ro
         list,
         {addresses, 0, i * from->values.head_stride, i * from->block_scales.head_stride},
         (int)tw_round_up(list->count, KEY_BLOCK),
-        job->problem->cache.dim,
-        job->first_head + i,
+        dim,
+        head,
         dense};
 }
 
-static void attend_kv_tile(decode_state *s, gqa_group *g, const tw_attention_job *job, int i,
+static void attend_kv_tile(decode_state *s, gqa_group *g, const tw_attention_job *job,
                            const kv_tile *tile) {
     const tw_cache *cache = &job->problem->cache;
-    const kv_rows keys = rows_of_head(job, i, &cache->k, &tile->list, &tile->k);
-    kv_rows values = rows_of_head(job, i, &cache->v, &tile->list, &tile->v);
+    const kv_rows keys = rows_of_head(job, g->head, &cache->k, cache->dim, &tile->list, &tile->k);
+    kv_rows values = rows_of_head(job, g->head, &cache->v, cache->value_dim, &tile->list,
+                                  cache->values_in_keys ? &tile->k : &tile->v);
     values.repair = job->repair;
     values.in_place &= !job->repair;
     gemm_qk(s, g, &keys);
-    for (int row = 0; row < job->rows; row++) {
+    for (int row = 0; g->scales.capped && row < g->rows; row++)
+        cap_scores(&s->scores[row * MAX_KV_TILE], values.length, g->scales.before_tanh);
+    for (int row = 0; row < g->rows; row++) {
         prefetch_some_lines(&s->ahead[row % 2]);
         online_softmax_row(s, g, row, &tile->list, values.length);
     }
     gemm_pv(s, g, &values);
 }
 
+static int groups_per_head(const tw_attention_job *job) {
+    return (int)tw_ceil_div(job->rows, TW_ATTENTION_DECODE_ROWS);
+}
+
 /* Finds the job's KV tile `index`, and aims the prefetchers at it. */
 static void open_kv_tile(kv_tile *tile, decode_state *s, const tw_attention_job *job, int index) {
     const tw_cache *cache = &job->problem->cache;
     const int keys = kv_tile_keys(job);
-    const int calls = job->heads * (prefetch_calls_per_tile(s, keys) + job->rows / 2);
+    const int calls =
+        job->heads * (groups_per_head(job) * prefetch_calls_per_tile(s, keys) + job->rows / 2);
     list_keys(&tile->list, job, job->first_key + index * keys, keys);
-    locate_rows(&tile->k, &s->ahead[0], &cache->k, job, &tile->list, calls);
-    locate_rows(&tile->v, &s->ahead[1], &cache->v, job, &tile->list, calls);
+    locate_rows(&tile->k, &s->ahead[0], &cache->k, cache->dim, job, &tile->list, calls);
+    if (cache->values_in_keys)
+        clear_prefetcher(&s->ahead[1]);
+    else
+        locate_rows(&tile->v, &s->ahead[1], &cache->v, cache->value_dim, job, &tile->list, calls);
 }
 
 _Static_assert(sizeof(decode_state) + 2 * sizeof(kv_tile) + sizeof(tw_value_repair) +
@@ -128,25 +157,39 @@ _Static_assert(sizeof(decode_state) + 2 * sizeof(kv_tile) + sizeof(tw_value_repa
                    TW_ATTENTION_FIXED_BYTES,
                "A job's state fits the scratch.");
 
+/* Prepares the job's group `index`, of which each KV head has groups_per_head. */
+static void open_group(gqa_group *g, decode_state *s, const tw_attention_job *job, int index,
+                       char **scratch) {
+    const int head = job->first_head + index / groups_per_head(job);
+    const int first = index % groups_per_head(job) * TW_ATTENTION_DECODE_ROWS;
+    *g = (gqa_group){.scales = score_scales_of(job, head),
+                     .head = head,
+                     .first_row = first,
+                     .rows = (int)tw_min(job->rows - first, TW_ATTENTION_DECODE_ROWS)};
+    for (int row = 0; row < s->rows; row++)
+        g->row_max[row] = INITIAL_ROW_MAX;
+    const int64_t column = (int64_t)sizeof(float) * s->rows, bytes = column * s->value_dim;
+    g->acc = memset(take_scratch(scratch, bytes), 0, (size_t)bytes);
+    g->queries = take_scratch(scratch, column * s->dim);
+    load_queries(s, g, job);
+}
+
 static vec attention_decode_pass(const tw_attention_job *job, char *scratch) {
+    const tw_cache *cache = &job->problem->cache;
+    const int group_count = job->heads * groups_per_head(job);
     decode_state *s = take_scratch(&scratch, sizeof *s);
     kv_tile *tiles = take_scratch(&scratch, 2 * sizeof *tiles);
-    gqa_group *groups = take_scratch(&scratch, job->heads * (int64_t)sizeof *groups);
-    s->rows = (int)tw_round_up(job->rows, ROW_TILE);
-    s->dim = padded_dim(job);
-    for (int row = 0; row < job->rows; row++)
+    gqa_group *groups = take_scratch(&scratch, group_count * (int64_t)sizeof *groups);
+    s->rows = (int)tw_round_up(tw_min(job->rows, TW_ATTENTION_DECODE_ROWS), ROW_TILE);
+    s->dim = padded_dim(cache->dim);
+    s->value_dim = padded_dim(cache->value_dim);
+    for (int row = 0; row < job->rows; row++) {
+        s->first_visible[row] = tw_first_visible_key(job, job->first_row + row);
         s->visible[row] = tw_visible_keys(job, job->first_row + row);
-    open_kv_tile(&tiles[0], s, job, 0);
-    for (int i = 0; i < job->heads; i++) {
-        const int64_t bytes = (int64_t)sizeof(float) * s->rows * s->dim;
-        gqa_group *g = &groups[i];
-        *g = (gqa_group){.scale_log2 = softmax_scale_log2(job, job->first_head + i)};
-        for (int row = 0; row < s->rows; row++)
-            g->row_max[row] = INITIAL_ROW_MAX;
-        g->acc = memset(take_scratch(&scratch, bytes), 0, (size_t)bytes);
-        g->queries = take_scratch(&scratch, bytes);
-        load_queries(s, g, job, job->first_head + i);
     }
+    open_kv_tile(&tiles[0], s, job, 0);
+    for (int i = 0; i < group_count; i++)
+        open_group(&groups[i], s, job, i, &scratch);
 
     const int count = (int)tw_ceil_div(job->end_key - job->first_key, kv_tile_keys(job));
     microkernel_begin();
@@ -156,16 +199,16 @@ static vec attention_decode_pass(const tw_attention_job *job, char *scratch) {
             open_kv_tile(&tiles[(index + 1) % 2], s, job->next, 0);
         else
             open_kv_tile(&tiles[(index + 1) % 2], s, job, index + 1);
-        for (int i = 0; i < job->heads && tile->list.unmasked; i++)
-            attend_kv_tile(s, &groups[i], job, i, tile);
+        for (int i = 0; i < group_count && tile->list.unmasked; i++)
+            attend_kv_tile(s, &groups[i], job, tile);
     }
     microkernel_end();
     vec nan_check = {0};
-    for (int i = 0; i < job->heads; i++)
-        for (int row = 0; row < job->rows; row++)
-            nan_check += store_output_row(job, job->first_head + i, row,
-                                          acc_row(s, &groups[i], &job->problem->cache, row),
-                                          groups[i].row_max[row], vec_sum(groups[i].row_sum[row]));
+    for (gqa_group *g = groups; g < &groups[group_count]; g++)
+        for (int row = 0; row < g->rows; row++)
+            nan_check +=
+                store_output_row(job, g->head, g->first_row + row, acc_row(s, g, cache, row),
+                                 g->row_max[row], vec_sum(g->row_sum[row]));
     return nan_check;
 }
 

@@ -3,7 +3,7 @@
  *
  *     ROW_TILE                          the multiple to which query rows are padded
  *     kv_tile_keys(job)                 the keys in a tile, a multiple of KEY_BLOCK
- *     load_queries(s, g, job, head)     fills g->queries
+ *     load_queries(s, g, job)           fills g->queries
  *     gemm_qk(s, g, keys)               s->scores = Q K^T
  *     store_probs(s, row, key, probs)   stores one vector of P for gemm_pv
  *     gemm_pv(s, g, values)             g->acc += P V, perhaps with permuted columns
@@ -15,21 +15,23 @@
 #include "cpu/kernels/attention/kv_tile.h"
 #include "cpu/kernels/dequant/dequant.h"
 
-enum { STAGED_OPERANDS = 20 * TW_ATTENTION_MAX_DIM };
+enum { STAGED_OPERANDS = TW_ATTENTION_DECODE_ROWS * TW_ATTENTION_MAX_CPU_DIM };
 
-/* The query rows of one KV head, with the state of their online softmax. */
+/* Up to TW_ATTENTION_DECODE_ROWS query rows of one KV head, with the state of their online softmax.
+ */
 typedef struct gqa_group {
     vec row_sum[TW_ATTENTION_DECODE_ROWS]; /* Still to be summed across lanes. */
     float row_max[TW_ATTENTION_DECODE_ROWS];
     operand *queries;
-    float *acc; /* [rows][dim] */
-    float scale_log2;
+    float *acc; /* [rows][value_dim] */
+    score_scales scales;
+    int head, first_row, rows; /* `first_row` counts from the job's, and `rows` is not padded. */
 } gqa_group;
 
 /* What all the KV heads of a job share. */
 typedef struct decode_state {
-    int rows, dim; /* Both are padded. */
-    int32_t visible[TW_ATTENTION_DECODE_ROWS];
+    int rows, dim, value_dim; /* Of a group. All are padded. */
+    int32_t first_visible[TW_ATTENTION_LATENT_ROWS], visible[TW_ATTENTION_LATENT_ROWS];
     tile_prefetcher ahead[2]; /* The next tile's K and V. */
     _Alignas(64) operand staging[STAGED_OPERANDS];
     _Alignas(64) float scores[TW_ATTENTION_DECODE_ROWS * MAX_KV_TILE]; /* [rows][MAX_KV_TILE] */

@@ -67,15 +67,17 @@ static void permute_columns(tw_format format, operand *rows, int ld, int count, 
 }
 
 /* Packs Q^T as a B operand [dim][TILE], which has room for all 16 rows. */
-static void load_queries(decode_state *s, gqa_group *g, const tw_attention_job *job, int head) {
-    load_q_rows(s->staging, s->dim, TILE, job, head, 0);
+static void load_queries(decode_state *s, gqa_group *g, const tw_attention_job *job) {
+    load_q_rows(s->staging, s->dim, TILE, job, g->head, g->first_row);
     const tw_cache *cache = &job->problem->cache;
-    permute_columns(cache->k.format, s->staging, s->dim, job->rows, cache->dim);
+    permute_columns(cache->k.format, s->staging, s->dim, g->rows, cache->dim);
     pack_b_transposed(g->queries, TILE, s->staging, s->dim, TILE, s->dim);
 }
 
 static int prefetch_calls_per_tile(const decode_state *s, int keys) {
-    return PARTS * (keys / KEY_BLOCK * (int)tw_ceil_div(s->dim, BLOCK_COLUMNS) + 1);
+    const int64_t blocks =
+        tw_ceil_div(s->dim, BLOCK_COLUMNS) + tw_ceil_div(s->value_dim, BLOCK_COLUMNS);
+    return PARTS / 2 * (keys / KEY_BLOCK * (int)blocks + 2);
 }
 
 typedef struct kv_block {
@@ -285,7 +287,7 @@ TW_INLINE void store_probs(decode_state *s, int row, int key, vec probs) {
 
 /* A row of g->acc holds its even columns first, and then its odd ones. */
 TW_INLINE void gemm_pv_as(tw_format format, decode_state *s, gqa_group *g, const kv_rows *r) {
-    const int dim = s->dim, length = r->length;
+    const int dim = s->value_dim, length = r->length;
     const bool tall = s->rows > ROW_TILE;
     int buffer = 0;
     kv_block next = open_kv_block(format, r, 0, 0, s->staging);
@@ -316,16 +318,17 @@ static __attribute__((noinline)) void gemm_pv(decode_state *s, gqa_group *g,
 }
 
 static float *acc_row(decode_state *s, gqa_group *g, const tw_cache *cache, int row) {
-    const float *restrict even = &g->acc[row * s->dim], *restrict odd = &even[s->dim / 2];
+    const float *restrict even = &g->acc[row * s->value_dim], *restrict odd =
+                                                                  &even[s->value_dim / 2];
     float *restrict to = s->scores;
-    for (int64_t i = 0, pairs = s->dim / 2; i < pairs; i++) {
+    for (int64_t i = 0, pairs = s->value_dim / 2; i < pairs; i++) {
         to[2 * i] = even[i];
         to[2 * i + 1] = odd[i];
     }
     if (cache->v.format != TW_FORMAT_FP8)
         return to;
-    float *in_order = &to[TW_ATTENTION_MAX_DIM];
-    for (int first = 0, dim = cache->dim, end = s->dim; first < end; first += 2 * RUN)
+    float *in_order = &to[TW_ATTENTION_MAX_CPU_DIM];
+    for (int first = 0, dim = cache->value_dim, end = s->value_dim; first < end; first += 2 * RUN)
         vec_store(&in_order[first],
                   vec_select(vec_lane_numbers() < RUN,
                              vec_load(&to[place_of(TW_FORMAT_FP8, dim, first)]),

@@ -21,8 +21,8 @@ static int kv_tile_keys(const tw_attention_job *job) {
     return 64;
 }
 
-static void load_queries(decode_state *s, gqa_group *g, const tw_attention_job *job, int head) {
-    load_q_rows(g->queries, s->dim, s->rows, job, head, 0);
+static void load_queries(decode_state *s, gqa_group *g, const tw_attention_job *job) {
+    load_q_rows(g->queries, s->dim, s->rows, job, g->head, g->first_row);
 }
 
 static int prefetch_calls_per_tile(const decode_state *s, int keys) {
@@ -34,20 +34,21 @@ static int prefetch_calls_per_tile(const decode_state *s, int keys) {
 static tw_format open_rows(tw_weight_row rows[STEP_KEYS], decode_state *s, const kv_rows *r,
                            int first) {
     const tw_format format = r->from->format;
+    const int dim = padded_dim(r->dim);
     const bool cheap = format == TW_FORMAT_FP32 || format == TW_FORMAT_BF16 ||
                        (TW_NATIVE && format == TW_FORMAT_FP16);
-    if (r->in_place && r->dim == s->dim && (cheap || s->rows <= MR)) {
+    if (r->in_place && r->dim == dim && (cheap || s->rows <= MR)) {
         for (int i = 0; i < STEP_KEYS; i++)
             rows[i] = row_in(format, r->rows, first + i);
         return format;
     }
     const int count = (int)tw_min(STEP_KEYS, r->list->count - first);
-    dequant_head_rows(s->staging, s->dim, STEP_KEYS, r->from, r->dim, r->head,
-                      &r->list->places[first], count);
+    dequant_head_rows(s->staging, dim, STEP_KEYS, r->from, r->dim, r->head, &r->list->places[first],
+                      count);
     if (r->repair)
-        clean_values(r->repair->scales, s->staging, count, s->dim);
+        clean_values(r->repair->scales, s->staging, count, dim);
     for (int i = 0; i < STEP_KEYS; i++)
-        rows[i] = (tw_weight_row){(const char *)&s->staging[i * s->dim]};
+        rows[i] = (tw_weight_row){(const char *)&s->staging[i * dim]};
     return TW_FORMAT_FP32;
 }
 
@@ -109,7 +110,7 @@ TW_INLINE void score_keys(tw_format format, int rows, decode_state *s, const gqa
 /* O += P V for the same, a vector pair of columns at a time. */
 TW_INLINE void add_values(tw_format format, int rows, decode_state *s, const gqa_group *g,
                           const tw_weight_row *values, int row, int key) {
-    const int dim = s->dim;
+    const int dim = s->value_dim;
     for (int first = 0, calls = 0; first < dim; first += STEP_COLUMNS) {
         for (; calls * dim < (first + STEP_COLUMNS) * PREFETCHES_PER_STEP; calls++)
             prefetch_some_lines(&s->ahead[calls % 2]);
@@ -162,5 +163,5 @@ static __attribute__((noinline)) void gemm_pv(decode_state *s, gqa_group *g,
 
 static float *acc_row(decode_state *s, gqa_group *g, const tw_cache *cache, int row) {
     (void)cache;
-    return &g->acc[row * s->dim];
+    return &g->acc[row * s->value_dim];
 }

@@ -109,12 +109,15 @@ static int locate_plane(const char **rows, tile_prefetcher *f, const tw_head_pla
     return (int)lines;
 }
 
-/* Finds the listed rows, and spreads their prefetches over `calls` calls of prefetch_some_lines. */
-static void locate_rows(row_addresses *rows, tile_prefetcher *f, const tw_head_rows *from,
-                        const tw_attention_job *job, const key_list *list, int calls) {
-    const int dim = job->problem->cache.dim;
+static void clear_prefetcher(tile_prefetcher *f) {
     f->left = (byte_range){0};
-    f->next = f->count = 0;
+    f->next = f->count = f->lines_per_call = f->bytes_per_call = 0;
+}
+
+/* Finds the listed rows, and spreads their prefetches over `calls` calls of prefetch_some_lines. */
+static void locate_rows(row_addresses *rows, tile_prefetcher *f, const tw_head_rows *from, int dim,
+                        const tw_attention_job *job, const key_list *list, int calls) {
+    clear_prefetcher(f);
     int lines = 0;
     if (from->format == TW_FORMAT_NVFP4)
         lines +=

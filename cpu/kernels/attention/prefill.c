@@ -6,7 +6,7 @@
  *
  *     S^T = K Q^T                                  [KV_TILE][PANEL]
  *     P^T = 2^(scale_log2 S^T - row_max)           row_sum += the sum of P^T over the keys
- *     O^T += V^T P^T                               [dim][PANEL]
+ *     O^T += V^T P^T                               [value_dim][PANEL]
  *
  * and at the end divides O by row_sum. A query row is thus a SIMD lane, so maxima and sums need no
  * horizontal reduction, and P^T is packed as a B operand while it is still in registers.
@@ -14,6 +14,9 @@
  * A panel is two vectors of rows, which is 32 with AVX-512 and AMX. A KV tile is 256 keys with
  * bfloat16 operands, and 128 with float32. Scores and accumulators are float32. The KV tile is the
  * outer loop, so that K and V are dequantised, and V is transposed, once for all the job's panels.
+ * Heads wider than 256 take half as many keys. If V is K's first columns, as in MLA decode, it is
+ * transposed from the dequantised K. A panel skips the blocks of keys that the causal mask or the
+ * sliding window hides from all its rows.
  *
  * Operands are bfloat16 if the ISA has bfloat16 dot products or AMX, unless q or the cache is
  * float32 or float16. A context with TW_ROUND_TO_BFLOAT16 excepts only a float32 cache.
@@ -40,22 +43,27 @@ _Static_assert(MAX_LISTED_KEYS % KV_TILE == 0 &&
 
 #define MAX_TILE_SUM 0x1p20f /* Above KV_TILE * 2^RESCALE_THRESHOLD. */
 
+static int kv_tile_keys(const tw_cache *cache) {
+    return KV_TILE >> tw_has_wide_heads(cache);
+}
+
 /* PANEL query rows, with the state of their online softmax. */
 typedef struct q_panel {
     vec row_max[2], row_sum[2];
-    int32_t visible[PANEL]; /* tw_visible_keys of each row, which never decreases. */
-    operand *queries;       /* Q^T [dim][PANEL], packed as a B operand */
-    float *acc;             /* O^T [dim][PANEL] */
-    bool started;           /* Whether `acc` has been written. */
+    int32_t visible[PANEL];       /* tw_visible_keys of each row, which never decreases. */
+    int32_t first_visible[PANEL]; /* tw_first_visible_key, likewise. */
+    operand *queries;             /* Q^T [dim][PANEL], packed as a B operand */
+    float *acc;                   /* O^T [value_dim][PANEL] */
+    bool started;                 /* Whether `acc` has been written. */
 } q_panel;
 
 /* The current KV tile, dequantised, and the buffers for S and P. */
 typedef struct kv_tile {
     const key_list *list;
-    int first_key, dim; /* `dim` is padded. */
-    float scale_log2;
+    int first_key, dim, value_dim; /* The dims are padded. */
+    score_scales scales;
     operand *keys;     /* [KV_TILE][dim + PADDING] */
-    operand *values;   /* V^T [dim][VT_LD] */
+    operand *values;   /* V^T [value_dim][VT_LD] */
     float *scores[2];  /* S^T [KV_TILE][PANEL], for even and odd panels */
     operand *probs[2]; /* P^T, likewise */
 } kv_tile;
@@ -91,30 +99,46 @@ TW_INLINE bool exponentiate_some(void *context) {
     return true;
 }
 
-/* How many of the tile's keys a panel multiplies: as many as its last row sees, rounded up to
- * BLOCK. */
-static int keys_for_panel(const kv_tile *tile, const q_panel *p) {
-    const int64_t seen =
-        tw_min(tile->list->count, (int64_t)p->visible[PANEL - 1] - tile->first_key);
-    return (int)tw_round_up(tw_max(seen, 0), BLOCK);
+/* The tile's keys that a panel multiplies: from the first that its first row sees to the last that
+ * its last row sees, in whole BLOCKs. Its S^T and P^T start at key `first`. */
+typedef struct key_range {
+    int first, count;
+} key_range;
+
+static key_range keys_for_panel(const kv_tile *tile, const q_panel *p) {
+    const int64_t start = tw_max(p->first_visible[0] - tile->first_key, 0);
+    const int64_t end = tw_min(tile->list->count, (int64_t)p->visible[PANEL - 1] - tile->first_key);
+    const int first = (int)start & -BLOCK;
+    return (key_range){first, start < end ? (int)tw_round_up(end, BLOCK) - first : 0};
 }
 
-static bool needs_no_mask(const kv_tile *tile, const q_panel *p, int keys) {
-    return keys <= tile->list->first_masked && tile->first_key + keys <= p->visible[0];
+static bool is_cut_by_window(const kv_tile *tile, const q_panel *p, key_range keys) {
+    return tile->first_key + keys.first < p->first_visible[PANEL - 1];
+}
+
+static bool needs_no_mask(const kv_tile *tile, const q_panel *p, key_range keys) {
+    const int end = keys.first + keys.count;
+    return end <= tile->list->first_masked && tile->first_key + end <= p->visible[0] &&
+           !is_cut_by_window(tile, p, keys);
 }
 
 /* The online softmax's update: scales and masks the scores in place, raises each row_max that they
  * exceed by more than RESCALE_THRESHOLD, and rescales that row's sum and accumulator. */
-static void mask_and_update_max(const kv_tile *tile, q_panel *p, float *scores, int keys) {
+TW_INLINE void mask_and_update_max_as(bool windowed, const kv_tile *tile, q_panel *p, float *scores,
+                                      key_range keys) {
+    const int32_t *positions = &tile->list->positions[keys.first];
     for (int half = 0; half < 2; half++) {
         const ivec visible = (ivec)vec_load(&p->visible[half * LANES]);
+        const ivec first = (ivec)vec_load(&p->first_visible[half * LANES]);
         vec largest[2] = {p->row_max[half], p->row_max[half]};
-        for (int key = 0; key < keys; key += 2) {
+        for (int key = 0; key < keys.count; key += 2) {
             TW_UNROLL
             for (int i = 0; i < 2; i++) {
                 float *at = &scores[(key + i) * PANEL + half * LANES];
-                const vec score = vec_select(tile->list->positions[key + i] < visible,
-                                             vec_load(at) * tile->scale_log2, vec_splat(-INFINITY));
+                vec score = vec_select(positions[key + i] < visible,
+                                       vec_load(at) * tile->scales.log2, vec_splat(-INFINITY));
+                if (windowed)
+                    score = vec_select(positions[key + i] < first, vec_splat(-INFINITY), score);
                 vec_store(at, score);
                 largest[i] = vec_max(score, largest[i]);
             }
@@ -125,25 +149,32 @@ static void mask_and_update_max(const kv_tile *tile, q_panel *p, float *scores, 
             continue;
         const vec rescale = vec_exp2(old - p->row_max[half]);
         p->row_sum[half] *= rescale;
-        for (int i = half * LANES; i < tile->dim * PANEL; i += PANEL)
+        for (int i = half * LANES; i < tile->value_dim * PANEL; i += PANEL)
             vec_store(&p->acc[i], vec_load(&p->acc[i]) * rescale);
     }
 }
 
+static void mask_and_update_max(const kv_tile *tile, q_panel *p, float *scores, key_range keys) {
+    if (is_cut_by_window(tile, p, keys))
+        mask_and_update_max_as(true, tile, p, scores, keys);
+    else
+        mask_and_update_max_as(false, tile, p, scores, keys);
+}
+
 TW_INLINE exp_pass begin_exp_pass(const kv_tile *tile, q_panel *p, int parity, bool update_max) {
-    const int keys = keys_for_panel(tile, p);
+    const key_range keys = keys_for_panel(tile, p);
     update_max = update_max || !p->started || !needs_no_mask(tile, p, keys);
     if (update_max)
         mask_and_update_max(tile, p, tile->scores[parity], keys);
-    /* The two GEMMs call their side work keys * dim / 512 times, which should cover all the
+    /* The two GEMMs call their side work keys * dims / 1024 times, which should cover all the
      * keys. */
-    const int burst = tile->dim > 128 ? 2 : tile->dim > 64 ? 4 : 8;
+    const int dims = tile->dim + tile->value_dim, burst = dims > 256 ? 2 : dims > 128 ? 4 : 8;
     return (exp_pass){tile->scores[parity],
                       tile->probs[parity],
                       0,
-                      keys,
+                      keys.count,
                       burst,
-                      update_max ? 1 : tile->scale_log2,
+                      update_max ? 1 : tile->scales.log2,
                       {-p->row_max[0], -p->row_max[1]}};
 }
 
@@ -178,47 +209,63 @@ static void attend_kv_tile(const kv_tile *tile, q_panel *panels, int count,
                            kv_prefetcher keys_ahead, kv_prefetcher values_ahead) {
     exp_pass e = {0};
     for (int i = 0; i <= count; i++) {
-        if (i < count)
-            panel_gemm(tile->scores[i % 2], tile->keys, tile->dim + PADDING, panels[i].queries,
-                       keys_for_panel(tile, &panels[i]), tile->dim, false, &e, &keys_ahead);
+        if (i < count) {
+            const key_range keys = keys_for_panel(tile, &panels[i]);
+            const int ld = tile->dim + PADDING;
+            panel_gemm(tile->scores[i % 2], &tile->keys[keys.first * ld], ld, panels[i].queries,
+                       keys.count, tile->dim, false, &e, &keys_ahead);
+            if (tile->scales.capped)
+                cap_scores(tile->scores[i % 2], keys.count * PANEL, tile->scales.before_tanh);
+        }
         if (i > 0)
             end_exp_pass(tile, &panels[i - 1], (i - 1) % 2, &e);
         if (i < count)
             e = begin_exp_pass(tile, &panels[i], i % 2, false);
         if (i > 0) {
             q_panel *p = &panels[i - 1];
-            panel_gemm(p->acc, tile->values, VT_LD, tile->probs[(i - 1) % 2], tile->dim,
-                       keys_for_panel(tile, p), p->started, &e, &values_ahead);
+            const key_range keys = keys_for_panel(tile, p);
+            panel_gemm(p->acc, &tile->values[keys.first], VT_LD, tile->probs[(i - 1) % 2],
+                       tile->value_dim, keys.count, p->started, &e, &values_ahead);
             p->started = true;
         }
     }
 }
 
-/* Dequantises the tile's K, and its V into V^T. `staging` has room for 2 BLOCK rows. */
-static void dequant_kv_tile(const kv_tile *tile, const tw_attention_job *job, operand *staging) {
+/* Dequantises the tile's K, and its V into V^T, from key `first` on. `staging` has room for 2 BLOCK
+ * rows. */
+static void dequant_kv_tile(const kv_tile *tile, const tw_attention_job *job, int first,
+                            operand *staging) {
     const tw_cache *cache = &job->problem->cache;
+    const tw_key_place *places = tile->list->places;
     const int count = tile->list->count, head = job->first_head;
-    dequant_head_rows(tile->keys, tile->dim + PADDING, (int)tw_round_up(count, BLOCK), &cache->k,
-                      cache->dim, head, tile->list->places, count);
-    for (int key = 0; key < count; key += BLOCK) {
-        dequant_head_rows(staging, tile->dim, BLOCK, &cache->v, cache->dim, head,
-                          &tile->list->places[key], (int)tw_min(BLOCK, count - key));
+    const int ld = tile->dim + PADDING, dim = tile->value_dim;
+    const bool shared = cache->values_in_keys && cache->value_dim == dim && !job->repair;
+    if (!shared)
+        dequant_head_rows(&tile->keys[first * ld], ld, (int)tw_round_up(count, BLOCK) - first,
+                          &cache->k, cache->dim, head, &places[first], count - first);
+    for (int key = first; key < count; key += BLOCK) {
+        operand *rows = shared ? &tile->keys[key * ld] : staging;
+        const int stride = shared ? ld : dim;
+        dequant_head_rows(rows, stride, BLOCK, shared ? &cache->k : &cache->v,
+                          shared ? cache->dim : cache->value_dim, head, &places[key],
+                          (int)tw_min(BLOCK, count - key));
         if (job->repair)
-            clean_values(job->repair->scales, staging, BLOCK, tile->dim);
-        transpose_operand(&tile->values[key], VT_LD, &staging[BLOCK * tile->dim], staging,
-                          tile->dim, tile->dim);
+            clean_values(job->repair->scales, rows, BLOCK, dim);
+        transpose_operand(&tile->values[key], VT_LD, &staging[BLOCK * dim], rows, stride, dim);
     }
 }
 
-static void load_q_panel(q_panel *p, const tw_attention_job *job, int first, operand *staging,
-                         char **scratch) {
-    const int dim = padded_dim(job);
+static void load_q_panel(q_panel *p, const kv_tile *tile, const tw_attention_job *job, int first,
+                         operand *staging, char **scratch) {
+    const int dim = tile->dim;
     *p = (q_panel){{vec_splat(INITIAL_ROW_MAX), vec_splat(INITIAL_ROW_MAX)}};
     p->queries = take_scratch(scratch, (int64_t)sizeof(operand) * dim * PANEL);
-    p->acc = take_scratch(scratch, (int64_t)sizeof(float) * dim * PANEL);
-    for (int i = 0; i < PANEL; i++)
-        p->visible[i] =
-            tw_visible_keys(job, job->first_row + (int)tw_min(first + i, job->rows - 1));
+    p->acc = take_scratch(scratch, (int64_t)sizeof(float) * tile->value_dim * PANEL);
+    for (int i = 0; i < PANEL; i++) {
+        const int row = job->first_row + (int)tw_min(first + i, job->rows - 1);
+        p->visible[i] = tw_visible_keys(job, row);
+        p->first_visible[i] = tw_first_visible_key(job, row);
+    }
     load_q_rows(staging, dim, PANEL, job, job->first_head, first);
     pack_b_transposed(p->queries, PANEL, staging, dim, PANEL, dim);
 }
@@ -226,7 +273,7 @@ static void load_q_panel(q_panel *p, const tw_attention_job *job, int first, ope
 /* Transposes a panel's O^T into `rows` and stores each row. Returns the sum of their NaN checks. */
 static vec store_output_panel(const q_panel *p, const tw_attention_job *job, int first,
                               float *rows) {
-    const int dim = padded_dim(job);
+    const int dim = padded_dim(job->problem->cache.value_dim);
     const tw_matrix_view to = tw_dense_view(rows, TW_FLOAT32, dim, PANEL, dim);
     const tw_matrix_view from =
         tw_view_transposed(tw_dense_view(p->acc, TW_FLOAT32, PANEL, dim, PANEL));
@@ -239,38 +286,56 @@ static vec store_output_panel(const q_panel *p, const tw_attention_job *job, int
     return nan_check;
 }
 
+/* Runs the panels that see any of the tile, and meanwhile prefetches the `next` keys. */
+static void attend_and_prefetch(const kv_tile *tile, const tw_attention_job *job, q_panel *panels,
+                                int count, const key_list *next, operand *staging) {
+    const tw_cache *cache = &job->problem->cache;
+    while (count && !keys_for_panel(tile, &panels[count - 1]).count)
+        count--;
+    for (; count && !keys_for_panel(tile, panels).count; count--)
+        panels++;
+    if (!count || !tile->list->unmasked)
+        return;
+    dequant_kv_tile(tile, job, keys_for_panel(tile, panels).first, staging);
+    const int k_calls = count * kv_tile_keys(cache) / BLOCK,
+              v_calls = count * tile->value_dim / BLOCK;
+    /* Rows that hold both K and V are fetched once, half during each GEMM. */
+    const bool shared = cache->values_in_keys;
+    const int half = shared ? next->count / 2 : 0;
+    attend_kv_tile(tile, panels, count,
+                   plan_prefetch(&cache->k, cache->dim, job, next->places,
+                                 shared ? half : next->count, k_calls),
+                   plan_prefetch(&cache->v, shared ? cache->dim : cache->value_dim, job,
+                                 &next->places[half], next->count - half, v_calls));
+}
+
 static vec attention_prefill_pass(const tw_attention_job *job, char *scratch) {
     const tw_cache *cache = &job->problem->cache;
-    const int dim = padded_dim(job), count = (int)tw_ceil_div(job->rows, PANEL);
-    kv_tile tile = {.dim = dim, .scale_log2 = softmax_scale_log2(job, job->first_head)};
-    tile.keys = take_scratch(&scratch, (int64_t)sizeof(operand) * KV_TILE * (dim + PADDING));
-    tile.values = take_scratch(&scratch, (int64_t)sizeof(operand) * dim * VT_LD);
+    const int dim = padded_dim(cache->dim), value_dim = padded_dim(cache->value_dim);
+    const int count = (int)tw_ceil_div(job->rows, PANEL), length = kv_tile_keys(cache);
+    kv_tile tile = {
+        .dim = dim, .value_dim = value_dim, .scales = score_scales_of(job, job->first_head)};
+    tile.keys = take_scratch(&scratch, (int64_t)sizeof(operand) * length * (dim + PADDING));
+    tile.values = take_scratch(&scratch, (int64_t)sizeof(operand) * value_dim * VT_LD);
     for (int i = 0; i < 2; i++) {
         tile.scores[i] = take_scratch(&scratch, (int64_t)sizeof(float) * KV_TILE * PANEL);
         tile.probs[i] = take_scratch(&scratch, (int64_t)sizeof(operand) * KV_TILE * PANEL);
     }
-    void *staging = take_scratch(&scratch, (int64_t)sizeof(float) * TW_ATTENTION_PANEL * dim);
+    void *staging = take_scratch(&scratch, (int64_t)sizeof(float) * TW_ATTENTION_PANEL *
+                                               tw_max(dim, value_dim));
     key_list *lists = take_scratch(&scratch, 2 * sizeof *lists);
     q_panel *panels = take_scratch(&scratch, count * (int64_t)sizeof *panels);
     for (int i = 0; i < count; i++)
-        load_q_panel(&panels[i], job, i * PANEL, staging, &scratch);
+        load_q_panel(&panels[i], &tile, job, i * PANEL, staging, &scratch);
 
     microkernel_begin();
-    list_keys(&lists[0], job, job->first_key, KV_TILE);
-    for (int index = 0, first = 0; lists[index % 2].count; index++) {
+    list_keys(&lists[0], job, job->first_key, length);
+    for (int index = 0; lists[index % 2].count; index++) {
         key_list *next = &lists[(index + 1) % 2];
         tile.list = &lists[index % 2];
-        tile.first_key = job->first_key + index * KV_TILE;
-        list_keys(next, job, tile.first_key + KV_TILE, KV_TILE);
-        while (first < count && !keys_for_panel(&tile, &panels[first]))
-            first++;
-        if (first == count || !tile.list->unmasked)
-            continue;
-        dequant_kv_tile(&tile, job, staging);
-        const int left = count - first;
-        attend_kv_tile(&tile, &panels[first], left,
-                       plan_prefetch(&cache->k, job, next, left * KV_TILE / BLOCK),
-                       plan_prefetch(&cache->v, job, next, left * dim / BLOCK));
+        tile.first_key = job->first_key + index * length;
+        list_keys(next, job, tile.first_key + length, length);
+        attend_and_prefetch(&tile, job, panels, count, next, staging);
     }
     microkernel_end();
     vec nan_check = {0};

@@ -3,6 +3,7 @@
 #include "common/attention/kv_formats.h"
 #include "cpu/kernels/attention/kv_dequant.h"
 #include "cpu/kernels/dequant/tail.h"
+#include "cpu/kernels/elementary.h"
 
 /* Fills in the keys from `first` up to `end`, which are run `run` and start at `place`. */
 TW_INLINE void add_run(key_list *list, int run, int first, int end, tw_key_place place) {
@@ -11,10 +12,12 @@ TW_INLINE void add_run(key_list *list, int run, int first, int end, tw_key_place
     list->run_ends[run] = (int16_t)end;
 }
 
-static void list_pages(key_list *list, const tw_attention_job *job, int first, int count) {
+/* These two list the keys after the first `skipped`, which have taken a run each. */
+static void list_pages(key_list *list, const tw_attention_job *job, int first, int skipped,
+                       int count) {
     const tw_kv_sequences *s = &job->problem->cache.sequences;
     const int page_keys = tw_has(&s->page_table) ? (int)s->page_keys : INT32_MAX;
-    for (int i = 0, run = 0, end; i < count; i = end) {
+    for (int i = skipped, run = skipped, end; i < count; i = end) {
         const tw_key_place place = tw_place_key(s, &job->range, first + i);
         end = i + (int)tw_min(count - i, page_keys - place.row);
         add_run(list, run++, i, end, place);
@@ -23,10 +26,10 @@ static void list_pages(key_list *list, const tw_attention_job *job, int first, i
 
 /* For pages of one row, whose row stride the scheduler has set to their page stride. So consecutive
  * pages make a run, as further rows of the first. `dtype` is that of the page table. */
-TW_INLINE void list_single_rows(key_list *list, const tw_attention_job *job, int first, int count,
-                                tw_dtype dtype) {
+TW_INLINE void list_single_rows(key_list *list, const tw_attention_job *job, int first, int skipped,
+                                int count, tw_dtype dtype) {
     const tw_matrix table = job->problem->cache.sequences.page_table;
-    for (int i = 0, run = 0, end; i < count; i = end) {
+    for (int i = skipped, run = skipped, end; i < count; i = end) {
         const char *entry = tw_matrix_at(&table, job->range.number, first + i);
         const int64_t page = tw_load_integer(entry, dtype);
         for (end = i + 1; end < count; end++) {
@@ -42,12 +45,16 @@ void list_keys(key_list *list, const tw_attention_job *job, int first, int lengt
     const tw_attention_problem *p = job->problem;
     const tw_kv_sequences *s = &p->cache.sequences;
     const int count = (int)tw_max(tw_min(length, job->end_key - first), 0);
+    const int start = tw_first_visible_key(job, 0),
+              skipped = (int)tw_min(tw_max(start - first, 0), count);
+    for (int i = 0; i < skipped; i++)
+        add_run(list, i, i, i + 1, i ? list->places[0] : tw_place_key(s, &job->range, start));
     if (!tw_has(&s->page_table) || s->page_keys > 1)
-        list_pages(list, job, first, count);
+        list_pages(list, job, first, skipped, count);
     else if (s->page_table.dtype == TW_INT32)
-        list_single_rows(list, job, first, count, TW_INT32);
+        list_single_rows(list, job, first, skipped, count, TW_INT32);
     else
-        list_single_rows(list, job, first, count, TW_INT64);
+        list_single_rows(list, job, first, skipped, count, TW_INT64);
     for (int i = 0; i < length; i++)
         list->positions[i] = i < count ? first + i : MASKED_KEY;
     list->count = list->unmasked = list->first_masked = count;
@@ -125,12 +132,40 @@ void load_q_rows(operand *to, int ld, int length, const tw_attention_job *job, i
     }
 }
 
+void cap_scores(float *scores, int count, float factor) {
+    vec largest[2] = {{0}};
+    for (int i = 0; i < count; i += 2 * LANES) {
+        TW_UNROLL
+        for (int j = 0; j < 2; j++)
+            largest[j] =
+                vec_max((vec)((uvec)vec_load(&scores[i + j * LANES]) & 0x7fffffff), largest[j]);
+    }
+    /* Scores are mostly far below the cap, where the series alone gives the same bits. */
+    if (vec_largest(vec_max(largest[0], largest[1])) * fabsf(factor) < TANH_SERIES_LIMIT)
+        for (int i = 0; i < count; i += LANES)
+            vec_store(&scores[i], vec_tanh_series(vec_load(&scores[i]) * factor));
+    else
+        for (int i = 0; i < count; i += LANES)
+            vec_store(&scores[i], vec_tanh(vec_load(&scores[i]) * factor));
+}
+
+/* Adds a head's sink to a row's online softmax. Returns the factor that rescales the accumulator.
+ */
+static float add_sink(const tw_matrix *sinks, int head, float *row_max, float *row_sum) {
+    const float sink = tw_load_float(tw_matrix_at(sinks, 0, head), sinks->dtype) * LOG2_E;
+    const float top = fmaxf(*row_max, sink), rescale = exp2f(*row_max - top);
+    *row_sum = *row_sum * rescale + exp2f(sink - top);
+    *row_max = top;
+    return rescale;
+}
+
 vec store_output_row(const tw_attention_job *job, int head, int row, float *acc, float row_max,
                      float row_sum) {
     const tw_attention_problem *p = job->problem;
-    const int dim = p->cache.dim, token = (job->first_row + row) / p->group;
+    const int dim = p->cache.value_dim, token = (job->first_row + row) / p->group;
     const int q_head = head * p->group + (job->first_row + row) % p->group;
-    const float factor = tw_head_scale(&p->cache.v, head) / row_sum;
+    const float rescale = job->has_sinks ? add_sink(&p->sinks, q_head, &row_max, &row_sum) : 1;
+    const float factor = tw_head_scale(&p->cache.v, head) / row_sum * rescale;
     vec nan_check = {0};
     for (int i = 0; i < dim; i += LANES) {
         const vec result = row_sum == 0 ? (vec){0} : vec_load(&acc[i]) * factor;
@@ -138,7 +173,7 @@ vec store_output_row(const tw_attention_job *job, int head, int row, float *acc,
         nan_check = vec_fma(result, (vec){0}, nan_check);
     }
     if (job->repair)
-        restore_output_row(job->repair, acc, dim, tw_visible_keys(job, job->first_row + row));
+        restore_output_row(job, job->first_row + row, acc);
     const tw_matrix_view to = {
         tw_head_at(&job->out, 0, token, q_head), job->out.dtype, 0, job->out.column_stride, 1, dim};
     const tw_matrix_view from = tw_dense_view(acc, TW_FLOAT32, dim, 1, dim);

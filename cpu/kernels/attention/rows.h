@@ -25,17 +25,33 @@ enum { MASKED_KEY = INT32_MAX };
     FORMAT_CASE(TW_FORMAT_NVFP4, __VA_ARGS__)
 #define CACHE_CASES(...) FLOAT_CACHE_CASES(__VA_ARGS__) FORMAT_CASE(TW_FORMAT_Q8_0, __VA_ARGS__)
 
+#define LOG2_E 1.44269504f
+
 /* The head dimension to which rows in scratch are padded with zeros. */
-static inline int padded_dim(const tw_attention_job *job) {
-    return (int)tw_round_up(job->problem->cache.dim, 32);
+static inline int padded_dim(int dim) {
+    return (int)tw_round_up(dim, 32);
 }
 
-/* The factor from q k^T of the stored numbers to a score in base 2. It includes the quantisation
- * scales of q and k. */
-static inline float softmax_scale_log2(const tw_attention_job *job, int head) {
+/* How q k^T of the stored numbers becomes a score in base 2. Either factor may hold the
+ * quantisation scales of q and k. */
+typedef struct score_scales {
+    bool capped;
+    float before_tanh; /* For cap_scores, which comes first if `capped`. */
+    float log2;
+} score_scales;
+
+static inline score_scales score_scales_of(const tw_attention_job *job, int head) {
     const tw_attention_problem *p = job->problem;
-    return p->scale * 1.44269504f * tw_head_scale(&p->q, head) * tw_head_scale(&p->cache.k, head);
+    const float q = tw_head_scale(&p->q, head), k = tw_head_scale(&p->cache.k, head);
+    if (p->softcap != 0)
+        return (score_scales){true, p->scale * q * k / p->softcap, p->softcap * LOG2_E};
+    return (score_scales){.log2 = p->scale * LOG2_E * q * k};
 }
+
+/* Soft-capping: replaces each of `count` scores s by tanh(factor s). `count` is a multiple of 2
+ * LANES. */
+#define cap_scores TW_PER_ISA(tw_attention_cap_scores)
+void cap_scores(float *scores, int count, float factor);
 
 /* Takes `bytes` from the front of a thread's scratch. */
 static inline void *take_scratch(char **scratch, int64_t bytes) {
@@ -44,11 +60,14 @@ static inline void *take_scratch(char **scratch, int64_t bytes) {
     return taken;
 }
 
-enum { MAX_LISTED_KEYS = 256 };
+enum { MAX_LISTED_KEYS = TW_ATTENTION_KV_TILE };
 
 /* Consecutive keys of a job, with their places in the cache. A row sees the keys whose position is
- * below its tw_visible_keys. A run is some keys in consecutive rows: its places have one page, and
- * each run but the first starts at row 0. */
+ * from its tw_first_visible_key up to its tw_visible_keys. A run is some keys in consecutive rows:
+ * its places have one page, and a run that follows another page starts at row 0.
+ *
+ * Keys before the sequence's sliding windows may be gone from the cache. Each of those is a run of
+ * its own, at the place of the first key that is in a window. */
 typedef struct key_list {
     int count;
     int unmasked, first_masked; /* By the key mask. If it masks none, both equal `count`. */
@@ -72,11 +91,22 @@ void dequant_head_rows(operand *to, int ld, int length, const tw_head_rows *from
 void load_q_rows(operand *to, int ld, int length, const tw_attention_job *job, int head, int first);
 
 /* Normalises the accumulator of the job's row `row` in place, and stores the output and its
- * log-sum-exp. Returns a NaN check: zeros, or a NaN in some lane if the job needs the repair
- * pass. */
+ * log-sum-exp. A head's rows must be stored in order. Returns a NaN check: zeros, or a NaN in some
+ * lane if the job needs the repair pass. */
 #define store_output_row TW_PER_ISA(tw_attention_store_output_row)
 vec store_output_row(const tw_attention_job *job, int head, int row, float *acc, float row_max,
                      float row_sum);
+
+/* What the repair pass (repair.c) knows about each column of one KV head's values. */
+struct tw_value_repair {
+    /* The last unmasked key before `next_key` whose value is +inf, and the last with -inf, or else
+     * -1. NaN counts as both. */
+    int32_t last_infinite[2][TW_ATTENTION_MAX_CPU_DIM];
+    float scales[TW_ATTENTION_MAX_CPU_DIM]; /* Powers of two that keep the accumulators finite. */
+    int next_key, end_key; /* No other key with such a value is still to be seen. */
+    key_list list;
+    operand row[TW_ATTENTION_MAX_CPU_DIM];
+};
 
 /* One pass of a kernel over a job. It returns the sum of store_output_row's NaN checks. */
 typedef vec attention_pass(const tw_attention_job *job, char *scratch);
@@ -90,9 +120,9 @@ void attend_and_repair(attention_pass *pass, const tw_attention_job *job, char *
 #define clean_values TW_PER_ISA(tw_attention_clean_values)
 void clean_values(const float *scales, operand *rows, int count, int dim);
 
-/* Undoes clean_values in the output of a row that sees `visible` keys. */
+/* Undoes clean_values in the output of the sequence's row `row`. */
 #define restore_output_row TW_PER_ISA(tw_attention_restore_output_row)
-void restore_output_row(const tw_value_repair *repair, float *result, int dim, int visible);
+void restore_output_row(const tw_attention_job *job, int row, float *result);
 
 /* Prefetches the next keys or values of the job's KV heads into L2, a few rows at a call. A long
  * burst would fill the core's miss buffers and stall it. */
@@ -103,18 +133,18 @@ typedef struct kv_prefetcher {
     int keys, calls, credit; /* Each call prefetches keys / calls rows on average. */
 } kv_prefetcher;
 
-/* Spreads the list's rows evenly over `calls` calls of prefetch_some_rows. */
-TW_INLINE kv_prefetcher plan_prefetch(const tw_head_rows *from, const tw_attention_job *job,
-                                      const key_list *list, int calls) {
-    const int dim = job->problem->cache.dim, others = job->heads - 1;
+/* Spreads `count` rows of `dim` columns evenly over `calls` calls of prefetch_some_rows. */
+TW_INLINE kv_prefetcher plan_prefetch(const tw_head_rows *from, int dim,
+                                      const tw_attention_job *job, const tw_key_place *places,
+                                      int count, int calls) {
     return (kv_prefetcher){
         from,
-        list->places,
-        list->places + list->count,
+        places,
+        places + count,
         job->first_head,
-        (int)(others * from->values.head_stride + tw_value_bytes(from->format, dim)),
+        (int)((job->heads - 1) * from->values.head_stride + tw_value_bytes(from->format, dim)),
         from->block_scales.data ? job->heads * dim / 16 : 0,
-        list->count,
+        count,
         calls};
 }
 

@@ -5,7 +5,13 @@
  * Few rows against many keys would leave threads idle, so such keys are split (split-KV, as in
  * FlashDecoding). Each split writes a normalised partial output O_s and its log-sum-exp L_s, and a
  * second pass merges them: O = sum(exp(L_s) O_s) / sum(exp(L_s)). Only the choice of splits affects
- * the result's bits, and it does not depend on the thread count. */
+ * the result's bits, and it does not depend on the thread count.
+ *
+ * With a sliding window, only the keys from the first token's window on are split. A sink is one
+ * more score in the first split.
+ *
+ * MLA decode has one wide KV head, the latent, for all its query heads. So only KV splits give it
+ * jobs that do not read the same keys, and it gets more of them. */
 #include <float.h>
 #include <math.h>
 
@@ -16,8 +22,9 @@
 #include "cpu/ops/attention/kv_ranges.h"
 
 enum {
-    MAX_KV_SPLITS = 128,   /* In a call, besides one for each sequence. */
-    SPLIT_ROWS = 2048,     /* A sequence's rows times its splits stay within this. */
+    MAX_KV_SPLITS = 128,      /* In a call, besides one for each sequence. */
+    SPLIT_ROWS = 2048,        /* A sequence's rows times its splits stay within this. */
+    LATENT_SPLIT_ROWS = 8192, /* Or within its share of this, with a latent cache. */
     JOB_HEAD_BYTES = 2048, /* The most that a decode job reads of each key, over all its heads. */
     MERGE_HEADROOM = 2 * MAX_KV_SPLITS, /* Divides the merge's weights, so no sum overflows. */
     MERGE_JOB_PARTIALS = 16,            /* About how many partial rows a job of the merge reads. */
@@ -28,6 +35,7 @@ typedef struct attention_plan {
     const tw_attention_problem *problem;
     const tw_kernels *prefill, *decode;
     int job_rows, job_heads; /* The most rows in a prefill job, and KV heads in a decode job. */
+    int decode_rows;         /* The most rows of a sequence that goes to the decode kernel. */
     int64_t all_keys;
     struct sequence_plan *sequences; /* [N + 2]: the sequences, the padding and the totals. */
     char *buffers;                   /* [threads][tw_attention_scratch_bytes] */
@@ -38,7 +46,7 @@ typedef struct sequence_plan {
     tw_kv_range range;
     int splits, split_keys;
     int64_t first_job, first_merge;
-    int64_t first_partial; /* Of [splits][tokens][H][D + 1]; a row ends in its log-sum-exp. */
+    int64_t first_partial; /* Of [splits][tokens][H][Dv + 1]; a row ends in its log-sum-exp. */
 } sequence_plan;
 
 static int rows_of(const attention_plan *plan, const tw_kv_range *range) {
@@ -46,11 +54,20 @@ static int rows_of(const attention_plan *plan, const tw_kv_range *range) {
 }
 
 static int heads_per_job(const attention_plan *plan, int rows) {
-    return rows <= TW_ATTENTION_DECODE_ROWS ? plan->job_heads : 1;
+    return rows <= plan->decode_rows ? plan->job_heads : 1;
 }
 
 static int64_t head_jobs(const attention_plan *plan, int rows) {
     return tw_ceil_div(plan->problem->cache.heads, heads_per_job(plan, rows));
+}
+
+static bool is_latent(const tw_cache *cache) {
+    return cache->heads == 1 && tw_has_wide_heads(cache);
+}
+
+/* Where a sequence's first KV split starts. Rounding keeps the tiles aligned with the pages. */
+static int first_key_of(const attention_plan *plan, const tw_kv_range *range) {
+    return tw_window_start(range, 0, plan->problem->window) & -TW_ATTENTION_PANEL;
 }
 
 /* Chooses sequence i's KV splits. Each must have enough keys to pay for writing and merging its
@@ -58,10 +75,14 @@ static int64_t head_jobs(const attention_plan *plan, int rows) {
  * among the usual thread counts. */
 static sequence_plan plan_kv_splits(const attention_plan *plan, int64_t i) {
     sequence_plan seq = {tw_kv_range_of(&plan->problem->cache.sequences, i)};
-    const int64_t rows = rows_of(plan, &seq.range), keys = tw_max(seq.range.keys, 1);
-    int64_t wanted = tw_min(tw_min(keys / (128 + 4 * rows), SPLIT_ROWS / tw_max(rows, 1)),
-                            MAX_KV_SPLITS * keys / tw_max(plan->all_keys, 1));
-    if (rows <= TW_ATTENTION_DECODE_ROWS && wanted * plan->problem->cache.heads >= EVEN_JOBS)
+    const int64_t rows = rows_of(plan, &seq.range), all_keys = tw_max(plan->all_keys, 1);
+    const int64_t keys = tw_max(seq.range.keys - first_key_of(plan, &seq.range), 1);
+    const bool latent = is_latent(&plan->problem->cache);
+    const int64_t split_rows = tw_max(SPLIT_ROWS, latent * LATENT_SPLIT_ROWS * keys / all_keys);
+    int64_t wanted =
+        tw_min(tw_min(keys / (128 + (latent ? 8 : 4) * rows), split_rows / tw_max(rows, 1)),
+               MAX_KV_SPLITS * keys / all_keys);
+    if (latent || (rows <= plan->decode_rows && wanted * plan->problem->cache.heads >= EVEN_JOBS))
         while (wanted & (wanted - 1))
             wanted &= wanted - 1;
     seq.split_keys = (int)tw_round_up(tw_ceil_div(keys, tw_max(wanted, 1)), TW_ATTENTION_PANEL);
@@ -78,7 +99,7 @@ static tw_head_plane from_first_token(tw_head_plane plane, const tw_kv_range *ra
 /* A sequence's partial results, with the split as the page index. */
 static tw_head_plane partials_of(const attention_plan *plan, const sequence_plan *seq) {
     const tw_attention_problem *p = plan->problem;
-    const int64_t head = (p->cache.dim + 1) * (int64_t)sizeof(float);
+    const int64_t head = (p->cache.value_dim + 1) * (int64_t)sizeof(float);
     const int64_t token = head * p->cache.heads * p->group;
     return (tw_head_plane){(char *)&plan->partials[seq->first_partial],
                            token * seq->range.tokens,
@@ -101,21 +122,25 @@ static tw_attention_job job_of(const attention_plan *plan, const sequence_plan *
     job.first_row =
         (int)((rows - 1) / plan->job_rows - number / across / seq->splits) * plan->job_rows;
     job.rows = (int)tw_min(plan->job_rows, rows - job.first_row);
-    job.first_key = (int)split * seq->split_keys;
+    job.first_key = first_key_of(plan, &seq->range) + (int)split * seq->split_keys;
     job.end_key =
         (int)tw_min((int64_t)job.first_key + seq->split_keys,
                     tw_max(tw_visible_keys(&job, job.first_row + job.rows - 1), job.first_key));
+    const int64_t unseen =
+        tw_min(tw_first_visible_key(&job, job.first_row), job.end_key) - job.first_key;
+    job.first_key += (int)tw_max(unseen, 0) & -TW_ATTENTION_KV_TILE;
+    job.has_sinks = tw_has(&p->sinks) && split == 0;
     if (seq->splits > 1) {
         job.out = partials_of(plan, seq);
         job.out.data = tw_head_at(&job.out, split, 0, 0);
         job.lse = job.out;
-        job.lse.data += p->cache.dim * sizeof(float);
+        job.lse.data += p->cache.value_dim * sizeof(float);
     }
     return job;
 }
 
 static bool is_decode(const attention_plan *plan, const tw_attention_job *job) {
-    return rows_of(plan, &job->range) <= TW_ATTENTION_DECODE_ROWS;
+    return rows_of(plan, &job->range) <= plan->decode_rows;
 }
 
 /* Job `number` of the call. `seq` advances to its sequence. */
@@ -133,7 +158,7 @@ static void attention_task(void *shared, tw_worker *worker) {
     const tw_cache *cache = &plan->problem->cache;
     const sequence_plan *seq = plan->sequences;
     const int64_t jobs = seq[cache->sequences.count + 1].first_job;
-    char *scratch = plan->buffers + worker->thread * tw_attention_scratch_bytes(cache->dim);
+    char *scratch = plan->buffers + worker->thread * tw_attention_scratch_bytes(cache);
     for (int64_t number = tw_claim_job(worker); number < jobs;) {
         tw_attention_job job = find_job(plan, &seq, number), next;
         const bool early = is_decode(plan, &job) && number + 2 * (int64_t)worker->threads < jobs;
@@ -160,8 +185,9 @@ static int merge_job_rows(const sequence_plan *seq) {
 static void merge_row(const attention_plan *plan, const sequence_plan *seq, int token, int head) {
     const tw_attention_problem *p = plan->problem;
     const tw_head_plane partials = partials_of(plan, seq);
-    const int dim = p->cache.dim;
-    float acc[TW_ATTENTION_MAX_DIM] = {0}, largest = -FLT_MAX, total = 0;
+    const int dim = p->cache.value_dim;
+    float acc[TW_ATTENTION_MAX_CPU_DIM], largest = -FLT_MAX, total = 0;
+    memset(acc, 0, (size_t)dim * sizeof *acc);
     for (int split = 0; split < seq->splits; split++)
         largest = fmaxf(largest, ((const float *)tw_head_at(&partials, split, token, head))[dim]);
     for (int split = 0; split < seq->splits; split++) {
@@ -215,7 +241,8 @@ static bool heads_lie_together(const tw_head_rows *rows, int dim) {
 /* The KV heads in a decode job. Heads that are adjacent in memory are read together, unless that
  * would leave threads idle. The estimate of the time takes each job to cost half a head extra. */
 static int job_heads_for(const tw_cache *cache, int64_t splits, int threads) {
-    if (!heads_lie_together(&cache->k, cache->dim) || !heads_lie_together(&cache->v, cache->dim))
+    if (!heads_lie_together(&cache->k, cache->dim) ||
+        !heads_lie_together(&cache->v, cache->values_in_keys ? cache->dim : cache->value_dim))
         return 1;
     const int64_t most = tw_min(JOB_HEAD_BYTES / tw_value_bytes(cache->k.format, cache->dim),
                                 tw_min(TW_ATTENTION_JOB_HEADS, cache->heads));
@@ -240,9 +267,10 @@ static attention_plan plan_call(const tw_cpu *cpu, const tw_attention_problem *p
                             : suits_bfloat16(p->q.format) && suits_bfloat16(p->cache.k.format);
     const tw_kernels *prefill = narrow ? isa->kernels : isa->float32_kernels;
     attention_plan plan = {p, prefill, prefill->attention_decode ? prefill : isa->float32_kernels};
+    plan.decode_rows = is_latent(&p->cache) ? TW_ATTENTION_LATENT_ROWS : TW_ATTENTION_DECODE_ROWS;
     for (int64_t i = 0; i < s->count; i++) {
         const tw_kv_range range = tw_kv_range_of(s, i);
-        plan.all_keys += range.tokens ? range.keys : 0;
+        plan.all_keys += range.tokens ? range.keys - first_key_of(&plan, &range) : 0;
     }
     int64_t rows = 0, splits = 0;
     for (int64_t i = 0; i < s->count; i++) {
@@ -250,9 +278,11 @@ static attention_plan plan_call(const tw_cpu *cpu, const tw_attention_problem *p
         splits += seq.splits;
         rows += (int64_t)rows_of(&plan, &seq.range) * p->cache.heads * seq.splits;
     }
-    plan.job_rows = TW_ATTENTION_JOB_ROWS;
+    plan.job_rows = TW_ATTENTION_JOB_ROWS >> tw_has_wide_heads(&p->cache);
+    /* Each job of a split reads all its keys, so a latent's rows part only for idle threads. */
     const int threads = cpu->team.threads;
-    while (plan.job_rows > 2 * TW_ATTENTION_PANEL && rows < (int64_t)4 * threads * plan.job_rows)
+    const int64_t jobs = (is_latent(&p->cache) ? 1 : 4) * (int64_t)threads;
+    while (plan.job_rows > TW_ATTENTION_LATENT_ROWS && rows < jobs * plan.job_rows)
         plan.job_rows /= 2;
     plan.job_heads = job_heads_for(&p->cache, splits, threads);
     return plan;
@@ -272,7 +302,7 @@ static sequence_plan plan_sequences(const attention_plan *plan, sequence_plan *l
         const int64_t merged = seq.splits > 1 ? (int64_t)rows * cache->heads : 0;
         totals.first_job += tw_ceil_div(rows, plan->job_rows) * seq.splits * head_jobs(plan, rows);
         totals.first_merge += tw_ceil_div(merged, merge_job_rows(&seq));
-        totals.first_partial += merged * seq.splits * (cache->dim + 1);
+        totals.first_partial += merged * seq.splits * (cache->value_dim + 1);
     }
     if (list)
         list[cache->sequences.count + 1] = totals;
@@ -280,7 +310,7 @@ static sequence_plan plan_sequences(const attention_plan *plan, sequence_plan *l
 }
 
 static int64_t buffer_bytes_of(const tw_cpu *cpu, const tw_cache *cache) {
-    return cpu->team.threads * tw_attention_scratch_bytes(cache->dim);
+    return cpu->team.threads * tw_attention_scratch_bytes(cache);
 }
 
 static int64_t list_bytes_of(const tw_cache *cache) {
@@ -290,11 +320,14 @@ static int64_t list_bytes_of(const tw_cache *cache) {
 /* The sequences that have partial results share MAX_KV_SPLITS splits, with two or more each. */
 int64_t tw_cpu_attention_scratch(const tw_cpu *cpu, const tw_attention_problem *problem) {
     const tw_cache *cache = &problem->cache;
-    const int64_t partial_rows =
-        tw_min(tw_min(cache->sequences.count, MAX_KV_SPLITS / 2) * SPLIT_ROWS,
-               cache->sequences.tokens * problem->group * MAX_KV_SPLITS);
+    const tw_kv_sequences *s = &cache->sequences;
+    const bool shares_tokens = !s->paged_tokens && !tw_has(&s->cu_seqlens);
+    const int64_t most_tokens = shares_tokens ? s->tokens / tw_max(s->count, 1) : s->tokens;
+    const int64_t partial_rows = tw_min(tw_min(s->count, MAX_KV_SPLITS / 2) * SPLIT_ROWS +
+                                            (is_latent(cache) ? LATENT_SPLIT_ROWS : 0),
+                                        most_tokens * problem->group * MAX_KV_SPLITS);
     return buffer_bytes_of(cpu, cache) + list_bytes_of(cache) +
-           partial_rows * cache->heads * (cache->dim + 1) * (int64_t)sizeof(float);
+           partial_rows * cache->heads * (cache->value_dim + 1) * (int64_t)sizeof(float);
 }
 
 /* Lets the kernels read consecutive pages of one row as the rows of a single page. */
@@ -307,7 +340,7 @@ tw_status tw_cpu_attention(void *self, const tw_attention_problem *given) {
     tw_cpu *cpu = self;
     tw_attention_problem problem = *given;
     const tw_kv_sequences *s = &problem.cache.sequences;
-    TW_TRY(tw_check_kv_ranges(s, false));
+    TW_TRY(tw_check_kv_ranges(s, false, problem.window));
     if (problem.cache.k.format == TW_FORMAT_Q8_0)
         tw_prepare_q8_0_factors();
     if (tw_has(&s->page_table) && s->page_keys == 1) {

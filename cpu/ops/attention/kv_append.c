@@ -29,8 +29,8 @@ static void store_bytes(const tw_head_plane *plane, tw_key_place at, int head, c
 }
 
 static void quantise_head(const tw_head_rows *to, tw_key_place at, int head, float *x, int dim) {
-    uint8_t codes[TW_ATTENTION_MAX_DIM / TW_Q8_0_COLUMNS * TW_Q8_0_BYTES] = {0};
-    uint8_t scales[TW_ATTENTION_MAX_DIM / 16];
+    uint8_t codes[TW_ATTENTION_MAX_CPU_DIM / TW_Q8_0_COLUMNS * TW_Q8_0_BYTES] = {0};
+    uint8_t scales[TW_ATTENTION_MAX_CPU_DIM / 16];
     const float scale = tw_head_scale(to, head);
     for (int i = 0; i < dim; i++)
         x[i] /= scale;
@@ -52,29 +52,29 @@ static void quantise_head(const tw_head_rows *to, tw_key_place at, int head, flo
 }
 
 static void append_token(const append_plan *plan, const tw_head_rows *to, tw_key_place at,
-                         const tw_head_plane *from, tw_key_place token) {
+                         const tw_head_plane *from, tw_key_place token, int dim) {
     const tw_cache *cache = &plan->problem->cache;
-    const tw_matrix_view heads = tw_heads_at(from, token, cache->heads, cache->dim);
+    const tw_matrix_view heads = tw_heads_at(from, token, cache->heads, dim);
     if (!tw_is_quantised(cache)) {
-        const tw_matrix_view stored = tw_heads_at(&to->values, at, cache->heads, cache->dim);
+        const tw_matrix_view stored = tw_heads_at(&to->values, at, cache->heads, dim);
         plan->kernels->copy(&stored, &heads);
         return;
     }
-    float x[TW_ATTENTION_MAX_DIM];
-    const tw_matrix_view wide = tw_dense_view(x, TW_FLOAT32, cache->dim, 1, cache->dim);
+    float x[TW_ATTENTION_MAX_CPU_DIM];
+    const tw_matrix_view wide = tw_dense_view(x, TW_FLOAT32, dim, 1, dim);
     for (int head = 0; head < cache->heads; head++) {
         const tw_matrix_view row = tw_view_rows(heads, head, 1);
         plan->kernels->copy(&wide, &row);
-        quantise_head(to, at, head, x, cache->dim);
+        quantise_head(to, at, head, x, dim);
     }
 }
 
 static void measure_token(append_plan *plan, tw_quant_stats *stats, const tw_head_rows *to,
-                          const tw_head_plane *from, tw_key_place token) {
+                          const tw_head_plane *from, tw_key_place token, int dim) {
     const tw_cache *cache = &plan->problem->cache;
-    const tw_matrix_view heads = tw_heads_at(from, token, cache->heads, cache->dim);
-    const int columns = (int)tw_round_up(cache->dim, TW_MEASURED_COLUMNS);
-    float x[TW_ATTENTION_MAX_DIM];
+    const tw_matrix_view heads = tw_heads_at(from, token, cache->heads, dim);
+    const int columns = (int)tw_round_up(dim, TW_MEASURED_COLUMNS);
+    float x[TW_ATTENTION_MAX_CPU_DIM];
     const tw_matrix_view wide = tw_dense_view(x, TW_FLOAT32, columns, 1, columns);
     for (int head = 0; head < cache->heads; head++) {
         const tw_matrix_view row = tw_view_rows(heads, head, 1);
@@ -106,12 +106,13 @@ static void kv_append_task(void *shared, tw_worker *worker) {
             const tw_key_place token = {range.number, range.first_token + offset};
             if (plan->measures) {
                 tw_quant_stats *stats = &plan->parts[(job + range.number) * 2 * p->cache.heads];
-                measure_token(plan, stats, &p->cache.k, &p->new_k, token);
-                measure_token(plan, &stats[p->cache.heads], &p->cache.v, &p->new_v, token);
+                measure_token(plan, stats, &p->cache.k, &p->new_k, token, p->cache.dim);
+                measure_token(plan, &stats[p->cache.heads], &p->cache.v, &p->new_v, token,
+                              p->cache.value_dim);
             } else {
                 const tw_key_place at = tw_place_key(s, &range, range.keys - range.tokens + offset);
-                append_token(plan, &p->cache.k, at, &p->new_k, token);
-                append_token(plan, &p->cache.v, at, &p->new_v, token);
+                append_token(plan, &p->cache.k, at, &p->new_k, token, p->cache.dim);
+                append_token(plan, &p->cache.v, at, &p->new_v, token, p->cache.value_dim);
             }
         }
 }
@@ -148,8 +149,9 @@ static tw_status check_scales_fit(const tw_cpu *cpu, append_plan plan) {
 static append_plan plan_append(const tw_append_problem *problem, const tw_kernels *kernels) {
     const tw_cache *cache = &problem->cache;
     const tw_kv_sequences *s = &cache->sequences;
-    append_plan plan = {problem, kernels, s->tokens * (s->paged_tokens ? s->count : 1),
-                        tw_ceil_div(JOB_ELEMENTS, (int64_t)cache->heads * cache->dim)};
+    append_plan plan = {
+        problem, kernels, s->tokens * (s->paged_tokens ? s->count : 1),
+        tw_ceil_div(JOB_ELEMENTS, cache->heads * tw_max(cache->dim, cache->value_dim))};
     plan.jobs = tw_ceil_div(plan.tokens, plan.job_tokens);
     return plan;
 }
@@ -175,7 +177,7 @@ int64_t tw_append_scratch_bytes(const tw_append_problem *problem) {
 
 tw_status tw_check_append(const tw_cpu *cpu, const tw_append_problem *problem, char *scratch) {
     const tw_cache *cache = &problem->cache;
-    TW_TRY(tw_check_kv_ranges(&cache->sequences, true));
+    TW_TRY(tw_check_kv_ranges(&cache->sequences, true, 0));
     for (int head = 0; head < cache->heads; head++)
         TW_TRY(tw_report_fault(tw_scale_fault(cache, head)));
     if (!scratch)

@@ -29,14 +29,16 @@ static tw_status check_pages(const tw_kv_sequences *s, int64_t i, int first, int
     return TW_OK;
 }
 
-tw_status tw_check_kv_ranges(const tw_kv_sequences *s, bool appending) {
+tw_status tw_check_kv_ranges(const tw_kv_sequences *s, bool appending, int window) {
     for (int64_t i = 0; i <= s->count; i++) {
         tw_kv_range range = {0};
         TW_TRY(tw_report_fault(tw_read_kv_range(s, i, &range)));
         if (appending)
             TW_TRY(tw_report_fault(tw_append_fault(&range)));
+        const int first =
+            appending ? range.keys - range.tokens : tw_window_start(&range, 0, window);
         if (tw_has(&s->page_table) && range.tokens && range.keys)
-            TW_TRY(check_pages(s, i, appending ? range.keys - range.tokens : 0, range.keys));
+            TW_TRY(check_pages(s, i, first, range.keys));
     }
     return TW_OK;
 }
