@@ -10,7 +10,7 @@ import re
 import sys
 import weakref
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal, get_args
 
 import numpy as np
@@ -325,9 +325,9 @@ class Experts:
     up_offset: float = 0.0
     gate_cap: float | None = None
     up_cap: float | None = None
-    gate_bias: Array | None = None
-    up_bias: Array | None = None
-    down_bias: Array | None = None
+    gate_bias: Array | None = field(default=None, hash=False)
+    up_bias: Array | None = field(default=None, hash=False)
+    down_bias: Array | None = field(default=None, hash=False)
 
     def __post_init__(self) -> None:
         optional = "up" if self.gate is not None or self.up is None else "gate"

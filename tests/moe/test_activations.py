@@ -127,9 +127,10 @@ def small(form="apart", biased=False):
     return build(rng, form, {}, 4, 32, 16, biased)[0], *inputs(rng, 3, 32, 4, 2, np.float32)
 
 
-def test_they_survive_pickling():
+def test_they_survive_pickling_and_can_be_keys():
     experts, x, ids, weights = small("no gate", biased=True)
     experts = dataclasses.replace(experts, activation="relu2")
+    assert experts in {experts}
     copy = pickle.loads(pickle.dumps(experts))
     assert same_bits(*(tw.moe(x, own, ids, weights) for own in (experts, copy)))
 
