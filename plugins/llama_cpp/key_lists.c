@@ -11,10 +11,13 @@ typedef struct key_lists {
     const tensor *mask, *rows; /* [columns, tokens or more, 1, streams], and as in host.h. */
     int64_t tokens, stream_rows;
     const char *refusal;
-    int sequences;
-    int32_t *cu_seqlens, *lengths, *table; /* With room for a sequence for each token. */
-    uint8_t *states;                       /* Of two tokens' columns, and then what was gained. */
+    int sequences, table_rows;
+    int32_t *cu_seqlens, *lengths; /* With room for a sequence for each token. */
+    int32_t *table;                /* [table_rows][columns] */
+    uint8_t *states;               /* Of two tokens' columns, and then what was gained. */
 } key_lists;
+
+static const char table_is_full[] = "its mask has too many sequences";
 
 /* Reads a row of 0 and -inf, and returns whether it has no other value. */
 static bool read_states(uint8_t *restrict states, const tensor *mask, const void *row) {
@@ -67,6 +70,8 @@ static const char *fill_lists(key_lists *lists) {
             token ? gained_column(before, now, lists->states + 2 * columns, (uint32_t)columns) : -1;
         if (gained >= 0) {
             append_key(lists, stream, gained);
+        } else if (lists->sequences == lists->table_rows) {
+            return table_is_full;
         } else {
             lists->lengths[lists->sequences++] = 0;
             for (int64_t j = 0; j < columns; j++)
@@ -89,11 +94,23 @@ static bool refill_lists(void *data) {
     return !fill_lists(lists) && lists->sequences == sequences;
 }
 
+/* A prompt is mostly one sequence, so the table starts small. A row for each token would be twice
+ * as large as the mask. */
+static void fill_new_table(group *g, key_lists *lists, int most) {
+    const size_t row_bytes = (size_t)lists->mask->ne[0] * sizeof *lists->table;
+    lists->refusal = table_is_full;
+    for (int64_t rows = 2; lists->refusal == table_is_full; rows *= 8) {
+        lists->table_rows = rows < most ? (int)rows : most;
+        lists->table = allocate(g, (size_t)lists->table_rows * row_bytes, NULL);
+        lists->refusal = lists->table ? fill_lists(lists) : g->refusal;
+    }
+}
+
 static const key_lists *make_lists(group *g, const key_lists *wanted) {
     const size_t columns = (size_t)wanted->mask->ne[0];
     const size_t most = (size_t)(wanted->tokens * wanted->mask->ne[3]);
     key_lists *lists = allocate(g, sizeof *lists, NULL);
-    int32_t *numbers = allocate(g, (most * (columns + 2) + 1) * sizeof *numbers, NULL);
+    int32_t *numbers = allocate(g, (2 * most + 1) * sizeof *numbers, NULL);
     uint8_t *states = allocate(g, 3 * columns, NULL);
     hook *guard = allocate(g, sizeof *guard, NULL);
     if (g->refusal)
@@ -101,11 +118,10 @@ static const key_lists *make_lists(group *g, const key_lists *wanted) {
     *lists = *wanted;
     lists->lengths = numbers;
     lists->cu_seqlens = numbers + most;
-    lists->table = numbers + 2 * most + 1;
     lists->states = states;
     lists->next = g->plan->key_lists;
     g->plan->key_lists = lists;
-    lists->refusal = fill_lists(lists);
+    fill_new_table(g, lists, (int)most);
     if (!lists->refusal) {
         *guard = (hook){g->plan->guards, refill_lists, lists};
         g->plan->guards = guard;

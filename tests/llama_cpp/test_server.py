@@ -176,3 +176,17 @@ def test_a_router_unloads_a_model_for_another(tmp_path, model, exact, stock):
             assert_ran(ours.log[start:], *rules_of(architecture))
         states = {entry.id: entry.status["value"] for entry in ours.client.models.list()}
     assert states == {"llama": "unloaded", "qwen35moe": "loaded"}
+
+
+def test_a_long_context_costs_no_more_memory_than_in_stock(model, rounded):
+    """A list of keys for each token of a batch would take 16 MiB."""
+
+    def peak(variables):
+        context = "-c", 8192, "--override-kv", "llama.context_length=int:8192"
+        with serve(variables, "-m", model("llama"), "-np", 1, *context) as server:
+            server.complete(text(3, 8000), 2)
+            return server.peak_memory(), server.log
+
+    (stock, _), (ours, log) = peak(STOCK), peak(rounded)
+    assert_ran(log, "attention layer")
+    assert ours - stock < 12 << 10  # KiB
