@@ -117,6 +117,15 @@ def test_a_sink_that_is_no_number_stays_in_its_head(context, tokens, keys):
     assert np.isnan(out[:, ::2]).all() and np.isfinite(out[:, 1]).all()
 
 
+@pytest.mark.parametrize(("tokens", "keys"), [(1, 20), (1, 900), (9, 20)])
+def test_the_largest_sinks_take_all_or_nothing(context, tokens, keys):
+    q, (k, v) = normal(tokens, 3, 16), normal(2, keys, 1, 16, seed=2)
+    sinks, lse = np.float32([3e38, 1e38, -3e38]), zeros(tokens, 3)
+    out = tw.attention(q, k, v, sinks=sinks, lse=lse, context=context)
+    assert not out[:, :2].any() and np.allclose(lse[:, :2], sinks[:2], rtol=1e-6)
+    assert same_bits(out[:, 2], tw.attention(q, k, v, context=context)[:, 2])
+
+
 @pytest.mark.parametrize("tokens", TOKENS)
 @pytest.mark.parametrize(("scale", "softcap"), [(0.2, 1e9), (0.2, 1e-9), (1, 8), (1e25, 50)])
 def test_caps_far_from_the_scores(context, tokens, scale, softcap):

@@ -1,6 +1,7 @@
 /* Attention prefill: O = softmax(scale Q K^T) V by FlashAttention's tiling and online softmax, on
  * the GEMM microkernel. It is chosen when a sequence has more than TW_ATTENTION_DECODE_ROWS query
- * rows (tokens times the GQA group), and a job is up to 512 rows of one KV head.
+ * rows (tokens times the GQA group), or with MLA's latent cache more than TW_ATTENTION_LATENT_ROWS.
+ * A job is up to 512 rows of one KV head.
  *
  * For each KV tile and each panel of query rows it computes the transposes
  *

@@ -1,5 +1,7 @@
 #include "cpu/kernels/attention/rows.h"
 
+#include <float.h>
+
 #include "common/attention/kv_formats.h"
 #include "cpu/kernels/attention/kv_dequant.h"
 #include "cpu/kernels/dequant/tail.h"
@@ -149,12 +151,12 @@ void cap_scores(float *scores, int count, float factor) {
             vec_store(&scores[i], vec_tanh(vec_load(&scores[i]) * factor));
 }
 
-/* Adds a head's sink to a row's online softmax. Returns the factor that rescales the accumulator.
- */
-static float add_sink(const tw_matrix *sinks, int head, float *row_max, float *row_sum) {
-    const float sink = tw_load_float(tw_matrix_at(sinks, 0, head), sinks->dtype) * LOG2_E;
-    const float top = fmaxf(*row_max, sink), rescale = exp2f(*row_max - top);
-    *row_sum = *row_sum * rescale + exp2f(sink - top);
+/* Adds a sink to a row's online softmax, and returns the factor that rescales the accumulator. A
+ * finite sink saturates where it would overflow in base 2. */
+static float add_sink(float sink, float *row_max, float *row_sum) {
+    const float score = isfinite(sink) ? fminf(sink * LOG2_E, FLT_MAX) : sink;
+    const float top = fmaxf(*row_max, score), rescale = exp2f(*row_max - top);
+    *row_sum = *row_sum * rescale + exp2f(score - top);
     *row_max = top;
     return rescale;
 }
@@ -164,7 +166,10 @@ vec store_output_row(const tw_attention_job *job, int head, int row, float *acc,
     const tw_attention_problem *p = job->problem;
     const int dim = p->cache.value_dim, token = (job->first_row + row) / p->group;
     const int q_head = head * p->group + (job->first_row + row) % p->group;
-    const float rescale = job->has_sinks ? add_sink(&p->sinks, q_head, &row_max, &row_sum) : 1;
+    const float sink = job->has_sinks
+                           ? tw_load_float(tw_matrix_at(&p->sinks, 0, q_head), p->sinks.dtype)
+                           : -INFINITY;
+    const float rescale = job->has_sinks ? add_sink(sink, &row_max, &row_sum) : 1;
     const float factor = tw_head_scale(&p->cache.v, head) / row_sum * rescale;
     vec nan_check = {0};
     for (int i = 0; i < dim; i += LANES) {
@@ -178,8 +183,10 @@ vec store_output_row(const tw_attention_job *job, int head, int row, float *acc,
         tw_head_at(&job->out, 0, token, q_head), job->out.dtype, 0, job->out.column_stride, 1, dim};
     const tw_matrix_view from = tw_dense_view(acc, TW_FLOAT32, dim, 1, dim);
     copy_view(&to, &from);
-    if (job->lse.data)
+    if (job->lse.data) {
+        const float lse = (row_max + log2f(row_sum)) * 0.693147181f;
         tw_store_float(tw_head_at(&job->lse, 0, token, q_head), TW_FLOAT32,
-                       (row_max + log2f(row_sum)) * 0.693147181f);
+                       lse < sink ? sink : lse);
+    }
     return isnan(row_sum) ? (vec){0} : nan_check; /* A NaN score cannot be repaired. */
 }
