@@ -1,4 +1,4 @@
-/* The rules for products with weights, MLPs and norms. */
+/* The rules for products with weights, MLPs, embeddings and norms. */
 #include "rules.h"
 
 /* The tokens of a product. */
@@ -30,6 +30,8 @@ void project(group *g, projections *all, const tensor *t) {
     if (product->op != GGML_OP_MUL_MAT || (all->x && product->src[1] != all->x))
         return;
     move_to_arena(g, take(g, result, result->op));
+    if (all->prefers_bfloat16)
+        prefer_bfloat16(g, result, product->src[0]);
     add_projection(g, all, take(g, product, GGML_OP_MUL_MAT), has_bias ? result->src[1] : NULL,
                    result);
 }
@@ -83,6 +85,7 @@ void match_mlp(group *g, const tensor *last) {
     if (!require(g, is_gelu || is_tanh || m.activation == GGML_GLU_OP_SWIGLU, other_pattern))
         return;
     move_to_arena(g, m.inner);
+    prefer_bfloat16(g, m.inner, m.down);
     const tw_glu_args glu = {
         sizeof glu,
         .x = tokens_of(g, m.x),
@@ -95,6 +98,21 @@ void match_mlp(group *g, const tensor *last) {
     };
     add_call(g, OP_glu, &glu);
     match_linear(g, last);
+}
+
+/* ggml dequantises a prompt's embeddings on one thread. A float32 table may be a state or an
+ * activation instead. */
+void match_embedding(group *g, const tensor *last) {
+    const tensor *table = last->src[0], *ids = last->src[1];
+    if (!require(g,
+                 (table->type != GGML_TYPE_F32 || is_constant(table)) &&
+                     last->type == GGML_TYPE_F32 && ggml_is_vector(ids),
+                 other_pattern))
+        return;
+    const tw_embedding_args lookup = {sizeof lookup, .ids = shaped(g, ids, SHAPE(ids->ne[0])),
+                                      .out = shaped(g, last, SHAPE(ids->ne[0], last->ne[0])),
+                                      .weights = weights_of(g, table, false)};
+    add_call(g, OP_embedding, &lookup);
 }
 
 norm take_norm(group *g, const tensor *t) {

@@ -117,9 +117,10 @@ void match_gdn_layer(group *g, const tensor *last) {
                 ggml_are_same_shape(last, last->src[1]),
             other_pattern);
 
-    projections inputs = {0};
-    project(g, &inputs, qkv), project(g, &inputs, z), project(g, &inputs, b),
-        project(g, &inputs, a);
+    projections inputs = {.prefers_bfloat16 = true};
+    project(g, &inputs, qkv), project(g, &inputs, z);
+    inputs.prefers_bfloat16 = false; /* The decays' errors would add up over the tokens. */
+    project(g, &inputs, b), project(g, &inputs, a);
     add_projections(g, &inputs);
     layer.qkv = reshaped(g, swapped(axes_of(g, qkv), 2), SHAPE(tokens, qkv->ne[1]));
     layer.z = shaped(g, z, SHAPE(tokens, heads * size));

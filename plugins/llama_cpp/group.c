@@ -94,13 +94,27 @@ void move_to_arena(group *g, const tensor *node) {
         m->moved_to = arena_allocate(g, ggml_nbytes(node));
 }
 
+void prefer_bfloat16(group *g, const tensor *t, const tensor *weights) {
+    enum { FEWEST_TOKENS = 65 };
+    member *m = g->refusal ? NULL : find_member(g, under_views(t));
+    if (m && m->moved_to)
+        m->is_bfloat16 = g->plan->workers.rounds_on_amx && weights->type != GGML_TYPE_F32 &&
+                         ggml_nrows(g->plan->nodes[m->node]) >= FEWEST_TOKENS;
+}
+
+bool is_in_bfloat16(group *g, const tensor *t) {
+    const member *m = find_member(g, under_views(t));
+    return m && m->is_bfloat16;
+}
+
 char *address_of(group *g, const tensor *t) {
     if (!require(g, t, other_pattern))
         return NULL;
     const tensor *under = follow_views(g, t);
     const member *m = find_member(g, under);
     if (m && m->moved_to)
-        return (char *)((uintptr_t)m->moved_to + ((uintptr_t)t->data - (uintptr_t)under->data));
+        return (char *)((uintptr_t)m->moved_to +
+                        (((uintptr_t)t->data - (uintptr_t)under->data) >> m->is_bfloat16));
     require(g, !m || m->is_kept, other_pattern);
     ggml_backend_buffer_t buffer = owner_of(t)->buffer;
     require(g, t->data && (!buffer || ggml_backend_buffer_is_host(buffer)),

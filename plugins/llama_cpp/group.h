@@ -12,7 +12,7 @@ enum { MAX_MEMBERS = 128 };
 
 typedef struct member {
     int node;
-    bool is_kept;
+    bool is_kept, is_bfloat16;
     char *moved_to; /* In the arena, or NULL. */
 } member;
 
@@ -81,6 +81,12 @@ void keep(group *g, const tensor *node);
 
 /* Gives a member's result a place in the arena. Views of it then lie there too. */
 void move_to_arena(group *g, const tensor *node);
+
+/* If `t` is a view of a prompt's result in the arena, and AMX would round that to bfloat16 anyway,
+ * stores it so. That halves the bytes between two calls. Beside float32 `weights` it stays as it
+ * is. */
+void prefer_bfloat16(group *g, const tensor *t, const tensor *weights);
+bool is_in_bfloat16(group *g, const tensor *t);
 
 /* The address of a tensor's first element. The views that lead to it join the group. */
 char *address_of(group *g, const tensor *t);

@@ -20,7 +20,7 @@ static tw_dtype dtype_of(enum ggml_type type) {
 tw_tensor axes_of(group *g, const tensor *t) {
     tw_tensor axes = {address_of(g, t), .rank = 4};
     if (!g->refusal)
-        axes.dtype = dtype_of(t->type);
+        axes.dtype = is_in_bfloat16(g, t) ? TW_BFLOAT16 : dtype_of(t->type);
     if (!require(g, axes.dtype, "it has a type of integers"))
         return (tw_tensor){0};
     const bool in_blocks = ggml_is_quantized(t->type);

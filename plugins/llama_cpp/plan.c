@@ -24,6 +24,7 @@ static const struct rule {
     {"linear", GGML_OP_MUL_MAT, match_linear},
     {"attention", GGML_OP_FLASH_ATTN_EXT, match_attention},
     {"delta rule", GGML_OP_GATED_DELTA_NET, match_delta_rule},
+    {"embedding", GGML_OP_GET_ROWS, match_embedding},
 };
 
 tw_status make_call(tw_context *context, const call *c) {

@@ -63,6 +63,7 @@ typedef struct workers {
     int threads;
     tw_context *together; /* Its calls run on all of them. */
     tw_context *alone;    /* Its calls run on the thread that makes them. */
+    bool rounds_on_amx;
 } workers;
 
 typedef struct plan {

@@ -9,16 +9,18 @@
 
 typedef void rule_match(group *g, const tensor *last);
 
-rule_match match_linear, match_mlp, match_norm, match_residual_norm; /* dense.c */
-rule_match match_moe, match_moe_with_shared_expert, match_experts;   /* moe.c */
-rule_match match_expert_linear;                                      /* expert_linear.c */
-rule_match match_gdn_layer, match_delta_rule;                        /* gdn.c */
-rule_match match_attention_layer, match_attention;                   /* attention.c */
+rule_match match_linear, match_mlp, match_embedding;               /* dense.c */
+rule_match match_norm, match_residual_norm;                        /* dense.c */
+rule_match match_moe, match_moe_with_shared_expert, match_experts; /* moe.c */
+rule_match match_expert_linear;                                    /* expert_linear.c */
+rule_match match_gdn_layer, match_delta_rule;                      /* gdn.c */
+rule_match match_attention_layer, match_attention;                 /* attention.c */
 
 /* Products of one input with several matrices, which become one call. Start it as {0}. */
 typedef struct projections {
     const tensor *x;
     int count;
+    bool prefers_bfloat16; /* For the products that are added while it is set. */
     const tensor *results[TW_MAX_PROJECTIONS];
     tw_multi_linear_args arguments;
 } projections;

@@ -30,7 +30,7 @@ struct runner {
     int count, nodes_left;
 };
 
-static bool rounds = true, logs;
+static bool rounds = true, logs, has_amx;
 static char settings[100];
 
 static bool read_switch(const char *name, bool *is_on) {
@@ -58,6 +58,7 @@ const char *runner_read_settings(void) {
         return tw_last_error();
     tw_context_get_info(context, &info);
     const bool has_vectors = strcmp(info.isa, "portable") != 0;
+    has_amx = strncmp(info.isa, "amx", 3) == 0;
     snprintf(settings, sizeof settings, "on %s, with the rounding of activations %s", info.isa,
              rounds ? "on" : "off");
     tw_context_destroy(context);
@@ -201,7 +202,8 @@ static tw_context *context_for(runner *r, int threads) {
 
 enum ggml_status runner_compute(runner *r, graph *whole, int threads) {
     threads = threads < TW_MAX_THREADS ? threads : TW_MAX_THREADS;
-    const workers all = {r->host, threads, context_for(r, threads), context_for(r, 1)};
+    const workers all = {r->host, threads, context_for(r, threads), context_for(r, 1),
+                         rounds && has_amx};
     if (!all.together || !all.alone)
         return fail(tw_last_error());
     kept_plan *kept = find_plan(r, whole, all);

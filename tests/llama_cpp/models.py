@@ -143,7 +143,8 @@ def _merge(floats, whole):
 
 def write_model(path, architecture, format="fp32", dequantised=False, seed=0, extra=(), merged=()):
     """With `dequantised` it holds the same weights in float32. `extra` are float32 tensors that are
-    added, or that replace the random ones. `merged` are keys of MERGES, and imply `dequantised`."""
+    added, or that replace the random ones. `merged` are keys of MERGES, and imply `dequantised`,
+    except that they stay in "fp16"."""
     gguf, rng = import_gguf(), np.random.default_rng(seed)
     writer = gguf.GGUFWriter(path, architecture)
     _add_tokenizer(writer, "gpt-2", TOKENS, ["~ ~"], [END])
@@ -181,7 +182,8 @@ def write_model(path, architecture, format="fp32", dequantised=False, seed=0, ex
     for whole in merged:
         _merge(floats, whole)
     for name, values in floats.items():
-        writer.add_tensor(name, values.astype(np.float32))
+        is_half = format == "fp16" and name.split(".")[-2] in merged
+        writer.add_tensor(name, values.astype(np.float16 if is_half else np.float32))
     _finish(writer)
     return path
 

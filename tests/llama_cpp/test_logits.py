@@ -5,6 +5,7 @@ import re
 import numpy as np
 import pytest
 
+from reference.isas import can_run
 from reference.weights import GGUF, PLAIN, import_gguf
 from tests.llama_cpp.host import (
     CLOSE,
@@ -65,6 +66,22 @@ def test_weight_types(tmp_path, exact, rounded, format, architecture):
     assert_ran(coarse.log, *rules_of(architecture), programs=second == DECODE)
     assert_close(ours, stock)
     assert np.median(errors(coarse.logprobs, stock.logprobs)) < ROUNDED
+
+
+@pytest.mark.parametrize(
+    ("format", "merged"), [("q4_k", []), ("fp16", ["attn_qkv", "attn_qkv_gate"])]
+)
+def test_a_prompts_values_in_bfloat16_on_amx(tmp_path, rounded, format, merged):
+    """With merged projections, the GDN layer's inputs are views of one result."""
+    isa = next(filter(can_run, ["amx", "amx-emulated"]), None)
+    if not isa or (merged and not host_loads("attn_qkv_gate")):
+        pytest.skip("needs AMX or its emulation, and a llama.cpp that loads the file")
+    path = write_model(tmp_path / "model.gguf", "qwen35", format, merged=merged)
+    floats = write_model(tmp_path / "floats.gguf", "qwen35", format, True)
+    ours = score(path, rounded | {"TILEWRIGHT_ISA": isa}, "-ub", 80, tokens=96)
+    assert_ran(ours.log, *rules_of("qwen35"), "embedding")
+    assert not left_in(ours.log) & HEAVY_OPS
+    assert errors(ours.logprobs, score(floats, STOCK, tokens=96).logprobs).max() < ROUNDED
 
 
 @pytest.mark.parametrize(
