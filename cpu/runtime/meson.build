@@ -8,6 +8,7 @@ sources += files(
   'spinning_team.c',
   'threads.c',
   'topology.c',
+  'work_stealing.c',
 )
 if openmp.found()
   sources += files('forked.c', 'headroom.c', 'region.c')

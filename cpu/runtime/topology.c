@@ -78,6 +78,17 @@ static int node_of_cpu(const tw_topology *topology, int cpu) {
     return -1;
 }
 
+/* Some cores share their L2 with a few others. */
+static void read_l2_size(tw_topology *topology) {
+    hwloc_topology_t machine = topology->machine;
+    hwloc_obj_t cpu = hwloc_get_pu_obj_by_os_index(machine, topology->places[0]);
+    hwloc_obj_t l2 = cpu ? hwloc_get_ancestor_obj_by_type(machine, HWLOC_OBJ_L2CACHE, cpu) : NULL;
+    if (!l2 || !l2->attr->cache.size)
+        return;
+    const int cores = hwloc_get_nbobjs_inside_cpuset_by_type(machine, l2->cpuset, HWLOC_OBJ_CORE);
+    topology->l2_bytes = (int64_t)l2->attr->cache.size / (cores > 1 ? cores : 1);
+}
+
 static void describe(const tw_cpu_mask *allowed, uint64_t node_mask, tw_topology *topology) {
     hwloc_topology_t machine = topology->machine;
     for (hwloc_obj_t node = NULL; (node = next_node(machine, node));) {
@@ -100,8 +111,10 @@ static void describe(const tw_cpu_mask *allowed, uint64_t node_mask, tw_topology
         if (sibling == 0)
             topology->cores = placed;
     }
-    if (placed > 0)
+    if (placed > 0) {
         topology->cpus = placed;
+        read_l2_size(topology);
+    }
     for (int place = 0; place < placed; place++)
         topology->place_nodes[place] = node_of_cpu(topology, topology->places[place]);
 }
@@ -129,7 +142,8 @@ static tw_status add_hwloc(tw_cpu_mask allowed, tw_node_choice nodes, tw_topolog
 
 tw_status tw_topology_read(const tw_cpu_mask *allowed, tw_node_choice nodes,
                            tw_topology *topology) {
-    *topology = (tw_topology){.cpus = CPU_COUNT_S(sizeof *allowed, allowed->sets)};
+    *topology =
+        (tw_topology){.cpus = CPU_COUNT_S(sizeof *allowed, allowed->sets), .l2_bytes = 2 << 20};
 #if TW_HAVE_HWLOC
     return add_hwloc(*allowed, nodes, topology);
 #else

@@ -19,6 +19,7 @@ typedef struct tw_topology {
     int *places;
     int *place_nodes; /* The NUMA node of each, in the same allocation. */
     uint64_t node_mask;
+    int64_t l2_bytes; /* Of one core. Without hwloc, that of a core with AMX. */
     struct hwloc_topology *machine;
 } tw_topology;
 

@@ -30,7 +30,7 @@
 #include "common/stack.h"
 #include "config.h"
 #include "cpu/backend.h"
-#include "cpu/ops/recurrent/work_stealing.h"
+#include "cpu/runtime/work_stealing.h"
 #include "tests/c/check.h"
 
 static void print_default_threads(const char *root) {

@@ -174,8 +174,9 @@ def test_the_chosen_kernel_at_any_number_of_tokens(context, format):
         ("block_fp8", 35, 260, 1100),
         ("fp16", 3, 34, 9001),
         ("nvfp4", 18, 1100, 80),
-        # Too many tokens for low panels on a matrix unit.
+        # On a matrix unit, a high panel, and deep ones with one K block and with two.
         ("bf16", 130, 270, 4100),
+        ("q6_k", 200, 40, 2304),
         ("block_fp8", 500, 40, 1100),
         ("q4_k", 260, 40, 2048),
     ],

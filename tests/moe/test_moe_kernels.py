@@ -122,6 +122,16 @@ def test_whole_groups_give_the_bits_of_shared_ones(isa, format, inner):
 
 
 @needs("openmp")
+def test_stolen_columns_give_the_same_bits(isa):
+    """The down stage's last job is narrow, so its thread is soon idle."""
+    rng = np.random.default_rng(7)
+    bank = Bank(rng, "bf16", 64, 200, 32)
+    call = inputs(rng, 150, 200, 64, 8)
+    first, *others = (check(tw.Context(isa=isa, threads=n), bank, *call) for n in (1, 2, 2, 3, 3))
+    assert all(same_bits(first, other) for other in others)
+
+
+@needs("openmp")
 @pytest.mark.parametrize("shared_format", ["q4_k", "fp16"])
 def test_few_tokens_whose_groups_share_one_packed_x(isa, shared_format):
     """Experts 0 and 3 to 6 have consecutive tokens. Expert 1 has tokens 0, 0 and 2, which only

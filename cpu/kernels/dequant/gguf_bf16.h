@@ -68,7 +68,7 @@ TW_INLINE i16vec load_codes(tw_format format, const char *block, int column, int
                             : low;
 }
 
-TW_INLINE void look_up_weights(tw_format format, uint16_t *to, const char *block,
+TW_INLINE void look_up_weights(tw_format format, uint16_t *restrict to, const char *block,
                                const float_factors *factors) {
     const tw_format_layout layout = tw_layout_of(format);
     const int place = 4 - layout.bits, groups = 1 << place;

@@ -10,14 +10,15 @@ static int64_t packed_bytes(int columns) {
 
 static void gemm_pack_floats(char *packed, const tw_token_rows *x, int first) {
     const int depth = padded_depth(first, x->view.columns, QUANT_GROUP);
+    operand *b = (operand *)(packed + packed_offset(first));
     _Alignas(64) operand rows[VEC_PAIR][STAGED_LD];
     for (int t = 0; t < staged_tokens(x); t++) {
         const tw_matrix_view from = token_columns(x, t, first),
                              to = operand_view(rows[t], 0, 1, depth);
+        prefetch_for_packing(x, t, from, b, depth);
         copy_operands(&to, &from);
     }
-    pack_b_transposed((operand *)(packed + packed_offset(first)), VEC_PAIR, rows[0], STAGED_LD,
-                      staged_tokens(x), depth);
+    pack_b_transposed(b, VEC_PAIR, rows[0], STAGED_LD, staged_tokens(x), depth);
 }
 
 TW_INLINE void multiply_k_block(k_block_args args, filled_rows filled, side_work side) {

@@ -13,35 +13,41 @@
  * are packed beforehand for the whole of K. The loop nest follows BLIS:
  *
  *     NC  a job: at most TW_JOB_TOKENS tokens                            the caller
- *     MC    for each panel of HIGH_PANEL (256) or LOW_PANEL (32) rows    gemm_run_job
- *     KC      for each K block of 256 to 2048 columns                    gemm_panel
+ *     MC    for each panel of rows                                       gemm_run_job
+ *     KC      for each K block                                           gemm_panel
  *               dequantise the panel's K block into A, in L1 or L2       fill_group
  *     NR        for each block of VEC_PAIR (2 LANES) tokens              gemm_panel
  *     MR          for each BLOCK (16 or 32) rows                         gemm_token_block
  *                   C [MR][NR] += A [MR][KC] B [KC][NR]                  multiply_k_block
- *             transpose C, then scale, gate and store it                 panel_epilogue
+ *                 after the last K block, scale, gate and store C        finish_token_block
  *
- * Unlike in BLIS, the KC loop is inside the MC loop, so a panel's accumulators stay in L2 until the
- * epilogue. The matrix unit reads low panels of bfloat16 or int8 weights in place, with no copy.
+ * Unlike in BLIS, the KC loop is inside the MC loop, so a panel's accumulators stay in L2, and the
+ * epilogue finds them in L1. There are three kinds of panel (panel.h has their sizes):
  *
- * The microkernel's side work prefetches the weights one stage ahead. A compute-bound job has high
- * panels, which reuse the packed tokens, and a stage is one K block. A memory-bound job has low
- * panels, and a stage is as many K blocks as make STAGE_BYTES. That is usually whole rows, so
- * memory is read in order. */
+ *     high   The packed tokens do not fit L2. Each block of them is read into L1 once for many
+ * rows. low    They fit, and are few. A is dequantised into L1, and the tokens pass by it. The
+ * matrix unit reads bfloat16 or int8 weights in place, with no copy. deep   They fit, and are many,
+ * so K is short. On a matrix unit both operands then come from L2, and the sums stay in tiles for
+ * up to four K blocks.
+ *
+ * The microkernel's side work prefetches the weights one stage ahead. A stage is one K block, or in
+ * a low panel as many as make STAGE_BYTES. That is often whole rows, so memory is read in order. */
 #pragma once
 
 #include "cpu/kernels/gemm/panel.h"
+#include "cpu/runtime/prefetch.h"
 
 enum {
-    STAGE_BYTES = (TW_MATRIX_UNIT ? 256 : 64) << 10,
+    STAGE_BYTES = (TW_MATRIX_UNIT ? 128 : 64) << 10,
+    MOST_LOW_PANEL_TOKENS = 192,
     /* The depth for each step of side work. Vector microkernels do theirs all at once anyway. */
     STEP_DEPTH = TW_MATRIX_UNIT ? +K_TILE : +QUANT_GROUP,
 };
 
 typedef struct gemm_scratch {
     panel_k_block a;
-    _Alignas(64) float transposed[2][LANES][HIGH_PANEL + GROUP];
-    float accumulators[TW_JOB_TOKENS * HIGH_PANEL]; /* [token blocks][height][VEC_PAIR] */
+    _Alignas(
+        64) float accumulators[TW_JOB_TOKENS * HIGH_PANEL]; /* [token blocks][height][VEC_PAIR] */
 } gemm_scratch;
 
 /* What fill_group wrote for some rows of A, beside their operands, and the format that it read. */
@@ -60,9 +66,7 @@ TW_INLINE void multiply_k_block(k_block_args args, filled_rows filled, side_work
 
 /* A file whose accumulators stay int32 defines FINISH_SUMS, which gives their float32 values for
  * LANES tokens from `token` of a packed block. */
-#ifndef FINISH_SUMS
-#define FINISH_SUMS(acc, block, token) ((void)(block), acc)
-#else
+#ifdef FINISH_SUMS
 TW_INLINE vec FINISH_SUMS(vec acc, const char *block, int token);
 #endif
 
@@ -93,11 +97,34 @@ static tw_matrix_view token_columns(const tw_token_rows *x, int token, int first
                             : tw_empty_view;
 }
 
-static void fill_k_block(panel_k_block *to, const panel *p, int column, int depth, streams *ahead) {
+/* Packing calls this as it stages each token's `columns`, to fetch that token's next columns and a
+ * share of the destination `b`. Other cores have read those lines, and stores would take them back
+ * one at a time. It matters only beside a matrix unit. */
+TW_INLINE void prefetch_for_packing(const tw_token_rows *x, int token, tw_matrix_view columns,
+                                    const void *b, int depth) {
+    if (!TW_MATRIX_UNIT)
+        return;
+    const int64_t bytes = columns.columns * columns.column_stride;
+    for (int64_t at = 0; tw_view_has_dense_rows(&columns) && at < bytes; at += CACHE_LINE)
+        __builtin_prefetch((const char *)((uintptr_t)columns.data + bytes + at), 0, 2);
+    const int spread = VEC_PAIR / staged_tokens(x); /* A narrow block has every other line. */
+    const int64_t share = (int64_t)sizeof(operand) * depth * spread;
+    tw_prefetch_to_write((const char *)b + token * share, share, CACHE_LINE * spread);
+}
+
+/* It prefetches through `ahead`, or the panel `next`, if either is given. */
+static void fill_k_block(panel_k_block *to, const panel *p, int column, int depth, streams *ahead,
+                         const panel *next) {
     const int ld = k_block_ld(p);
     for (int row = 0; row < p->height; row += GROUP) {
-        const group_k_block g = {group_of(p, row / GROUP), column,           depth, ld,
-                                 &to->rows[row * ld],      &to->scales[row], ahead};
+        const group_k_block g = {group_of(p, row / GROUP),
+                                 column,
+                                 depth,
+                                 ld,
+                                 &to->rows[row * ld],
+                                 &to->scales[row],
+                                 ahead,
+                                 next ? offset_to(p, next, row / GROUP) : 0};
         fill_group(&g);
         for (int i = g.group.count; i < GROUP; i++) {
             memset(&g.to[i * ld], 0, depth * sizeof(operand));
@@ -107,12 +134,26 @@ static void fill_k_block(panel_k_block *to, const panel *p, int column, int dept
 }
 
 /* The prefetches that are spread through dequantisation and the microkernel: the next stage of
- * weights and, with high panels, the next block of packed tokens. */
+ * weights, the next packed tokens that are not in L2, and the outputs that the epilogue is about to
+ * store. */
 typedef struct prefetcher {
     streams weights;
     uintptr_t tokens;
     int token_lines, steps_left;
+    tw_token_rows out;
+    int next_out, outs_per_step;
 } prefetcher;
+
+TW_INLINE void prefetch_outputs(prefetcher *ahead) {
+    const int end = (int)tw_min(ahead->next_out + ahead->outs_per_step, ahead->out.count);
+    for (int token = ahead->next_out; token < end; token++) {
+        const tw_matrix_view row = tw_token_row(&ahead->out, token);
+        const uintptr_t offset = (uintptr_t)row.data % CACHE_LINE;
+        tw_prefetch_to_write((const char *)((uintptr_t)row.data - offset),
+                             (int64_t)offset + row.columns * row.column_stride, CACHE_LINE);
+    }
+    ahead->next_out = end;
+}
 
 TW_INLINE bool prefetch_step(void *context) {
     prefetcher *ahead = context;
@@ -122,7 +163,40 @@ TW_INLINE bool prefetch_step(void *context) {
     for (int i = 0; i < ahead->token_lines; i++, ahead->tokens += CACHE_LINE)
         __builtin_prefetch((const char *)ahead->tokens, 0, 2);
     streams_advance(&ahead->weights);
+    if (TW_MATRIX_UNIT && ahead->next_out < ahead->out.count)
+        prefetch_outputs(ahead);
     return true;
+}
+
+/* The steps of side work in the MR loop. */
+static int steps_of(const panel *p, int depth) {
+    return p->height / BLOCK * (int)tw_ceil_div(depth, STEP_DEPTH);
+}
+
+/* A high panel prefetches each block of tokens during the one before. Any other takes its share of
+ * the next job's tokens. */
+static prefetcher start_prefetcher(const tw_gemm_job *job, const panel *p, int blocks) {
+    if (!job->tokens_in_l2)
+        return (prefetcher){
+            .token_lines = (int)tw_ceil_div(sizeof(operand[STEP_DEPTH * VEC_PAIR]) / CACHE_LINE,
+                                            p->height / BLOCK)};
+    const int columns = p->rows.views[0]->columns;
+    const int64_t row_share = tw_ceil_div(job->next_packed_bytes, job->rows.count);
+    return (prefetcher){.tokens = (uintptr_t)job->packed + blocks * packed_bytes(columns) +
+                                  (p->rows.first - job->rows.first) * row_share,
+                        .token_lines = (int)tw_ceil_div(p->rows.count * row_share / CACHE_LINE,
+                                                        tw_max(blocks * steps_of(p, columns), 1))};
+}
+
+static void plan_output_prefetch(prefetcher *ahead, const tw_gemm_job *job, const panel *p,
+                                 int block, int depth) {
+    if (!TW_MATRIX_UNIT || !tw_view_has_dense_rows(&job->out.view))
+        return;
+    ahead->out = tw_slice_tokens(job->out, block * VEC_PAIR, VEC_PAIR);
+    ahead->out.view =
+        tw_view_columns(ahead->out.view, p->rows.first - job->rows.first, p->rows.count);
+    ahead->next_out = 0;
+    ahead->outs_per_step = (int)tw_ceil_div(VEC_PAIR, steps_of(p, depth));
 }
 
 /* The MR loop: multiplies a panel's K block by one block of tokens. `first` has the arguments for
@@ -143,65 +217,46 @@ static void gemm_token_block(const panel_k_block *a, const panel *p, k_block_arg
     }
 }
 
-/* Transposes a panel's accumulators to [tokens][rows], LANES tokens at a time, and hands them to
- * the epilogue. In a GLU this also separates the alternating groups of gate and up rows. */
-static void panel_epilogue(gemm_scratch *s, const tw_gemm_job *job, const panel *p) {
-    const int gated = tw_matrices_in(&p->rows) - 1;
-    for (int first = 0; first < job->out.count; first += LANES) {
-        const float *acc =
-            &s->accumulators[first / VEC_PAIR * p->height * VEC_PAIR + first % VEC_PAIR];
-        const char *block =
-            job->packed + first / VEC_PAIR * packed_bytes(p->rows.views[0]->columns);
-        for (int row = 0; row < p->height; row += LANES) {
-            const int group = row / GROUP, column = (group >> gated) * GROUP + row % GROUP;
-            vec square[LANES];
-            TW_UNROLL
-            for (int i = 0; i < LANES; i++)
-                square[i] =
-                    FINISH_SUMS(vec_load(&acc[(row + i) * VEC_PAIR]), block, first % VEC_PAIR);
-            vec_transpose(square);
-            TW_UNROLL
-            for (int i = 0; i < LANES; i++)
-                vec_store(&s->transposed[group & gated][i][column], square[i]);
-        }
-        const tw_accumulators results = {{s->transposed[0][0], s->transposed[1][0]},
-                                         HIGH_PANEL + GROUP,
-                                         first,
-                                         (int)tw_min(LANES, job->out.count - first),
-                                         p->rows.first - job->rows.first,
-                                         p->rows.count};
-        gemm_epilogue(job, &results);
-    }
+/* Hands a panel's accumulators for one block of tokens to the epilogue. */
+static void finish_token_block(const tw_gemm_job *job, const panel *p, int block, float *acc) {
+    const int first = block * VEC_PAIR, tokens = (int)tw_min(VEC_PAIR, job->out.count - first);
+#ifdef FINISH_SUMS
+    const char *packed = job->packed + block * packed_bytes(p->rows.views[0]->columns);
+    for (int token = 0; token < tokens; token += LANES)
+        for (int at = token; at < p->height * VEC_PAIR; at += VEC_PAIR)
+            vec_store(&acc[at], FINISH_SUMS(vec_load(&acc[at]), packed, token));
+#endif
+    gemm_epilogue(job, &(tw_accumulators){{acc, &acc[GROUP * VEC_PAIR]},
+                                          first,
+                                          tokens,
+                                          p->rows.first - job->rows.first,
+                                          p->rows.count});
 }
 
-/* The KC and NR loops. Token block i gets its accumulators at acc[i * block_floats]. The last stage
- * prefetches the start of the panel `next`. */
-static void gemm_panel(gemm_scratch *s, const tw_gemm_job *job, const panel *p, const panel *next,
-                       float *acc, int block_floats) {
+/* The KC and NR loops. The last stage prefetches the start of the panel `next`. */
+static void gemm_panel(gemm_scratch *s, const tw_gemm_job *job, const panel *p, const panel *next) {
     const tw_weight_view *view = p->rows.views[0];
     const int columns = view->columns, blocks = (int)tw_ceil_div(job->out.count, VEC_PAIR);
     const bool low = is_low(p), in_place = low && is_usable_in_place(p);
-    const int kc = k_block_columns(p);
+    const bool streamed = !job->tokens_in_l2 || !prefetches_while_dequantising(p);
+    const int kc = in_place ? DEEP_K_BLOCK : p->k_block;
     const int stage =
         kc *
         (low ? (int)tw_max(STAGE_BYTES / (LOW_PANEL * tw_value_bytes(view->format, kc)), 1) : 1);
     const int64_t block_bytes = packed_bytes(columns);
-    prefetcher ahead = {
-        .token_lines = low ? 0
-                           : (int)tw_ceil_div(sizeof(operand[STEP_DEPTH * VEC_PAIR]) / CACHE_LINE,
-                                              p->height / BLOCK)};
+    prefetcher ahead = start_prefetcher(job, p, blocks);
     for (int column = 0; column < columns; column += kc) {
-        if (column % stage == 0) {
+        if (streamed && column % stage == 0) {
             const int stage_depth = padded_depth(column, columns, stage),
                       following = column + stage;
-            const int steps =
-                blocks * (p->height / BLOCK) * (int)tw_ceil_div(stage_depth, STEP_DEPTH);
             const int dequant_steps =
                 low && !in_place ? (int)tw_ceil_div(stage_depth, kc) * p->height : 0;
             stream_columns(&ahead.weights, following < columns ? p : next,
-                           following < columns ? following : 0, stage, steps + dequant_steps);
+                           following < columns ? following : 0, stage,
+                           blocks * steps_of(p, stage_depth) + dequant_steps);
         }
         k_block_args args = {.depth = padded_depth(column, columns, kc), .add = column > 0};
+        args.reuse = in_place || args.depth > K_BLOCK ? NEITHER_IN_L1 : low ? A_IN_L1 : B_IN_L1;
         if (in_place) {
             const tw_weight_rows upper = group_of(p, 0), lower = group_of(p, 1);
             args.a = stored_row(IN_PLACE_FORMAT, &upper, 0).values + column * sizeof(operand);
@@ -209,41 +264,42 @@ static void gemm_panel(gemm_scratch *s, const tw_gemm_job *job, const panel *p, 
                 stored_row(IN_PLACE_FORMAT, &lower, 0).values + column * sizeof(operand);
             args.lda = view->values.row_stride / (int64_t)sizeof(operand);
         } else {
-            fill_k_block(&s->a, p, column, args.depth, low ? &ahead.weights : NULL);
+            fill_k_block(&s->a, p, column, args.depth, streamed && low ? &ahead.weights : NULL,
+                         streamed ? NULL : next);
         }
+        const bool is_last = column + kc >= columns;
         for (int block = 0; block < blocks; block++) {
             const char *tokens = job->packed + block * block_bytes + packed_offset(column);
             args.b = tokens;
-            args.c = &acc[block * block_floats];
+            /* With a single K block, the blocks of tokens take turns in the same accumulators. */
+            args.c = &s->accumulators[kc < columns ? block * p->height * VEC_PAIR : 0];
             args.narrow = is_narrow(job->out.count - block * VEC_PAIR);
-            ahead.tokens =
-                (uintptr_t)(block + 1 < blocks
-                                ? tokens + block_bytes
-                                : job->packed +
-                                      (column + kc < columns ? packed_offset(column + kc) : 0));
+            if (!job->tokens_in_l2)
+                ahead.tokens =
+                    (uintptr_t)(block + 1 < blocks
+                                    ? tokens + block_bytes
+                                    : job->packed + (is_last ? 0 : packed_offset(column + kc)));
+            if (is_last)
+                plan_output_prefetch(&ahead, job, p, block, args.depth);
             gemm_token_block(&s->a, p, args, &ahead);
+            if (is_last)
+                finish_token_block(job, p, block, args.c);
         }
     }
 }
 
-/* The MC loop. The epilogue runs once for each HIGH_PANEL rows, even if they were computed as
- * several low panels. */
+/* The MC loop. */
 static void gemm_run_job(const tw_gemm_job *job, void *scratch) {
-    gemm_scratch *s = scratch;
-    const int height =
-        tw_is_memory_bound(job->out.count, &job->rows, TW_MATRIX_UNIT) ? LOW_PANEL : HIGH_PANEL;
+    const bool deep = job->tokens_in_l2 && job->out.count > MOST_LOW_PANEL_TOKENS;
+    const int height = deep ? DEEP_PANEL : job->tokens_in_l2 ? LOW_PANEL : HIGH_PANEL;
+    const int kc = deep ? DEEP_K_BLOCK : K_BLOCK;
     microkernel_begin();
     for (int first = 0; first < job->rows.count;) {
-        const panel whole = panel_at(job->rows, first, HIGH_PANEL);
-        for (int row = 0; row < whole.height; row += height) {
-            const panel p = panel_at(job->rows, first, height);
-            first += p.rows.count;
-            const panel next = first < job->rows.count ? panel_at(job->rows, first, height)
-                                                       : panel_at(job->next, 0, height);
-            gemm_panel(s, job, &p, &next, &s->accumulators[row * VEC_PAIR],
-                       whole.height * VEC_PAIR);
-        }
-        panel_epilogue(s, job, &whole);
+        const panel p = panel_at(job->rows, first, height, kc);
+        first += p.rows.count;
+        const panel next = first < job->rows.count ? panel_at(job->rows, first, height, kc)
+                                                   : panel_at(job->next, 0, height, kc);
+        gemm_panel(scratch, job, &p, &next);
     }
     microkernel_end();
 }

@@ -49,6 +49,9 @@ typedef struct tw_gemm_job {
     const tw_gating *gating; /* For a GLU, or for one matrix with an activation. */
     /* Optional, for MoE: out += routing_weights[token] * result. `out` is then float32. */
     const float *routing_weights;
+    bool tokens_in_l2; /* For the GEMM: whether the packed tokens stay there (gemm.h). */
+    /* Optional: the size of the next job's packed tokens, to prefetch. They follow this job's. */
+    int64_t next_packed_bytes;
 } tw_gemm_job;
 
 enum {
@@ -58,7 +61,9 @@ enum {
     TW_GEMV_TOKENS = 4,
     TW_PACK_COLUMNS = 256,
     TW_W8A8_COLUMNS = (1 << 17) - 1, /* The most products of int8 whose sum fits int32. */
-    TW_L2_OPERANDS = 512 << 10,      /* Half of the L2 cache of a core with a matrix unit. */
+    TW_VECTOR_PANEL = 256,           /* The rows of a high panel (gemm.h). */
+    TW_MATRIX_UNIT_PANEL = 128,
+    TW_PANEL_GROUP = 16,
 };
 
 typedef struct tw_gemm_kernel {
@@ -76,21 +81,20 @@ typedef struct tw_gemm_kernel {
     int max_gemv_tokens; /* Optional, for a GEMM that overtakes the GEMV sooner than most. */
 } tw_gemm_kernel;
 
-/* Whether a job has so few tokens that reading the weights limits it, and the packed tokens stay in
- * L2. */
-static inline bool tw_is_memory_bound(int64_t tokens, const tw_weight_rows *rows,
-                                      bool on_matrix_unit) {
-    return tokens <= 64 || (on_matrix_unit && tokens * rows->views[0]->columns <= TW_L2_OPERANDS);
-}
-
 #ifdef TW_ISA
-/* A block of a job's results, to which no row or token scale has been applied yet. Each matrix (a
- * GLU has two) is [tokens][rows] with stride `ld`, and is padded to whole vector pairs. */
+/* A block of a job's results, to which no row or token scale has been applied yet. A GLU has two
+ * matrices of them. */
 typedef struct tw_accumulators {
-    const float *matrices[2];
-    int ld, first_token, tokens, first_row, rows;
+    float *matrices[2];
+    int first_token, tokens, first_row, rows;
 } tw_accumulators;
 
+/* Each matrix is [tokens][TW_JOB_ROWS]. */
+#define gemv_epilogue TW_PER_ISA(tw_gemv_epilogue)
+void gemv_epilogue(const tw_gemm_job *job, const tw_accumulators *acc);
+
+/* Each matrix is [rows][2 LANES tokens], and is overwritten. A GLU's two take turns, TW_PANEL_GROUP
+ * rows at a time. */
 #define gemm_epilogue TW_PER_ISA(tw_gemm_epilogue)
 void gemm_epilogue(const tw_gemm_job *job, const tw_accumulators *acc);
 #endif

@@ -52,17 +52,18 @@ static void gemm_pack_w8a8(char *packed, const tw_token_rows *x, int first) {
     uvec offsets[2] = {{0}};
     for (; first < columns; first += QUANT_GROUP) {
         const int depth = padded_depth(first, columns, QUANT_GROUP);
+        operand *b = &block->x[first * VEC_PAIR];
         _Alignas(64) operand rows[VEC_PAIR][STAGED_LD];
         for (int t = 0; t < count; t++) {
             const tw_matrix_view from = token_columns(x, t, first);
             _Alignas(64) float staged[QUANT_GROUP];
+            prefetch_for_packing(x, t, from, b, depth);
             if (is_int8)
                 copy_bytes(rows[t], depth, from.data, from.column_stride, from.columns, 0);
             else
                 round_to_int8(rows[t], stage_row(staged, QUANT_GROUP, &from), QUANT_GROUP,
                               factors[t], 0);
         }
-        operand *b = &block->x[first * VEC_PAIR];
         pack_b_transposed(b, VEC_PAIR, rows[0], STAGED_LD, count, depth);
         for (int t = 0; t < count; t += LANES)
             offsets[t / LANES] += (uvec)bias_products(&b[t * LANE_DEPTH], VEC_PAIR, depth);

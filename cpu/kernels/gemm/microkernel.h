@@ -49,6 +49,8 @@ typedef struct k_block_args {
     int depth;
     /* `add` accumulates into C. With `narrow`, only the first LANES columns of C are needed. */
     bool add, narrow;
+    /* The operand that successive calls share and that fits L1. Only the matrix unit heeds it. */
+    enum { B_IN_L1, A_IN_L1, NEITHER_IN_L1 } reuse;
 } k_block_args;
 
 #if TW_MATRIX_UNIT

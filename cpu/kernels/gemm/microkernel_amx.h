@@ -20,15 +20,15 @@
  *                                 B columns 0-15   B columns 16-31
  *                                 tile 6           tile 7 or 6
  *     A rows 0-15    tile 4       C tile 0         C tile 1
- *     A rows 16-31   tile 4 or 5  C tile 2         C tile 3
+ *     A rows 16-31   tile 5       C tile 2         C tile 3
  *
- * microkernel uses tiles 4, 6 and 7 for its operands, and microkernel_k_block uses 4, 5 and 6. A is
- * loaded by tile_load_nt (TILELOADDT1), whose non-temporal hint keeps it from evicting B from L1.
+ * An operand that comes from L2 is loaded by tile_load_nt (TILELOADDT1). Its non-temporal hint
+ * keeps it from evicting the other operand from L1. It is also quicker than a plain load that
+ * misses L1.
  *
  * Each tile is zeroed as soon as it is dead, so accumulators start at zero. Zeroing is free, and
  * the fewer tiles hold data, the more instructions overlap while the core's other hardware thread
- * is busy: with all eight live, these loops then run at half the speed. That is also why
- * microkernel reloads B rather than keeping it.
+ * is busy: with all eight live, these loops then run at half the speed.
  *
  * The vector units would idle while TDPBF16PS runs, so the caller passes independent `side` work,
  * and side_work_step inlines a few dozen instructions of it between the tile instructions. The GEMM
@@ -64,68 +64,70 @@ TW_INLINE void microkernel_end(void) {
         tile_zero(tile);                                                                           \
     } while (0)
 
-/* The K loop for 16 rows of A and 32 columns of B, which accumulates into two tiles of C. */
-#define ACCUMULATE_16X32(left, right, a, lda, b, n, depth, side)                                   \
-    for (int k = 0; k < (depth); k += BLOCK) {                                                     \
-        tile_load_nt(4, (a) + k, (lda) * (int64_t)sizeof(operand));                                \
-        tile_load(6, (b) + k * (n), row_bytes(n));                                                 \
-        tile_dot(left, 4, 6);                                                                      \
-        tile_zero(6);                                                                              \
-        side_work_step(side);                                                                      \
-        tile_load(7, (b) + k * (n) + 2 * TILE, row_bytes(n));                                      \
-        tile_dot(right, 4, 7);                                                                     \
-        tile_zero(7);                                                                              \
-        tile_zero(4);                                                                              \
-        side_work_step(side);                                                                      \
-    }
-
 /* The stride of a row of C, which is also that of a pair of rows of B. */
 TW_INLINE int64_t row_bytes(int n) {
     return n * (int64_t)sizeof(float);
 }
 
-/* C [m][n] = A [m][depth] B [depth][n], for a B that fits L1. Each block of C takes two K loops,
- * one for its upper 16 rows and one for its lower, with a step of side work after each
+TW_INLINE void store_block(float *c, int n, bool narrow) {
+    STORE_AND_ZERO(0, c, row_bytes(n));
+    STORE_AND_ZERO(2, c + TILE * n, row_bytes(n));
+    if (!narrow) {
+        STORE_AND_ZERO(1, c + TILE, row_bytes(n));
+        STORE_AND_ZERO(3, c + TILE * n + TILE, row_bytes(n));
+    }
+}
+
+/* C [m][n] = A [m][depth] B [depth][n], for a B that fits L1, with a step of side work after each
  * TDPBF16PS. */
 TW_INLINE void microkernel(float *c, const operand *a, int lda, const operand *b, int m, int n,
                            int depth, side_work side) {
+    const int64_t a_stride = lda * (int64_t)sizeof(operand);
     for (int row = 0; row < m; row += BLOCK)
         for (int column = 0; column < n; column += BLOCK) {
-            float *upper = &c[row * n + column], *lower = upper + TILE * n;
-            ACCUMULATE_16X32(0, 1, &a[row * lda], lda, &b[2 * column], n, depth, side)
-            ACCUMULATE_16X32(2, 3, &a[(row + TILE) * lda], lda, &b[2 * column], n, depth, side)
-            STORE_AND_ZERO(0, upper, row_bytes(n));
-            STORE_AND_ZERO(1, upper + TILE, row_bytes(n));
-            STORE_AND_ZERO(2, lower, row_bytes(n));
-            STORE_AND_ZERO(3, lower + TILE, row_bytes(n));
+            for (int k = 0; k < depth; k += BLOCK) {
+                tile_load_nt(4, &a[row * lda + k], a_stride);
+                tile_load(6, &b[k * n + 2 * column], row_bytes(n));
+                tile_dot(0, 4, 6);
+                side_work_step(side);
+                tile_load_nt(5, &a[(row + TILE) * lda + k], a_stride);
+                tile_dot(2, 5, 6);
+                tile_zero(6);
+                side_work_step(side);
+                tile_load(7, &b[k * n + 2 * (column + TILE)], row_bytes(n));
+                tile_dot(1, 4, 7);
+                tile_zero(4);
+                side_work_step(side);
+                tile_dot(3, 5, 7);
+                tile_zero(5);
+                tile_zero(7);
+                side_work_step(side);
+            }
+            store_block(&c[row * n + column], n, false);
         }
     drain_side_work(side);
 }
 
-/* C [32][32] (+)= A [32][depth] B [depth][32]: the inner loop of gemm.h and of attention prefill.
- * Both operands may come from L2, so each loaded tile feeds two TDPBF16PS: a K tile costs four
- * loads and one step of side work. With `narrow` (at most 16 tokens), tiles 1 and 3 are skipped. */
-TW_INLINE void microkernel_k_block(k_block_args args, side_work side) {
+#define LOAD_OPERAND(in_l1, tile, from, stride)                                                    \
+    do {                                                                                           \
+        if (in_l1)                                                                                 \
+            tile_load(tile, from, stride);                                                         \
+        else                                                                                       \
+            tile_load_nt(tile, from, stride);                                                      \
+    } while (0)
+
+TW_INLINE void accumulate_k_block(k_block_args args, bool a_in_l1, bool b_in_l1, side_work side) {
     const int64_t a_stride = args.lda * (int64_t)sizeof(operand), stride = row_bytes(BLOCK);
     const operand *a = args.a, *a_bottom = args.a_bottom, *b = args.b;
-    float *lower = args.c + TILE * BLOCK;
-    if (args.add) {
-        tile_load_nt(0, args.c, stride);
-        tile_load_nt(2, lower, stride);
-        if (!args.narrow) {
-            tile_load_nt(1, args.c + TILE, stride);
-            tile_load_nt(3, lower + TILE, stride);
-        }
-    }
     for (int k = 0; k < args.depth; k += K_TILE) {
-        tile_load_nt(4, &a[k], a_stride);
-        tile_load(6, &b[k * BLOCK], stride);
+        LOAD_OPERAND(a_in_l1, 4, &a[k], a_stride);
+        LOAD_OPERAND(b_in_l1, 6, &b[k * BLOCK], stride);
         OPERAND_TILE_DOT(0, 4, 6);
-        tile_load_nt(5, &a_bottom[k], a_stride);
+        LOAD_OPERAND(a_in_l1, 5, &a_bottom[k], a_stride);
         OPERAND_TILE_DOT(2, 5, 6);
         tile_zero(6);
         if (!args.narrow) {
-            tile_load(6, &b[k * BLOCK + LANE_DEPTH * TILE], stride);
+            LOAD_OPERAND(b_in_l1, 6, &b[k * BLOCK + LANE_DEPTH * TILE], stride);
             OPERAND_TILE_DOT(1, 4, 6);
             OPERAND_TILE_DOT(3, 5, 6);
             tile_zero(6);
@@ -134,12 +136,28 @@ TW_INLINE void microkernel_k_block(k_block_args args, side_work side) {
         tile_zero(5);
         side_work_step(side);
     }
-    STORE_AND_ZERO(0, args.c, stride);
-    STORE_AND_ZERO(2, lower, stride);
-    if (!args.narrow) {
-        STORE_AND_ZERO(1, args.c + TILE, stride);
-        STORE_AND_ZERO(3, lower + TILE, stride);
+}
+
+/* C [32][32] (+)= A [32][depth] B [depth][32]: the inner loop of gemm.h and of attention prefill.
+ * A K tile has one step of side work. With `narrow` (at most 16 tokens), tiles 1 and 3 are skipped.
+ */
+TW_INLINE void microkernel_k_block(k_block_args args, side_work side) {
+    if (args.add) {
+        const float *lower = args.c + TILE * BLOCK;
+        tile_load_nt(0, args.c, row_bytes(BLOCK));
+        tile_load_nt(2, lower, row_bytes(BLOCK));
+        if (!args.narrow) {
+            tile_load_nt(1, args.c + TILE, row_bytes(BLOCK));
+            tile_load_nt(3, lower + TILE, row_bytes(BLOCK));
+        }
     }
+    if (args.reuse == B_IN_L1)
+        accumulate_k_block(args, false, true, side);
+    else if (args.reuse == A_IN_L1)
+        accumulate_k_block(args, true, false, side);
+    else
+        accumulate_k_block(args, false, false, side);
+    store_block(args.c, BLOCK, args.narrow);
 }
 
 /* The triangle fits one block, so its zeros are multiplied too. */

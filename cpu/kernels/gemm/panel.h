@@ -13,14 +13,15 @@
 #include "cpu/kernels/gemm/prefetch_streams.h"
 #include "cpu/kernels/gemm/quantise.h"
 
-enum { GROUP = 16, LOW_PANEL = 2 * GROUP, HIGH_PANEL = 256 };
-
-/* The columns of a K block (KC) in a low and a high panel. Vector microkernels need the K block in
- * L1. The matrix unit can stream it from L2, and would lose more by storing and reloading its
- * accumulators. */
+/* The heights (MC) and the K blocks' columns (KC) of the panels that gemm.h describes. With K_BLOCK
+ * columns, BLOCK rows of A or a block of B fit L1. */
 enum {
-    LOW_K_BLOCK = TW_MATRIX_UNIT ? 64 * K_TILE : QUANT_GROUP,
-    HIGH_K_BLOCK = TW_MATRIX_UNIT ? 16 * K_TILE : QUANT_GROUP,
+    GROUP = TW_PANEL_GROUP,
+    LOW_PANEL = 2 * GROUP,
+    HIGH_PANEL = TW_MATRIX_UNIT ? +TW_MATRIX_UNIT_PANEL : +TW_VECTOR_PANEL,
+    DEEP_PANEL = 2 * LOW_PANEL,
+    K_BLOCK = TW_MATRIX_UNIT ? 16 * K_TILE : QUANT_GROUP,
+    DEEP_K_BLOCK = TW_MATRIX_UNIT ? 4 * K_BLOCK : K_BLOCK,
     /* It keeps the rows out of each other's cache sets. GGUF's own codes have their factors there.
      */
     K_BLOCK_PADDING = TW_INT_OPERANDS == 8 && !TW_INT16_DOT ? sizeof(group_factors)
@@ -29,30 +30,28 @@ enum {
 
 typedef struct panel {
     tw_weight_rows rows;
-    int height; /* The rows of both matrices, padded to a multiple of LOW_PANEL. */
+    int height;  /* The rows of both matrices, padded to a multiple of LOW_PANEL. */
+    int k_block; /* The columns that are taken at a time. */
 } panel;
 
 typedef struct panel_k_block {
-    _Alignas(64) operand rows[HIGH_PANEL * (HIGH_K_BLOCK + K_BLOCK_PADDING)];
+    _Alignas(64)
+        operand rows[(TW_MATRIX_UNIT ? DEEP_PANEL : HIGH_PANEL) * (DEEP_K_BLOCK + K_BLOCK_PADDING)];
     float scales[HIGH_PANEL]; /* Of each row, if it was quantised to integers. */
 } panel_k_block;
 
-static inline panel panel_at(tw_weight_rows rows, int first, int most_height) {
+static inline panel panel_at(tw_weight_rows rows, int first, int most_height, int k_block) {
     rows.first += first;
     rows.count = (int)tw_min(rows.count - first, most_height / tw_matrices_in(&rows));
-    return (panel){rows, (int)tw_round_up(rows.count * tw_matrices_in(&rows), LOW_PANEL)};
+    return (panel){rows, (int)tw_round_up(rows.count * tw_matrices_in(&rows), LOW_PANEL), k_block};
 }
 
 static inline bool is_low(const panel *p) {
     return p->height <= LOW_PANEL;
 }
 
-static inline int k_block_columns(const panel *p) {
-    return is_low(p) ? LOW_K_BLOCK : HIGH_K_BLOCK;
-}
-
 static inline int k_block_ld(const panel *p) {
-    return k_block_columns(p) + K_BLOCK_PADDING;
+    return p->k_block + K_BLOCK_PADDING;
 }
 
 /* Group `number` of a panel, as rows of a single matrix. A group in the padding has no rows. */
@@ -113,11 +112,33 @@ static inline void stream_columns(streams *ahead, const panel *p, int first, int
     }
 }
 
+/* Dequantising GGUF's blocks takes longer than reading them, and with few tokens longer than a
+ * matrix unit's products. So each block prefetches its own place in the next panel, in place of
+ * streams. */
+static inline bool prefetches_while_dequantising(const panel *p) {
+    bool all = TW_MATRIX_UNIT;
+    for (int i = 0; i < tw_matrices_in(&p->rows); i++) {
+        const tw_weight_view *view = p->rows.views[i];
+        all = all && tw_is_gguf(view->format) && !tw_is_staged(view) && vector_columns(view);
+    }
+    return all;
+}
+
+/* The bytes from a group's rows to those of the same group in the next panel, or 0 for none. */
+static inline int64_t offset_to(const panel *p, const panel *next, int number) {
+    const tw_weight_rows from = group_of(p, number), to = group_of(next, number);
+    if (from.count == 0 || to.count == 0)
+        return 0;
+    return (int64_t)((uintptr_t)stored_row(to.views[0]->format, &to, 0).values -
+                     (uintptr_t)stored_row(from.views[0]->format, &from, 0).values);
+}
+
 /* One K block of one group, and its destination. */
 typedef struct group_k_block {
     tw_weight_rows group;
     int column, depth, ld;
     operand *to;
     float *scales;
-    streams *ahead; /* Optional: prefetches that advance once for each row. */
+    streams *ahead;      /* Optional: prefetches that advance once for each row. */
+    int64_t next_offset; /* Optional: each block prefetches the bytes this far after its own. */
 } group_k_block;

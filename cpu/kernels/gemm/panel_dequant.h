@@ -49,6 +49,12 @@ TW_INLINE void dequant_block(tw_format format, char *to, tw_dtype dtype, const w
     }
 }
 
+/* See prefetches_while_dequantising. */
+TW_INLINE void prefetch_block(tw_format format, const char *block, int64_t offset) {
+    for (int at = 0; TW_MATRIX_UNIT && at < tw_layout_of(format).block_bytes; at += CACHE_LINE)
+        __builtin_prefetch((const char *)((uintptr_t)block + (uintptr_t)(offset + at)), 0, 2);
+}
+
 #if TW_BF16_DOT && !TW_INT_OPERANDS
 /* dequant_group_as for a format that dequantises_to_bf16. Its rows are whole blocks. */
 TW_INLINE void dequant_group_to_bf16(tw_format format, const group_k_block g) {
@@ -57,15 +63,17 @@ TW_INLINE void dequant_group_to_bf16(tw_format format, const group_k_block g) {
     const int64_t stride = g.group.views[0]->values.row_stride;
     const int64_t block_bytes = tw_layout_of(format).block_bytes;
     const int block = block_columns(format), blocks = g.depth / block;
-    float_factors factors[GROUP][LOW_K_BLOCK / SUPER_BLOCK];
+    float_factors factors[GROUP][DEEP_K_BLOCK / SUPER_BLOCK];
     for (int i = 0; tw_has_group_scales(format) && i < g.group.count; i++)
         for (int b = 0; b < blocks; b++)
             unpack_float_factors(format, first_row + i * stride + b * block_bytes, &factors[i][b]);
     for (int i = 0; i < g.group.count; i++) {
-        for (int b = 0; b < blocks; b++)
-            dequant_block_to_bf16(format, &g.to[i * g.ld + b * block],
-                                  first_row + i * stride + b * block_bytes,
+        for (int b = 0; b < blocks; b++) {
+            const char *from = first_row + i * stride + b * block_bytes;
+            prefetch_block(format, from, g.next_offset);
+            dequant_block_to_bf16(format, &g.to[i * g.ld + b * block], from,
                                   &factors[i][b * block / SUPER_BLOCK]);
+        }
         if (g.ahead)
             streams_advance(g.ahead);
     }
@@ -84,9 +92,9 @@ TW_INLINE void dequant_group_as(tw_format format, const group_k_block *given) {
     const tw_dtype dtype = TW_BF16_DOT && !TW_INT_OPERANDS ? TW_BFLOAT16 : TW_FLOAT32;
     const int fast = (int)tw_max(tw_min(g.depth, vector_columns(view) - g.column), 0);
     tw_weight_row rows[GROUP];
-    group_factors groups[GROUP][LOW_K_BLOCK / SUPER_BLOCK];
+    group_factors groups[GROUP][DEEP_K_BLOCK / SUPER_BLOCK];
 #if TW_BF16_DOT && TW_BYTE_LOOKUP && !TW_INT_OPERANDS
-    fp8_table tables[LOW_K_BLOCK / FP8_BLOCK];
+    fp8_table tables[DEEP_K_BLOCK / FP8_BLOCK];
 #endif
     for (int i = 0; i < g.group.count; i++) {
         rows[i] = stored_row(format, &g.group, i);
@@ -104,6 +112,7 @@ TW_INLINE void dequant_group_as(tw_format format, const group_k_block *given) {
 #endif
             for (int first = 0; first < fast; first += block_columns(format)) {
                 const weight_block block = open_block(format, view, rows[i], g.column + first);
+                prefetch_block(format, block.values, g.next_offset);
                 dequant_block(format, to + first * tw_dtype_bytes(dtype), dtype, &block,
                               &groups[i][first / SUPER_BLOCK]);
             }
@@ -129,7 +138,7 @@ static __attribute__((noinline)) void dequant_group_tails(const group_k_block *g
 
 /* For the views of staged.h. Their rows are whole K tiles. */
 static __attribute__((noinline)) void dequant_group_staged(const group_k_block *g) {
-    _Static_assert(STAGED_WEIGHTS / LOW_K_BLOCK >= 1, "A call takes at least one row.");
+    _Static_assert(STAGED_WEIGHTS / DEEP_K_BLOCK >= 1, "A call takes at least one row.");
     staged_rows part = {g->group.views[0], .first = g->column, .columns = g->depth, .ld = g->ld};
     const tw_format format = part.view->format;
     for (int first = 0; first < g->group.count; first += part.rows) {

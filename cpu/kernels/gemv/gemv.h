@@ -183,8 +183,7 @@ static inline void gemv_run_job(const tw_gemm_job *job, gemv_scratch acc,
             args.acc = acc[matrix];
             gemv(&args);
         }
-        gemm_epilogue(
-            job, &(tw_accumulators){
-                     {acc[0][0], acc[1][0]}, TW_JOB_ROWS, first, args.tokens, 0, job->rows.count});
+        gemv_epilogue(job, &(tw_accumulators){
+                               {acc[0][0], acc[1][0]}, first, args.tokens, 0, job->rows.count});
     }
 }

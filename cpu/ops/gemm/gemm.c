@@ -175,18 +175,13 @@ void tw_pack_group_locally(const tw_token_group *group) {
  * to get going. A compute-bound job reads many packed tokens, so it takes up to a whole panel. */
 int tw_job_rows(const tw_team *team, const tw_gemm_kernel *kernel, const tw_weight_rows *rows,
                 int64_t tokens, int64_t parts) {
-    enum {
-        ROW_MULTIPLE = 32,
-        PANEL = 256,
-        FEWEST_BYTES = 64 << 10,
-        MOST_BYTES = 4 << 20,
-        JOBS_PER_THREAD = 16
-    };
+    enum { ROW_MULTIPLE = 32, FEWEST_BYTES = 64 << 10, MOST_BYTES = 4 << 20, JOBS_PER_THREAD = 16 };
     const int matrices = tw_matrices_in(rows),
               multiple = tokens > 4 ? ROW_MULTIPLE : ROW_MULTIPLE / matrices;
     const int64_t thread_rows = tw_ceil_div(rows->count * parts, team->threads);
-    if (!tw_is_memory_bound(tokens, rows, kernel->on_matrix_unit)) {
-        const int64_t waves = tw_ceil_div(thread_rows, PANEL / matrices);
+    if (!tw_tokens_stay_in_l2(team, kernel, tokens, rows->views[0]->columns)) {
+        const int panel = kernel->on_matrix_unit ? TW_MATRIX_UNIT_PANEL : TW_VECTOR_PANEL;
+        const int64_t waves = tw_ceil_div(thread_rows, panel / matrices);
         return (int)tw_round_up(tw_ceil_div(thread_rows, waves), multiple);
     }
     const int64_t row_bytes =

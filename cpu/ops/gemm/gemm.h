@@ -36,6 +36,15 @@ static inline int64_t tw_packed_bytes(const tw_gemm_kernel *kernel, int64_t toke
     return tw_ceil_div(tokens, kernel->token_block) * kernel->packed_bytes(columns);
 }
 
+/* Whether a job's packed tokens stay in L2 while the weights pass by them, which chooses the GEMM's
+ * panels. Vector kernels gain by that only with few tokens, when reading the weights limits them.
+ */
+static inline bool tw_tokens_stay_in_l2(const tw_team *team, const tw_gemm_kernel *kernel,
+                                        int64_t tokens, int columns) {
+    return tokens <= 64 || (kernel->on_matrix_unit && tw_packed_bytes(kernel, tokens, columns) <=
+                                                          team->topology.l2_bytes / 2 + TW_PAGE);
+}
+
 /* Lays the groups out one after another at `packed`, and returns their total size in bytes. */
 int64_t tw_place_groups(tw_token_group *groups, int count, char *packed);
 

@@ -1,7 +1,8 @@
 /* Schedules tw_linear, tw_multi_linear and tw_glu on the CPU. A call has one or more projections of
  * the same tokens. Tokens are taken in passes, and a job is one tile of a pass's output: a part of
  * the tokens by a part of one projection's rows. All jobs of a pass run in one parallel region.
- * Threads claim them from a shared counter, or with few tokens from ranges of rows (row_ranges.h).
+ * Threads claim them from a counter for each part of the tokens (claim_rows), or with few tokens
+ * from ranges of rows (row_ranges.h).
  *
  * Usually the threads pack a pass's tokens together into a shared buffer, once for each kernel that
  * reads them. With many tokens and small weights on a matrix unit, each thread instead packs the
@@ -13,28 +14,28 @@
 #include "cpu/ops/gemm/widen.h"
 #include "cpu/runtime/spinning_team.h"
 
-enum { PASS_TOKENS = 4 * TW_JOB_TOKENS, MAX_PRIVATE_PARTS = 64 };
+enum { PASS_TOKENS = 4 * TW_JOB_TOKENS, MOST_PARTS = 64, STRIP_ROWS = 16 };
 
 typedef struct projection {
     const tw_linear_problem *problem;
     const tw_token_group *group; /* Its kernel, and the pass's tokens as that kernel packs them. */
-    int job_rows, job_tokens;
-    int first_row_part;
+    bool tokens_in_l2;
+    int most_strips, fewest_strips; /* In a job. */
+    int first_strip, end_strip;     /* Strips are numbered through all the projections' rows. */
 } projection;
 
-/* Jobs are numbered by their part of the tokens, and within that through all projections' rows. */
 typedef struct linear_pass {
     projection projections[TW_MAX_PROJECTIONS];
     tw_token_group groups[TW_MAX_PROJECTIONS];
     int count, group_count;
     int first_token, tokens;
-    int row_parts;
-    int64_t jobs;
-    /* A thread claims its next job early, so that a memory-bound job can prefetch its weights. */
-    bool claims_early;
+    int parts, part_tokens; /* Of the tokens. */
+    int strips;             /* Of STRIP_ROWS rows. */
     /* The most tokens in a private buffer, or 0 if the packed tokens are shared. */
     int private_tokens;
-    _Atomic int claimed[MAX_PRIVATE_PARTS]; /* The jobs claimed so far in each part. */
+    struct {
+        _Alignas(64) _Atomic int strips;
+    } claimed[MOST_PARTS]; /* So far, in each part. */
     /* Each thread's kernel scratch, followed by its private buffer. */
     char *workers;
     int64_t worker_bytes;
@@ -51,23 +52,9 @@ static int total_rows(const linear_pass *pass) {
     return rows;
 }
 
-static const projection *projection_of(const linear_pass *pass, int64_t job) {
-    const projection *own = &pass->projections[pass->count - 1];
-    while (own->first_row_part > job % pass->row_parts)
-        own--;
-    return own;
-}
-
-static tw_weight_rows rows_of(const linear_pass *pass, const projection *own, int64_t job) {
-    tw_weight_rows rows = tw_all_rows(own->problem);
-    rows.first = (int)(job % pass->row_parts - own->first_row_part) * own->job_rows;
-    rows.count = (int)tw_min(own->job_rows, rows.count - rows.first);
-    return rows;
-}
-
-/* The job's first token within the pass. */
-static int first_token(const linear_pass *pass, const projection *own, int64_t job) {
-    return (int)(job / pass->row_parts) * own->job_tokens;
+/* A GLU's count twice. */
+static int64_t matrix_rows(const linear_pass *pass) {
+    return (int64_t)total_rows(pass) * (1 + pass->projections[0].problem->gated);
 }
 
 /* Multiplies the tokens from `token` on by some rows. `private` holds those tokens packed, or is
@@ -79,7 +66,7 @@ static void multiply_rows(const linear_pass *pass, const projection *own, tw_wei
     const tw_matrix_view all = tw_view_rows(tw_view_of(&p->out, (int)p->tokens, p->weights.rows),
                                             pass->first_token, pass->tokens);
     const tw_matrix_view out =
-        tw_view_columns(tw_view_rows(all, token, own->job_tokens), rows.first, rows.count);
+        tw_view_columns(tw_view_rows(all, token, pass->part_tokens), rows.first, rows.count);
     const tw_gemm_job job = {
         .rows = rows,
         .next = next,
@@ -89,20 +76,9 @@ static void multiply_rows(const linear_pass *pass, const projection *own, tw_wei
         .x_scales = tw_scales_from(p->x_scales, pass->first_token + token),
         .biases = {p->bias},
         .gating = p->gated ? &p->gating : NULL,
+        .tokens_in_l2 = own->tokens_in_l2,
     };
     kernel->multiply(&job, scratch);
-}
-
-/* `next` is the thread's next job, or at least pass->jobs for none. */
-static void linear_run_job(const linear_pass *pass, int64_t number, int64_t next,
-                           const char *private, char *scratch) {
-    const projection *own = projection_of(pass, number);
-    const int token = first_token(pass, own, number);
-    const tw_weight_rows next_rows = next < pass->jobs
-                                         ? rows_of(pass, projection_of(pass, next), next)
-                                         : (tw_weight_rows){{NULL}};
-    if (token < pass->tokens) /* A kernel with larger blocks of tokens may have fewer parts. */
-        multiply_rows(pass, own, rows_of(pass, own, number), next_rows, token, private, scratch);
 }
 
 static void linear_ranges_task(void *shared, tw_worker *worker) {
@@ -114,90 +90,109 @@ static void linear_ranges_task(void *shared, tw_worker *worker) {
                       pass->workers + worker->thread * pass->worker_bytes);
 }
 
-static void linear_shared_task(void *shared, tw_worker *worker) {
-    const linear_pass *pass = shared;
-    for (int64_t number = tw_claim_job(worker); number < pass->jobs;) {
-        const int64_t next = pass->claims_early ? tw_claim_job(worker) : pass->jobs;
-        linear_run_job(pass, number, next, NULL,
-                       pass->workers + worker->thread * pass->worker_bytes);
-        number = pass->claims_early ? next : tw_claim_job(worker);
+typedef struct claim {
+    const projection *own; /* NULL if nothing was left. */
+    tw_weight_rows rows;
+    bool is_early; /* Whether enough is left for a thread to hold two jobs. */
+} claim;
+
+/* Guided self-scheduling: a job is about a third of a thread's share of the part's remaining rows.
+ * So the last jobs are small, and the threads finish together even if some run at half speed. */
+static claim claim_rows(linear_pass *pass, int part, int threads) {
+    _Atomic int *claimed = &pass->claimed[part].strips;
+    const projection *own = pass->projections;
+    for (int first = *claimed; first < pass->strips;) {
+        while (first >= own->end_strip)
+            own++;
+        const int64_t share = (int64_t)(pass->strips - first) * pass->parts / threads;
+        const int64_t wanted = tw_max(share / 3 / own->fewest_strips, 1) * own->fewest_strips;
+        const int end = (int)tw_min(first + tw_min(wanted, own->most_strips), own->end_strip);
+        if (atomic_compare_exchange_weak(claimed, &first, end)) {
+            tw_weight_rows rows = tw_all_rows(own->problem);
+            rows.first = (first - own->first_strip) * STRIP_ROWS;
+            rows.count = (int)tw_min((end - first) * STRIP_ROWS, rows.count - rows.first);
+            return (claim){own, rows, share > 3 * (end - first)};
+        }
     }
+    return (claim){NULL};
 }
 
-/* Claims the next job of one part of the tokens, or returns pass->jobs if none is left. */
-static int64_t claim_in_part(linear_pass *pass, int64_t part) {
-    const int index = pass->claimed[part]++;
-    return index < pass->row_parts ? part * pass->row_parts + index : pass->jobs;
-}
-
-/* A thread packs one part of the tokens into its private buffer, and runs that part's jobs. Each
- * part is handed out more than once, so that threads that finish early help the others. */
-static void linear_private_task(void *shared, tw_worker *worker) {
+/* A thread stays with one part of the tokens while that has rows left, since the packed tokens may
+ * be in its L2. Then it helps with the other parts. It claims a job ahead, to prefetch the weights.
+ */
+static void linear_parts_task(void *shared, tw_worker *worker) {
     linear_pass *pass = shared;
-    const tw_gemm_kernel *kernel = pass->groups[0].kernel;
-    const projection *first = pass->projections; /* All divide the tokens alike. */
     char *scratch = pass->workers + worker->thread * pass->worker_bytes;
-    const int64_t parts = pass->jobs / pass->row_parts;
-    for (int64_t ticket;
-         (ticket = tw_claim_job(worker)) < parts + tw_max(parts, 2 * worker->threads);) {
-        int64_t number = claim_in_part(pass, ticket % parts);
-        if (number == pass->jobs)
-            continue;
-        const tw_token_group group = {
-            kernel,
-            tw_slice_tokens(pass->groups[0].x, first_token(pass, first, number), first->job_tokens),
-            scratch + tw_round_up(kernel->scratch_bytes, TW_PAGE)};
-        tw_pack_group_locally(&group);
-        while (number < pass->jobs) {
-            const int64_t next =
-                pass->claims_early ? claim_in_part(pass, ticket % parts) : pass->jobs;
-            linear_run_job(pass, number, next, group.packed, scratch);
-            number = pass->claims_early ? next : claim_in_part(pass, ticket % parts);
+    const int start = (int)((int64_t)worker->thread * pass->parts / worker->threads);
+    for (int i = 0; i < pass->parts; i++) {
+        const int part = (start + (worker->thread % 2 ? pass->parts - i : i)) % pass->parts;
+        const int token = part * pass->part_tokens;
+        claim job = claim_rows(pass, part, worker->threads);
+        tw_token_group private = {pass->groups[0].kernel};
+        if (job.own && pass->private_tokens) {
+            private.x = tw_slice_tokens(pass->groups[0].x, token, pass->part_tokens);
+            private.packed = scratch + tw_round_up(private.kernel->scratch_bytes, TW_PAGE);
+            tw_pack_group_locally(&private);
+        }
+        while (job.own) {
+            const claim next =
+                job.is_early ? claim_rows(pass, part, worker->threads) : (claim){NULL};
+            multiply_rows(pass, job.own, job.rows, next.rows, token, private.packed, scratch);
+            job = job.is_early ? next : claim_rows(pass, part, worker->threads);
         }
     }
 }
 
-/* Divides the tokens evenly, and more finely if the rows alone would leave threads idle. Jobs are
- * sized as if all projections were one matrix. */
+/* Each thread reads a part's packed tokens from other cores, and each part dequantises the weights
+ * again. The sum is least at about sqrt(threads tokens / rows) parts. */
+static int64_t count_parts(const tw_team *team, const linear_pass *pass) {
+    enum { FEWEST_TOKENS = 64 };
+    const int64_t tokens = pass->tokens;
+    const int64_t most = tw_min(tw_min(team->threads, MOST_PARTS), tokens / FEWEST_TOKENS);
+    int64_t parts =
+        tw_ceil_div(tokens, pass->private_tokens ? pass->private_tokens : TW_JOB_TOKENS);
+    while (2 * parts <= most && parts * parts * matrix_rows(pass) <= team->threads * tokens)
+        parts *= 2;
+    return parts;
+}
+
+/* Jobs are sized as if all projections were one matrix. */
 static void plan_jobs(const tw_team *team, linear_pass *pass) {
     const int tokens = pass->tokens, rows = (int)tw_max(total_rows(pass), 1);
-    const int64_t for_threads =
-        tw_min(team->threads / tw_ceil_div(rows, 64), tw_min(tokens / 64, MAX_PRIVATE_PARTS));
-    const int max_tokens = pass->private_tokens ? pass->private_tokens : TW_JOB_TOKENS;
-    const int64_t parts = tw_max(tw_ceil_div(tokens, max_tokens), for_threads);
-    int64_t token_parts = 0;
-    pass->row_parts = 0;
-    pass->claims_early = false;
+    int64_t block = TW_GEMV_TOKENS;
+    for (int i = 0; i < pass->group_count; i++)
+        block = tw_max(block, pass->groups[i].kernel->token_block);
+    pass->part_tokens = (int)tw_round_up(tw_ceil_div(tokens, count_parts(team, pass)), block);
+    pass->parts = (int)tw_ceil_div(tokens, pass->part_tokens);
+    for (int part = 0; part < pass->parts; part++)
+        atomic_init(&pass->claimed[part].strips, 0);
+    pass->strips = 0;
     for (projection *own = pass->projections; own < pass->projections + pass->count; own++) {
         const tw_gemm_kernel *kernel = own->group->kernel;
-        const int block = kernel->token_block;
         tw_weight_rows joined = tw_all_rows(own->problem);
         joined.count = rows;
-        own->job_tokens =
-            (int)tw_round_up(tw_ceil_div(tokens, parts), tw_max(block, TW_GEMV_TOKENS));
-        const int64_t own_parts = tw_ceil_div(tokens, own->job_tokens);
-        own->job_rows = tw_job_rows(team, kernel, &joined, own->job_tokens, own_parts);
-        own->first_row_part = pass->row_parts;
-        pass->row_parts += (int)tw_ceil_div(own->problem->weights.rows, own->job_rows);
-        token_parts = tw_max(token_parts, own_parts);
-        pass->claims_early |=
-            block > 1 && tw_is_memory_bound(own->job_tokens, &joined, kernel->on_matrix_unit);
+        own->tokens_in_l2 =
+            tw_tokens_stay_in_l2(team, kernel, pass->part_tokens, own->problem->weights.columns);
+        own->most_strips =
+            tw_job_rows(team, kernel, &joined, pass->part_tokens, pass->parts) / STRIP_ROWS;
+        own->fewest_strips = own->tokens_in_l2 || own->problem->gated ? 2 : 4;
+        own->first_strip = pass->strips;
+        own->end_strip = pass->strips += (int)tw_ceil_div(own->problem->weights.rows, STRIP_ROWS);
     }
-    pass->jobs = pass->row_parts * token_parts;
 }
 
 /* The size of a private buffer in tokens, or 0 to share one. The matrix unit stalls on tokens that
  * another core packed, and private buffers avoid that. But they must fit L2, so the weights are
  * read more often, which pays only while the weights stay in L3. */
-static int private_tokens_for(const linear_pass *pass) {
-    enum { FEWEST = 128, L3_WEIGHTS = 8 << 20 };
+static int private_tokens_for(const tw_team *team, const linear_pass *pass) {
+    enum { FEWEST = 128, L3_WEIGHTS = 4 << 20 };
     const tw_linear_problem *p = pass->projections[0].problem;
     const tw_gemm_kernel *kernel = pass->groups[0].kernel;
     const int64_t columns = p->weights.columns, block = kernel->token_block;
     if (pass->group_count > 1 || !kernel->on_matrix_unit || p->tokens < PASS_TOKENS ||
-        columns * total_rows(pass) * (1 + p->gated) >= L3_WEIGHTS)
+        columns * matrix_rows(pass) >= L3_WEIGHTS)
         return 0;
-    const int64_t fitting = TW_L2_OPERANDS / 2 / tw_max(columns, 1) / block * block;
+    const int64_t fitting = team->topology.l2_bytes / 8 / tw_max(columns, 1) / block * block;
     return (int)tw_min(tw_max(fitting, FEWEST), TW_JOB_TOKENS);
 }
 
@@ -235,7 +230,8 @@ static void offer_to_onednn(tw_cpu *cpu, linear_pass *pass) {
 
 static void run_ranges(const tw_team *team, linear_pass *pass) {
     for (int i = 0; i < pass->count; i++)
-        pass->projections[i].job_tokens = pass->tokens;
+        pass->projections[i].tokens_in_l2 = true;
+    pass->part_tokens = pass->tokens;
     pass->team = team;
     tw_reset_ranges(&pass->partition, pass->ranges);
     if (pass->partition.ranges > 1)
@@ -253,8 +249,6 @@ static void run_pass(const tw_team *team, linear_pass *pass, tw_matrix_view x,
     pass->tokens = x.rows;
     for (tw_token_group *group = pass->groups; group < pass->groups + pass->group_count; group++)
         group->x = (tw_token_rows){packs_as_is(group->kernel, x.dtype) ? x : widened, NULL, x.rows};
-    for (int part = 0; pass->private_tokens && part < MAX_PRIVATE_PARTS; part++)
-        pass->claimed[part] = 0;
     if (!pass->private_tokens)
         tw_pack_groups(team, pass->groups, pass->group_count, packed);
     if (pass->ranges) {
@@ -262,8 +256,7 @@ static void run_pass(const tw_team *team, linear_pass *pass, tw_matrix_view x,
         return;
     }
     plan_jobs(team, pass);
-    tw_parallel(team, pass->jobs, pass->private_tokens ? linear_private_task : linear_shared_task,
-                pass);
+    tw_parallel(team, pass->parts * tw_ceil_div(pass->strips, 2), linear_parts_task, pass);
 }
 
 /* Byte offsets in the scratch, which starts with the threads' own parts. */
@@ -279,9 +272,9 @@ static scratch_layout plan_passes(const tw_cpu *cpu, linear_pass *pass, const tw
     for (int i = 1; i < count; i++)
         add_projection(cpu, pass, &p[i]);
     const int columns = p->weights.columns;
-    const int private_tokens = pass->private_tokens = private_tokens_for(pass);
-    scratch_layout at = {(int)tw_even_part(
-        p->tokens, private_tokens ? MAX_PRIVATE_PARTS * private_tokens : PASS_TOKENS)};
+    const int private_tokens = pass->private_tokens = private_tokens_for(&cpu->team, pass);
+    scratch_layout at = {
+        (int)tw_even_part(p->tokens, private_tokens ? MOST_PARTS * private_tokens : PASS_TOKENS)};
     int64_t packed_bytes = 0;
     bool widens = false;
     for (int i = 0; i < pass->group_count; i++) {

@@ -3,7 +3,7 @@
 #include "cpu/runtime/prefetch.h"
 
 enum {
-    MOST_TOKENS = 64,             /* As in tw_is_memory_bound. */
+    MOST_TOKENS = 64,             /* As in tw_tokens_stay_in_l2. */
     FEWEST_RANGE_BYTES = 8 << 10, /* Less is not worth handing to another thread. */
     FEWEST_JOB_BYTES = 32 << 10,
     MOST_JOB_BYTES = 256 << 10,

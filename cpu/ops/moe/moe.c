@@ -55,12 +55,17 @@ static int pass_tokens(const tw_expert_bank *routed) {
 
 /* The fewest tokens for which gate and up jobs are whole groups. There must be enough groups for
  * the threads, and a typical group's activations must fit a cache. */
-static int64_t min_tokens_for_groups(const tw_moe_problem *p, int threads) {
+static int64_t min_tokens_for_groups(const moe_pass *pass, int threads) {
     enum { MAX_INTERMEDIATE = 2048 };
+    const tw_moe_problem *p = pass->problem;
     if (p->banks[TW_ROUTED].experts < 4 * threads || !tw_max_assignments(p, 1) ||
         tw_max(p->banks[TW_ROUTED].gate.rows, p->banks[TW_SHARED].gate.rows) > MAX_INTERMEDIATE)
         return INT64_MAX;
-    return tw_ceil_div(2 * TW_JOB_TOKENS * threads, tw_max_assignments(p, 1));
+    /* A matrix unit gains more from tokens that its own core has packed. */
+    const int thread_tokens = pass->cpu->choice.isa->kernels->gemm->on_matrix_unit
+                                  ? TW_JOB_TOKENS / 2
+                                  : 2 * TW_JOB_TOKENS;
+    return tw_ceil_div((int64_t)thread_tokens * threads, tw_max_assignments(p, 1));
 }
 
 /* The width of a down job with which the threads finish soonest. Every job reads all the packed
@@ -90,7 +95,8 @@ static int64_t reserve(int64_t *used, int64_t bytes) {
 /* Byte offsets in the scratch, which starts with the threads' own parts. */
 typedef struct scratch_layout {
     int64_t packed[STAGES], tokens[STAGES];
-    int64_t activations, groups, jobs, unfinished, token_ids, routing_weights, end;
+    int64_t activations, groups, jobs, unfinished, token_ids, routing_weights;
+    int64_t steal_slots, down_jobs, end;
 } scratch_layout;
 
 static scratch_layout plan_pass(moe_pass *pass, int tokens, int threads) {
@@ -99,7 +105,7 @@ static scratch_layout plan_pass(moe_pass *pass, int tokens, int threads) {
     int64_t intermediate = 0; /* The activations of one token. */
     for (int b = 0; b < TW_BANKS; b++)
         intermediate += (int64_t)p->banks[b].top_k * p->banks[b].gate.rows;
-    pass->by_groups = tokens >= min_tokens_for_groups(p, threads);
+    pass->by_groups = tokens >= min_tokens_for_groups(pass, threads);
     pass->few_tokens = tokens <= FEW_TOKENS && !pass->by_groups;
     pass->job_outputs = choose_job_outputs(p->hidden, tokens, threads);
     int64_t packed_bytes[STAGES];
@@ -123,6 +129,8 @@ static scratch_layout plan_pass(moe_pass *pass, int tokens, int threads) {
     at.groups = reserve(&at.end, groups * (int64_t)sizeof(tw_expert_group));
     at.token_ids = reserve(&at.end, assignments * (int64_t)sizeof(int32_t));
     at.routing_weights = reserve(&at.end, assignments * (int64_t)sizeof(float));
+    at.steal_slots = reserve(&at.end, pass->cpu->team.threads * (int64_t)sizeof(tw_steal_slot));
+    at.down_jobs = reserve(&at.end, pass->cpu->team.threads * (int64_t)sizeof(down_job));
     return at;
 }
 
@@ -132,7 +140,7 @@ static scratch_layout plan_pass(moe_pass *pass, int tokens, int threads) {
 static int64_t scratch_of_shorter_calls(const moe_pass *pass, int tokens, int threads) {
     const tw_moe_problem *p = pass->problem;
     const int64_t longest = tw_min(p->tokens, pass_tokens(&p->banks[TW_ROUTED]));
-    const int64_t peaks[] = {longest, tw_min(longest, min_tokens_for_groups(p, threads) - 1),
+    const int64_t peaks[] = {longest, tw_min(longest, min_tokens_for_groups(pass, threads) - 1),
                              tw_min(longest, FEW_TOKENS)};
     int64_t most = 0;
     for (int i = 0; i < TW_COUNT(peaks); i++)
@@ -176,6 +184,8 @@ tw_status tw_cpu_moe(void *self, const tw_moe_problem *p) {
     }
     pass.jobs = (group_jobs *)(base + at.jobs);
     pass.unfinished = (_Atomic int *)(base + at.unfinished);
+    pass.steal_slots = (tw_steal_slot *)(base + at.steal_slots);
+    pass.down_jobs = (down_job *)(base + at.down_jobs);
     pass.sorted =
         (tw_expert_groups){(tw_expert_group *)(base + at.groups), (int32_t *)(base + at.token_ids),
                            (float *)(base + at.routing_weights)};

@@ -4,6 +4,7 @@
 #include "cpu/ops/gemm/gemm.h"
 #include "cpu/ops/moe/expert_groups.h"
 #include "cpu/ops/moe/node_jobs.h"
+#include "cpu/runtime/work_stealing.h"
 
 enum { MAX_JOB_OUTPUTS = 160, FEW_TOKENS = 16, JOB_LOGITS = 32 };
 enum { GATE_UP, DOWN, STAGES };
@@ -13,6 +14,12 @@ typedef struct group_jobs {
     int rows; /* In each job. */
     int first, end;
 } group_jobs;
+
+/* Some output columns of all tokens in the down stage, and their float32 sums so far. */
+typedef struct down_job {
+    _Alignas(64) tw_matrix_view sums;
+    int first_column, groups_done;
+} down_job;
 
 typedef struct moe_pass {
     const tw_moe_problem *problem;
@@ -33,6 +40,9 @@ typedef struct moe_pass {
     bool by_groups;
     /* The output columns in a job of the down stage. */
     int job_outputs;
+    /* For each thread. The slots are unused with `few_tokens`. */
+    down_job *down_jobs;
+    tw_steal_slot *steal_slots;
     /* Each thread's kernel scratch, followed by its own buffer. */
     char *workers;
     int64_t kernel_bytes, group_bytes, worker_bytes;

@@ -8,7 +8,8 @@
  * In the gate and up stage, a job is some rows of one group's expert, or in a long prompt a whole
  * group. The down stage is output-stationary: a job owns some output columns for all tokens, and
  * goes through the groups in order, accumulating each result times its routing weight. So no expert
- * needs an output buffer, and no sum depends on the number of threads.
+ * needs an output buffer, and no sum depends on the number of threads. With many tokens, idle
+ * threads steal half the columns of a running job between two of its groups.
  *
  * With few tokens, as in decoding, those two stages are usually the only parallel regions. x is
  * packed once for all the experts, and the thread that finishes a group's last rows packs its
@@ -86,6 +87,8 @@ static void run_gate_up(const moe_pass *pass, int group, tw_weight_rows rows, tw
     const tw_moe_problem *p = pass->problem;
     const int bank = pass->sorted.groups[group].bank;
     tw_gemm_job job = {rows, next, tokens->packed, activations, .gating = &p->banks[bank].gating};
+    job.tokens_in_l2 =
+        tw_tokens_stay_in_l2(&pass->cpu->team, tokens->kernel, activations.count, p->hidden);
     if (bank == TW_ROUTED) {
         job.biases[0] = p->gate_bias;
         job.biases[1] = p->up_bias;
@@ -192,41 +195,95 @@ static void moe_gate_up_groups_task(void *shared, tw_worker *worker) {
     run_shared_gate(pass, &(tw_job_cursor){NULL, worker}, i);
 }
 
-/* The down stage, where a job accumulates `job_outputs` columns of every token in float32. With few
- * tokens, a thread claims its next job just before its last group, in order to prefetch it. */
+static tw_weight_rows rows_of_job(const moe_pass *pass, const down_job *job, int group) {
+    return group < pass->sorted.count
+               ? slice_rows(rows_of(pass, DOWN, group), job->first_column, job->sums.columns)
+               : no_rows;
+}
+
+/* Adds the results of the job's next group to its sums. */
+static void add_group(const moe_pass *pass, down_job *own, tw_weight_rows next, char *scratch) {
+    const int i = own->groups_done++;
+    const tw_token_group *tokens = &pass->tokens[DOWN][i];
+    tw_gemm_job job = {
+        .rows = rows_of_job(pass, own, i),
+        .next = next,
+        .packed = tokens->packed,
+        .out = gather_group(pass, own->sums, i),
+        .routing_weights = &pass->sorted.routing_weights[pass->sorted.groups[i].first],
+        .tokens_in_l2 = tw_tokens_stay_in_l2(&pass->cpu->team, tokens->kernel, tokens->x.count,
+                                             tokens->x.view.columns),
+    };
+    if (tokens->kernel->on_matrix_unit && own->groups_done < pass->sorted.count)
+        job.next_packed_bytes =
+            tw_packed_bytes(tokens[1].kernel, tokens[1].x.count, tokens[1].x.view.columns);
+    if (pass->sorted.groups[i].bank == TW_ROUTED)
+        job.biases[0] = pass->problem->down_bias;
+    tokens->kernel->multiply(&job, scratch);
+}
+
+/* The columns that a job keeps when it is stolen from: the smaller half, in whole low panels. */
+static int columns_to_keep(const down_job *job) {
+    return job->sums.columns / 64 * 32;
+}
+
+static int64_t stealable_work(const moe_pass *pass, const down_job *job) {
+    enum { FEWEST_GROUPS = 4 };
+    const int64_t groups = pass->sorted.count - job->groups_done;
+    return groups >= FEWEST_GROUPS ? groups * columns_to_keep(job) : 0;
+}
+
+/* The thief's sums stay in the owner's buffer. No job is left to claim, so nothing reuses that. */
+static void serve_thieves(const moe_pass *pass, int thread) {
+    down_job *own = &pass->down_jobs[thread];
+    for (tw_steal_slot *thief;
+         (thief = tw_offer_work(&pass->steal_slots[thread], stealable_work(pass, own)));) {
+        down_job *half = &pass->down_jobs[thief - pass->steal_slots];
+        const int kept = columns_to_keep(own);
+        *half = (down_job){tw_view_columns(own->sums, kept, own->sums.columns),
+                           own->first_column + kept, own->groups_done};
+        own->sums.columns = kept;
+        tw_deliver_work(thief, stealable_work(pass, half));
+    }
+}
+
+/* Runs the rest of the thread's down job, and returns the number of its next one. With few tokens
+ * it claims that just before the last group, in order to prefetch it. */
+static int64_t finish_down_job(const moe_pass *pass, tw_job_cursor *cursor) {
+    const int thread = cursor->worker->thread, groups = pass->sorted.count;
+    down_job *own = &pass->down_jobs[thread];
+    int64_t next = -1;
+    while (own->groups_done < groups) {
+        if (!pass->few_tokens)
+            serve_thieves(pass, thread);
+        else if (groups > 1 && own->groups_done == groups - 1)
+            next = tw_claim_near_job(cursor);
+        add_group(pass, own,
+                  next < 0 ? rows_of_job(pass, own, own->groups_done + 1)
+                           : down_rows(pass, next, 0),
+                  scratch_of(pass, cursor->worker));
+    }
+    const tw_matrix_view out = tw_view_columns(pass->out, own->first_column, own->sums.columns);
+    pass->cpu->choice.isa->kernels->copy(&out, &own->sums);
+    return next < 0 ? tw_claim_near_job(cursor) : next;
+}
+
+/* The down stage, where a job accumulates `job_outputs` columns of every token. */
 static void moe_down_task(void *shared, tw_worker *worker) {
     const moe_pass *pass = shared;
-    char *scratch = scratch_of(pass, worker);
-    const int groups = pass->sorted.count;
-    const bool claims_early = pass->few_tokens && groups > 1;
     tw_job_cursor cursor = {pass->node_jobs, worker};
     for (int64_t number = tw_claim_near_job(&cursor);
-         number * pass->job_outputs < pass->out.columns;) {
-        const tw_matrix_view out =
-            tw_view_columns(pass->out, (int)number * pass->job_outputs, pass->job_outputs);
-        const tw_matrix_view acc = tw_dense_view(scratch + pass->kernel_bytes, TW_FLOAT32,
-                                                 pass->job_outputs, out.rows, out.columns);
-        memset(acc.data, 0, (size_t)(acc.rows * acc.row_stride));
-        for (int i = 0; i < groups; i++) {
-            const tw_token_group *tokens = &pass->tokens[DOWN][i];
-            tw_gemm_job job = {
-                .rows = down_rows(pass, number, i),
-                .next = down_rows(pass, number, i + 1),
-                .packed = tokens->packed,
-                .out = gather_group(pass, acc, i),
-                .routing_weights = &pass->sorted.routing_weights[pass->sorted.groups[i].first],
-            };
-            if (pass->sorted.groups[i].bank == TW_ROUTED)
-                job.biases[0] = pass->problem->down_bias;
-            if (claims_early && i == groups - 1) {
-                number = tw_claim_near_job(&cursor);
-                job.next = down_rows(pass, number, 0);
-            }
-            tokens->kernel->multiply(&job, scratch);
-        }
-        pass->cpu->choice.isa->kernels->copy(&out, &acc);
-        number = claims_early ? number : tw_claim_near_job(&cursor);
+         number * pass->job_outputs < pass->out.columns; number = finish_down_job(pass, &cursor)) {
+        const int first = (int)number * pass->job_outputs;
+        const tw_matrix_view sums = tw_dense_view(
+            scratch_of(pass, worker) + pass->kernel_bytes, TW_FLOAT32, pass->job_outputs,
+            pass->out.rows, (int)tw_min(pass->job_outputs, pass->out.columns - first));
+        memset(sums.data, 0, (size_t)(sums.rows * sums.row_stride));
+        pass->down_jobs[worker->thread] = (down_job){sums, first};
     }
+    while (!pass->few_tokens && tw_await_work(pass->steal_slots, pass->cpu->team.threads,
+                                              &pass->steal_slots[worker->thread]))
+        finish_down_job(pass, &cursor);
 }
 
 static void list_tokens(moe_pass *pass, int stage) {
@@ -306,6 +363,8 @@ static void run_rows(moe_pass *pass, int stage) {
         tw_reset_node_jobs(&jobs);
         pass->node_jobs = &jobs;
     }
+    if (stage == DOWN && !pass->few_tokens)
+        memset(pass->steal_slots, 0, team->threads * sizeof(tw_steal_slot));
     tw_parallel(team, team->threads, stage == DOWN ? moe_down_task : moe_gate_up_rows_task, pass);
     pass->node_jobs = NULL;
 }

@@ -16,7 +16,7 @@
 #include "cpu/backend.h"
 #include "cpu/ops/recurrent/gdn_second_pass.h"
 #include "cpu/ops/recurrent/sequences.h"
-#include "cpu/ops/recurrent/work_stealing.h"
+#include "cpu/runtime/work_stealing.h"
 
 enum { MIN_TOKENS_TO_STEAL = 256 };
 

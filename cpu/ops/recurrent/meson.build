@@ -1,1 +1,1 @@
-sources += files('conv.c', 'gdn.c', 'gdn_second_pass.c', 'sequences.c', 'work_stealing.c')
+sources += files('conv.c', 'gdn.c', 'gdn_second_pass.c', 'sequences.c')

@@ -1,4 +1,4 @@
-#include "cpu/ops/recurrent/work_stealing.h"
+#include "cpu/runtime/work_stealing.h"
 
 #include <sched.h>
 #include <stddef.h>

@@ -1,6 +1,6 @@
 /* Cooperative work stealing: a thread that has run out of jobs (the thief) asks for part of another
  * thread's running job. Cores differ in speed, by more than twice when hardware threads share one,
- * and a recurrence cannot be cut finely beforehand without repeating work. The job's owner never
+ * and some jobs cannot be cut finely beforehand without repeating work. The job's owner never
  * waits; it polls for a thief whenever the job can be divided. */
 #pragma once
 
