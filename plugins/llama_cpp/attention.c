@@ -167,12 +167,16 @@ static void take_front(group *g, const tensor *node, const tensor *gate) {
     const tensor *q = take_head_norm(g, q_out, &rope.q_weight, &rope.eps);
     const tensor *k = take_head_norm(g, k_out, &rope.k_weight, &rope.eps), *v = v_write->src[0];
 
-    projections inputs = {0};
-    project(g, &inputs, q), project(g, &inputs, k), project(g, &inputs, v);
+    projections inputs = {.prefers_bfloat16 = true};
+    project(g, &inputs, q);
     if (gate)
         project(g, &inputs, gate);
+    inputs.prefers_bfloat16 = false; /* The cache keeps more bits. */
+    project(g, &inputs, k), project(g, &inputs, v);
     add_projections(g, &inputs);
     move_to_arena(g, q_out);
+    if (!g->refusal && is_in_bfloat16(g, q))
+        keep_in_bfloat16(g, q_out);
     move_to_arena(g, k_out);
     set_rotation(g, k_out, &rope);
     rope.q = shaped(g, q, SHAPE(tokens, q_out->ne[1], size));
@@ -202,6 +206,8 @@ void match_attention_layer(group *g, const tensor *last) {
         return;
     take_front(g, node, gate);
     move_to_arena(g, node);
+    if (!g->refusal && is_in_bfloat16(g, gate))
+        keep_in_bfloat16(g, node);
     add_attention(g, node);
     const tw_output_gate_args gating = {sizeof gating, .x = heads_of(g, node, node),
                                         .gate = heads_of(g, gate, node),

@@ -94,12 +94,17 @@ void move_to_arena(group *g, const tensor *node) {
         m->moved_to = arena_allocate(g, ggml_nbytes(node));
 }
 
-void prefer_bfloat16(group *g, const tensor *t, const tensor *weights) {
-    enum { FEWEST_TOKENS = 65 };
-    member *m = g->refusal ? NULL : find_member(g, under_views(t));
-    if (m && m->moved_to)
-        m->is_bfloat16 = g->plan->workers.rounds_on_amx && weights->type != GGML_TYPE_F32 &&
-                         ggml_nrows(g->plan->nodes[m->node]) >= FEWEST_TOKENS;
+void keep_in_bfloat16(group *g, const tensor *node) {
+    member *m = find_member(g, node);
+    if (require(g, m && m->moved_to, other_pattern))
+        m->is_bfloat16 = true;
+}
+
+void prefer_bfloat16(group *g, const tensor *node, const tensor *weights) {
+    enum { FEW_TOKENS = 64 };
+    if (!g->refusal && g->plan->workers.rounds_on_amx && weights->type != GGML_TYPE_F32 &&
+        ggml_nrows(node) > FEW_TOKENS)
+        keep_in_bfloat16(g, node);
 }
 
 bool is_in_bfloat16(group *g, const tensor *t) {

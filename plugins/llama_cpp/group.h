@@ -82,10 +82,14 @@ void keep(group *g, const tensor *node);
 /* Gives a member's result a place in the arena. Views of it then lie there too. */
 void move_to_arena(group *g, const tensor *node);
 
-/* If `t` is a view of a prompt's result in the arena, and AMX would round that to bfloat16 anyway,
- * stores it so. That halves the bytes between two calls. Beside float32 `weights` it stays as it
- * is. */
-void prefer_bfloat16(group *g, const tensor *t, const tensor *weights);
+/* Stores a result in the arena as bfloat16, which halves the bytes between two calls. */
+void keep_in_bfloat16(group *g, const tensor *node);
+
+/* Does so for a product's input or output if AMX would round such values anyway: in a prompt, and
+ * unless the weights are float32. */
+void prefer_bfloat16(group *g, const tensor *node, const tensor *weights);
+
+/* `t` may be a view. */
 bool is_in_bfloat16(group *g, const tensor *t);
 
 /* The address of a tensor's first element. The views that lead to it join the group. */

@@ -69,17 +69,22 @@ def test_weight_types(tmp_path, exact, rounded, format, architecture):
 
 
 @pytest.mark.parametrize(
-    ("format", "merged"), [("q4_k", []), ("fp16", ["attn_qkv", "attn_qkv_gate"])]
+    ("architecture", "format", "merged"),
+    [
+        ("qwen35", "q4_k", []),
+        ("qwen35", "fp16", ["attn_qkv", "attn_qkv_gate"]),
+        ("qwen2", "fp16", ["attn_qkv"]),
+    ],
 )
-def test_a_prompts_values_in_bfloat16_on_amx(tmp_path, rounded, format, merged):
-    """With merged projections, the GDN layer's inputs are views of one result."""
+def test_a_prompts_values_in_bfloat16_on_amx(tmp_path, rounded, architecture, format, merged):
+    """With merged projections, a layer's inputs are views of one result."""
     isa = next(filter(can_run, ["amx", "amx-emulated"]), None)
-    if not isa or (merged and not host_loads("attn_qkv_gate")):
+    if not isa or ("attn_qkv_gate" in merged and not host_loads("attn_qkv_gate")):
         pytest.skip("needs AMX or its emulation, and a llama.cpp that loads the file")
-    path = write_model(tmp_path / "model.gguf", "qwen35", format, merged=merged)
-    floats = write_model(tmp_path / "floats.gguf", "qwen35", format, True)
+    path = write_model(tmp_path / "model.gguf", architecture, format, merged=merged)
+    floats = write_model(tmp_path / "floats.gguf", architecture, format, True)
     ours = score(path, rounded | {"TILEWRIGHT_ISA": isa}, "-ub", 80, tokens=96)
-    assert_ran(ours.log, *rules_of("qwen35"), "embedding")
+    assert_ran(ours.log, *rules_of(architecture), "embedding")
     assert not left_in(ours.log) & HEAVY_OPS
     assert errors(ours.logprobs, score(floats, STOCK, tokens=96).logprobs).max() < ROUNDED
 
@@ -112,6 +117,22 @@ def test_experts_without_their_sum(model, exact):
     for batch in (PREFILL, DECODE):
         ours = score(model("qwen35moe"), exact, *options, *batch)
         assert_ran(ours.log, "experts", programs=batch == DECODE)
+        assert_close(ours, stock)
+
+
+@pytest.mark.parametrize(
+    ("placement", "rules"),
+    [(("-ngl", 99, "--n-cpu-moe", 99), ["experts"]), (("-ngl", 2), ["MoE", "linear"])],
+)
+def test_the_cpus_share_beside_a_gpu(model, exact, placement, rules):
+    """ggml would copy the weights to the GPU for a batch of 32 tokens or more."""
+    if "CUDA0" not in execute(program("llama-perplexity"), "--list-devices"):
+        pytest.skip("needs a llama.cpp with its CUDA backend, and a GPU")
+    for batch in (8, 1):
+        options = *placement, "-ub", batch, "-v"
+        stock, ours = (score(model("qwen35moe"), each, *options) for each in (STOCK, exact))
+        assert_ran(ours.log, *rules)
+        assert splits(ours.log) == splits(stock.log) > 1
         assert_close(ours, stock)
 
 

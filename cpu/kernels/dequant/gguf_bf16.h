@@ -7,7 +7,7 @@
  * groups. Wider codes are assembled as bytes, 64 at a time, and then converted. */
 #pragma once
 
-#include "cpu/kernels/dequant/dequant.h"
+#include "cpu/kernels/dequant/lane_scales.h"
 
 /* A super-block's s for each group, and then its m for each, if it has mins. */
 typedef struct float_factors {
@@ -23,19 +23,42 @@ TW_TRAIT bool dequantises_to_bf16(tw_format format) {
     return looks_up_weights(format) || tw_has_group_scales(format);
 }
 
-/* This has a long latency, so callers do it early. */
-TW_INLINE void unpack_float_factors(tw_format format, const char *block, float_factors *to) {
+enum { FACTOR_ROWS = LANES / 4 };
+
+TW_INLINE void unpack_block_factors(tw_format format, const char *block, float_factors *to) {
     const tw_format_layout layout = tw_layout_of(format);
-    if (!tw_has_group_scales(format))
-        return;
     const bytes16 integers = load_group_integers(format, block);
-    vec d = vec_splat_f16(block + layout.d_at);
+    const vec d = vec_splat_f16(block + layout.d_at);
     if (layout.mins == TW_MINS_NIBBLES)
         vec_store(&to->at[16], nibble_mins(format, block, 0));
-    else if (tw_has_mins(format))
-        d = vec_select(vec_lane_numbers() < 8, d, vec_splat_f16(block + layout.dmin_at));
     vec_store(to->at, __builtin_convertvector(ivec_load_bytes(&integers), vec) * d);
     __asm__("" : "+m"(*to));
+}
+
+/* Unpacks the factors of FACTOR_ROWS super-blocks. Q4_K's and Q5_K's take fewer instructions when
+ * they share a vector. This has a long latency, so callers do it early. */
+TW_INLINE void unpack_float_factors(tw_format format, const char *const blocks[],
+                                    float_factors to[]) {
+    const tw_format_layout layout = tw_layout_of(format);
+    if (layout.groups.kind != TW_GROUP_SCALES_PACKED6) {
+        for (int i = 0; i < FACTOR_ROWS; i++)
+            unpack_block_factors(format, blocks[i], &to[i]);
+        return;
+    }
+    REQUIRE_TRAIT(layout.d_at == 0 && layout.dmin_at == 2);
+    const ivec lanes = vec_lane_numbers();
+    const u8vec headers = u8_load_rows(blocks, 0);
+    const vec d = u8_widen_f16(headers, 0);
+    _Alignas(64) int8_t integers[FACTOR_ROWS][16];
+    vec_store(integers, (vec)pick_lanes(unpack_packed6(headers, layout.groups.at),
+                                        lanes % 2 * 2 + lanes % 4 / 2));
+    __asm__("" : "+m"(integers)); /* Widening from memory takes half the shuffles. */
+    TW_UNROLL
+    for (int i = 0; i < FACTOR_ROWS; i++) {
+        vec_store(to[i].at, __builtin_convertvector(ivec_load_bytes(integers[i]), vec) *
+                                vec_pair_pick((vec_pair){{d, d}}, 4 * i + lanes / 8));
+        __asm__("" : "+m"(to[i]));
+    }
 }
 
 /* s q - m, where the lanes take turns among `groups` groups, from the one that has `column`. */

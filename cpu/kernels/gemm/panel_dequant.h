@@ -63,16 +63,21 @@ TW_INLINE void dequant_group_to_bf16(tw_format format, const group_k_block g) {
     const int64_t stride = g.group.views[0]->values.row_stride;
     const int64_t block_bytes = tw_layout_of(format).block_bytes;
     const int block = block_columns(format), blocks = g.depth / block;
-    float_factors factors[GROUP][DEEP_K_BLOCK / SUPER_BLOCK];
-    for (int i = 0; tw_has_group_scales(format) && i < g.group.count; i++)
-        for (int b = 0; b < blocks; b++)
-            unpack_float_factors(format, first_row + i * stride + b * block_bytes, &factors[i][b]);
+    float_factors factors[DEEP_K_BLOCK / SUPER_BLOCK][GROUP];
+    for (int i = 0; tw_has_group_scales(format) && i < g.group.count; i += FACTOR_ROWS)
+        for (int b = 0; b < blocks; b++) {
+            const char *some[FACTOR_ROWS];
+            TW_UNROLL
+            for (int j = 0; j < FACTOR_ROWS; j++)
+                some[j] = first_row + tw_min(i + j, g.group.count - 1) * stride + b * block_bytes;
+            unpack_float_factors(format, some, &factors[b][i]);
+        }
     for (int i = 0; i < g.group.count; i++) {
         for (int b = 0; b < blocks; b++) {
             const char *from = first_row + i * stride + b * block_bytes;
             prefetch_block(format, from, g.next_offset);
             dequant_block_to_bf16(format, &g.to[i * g.ld + b * block], from,
-                                  &factors[i][b * block / SUPER_BLOCK]);
+                                  &factors[(unsigned)b * block / SUPER_BLOCK][i]);
         }
         if (g.ahead)
             streams_advance(g.ahead);
