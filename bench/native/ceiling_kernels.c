@@ -60,7 +60,9 @@ TW_API ceiling_loop TW_PER_ISA(ceiling_l2_bfloat16), TW_PER_ISA(ceiling_l2_int8)
     } while (0)
 
 /* The L2 loop: a 32 x 32 microkernel that loads one tile for each product, and loads and stores its
- * accumulators once in 16 K tiles. Its 256 KiB of operands fit L2, and are too many for L1. */
+ * accumulators once in 16 K tiles. Its 256 KiB of operands fit L2, and are too many for L1. It
+ * loads and zeroes tiles as microkernel_amx.h explains, without which it could be the slower one.
+ */
 TW_INLINE double l2_loop(bool is_int8, const char *data) {
     enum { BYTES = TILE * 64, K_TILES = 16, BLOCKS = 4, PASSES = 128 };
     _Alignas(64) char accumulators[BLOCKS][4][BYTES] = {0};
@@ -68,24 +70,28 @@ TW_INLINE double l2_loop(bool is_int8, const char *data) {
     for (int i = 0; i < PASSES * BLOCKS; i++) {
         char(*c)[BYTES] = accumulators[i % BLOCKS];
         const char *from = data + i % BLOCKS * K_TILES * 4 * BYTES;
-        tile_load(0, c[0], 64);
-        tile_load(1, c[1], 64);
-        tile_load(2, c[2], 64);
-        tile_load(3, c[3], 64);
+        tile_load_nt(0, c[0], 64);
+        tile_load_nt(1, c[1], 64);
+        tile_load_nt(2, c[2], 64);
+        tile_load_nt(3, c[3], 64);
         for (int k = 0; k < K_TILES; k++, from += 4 * BYTES) {
-            tile_load(4, from, 64);
-            tile_load(6, from + BYTES, 64);
+            tile_load_nt(4, from, 64);
+            tile_load_nt(6, from + BYTES, 64);
             dot_of(is_int8, 0, 4, 6);
-            tile_load(7, from + 2 * BYTES, 64);
-            dot_of(is_int8, 1, 4, 7);
-            tile_load(5, from + 3 * BYTES, 64);
+            tile_load_nt(5, from + 2 * BYTES, 64);
             dot_of(is_int8, 2, 5, 6);
-            dot_of(is_int8, 3, 5, 7);
+            tile_zero(6);
+            tile_load_nt(6, from + 3 * BYTES, 64);
+            dot_of(is_int8, 1, 4, 6);
+            dot_of(is_int8, 3, 5, 6);
+            tile_zero(6);
+            tile_zero(4);
+            tile_zero(5);
         }
-        tile_store(0, c[0], 64);
-        tile_store(1, c[1], 64);
-        tile_store(2, c[2], 64);
-        tile_store(3, c[3], 64);
+        STORE_AND_ZERO(0, c[0], 64);
+        STORE_AND_ZERO(1, c[1], 64);
+        STORE_AND_ZERO(2, c[2], 64);
+        STORE_AND_ZERO(3, c[3], 64);
     }
     tiles_release();
     return 2.0 * PASSES * BLOCKS * K_TILES * 32 * 32 * (is_int8 ? 64 : 32);

@@ -193,6 +193,10 @@ static void take_front(group *g, const tensor *node, const tensor *gate) {
 }
 
 void match_attention_layer(group *g, const tensor *last) {
+    if (last->op == GGML_OP_MUL_MAT) {
+        match_before_linear(g, last, match_attention_layer);
+        return;
+    }
     if (last->op == GGML_OP_FLASH_ATTN_EXT) {
         take_front(g, last, NULL);
         add_attention(g, last);

@@ -31,7 +31,7 @@ void project(group *g, projections *all, const tensor *t) {
         return;
     move_to_arena(g, take(g, result, result->op));
     if (all->prefers_bfloat16)
-        prefer_bfloat16(g, result, product->src[0]);
+        prefer_bfloat16(g, result, product);
     add_projection(g, all, take(g, product, GGML_OP_MUL_MAT), has_bias ? result->src[1] : NULL,
                    result);
 }
@@ -48,6 +48,18 @@ void match_linear(group *g, const tensor *last) {
     projections one = {0};
     add_projection(g, &one, last, NULL, last);
     add_projections(g, &one);
+}
+
+void match_before_linear(group *g, const tensor *last, rule_match *layer) {
+    const tensor *inner = under_views(last->src[1]);
+    if (!require(g, inner->op == GGML_OP_MUL || inner->op == GGML_OP_FLASH_ATTN_EXT, other_pattern))
+        return;
+    move_to_arena(g, take(g, last->src[1], inner->op));
+    prefer_bfloat16(g, inner, last);
+    if (require(g, is_in_bfloat16(g, inner), other_pattern)) {
+        layer(g, inner);
+        match_linear(g, last);
+    }
 }
 
 /* Whether `half` is the first or the second half of each row of `whole`. */
@@ -85,7 +97,7 @@ void match_mlp(group *g, const tensor *last) {
     if (!require(g, is_gelu || is_tanh || m.activation == GGML_GLU_OP_SWIGLU, other_pattern))
         return;
     move_to_arena(g, m.inner);
-    prefer_bfloat16(g, m.inner, m.down);
+    prefer_bfloat16(g, m.inner, last);
     const tw_glu_args glu = {
         sizeof glu,
         .x = tokens_of(g, m.x),

@@ -97,6 +97,10 @@ static bool is_part_of_result(const tensor *part, const tensor *rule, bool state
 }
 
 void match_gdn_layer(group *g, const tensor *last) {
+    if (last->op == GGML_OP_MUL_MAT) {
+        match_before_linear(g, last, match_gdn_layer);
+        return;
+    }
     const tensor *z = take_unary(g, last->src[1], GGML_UNARY_OP_SILU);
     const norm n = take_norm(g, last->src[0]);
     const tensor *rule = take_viewed(g, n.x, GGML_OP_GATED_DELTA_NET);

@@ -100,10 +100,10 @@ void keep_in_bfloat16(group *g, const tensor *node) {
         m->is_bfloat16 = true;
 }
 
-void prefer_bfloat16(group *g, const tensor *node, const tensor *weights) {
+void prefer_bfloat16(group *g, const tensor *node, const tensor *product) {
     enum { FEW_TOKENS = 64 };
-    if (!g->refusal && g->plan->workers.rounds_on_amx && weights->type != GGML_TYPE_F32 &&
-        ggml_nrows(node) > FEW_TOKENS)
+    if (!g->refusal && g->plan->workers.rounds_on_amx && product->src[0]->type != GGML_TYPE_F32 &&
+        ggml_nrows(product) > FEW_TOKENS)
         keep_in_bfloat16(g, node);
 }
 

@@ -87,7 +87,7 @@ void keep_in_bfloat16(group *g, const tensor *node);
 
 /* Does so for a product's input or output if AMX would round such values anyway: in a prompt, and
  * unless the weights are float32. */
-void prefer_bfloat16(group *g, const tensor *node, const tensor *weights);
+void prefer_bfloat16(group *g, const tensor *node, const tensor *product);
 
 /* `t` may be a view. */
 bool is_in_bfloat16(group *g, const tensor *t);

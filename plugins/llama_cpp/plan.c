@@ -21,6 +21,8 @@ static const struct rule {
     {"experts", GGML_OP_MUL_MAT_ID, match_experts},
     {"expert linear", GGML_OP_MUL_MAT_ID, match_expert_linear},
     {"MLP", GGML_OP_MUL_MAT, match_mlp},
+    {"GDN layer", GGML_OP_MUL_MAT, match_gdn_layer},
+    {"attention layer", GGML_OP_MUL_MAT, match_attention_layer},
     {"linear", GGML_OP_MUL_MAT, match_linear},
     {"attention", GGML_OP_FLASH_ATTN_EXT, match_attention},
     {"delta rule", GGML_OP_GATED_DELTA_NET, match_delta_rule},

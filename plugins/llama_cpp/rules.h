@@ -16,6 +16,10 @@ rule_match match_expert_linear;                                    /* expert_lin
 rule_match match_gdn_layer, match_delta_rule;                      /* gdn.c */
 rule_match match_attention_layer, match_attention;                 /* attention.c */
 
+/* Takes the product `last`, and by `layer` the group before it, if the values between them can be
+ * in bfloat16. Otherwise nothing is gained by joining the two. */
+void match_before_linear(group *g, const tensor *last, rule_match *layer);
+
 /* Products of one input with several matrices, which become one call. Start it as {0}. */
 typedef struct projections {
     const tensor *x;

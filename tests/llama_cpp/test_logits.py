@@ -86,6 +86,7 @@ def test_a_prompts_values_in_bfloat16_on_amx(tmp_path, rounded, architecture, fo
     ours = score(path, rounded | {"TILEWRIGHT_ISA": isa}, "-ub", 80, tokens=96)
     assert_ran(ours.log, *rules_of(architecture), "embedding")
     assert not left_in(ours.log) & HEAVY_OPS
+    assert merged or "took 1 as linear" in ours.log  # Only the head is outside the layers.
     assert errors(ours.logprobs, score(floats, STOCK, tokens=96).logprobs).max() < ROUNDED
 
 
