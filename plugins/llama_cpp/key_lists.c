@@ -14,34 +14,37 @@ typedef struct key_lists {
     int sequences, table_rows;
     int32_t *cu_seqlens, *lengths; /* With room for a sequence for each token. */
     int32_t *table;                /* [table_rows][columns] */
-    uint8_t *states;               /* Of two tokens' columns, and then what was gained. */
 } key_lists;
 
 static const char table_is_full[] = "its mask has too many sequences";
 
-/* Reads a row of 0 and -inf, and returns whether it has no other value. */
-static bool read_states(uint8_t *restrict states, const tensor *mask, const void *row) {
-    const int64_t columns = mask->ne[0];
-    const uint16_t *halves = row;
-    const uint32_t *floats = row;
-    if (mask->type == GGML_TYPE_F16)
-        for (int64_t j = 0; j < columns; j++)
-            states[j] = halves[j] == 0xfc00 ? HIDDEN : halves[j] & 0x7fff ? BIASED : SEEN;
-    else
-        for (int64_t j = 0; j < columns; j++)
-            states[j] = floats[j] == 0xff800000 ? HIDDEN : floats[j] & 0x7fffffff ? BIASED : SEEN;
-    return !memchr(states, BIASED, (size_t)columns);
+/* A mask holds 0 and -inf, unless it has biases. */
+static inline int state_at(const tensor *mask, const void *row, int64_t column) {
+    if (mask->type == GGML_TYPE_F16) {
+        const uint16_t bits = ((const uint16_t *)row)[column];
+        return bits == 0xfc00 ? HIDDEN : bits & 0x7fff ? BIASED : SEEN;
+    }
+    const uint32_t bits = ((const uint32_t *)row)[column];
+    return bits == 0xff800000 ? HIDDEN : bits & 0x7fffffff ? BIASED : SEEN;
 }
 
-/* The one column that `now` sees beyond all those of `before`, or -1. */
-static int64_t gained_column(const uint8_t *before, const uint8_t *now, uint8_t *restrict changes,
-                             uint32_t columns) {
-    for (uint32_t j = 0; j < columns; j++)
-        changes[j] = before[j] ^ now[j];
-    const uint8_t *first = memchr(changes, 1, (size_t)columns);
-    if (!first || memchr(first + 1, 1, (size_t)(changes + columns - first - 1)))
-        return -1;
-    return now[first - changes] == SEEN ? first - changes : -1;
+/* The one column that the row `now` sees beyond all those of the row before it, or -1. */
+static int64_t gained_column(const tensor *mask, const char *now) {
+    enum { STRETCH = 256 };
+    const size_t bytes = mask->nb[1], element = mask->nb[0];
+    const char *before = now - bytes;
+    size_t at = 0;
+    while (at + STRETCH <= bytes && memcmp(before + at, now + at, STRETCH) == 0)
+        at += STRETCH;
+    while (at < bytes && before[at] == now[at])
+        at++;
+    const int64_t column = (int64_t)(at / element);
+    const size_t rest = (at / element + 1) * element;
+    return at < bytes && state_at(mask, before, column) == HIDDEN &&
+                   state_at(mask, now, column) == SEEN &&
+                   memcmp(before + rest, now + rest, bytes - rest) == 0
+               ? column
+               : -1;
 }
 
 static void append_key(key_lists *lists, int64_t stream, int64_t column) {
@@ -61,22 +64,21 @@ static const char *fill_lists(key_lists *lists) {
     lists->sequences = 0;
     for (int64_t n = 0; n < mask->ne[3] * tokens; n++) {
         const int64_t stream = n / tokens, token = n % tokens;
-        uint8_t *now = lists->states + n % 2 * columns,
-                *before = lists->states + (1 - n % 2) * columns;
-        if (!read_states(now, mask,
-                         (const char *)mask->data + stream * mask->nb[3] + token * mask->nb[1]))
-            return "its mask holds biases";
-        const int64_t gained =
-            token ? gained_column(before, now, lists->states + 2 * columns, (uint32_t)columns) : -1;
+        const char *row = (const char *)mask->data + stream * mask->nb[3] + token * mask->nb[1];
+        const int64_t gained = token ? gained_column(mask, row) : -1;
         if (gained >= 0) {
             append_key(lists, stream, gained);
         } else if (lists->sequences == lists->table_rows) {
             return table_is_full;
         } else {
             lists->lengths[lists->sequences++] = 0;
-            for (int64_t j = 0; j < columns; j++)
-                if (now[j] == SEEN)
+            for (int64_t j = 0; j < columns; j++) {
+                const int state = state_at(mask, row, j);
+                if (state == BIASED)
+                    return "its mask holds biases";
+                if (state == SEEN)
                     append_key(lists, stream, j);
+            }
             listed += lists->lengths[lists->sequences - 1];
         }
         lists->cu_seqlens[lists->sequences] = (int32_t)n + 1;
@@ -107,18 +109,15 @@ static void fill_new_table(group *g, key_lists *lists, int most) {
 }
 
 static const key_lists *make_lists(group *g, const key_lists *wanted) {
-    const size_t columns = (size_t)wanted->mask->ne[0];
     const size_t most = (size_t)(wanted->tokens * wanted->mask->ne[3]);
     key_lists *lists = allocate(g, sizeof *lists, NULL);
     int32_t *numbers = allocate(g, (2 * most + 1) * sizeof *numbers, NULL);
-    uint8_t *states = allocate(g, 3 * columns, NULL);
     hook *guard = allocate(g, sizeof *guard, NULL);
     if (g->refusal)
         return NULL;
     *lists = *wanted;
     lists->lengths = numbers;
     lists->cu_seqlens = numbers + most;
-    lists->states = states;
     lists->next = g->plan->key_lists;
     g->plan->key_lists = lists;
     fill_new_table(g, lists, (int)most);
