@@ -7,6 +7,7 @@
  * It works in float32, and stores any float dtype and layout. */
 #include "cpu/kernels/elementary.h"
 #include "cpu/kernels/gemm/gemm_kernel.h"
+#include "cpu/kernels/gemm/microkernel.h"
 #include "cpu/kernels/vec_pair.h"
 
 /* min(limit, x), which keeps a NaN in x. */
@@ -226,6 +227,7 @@ TW_INLINE void gemm_epilogue_as(const tw_gemm_job *job, const tw_accumulators ac
                     gate_square(job, &swiglu, known, g, u);
                 else if (job->gating)
                     gate_square(job, &e, known, g, u);
+                microkernel_keep_awake();
                 vec square[LANES];
                 TW_UNROLL
                 for (int i = 0; i < LANES; i++)

@@ -8,6 +8,7 @@
  * microkernel_amx.h and microkernel_vector.h each implement this interface:
  *
  *     microkernel_begin(), microkernel_end()          bracket a thread's calls of the others
+ *     microkernel_keep_awake()                        called often in long vector work between them
  *     microkernel(c, a, lda, b, m, n, depth, side)    C = A B, for a B that fits L1
  *     microkernel_k_block(args, side)                 C = A B or C += A B, for operands in L2
  *     microkernel_lower(c, a, b, n)                   C = A B, A lower triangular [BLOCK][BLOCK]

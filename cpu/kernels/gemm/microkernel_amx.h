@@ -50,6 +50,15 @@ TW_INLINE void microkernel_end(void) {
     tiles_release();
 }
 
+/* The matrix unit is power-gated after about 1000 idle cycles, and takes 600 to wake, or 6000 after
+ * a long sleep. A product into a dead tile prevents that. */
+TW_INLINE void microkernel_keep_awake(void) {
+    if (!TW_EMULATED) {
+        tile_dot(7, 4, 6);
+        tile_zero(7);
+    }
+}
+
 /* These are macros because tile numbers must be literals. */
 
 #if TW_INT_OPERANDS

@@ -11,6 +11,7 @@ enum { MICROKERNEL_STORES_LAST = false };
 
 TW_INLINE void microkernel_begin(void) {}
 TW_INLINE void microkernel_end(void) {}
+TW_INLINE void microkernel_keep_awake(void) {}
 
 /* One iteration of the K loop, on `rows` x `vectors` registers. */
 TW_INLINE void add_outer_product(int rows, int vectors, acc_vec acc[][2], const operand *a, int lda,

@@ -73,6 +73,7 @@ TW_INLINE void dequant_group_to_bf16(tw_format format, const group_k_block g) {
             unpack_float_factors(format, some, &factors[b][i]);
         }
     for (int i = 0; i < g.group.count; i++) {
+        microkernel_keep_awake();
         for (int b = 0; b < blocks; b++) {
             const char *from = first_row + i * stride + b * block_bytes;
             prefetch_block(format, from, g.next_offset);
@@ -107,6 +108,7 @@ TW_INLINE void dequant_group_as(tw_format format, const group_k_block *given) {
             unpack_group_scales(format, rows[i], g.column + first, &groups[i][first / SUPER_BLOCK]);
     }
     for (int i = 0; i < g.group.count; i++) {
+        microkernel_keep_awake();
         _Alignas(64) float floats[QUANT_GROUP];
         char *to = TW_INT_OPERANDS ? (char *)floats : (char *)&g.to[i * g.ld];
 #if TW_BF16_DOT && TW_BYTE_LOOKUP && !TW_INT_OPERANDS
