@@ -167,11 +167,14 @@ static void take_front(group *g, const tensor *node, const tensor *gate) {
     const tensor *q = take_head_norm(g, q_out, &rope.q_weight, &rope.eps);
     const tensor *k = take_head_norm(g, k_out, &rope.k_weight, &rope.eps), *v = v_write->src[0];
 
-    projections inputs = {.prefers_bfloat16 = true};
+    /* The cache keeps more bits than bfloat16, so its inputs stay in float32. */
+    const tensor *queries = under_views(q);
+    projections inputs = {.prefers_bfloat16 =
+                              queries != under_views(k) && queries != under_views(v)};
     project(g, &inputs, q);
     if (gate)
         project(g, &inputs, gate);
-    inputs.prefers_bfloat16 = false; /* The cache keeps more bits. */
+    inputs.prefers_bfloat16 = false;
     project(g, &inputs, k), project(g, &inputs, v);
     add_projections(g, &inputs);
     move_to_arena(g, q_out);

@@ -1,6 +1,7 @@
 """tw.linear and tw.glu against float64, on every ISA. support.py derives the bounds."""
 
 import itertools
+import os
 
 import numpy as np
 import pytest
@@ -174,11 +175,6 @@ def test_the_chosen_kernel_at_any_number_of_tokens(context, format):
         ("block_fp8", 35, 260, 1100),
         ("fp16", 3, 34, 9001),
         ("nvfp4", 18, 1100, 80),
-        # On a matrix unit, a high panel, and deep ones with one K block and with two.
-        ("bf16", 130, 270, 4100),
-        ("q6_k", 200, 40, 2304),
-        ("block_fp8", 500, 40, 1100),
-        ("q4_k", 260, 40, 2048),
     ],
 )
 def test_sizes_past_the_blocking(context, format, count, rows, columns):
@@ -186,6 +182,21 @@ def test_sizes_past_the_blocking(context, format, count, rows, columns):
     for kernel in KERNELS:
         check_linear(context, x, stored, bias=tokens(1, rows)[0], kernel=kernel)
         check_glu(context, x, stored, None, kernel=kernel)
+
+
+@pytest.mark.parametrize(
+    ("format", "count", "rows", "columns"),
+    [("bf16", 130, 270, 4100), ("block_fp8", 400, 40, 1100), ("q4_k", 200, 40, 2304)],
+)
+def test_high_and_deep_panels(isa, monkeypatch, format, count, rows, columns):
+    """With one thread and the L2 of a core with AMX, a matrix unit takes high panels, deep ones of
+    one K block, and deep ones of two."""
+    monkeypatch.setenv("HWLOC_THISSYSTEM", "1")
+    monkeypatch.setenv("HWLOC_SYNTHETIC", f"l2:{os.cpu_count()}(size=2097152) core:1 pu:1")
+    context = tw.Context(isa=isa, threads=1)
+    x, stored = tokens(count, columns), matrix(format, rows, columns)
+    check_linear(context, x, stored, bias=tokens(1, rows)[0])
+    check_glu(context, x, stored, None)
 
 
 @pytest.mark.parametrize("format", ["bf16", "q8_0"])

@@ -24,11 +24,11 @@
  * Unlike in BLIS, the KC loop is inside the MC loop, so a panel's accumulators stay in L2, and the
  * epilogue finds them in L1. There are three kinds of panel (panel.h has their sizes):
  *
- *     high   The packed tokens do not fit L2. Each block of them is read into L1 once for many
- * rows. low    They fit, and are few. A is dequantised into L1, and the tokens pass by it. The
- * matrix unit reads bfloat16 or int8 weights in place, with no copy. deep   They fit, and are many,
- * so K is short. On a matrix unit both operands then come from L2, and the sums stay in tiles for
- * up to four K blocks.
+ *     high   The packed tokens do not fit L2. Each block of them comes into L1 for many rows.
+ *     low    They fit, and are few. A is dequantised into L1, and the tokens pass by it. The
+ *            matrix unit reads bfloat16 or int8 weights in place, with no copy.
+ *     deep   They fit, and are many, so K is short. On a matrix unit both operands then come
+ *            from L2, and the sums stay in tiles for four times as many columns.
  *
  * The microkernel's side work prefetches the weights one stage ahead. A stage is one K block, or in
  * a low panel as many as make STAGE_BYTES. That is often whole rows, so memory is read in order. */
