@@ -24,11 +24,11 @@ def sigmoid(x: Array) -> Array:
 def delta_rule(
     q: Array, k: Array, v: Array, g: Array, beta: Array, state: Array
 ) -> tuple[Array, Array]:
-    """Runs the recurrent form, with one key head per value head. Returns the output and the new
-    state."""
+    """Runs the recurrent form, with one key head per value head. `g` is [T, H], or for KDA
+    [T, H, K]. Returns the output and the new state."""
     out, state = np.empty_like(v), state.copy()
     for t in range(len(v)):
-        state *= np.exp(g[t])[:, None, None]
+        state *= np.exp(g[t]).reshape(len(state), 1, -1)
         update = beta[t][:, None] * (v[t] - (state @ k[t][:, :, None])[..., 0])
         state += update[:, :, None] * k[t][:, None, :]
         out[t] = (state @ q[t][:, :, None])[..., 0]
@@ -39,9 +39,10 @@ def gdn_prefill(
     q: Array, k: Array, v: Array, g: Array, beta: Array, state: Array, *, l2norm: bool = False,
     scale: float | None = None, cu_seqlens: Array = None, slots: Array = None,
     has_state: Array = None, pad_slot: int = -1, pairing: str = "grouped", a_log: Array = None,
-    dt_bias: Array = None, beta_activation: str | None = None,
+    dt_bias: Array = None, beta_activation: str | None = None, lower_bound: float | None = None,
 ) -> tuple[Array, Array]:  # fmt: skip
-    """As tilewright.gdn_prefill, but returns the output and a new pool."""
+    """As tilewright.gdn_prefill, or by the shape of `g` kda_prefill, but returns the output and a
+    new pool."""
     q, k, v, g, beta, pool = map(wide, (q, k, v, g, beta, state))
     tokens, key_heads, key_dim = q.shape
     heads = np.arange(v.shape[1])
@@ -51,7 +52,9 @@ def gdn_prefill(
     source = heads % key_heads if pairing == "tiled" else heads // (len(heads) // key_heads)
     q, k = q[:, source], k[:, source]
     if a_log is not None:
-        g = -np.exp(wide(a_log)) * np.logaddexp(0, g + (0 if dt_bias is None else wide(dt_bias)))
+        rate = np.exp(wide(a_log)).reshape(-1, *[1] * (g.ndim - 2))
+        g = g + (0 if dt_bias is None else wide(dt_bias).reshape(g.shape[1:]))
+        g = lower_bound * sigmoid(rate * g) if lower_bound else -rate * np.logaddexp(0, g)
     if beta_activation is not None:
         beta = sigmoid(beta) * (2 if beta_activation == "double_sigmoid" else 1)
 

@@ -13,6 +13,12 @@ static tw_status check_options(const tw_gdn_problem *p) {
     if (tw_given(p->dt_bias) && !tw_given(p->a_log))
         return TW_FAIL(TW_INVALID_ARGUMENT, "dt_bias: needs a_log, which was not given");
     TW_TRY(tw_check_finite("scale", p->scale));
+    TW_TRY(tw_check_finite("lower_bound", p->decay.lower_bound));
+    if (p->decay.lower_bound > 0)
+        return TW_FAIL(TW_INVALID_ARGUMENT, "lower_bound: expected a negative number, got %g",
+                       p->decay.lower_bound);
+    if (p->decay.lower_bound != 0 && !tw_given(p->a_log))
+        return TW_FAIL(TW_INVALID_ARGUMENT, "lower_bound: needs a_log, which was not given");
     TW_TRY(tw_check_enum("pairing", "tw_head_pairing", p->pairing, TW_PAIRING_TILED));
     TW_TRY(tw_check_enum("beta_activation", "tw_beta_activation", p->beta_activation,
                          TW_BETA_DOUBLE_SIGMOID));
@@ -60,50 +66,58 @@ static tw_heads along_axis_1(const tw_gdn_problem *p, const tw_tensor *tensor) {
     return tw_value_heads(p, tensor, 0, tw_byte_stride(tensor, 1));
 }
 
+tw_status tw_run_delta_rule(tw_context *context, const tw_gdn_args *a, tw_gdn_op op,
+                            tw_decay_form decay) {
+    /* Checked first: no memory could hold the other tensors if T is too large. */
+    if (a->q.rank == 3)
+        TW_TRY(tw_check_size("q", "T", a->q.shape[0], 0, TW_MAX_TOKENS));
+
+    const int64_t T = a->q.shape[0], Hk = a->q.shape[1], K = a->q.shape[2];
+    const int64_t Hv = a->v.shape[1], V = a->v.shape[2], any = TW_ANY_SIZE;
+    const bool kda = decay.per_channel;
+    const int64_t decays = kda ? (int64_t)((uint64_t)Hv * (uint64_t)K) : Hv;
+    tw_tensor_rule rules[9 + TW_BATCH_RULES] = {
+        {"q", &a->q, TW_FLOATS, "[T, Hk, K]", 3, .shape = {any, any, any}},
+        {"k", &a->k, TW_FLOATS, "[T, Hk, K]", 3, .shape = {T, Hk, K}},
+        {"v", &a->v, TW_FLOATS, "[T, Hv, V]", 3, .shape = {T, any, any}},
+        {"g", &a->g, TW_FLOATS, kda ? "[T, Hv, K]" : "[T, Hv]", 2 + kda, .shape = {T, Hv, K}},
+        {"beta", &a->beta, TW_FLOATS, "[T, Hv]", 2, .shape = {T, Hv}},
+        {"state", &a->state, TW_FLOATS, "[slots, Hv, V, K]", 4, {any, Hv, V, K}, .written = true},
+        {"out", &a->out, TW_FLOATS, "[T, Hv, V]", 3, {T, Hv, V}, .written = true, &a->v},
+        {"a_log", &a->a_log, TW_FLOATS, "[Hv]", 1, {Hv}, .optional = true},
+        {"dt_bias", &a->dt_bias, TW_FLOATS, kda ? "[Hv K]" : "[Hv]", 1, {decays}, .optional = true},
+    };
+    tw_gdn_problem p = {
+        .op = op,
+        .decay = decay,
+        .state = &a->state,
+        .a_log = &a->a_log,
+        .dt_bias = &a->dt_bias,
+        .sequences =
+            tw_describe_batch(&a->batch, T, a->state.shape[0], op == TW_GDN_DECODE, &rules[9]),
+        .scale = a->scale,
+        .pairing = a->pairing,
+        .beta_activation = a->beta_activation,
+        .l2norm = a->l2norm,
+        .precise = a->precise,
+        .stream = a->stream,
+    };
+    TW_TRY(tw_check_tensors(context->device, rules, TW_COUNT(rules)));
+    TW_TRY(tw_gdn_check(&p, &a->batch, (tw_gdn_sizes){"q", "v", Hk, K, Hv, V}));
+    p.q = tw_key_heads(&a->q, 0, tw_byte_stride(&a->q, 1));
+    p.k = tw_key_heads(&a->k, 0, tw_byte_stride(&a->k, 1));
+    p.v = along_axis_1(&p, &a->v);
+    p.g = along_axis_1(&p, &a->g);
+    p.beta = along_axis_1(&p, &a->beta);
+    p.out = along_axis_1(&p, &a->out);
+    return context->backend->gdn(context->self, &p);
+}
+
 static tw_status run_delta_rule(tw_context *context, const tw_gdn_args *args, tw_gdn_op op) {
     tw_gdn_args a;
     TW_TRY(tw_check_context(context));
     TW_TRY(tw_read_struct("args", args, TW_SIZE_THROUGH(tw_gdn_args, precise), &a, sizeof a));
-    if (a.q.rank ==
-        3) /* Checked first: no memory could hold the other tensors if T is too large. */
-        TW_TRY(tw_check_size("q", "T", a.q.shape[0], 0, TW_MAX_TOKENS));
-
-    const int64_t T = a.q.shape[0], Hk = a.q.shape[1], K = a.q.shape[2];
-    const int64_t Hv = a.v.shape[1], V = a.v.shape[2], any = TW_ANY_SIZE;
-    tw_tensor_rule rules[9 + TW_BATCH_RULES] = {
-        {"q", &a.q, TW_FLOATS, "[T, Hk, K]", 3, .shape = {any, any, any}},
-        {"k", &a.k, TW_FLOATS, "[T, Hk, K]", 3, .shape = {T, Hk, K}},
-        {"v", &a.v, TW_FLOATS, "[T, Hv, V]", 3, .shape = {T, any, any}},
-        {"g", &a.g, TW_FLOATS, "[T, Hv]", 2, .shape = {T, Hv}},
-        {"beta", &a.beta, TW_FLOATS, "[T, Hv]", 2, .shape = {T, Hv}},
-        {"state", &a.state, TW_FLOATS, "[slots, Hv, V, K]", 4, {any, Hv, V, K}, .written = true},
-        {"out", &a.out, TW_FLOATS, "[T, Hv, V]", 3, {T, Hv, V}, .written = true, &a.v},
-        {"a_log", &a.a_log, TW_FLOATS, "[Hv]", 1, {Hv}, .optional = true},
-        {"dt_bias", &a.dt_bias, TW_FLOATS, "[Hv]", 1, {Hv}, .optional = true},
-    };
-    tw_gdn_problem p = {
-        .op = op,
-        .state = &a.state,
-        .a_log = &a.a_log,
-        .dt_bias = &a.dt_bias,
-        .sequences =
-            tw_describe_batch(&a.batch, T, a.state.shape[0], op == TW_GDN_DECODE, &rules[9]),
-        .scale = a.scale,
-        .pairing = a.pairing,
-        .beta_activation = a.beta_activation,
-        .l2norm = a.l2norm,
-        .precise = a.precise,
-        .stream = a.stream,
-    };
-    TW_TRY(tw_check_tensors(context->device, rules, TW_COUNT(rules)));
-    TW_TRY(tw_gdn_check(&p, &a.batch, (tw_gdn_sizes){"q", "v", Hk, K, Hv, V}));
-    p.q = tw_key_heads(&a.q, 0, tw_byte_stride(&a.q, 1));
-    p.k = tw_key_heads(&a.k, 0, tw_byte_stride(&a.k, 1));
-    p.v = along_axis_1(&p, &a.v);
-    p.g = along_axis_1(&p, &a.g);
-    p.beta = along_axis_1(&p, &a.beta);
-    p.out = along_axis_1(&p, &a.out);
-    return context->backend->gdn(context->self, &p);
+    return tw_run_delta_rule(context, &a, op, (tw_decay_form){0});
 }
 
 tw_status tw_gdn_prefill(tw_context *context, const tw_gdn_args *args) {

@@ -1,4 +1,5 @@
-/* A checked call of the delta rule or of the whole GDN layer, as a backend receives it. */
+/* A checked call of the delta rule or of the whole layer, for GDN or KDA, as a backend receives it.
+ */
 #pragma once
 
 #include <tilewright/gdn.h>
@@ -17,8 +18,15 @@ typedef struct tw_heads {
 
 typedef enum tw_gdn_op { TW_GDN_PREFILL, TW_GDN_DECODE, TW_GDN_LAYER } tw_gdn_op;
 
+/* GDN has a decay for each value head, and KDA one for each of its key channels. */
+typedef struct tw_decay_form {
+    bool per_channel;
+    float lower_bound; /* As in tw_kda_args. */
+} tw_decay_form;
+
 typedef struct tw_gdn_problem {
     tw_gdn_op op;
+    tw_decay_form decay;
     tw_heads q, k, v, g, beta, out;
     const tw_tensor *state, *a_log, *dt_bias;
     tw_sequences sequences;
@@ -76,6 +84,12 @@ typedef struct tw_gdn_sizes {
 /* For entry points, once `problem` has its tensors, options and sequences: checks the sizes, the
  * batch and the options, and stores the sizes and the default scale. */
 tw_status tw_gdn_check(tw_gdn_problem *problem, const tw_batch *batch, tw_gdn_sizes sizes);
+
+/* What the entry points of GDN and KDA share, once they have checked the context and copied the
+ * arguments. */
+tw_status tw_run_delta_rule(tw_context *context, const tw_gdn_args *a, tw_gdn_op op,
+                            tw_decay_form decay);
+tw_status tw_run_delta_layer(tw_context *context, const tw_gdn_layer_args *a, tw_decay_form decay);
 
 /* Views of heads that start `first` bytes into each token of a tensor and lie `step` bytes
  * apart. */

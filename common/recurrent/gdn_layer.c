@@ -13,7 +13,9 @@ static tw_status check_tensors(tw_device device, const tw_gdn_layer_args *a, tw_
     const int64_t slots = a->state.shape[0], Hv = a->state.shape[1], V = a->state.shape[2];
     const int64_t C = a->conv_weight.shape[0], T = a->qkv.shape[0], any = TW_ANY_SIZE;
     const int64_t values = (int64_t)((uint64_t)Hv * (uint64_t)V);
-    const bool has_z = tw_given(&a->z), has_a = tw_given(&a->a);
+    const bool kda = p->decay.per_channel; /* Its `a` is called f. It has no packed forms. */
+    const bool has_z = kda || tw_given(&a->z), has_a = kda || tw_given(&a->a);
+    const int64_t decays = kda ? (int64_t)((uint64_t)Hv * (uint64_t)a->state.shape[3]) : Hv;
     tw_tensor_rule rules[OWN_RULES + TW_BATCH_RULES] = {
         {"state",
          &a->state,
@@ -32,12 +34,18 @@ static tw_status check_tensors(tw_device device, const tw_gdn_layer_args *a, tw_
          .written = true},
         {"qkv", &a->qkv, TW_FLOATS, has_z ? "[T, C]" : "[T, C + Hv V] without z", 2,
          .shape = {any, (int64_t)((uint64_t)C + (has_z ? 0 : (uint64_t)values))}},
-        {"z", &a->z, TW_FLOATS, "[T, Hv V]", 2, {T, values}, .optional = true},
+        {"z", &a->z, TW_FLOATS, "[T, Hv V]", 2, {T, values}, .optional = !kda},
         {"b", &a->b, TW_FLOATS, has_a ? "[T, Hv]" : "[T, 2 Hv] without a", 2,
          .shape = {T, (int64_t)((uint64_t)Hv << !has_a)}},
-        {"a", &a->a, TW_FLOATS, "[T, Hv]", 2, {T, Hv}, .optional = true},
+        {kda ? "f" : "a",
+         &a->a,
+         TW_FLOATS,
+         kda ? "[T, Hv K]" : "[T, Hv]",
+         2,
+         {T, decays},
+         .optional = !kda},
         {"a_log", &a->a_log, TW_FLOATS, "[Hv]", 1, .shape = {Hv}},
-        {"dt_bias", &a->dt_bias, TW_FLOATS, "[Hv]", 1, {Hv}, .optional = true},
+        {"dt_bias", &a->dt_bias, TW_FLOATS, kda ? "[Hv K]" : "[Hv]", 1, {decays}, .optional = true},
         {"norm_weight", &a->norm_weight, TW_FLOATS, "[V]", 1, .shape = {V}},
         {"conv_bias", &a->conv_bias, TW_FLOATS, "[C]", 1, {C}, .optional = true},
         {"out", &a->out, TW_FLOATS, "[T, Hv V]", 2, {T, values}, .written = true},
@@ -101,7 +109,8 @@ static void find_heads(const tw_gdn_layer_args *a, tw_gdn_problem *p) {
         packed ? interleaved(&a->qkv, 2 * K + members * V, group, V) : side_by_side(p, &a->z, 0, V);
     const bool has_a = tw_given(&a->a);
     p->beta = has_a ? side_by_side(p, &a->b, 0, 1) : interleaved(&a->b, 0, 2 * members, 1);
-    p->g = has_a ? side_by_side(p, &a->a, 0, 1) : interleaved(&a->b, members, 2 * members, 1);
+    p->g = has_a ? side_by_side(p, &a->a, 0, p->decay.per_channel ? K : 1)
+                 : interleaved(&a->b, members, 2 * members, 1);
     if (a->out.rank == 4) {
         p->out = tw_key_heads(&a->out, 0, tw_byte_stride(&a->out, 1));
         p->out.member_stride = tw_byte_stride(&a->out, 2);
@@ -110,26 +119,31 @@ static void find_heads(const tw_gdn_layer_args *a, tw_gdn_problem *p) {
     }
 }
 
+tw_status tw_run_delta_layer(tw_context *context, const tw_gdn_layer_args *a, tw_decay_form decay) {
+    tw_gdn_problem p = {
+        .op = TW_GDN_LAYER,
+        .decay = decay,
+        .state = &a->state,
+        .a_log = &a->a_log,
+        .dt_bias = &a->dt_bias,
+        .scale = a->scale,
+        .pairing = a->pairing,
+        .beta_activation = a->negative_eigenvalues ? TW_BETA_DOUBLE_SIGMOID : TW_BETA_SIGMOID,
+        .l2norm = true,
+        .precise = a->precise,
+        .stream = a->stream,
+        .conv = {&a->conv_weight, &a->conv_bias, &a->conv_state, TW_CONV_SILU},
+    };
+    TW_TRY(check_tensors(context->device, a, &p));
+    TW_TRY(check_sizes(a, &p));
+    TW_TRY(tw_read_norm(&a->norm_weight, a->eps, a->activation, &p.norm));
+    find_heads(a, &p);
+    return context->backend->gdn(context->self, &p);
+}
+
 tw_status tw_gdn_layer(tw_context *context, const tw_gdn_layer_args *args) {
     tw_gdn_layer_args a;
     TW_TRY(tw_check_context(context));
     TW_TRY(tw_read_struct("args", args, TW_SIZE_THROUGH(tw_gdn_layer_args, precise), &a, sizeof a));
-    tw_gdn_problem p = {
-        .op = TW_GDN_LAYER,
-        .state = &a.state,
-        .a_log = &a.a_log,
-        .dt_bias = &a.dt_bias,
-        .scale = a.scale,
-        .pairing = a.pairing,
-        .beta_activation = a.negative_eigenvalues ? TW_BETA_DOUBLE_SIGMOID : TW_BETA_SIGMOID,
-        .l2norm = true,
-        .precise = a.precise,
-        .stream = a.stream,
-        .conv = {&a.conv_weight, &a.conv_bias, &a.conv_state, TW_CONV_SILU},
-    };
-    TW_TRY(check_tensors(context->device, &a, &p));
-    TW_TRY(check_sizes(&a, &p));
-    TW_TRY(tw_read_norm(&a.norm_weight, a.eps, a.activation, &p.norm));
-    find_heads(&a, &p);
-    return context->backend->gdn(context->self, &p);
+    return tw_run_delta_layer(context, &a, (tw_decay_form){0});
 }

@@ -19,6 +19,7 @@
 #include "conv.h"
 #include "embedding.h"
 #include "gdn.h"
+#include "kda.h"
 #include "linear.h"
 #include "moe.h"
 #include "norm.h"

@@ -8,6 +8,7 @@ from .context import Context, ContextInfo, default_context
 from .conv import causal_conv1d
 from .embedding import embedding
 from .gdn import gdn_decode, gdn_layer, gdn_prefill
+from .kda import kda_decode, kda_layer, kda_prefill
 from .linear import KernelChoice, explain, glu, linear, multi_linear
 from .moe import moe, moe_route
 from .norm import add_rmsnorm, gated_rmsnorm, output_gate, rmsnorm
@@ -42,6 +43,9 @@ __all__ = [
     "gdn_layer",
     "gdn_prefill",
     "glu",
+    "kda_decode",
+    "kda_layer",
+    "kda_prefill",
     "kv_append",
     "linear",
     "moe",

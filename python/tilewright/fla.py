@@ -1,4 +1,4 @@
-"""The gated delta rule with the signatures and meaning of flash-linear-attention 0.5, forward only.
+"""GDN and KDA with the signatures and meaning of flash-linear-attention 0.5, forward only.
 
 Inputs are torch tensors [B, T, H, ...]. The state is [N, Hv, K, V] unless `state_v_first`; the
 initial one is left as it is, and the final one is float32."""
@@ -11,6 +11,7 @@ import torch
 
 from ._library import UnsupportedError
 from .gdn import gdn_decode, gdn_prefill
+from .kda import kda_decode, kda_prefill
 
 Tensor = Any
 
@@ -21,12 +22,12 @@ def _refuse(**arguments: object) -> None:
             raise UnsupportedError(f"{name}: is not supported")
 
 
-def _check_inputs(inputs: dict[str, Tensor], others: dict[str, Tensor]) -> None:
+def _check_inputs(inputs: dict[str, Tensor], others: dict[str, Tensor], is_kda: bool) -> None:
     for name, tensor in (inputs | others).items():
         if tensor is not None and tensor.requires_grad and torch.is_grad_enabled():
             raise UnsupportedError(f"{name}: requires a gradient, but this is forward only")
     for name, tensor in inputs.items():
-        rank = 3 if name in ("g", "beta") else 4
+        rank = 3 if name == "beta" or (name == "g" and not is_kda) else 4
         if tensor.dim() != rank or tensor.shape[:2] != inputs["q"].shape[:2]:
             raise ValueError(f"{name}: expected {rank} axes from [B, T], got {tuple(tensor.shape)}")
 
@@ -48,6 +49,7 @@ def _run(
     use_gate_in_kernel: bool,
     A_log: Tensor,
     dt_bias: Tensor,
+    lower_bound: float | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Runs either form of the rule. `keywords` are the caller's extra keyword arguments."""
     if "transpose_state_layout" in keywords:
@@ -58,7 +60,9 @@ def _run(
             warnings.warn(renamed, DeprecationWarning, stacklevel=3)
         state_v_first = keywords.pop("transpose_state_layout")
     _refuse(**keywords)
-    _check_inputs(inputs, {"initial_state": initial_state, "A_log": A_log, "dt_bias": dt_bias})
+    is_kda = rule is kda_prefill or rule is kda_decode
+    others = {"initial_state": initial_state, "A_log": A_log, "dt_bias": dt_bias}
+    _check_inputs(inputs, others, is_kda)
     if allow_neg_eigval and not sigmoid:
         raise ValueError("allow_neg_eigval: needs use_beta_sigmoid_in_kernel")
     if use_gate_in_kernel and A_log is None:
@@ -76,7 +80,7 @@ def _run(
     if cu_seqlens is not None and v.is_cuda:
         out.fill_(torch.nan)
     # A GPU needs a launch to check the bounds, so they are left out where they are the default.
-    if cu_seqlens is None and (tokens if rule is gdn_decode else batch) != 1:
+    if cu_seqlens is None and (tokens if rule is gdn_decode or rule is kda_decode else batch) != 1:
         cu_seqlens = torch.arange(batch + 1, device=v.device) * tokens
 
     def as_given(state: Tensor) -> Tensor:
@@ -90,6 +94,10 @@ def _run(
             expected, got = tuple(as_given(state).shape), tuple(initial_state.shape)
             raise ValueError(f"initial_state: expected shape {expected}, got {got}")
         as_given(state).copy_(initial_state)
+    options = {}
+    if is_kda and use_gate_in_kernel:  # Kimi Linear's A_log is [1, 1, Hv, 1].
+        A_log, dt_bias = A_log.flatten(), None if dt_bias is None else dt_bias.flatten()
+        options["lower_bound"] = lower_bound
     rule(
         *(tensor.flatten(0, 1) for tensor in inputs.values()),
         state,
@@ -100,6 +108,7 @@ def _run(
         beta_activation=("double_sigmoid" if allow_neg_eigval else "sigmoid") if sigmoid else None,
         cu_seqlens=cu_seqlens,
         out=out,
+        **options,
     )
     return out.view(v.shape), as_given(state).contiguous() if output_final_state else None
 
@@ -192,4 +201,97 @@ def fused_recurrent_gated_delta_rule(
         use_gate_in_kernel=use_gate_in_kernel,
         A_log=A_log,
         dt_bias=dt_bias,
+    )
+
+
+def chunk_kda(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    safe_gate: bool = False,
+    lower_bound: float | None = None,
+    disable_recompute: bool = False,
+    return_intermediate_states: bool = False,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor = None,
+    cu_seqlens_cpu: Tensor = None,
+    cp_context: object = None,
+    **kwargs: Any,
+) -> tuple[Tensor, Tensor]:
+    """Runs KDA's chunked form on the CPU, and returns the output in q's dtype and the final state
+    or None. `safe_gate`, `disable_recompute`, `cu_seqlens_cpu` and `chunk_size` do not change the
+    result."""
+    _refuse(cp_context=cp_context, return_intermediate_states=return_intermediate_states or None)
+    if safe_gate and use_gate_in_kernel and lower_bound is None:
+        raise ValueError("lower_bound: is needed with safe_gate and use_gate_in_kernel")
+    kwargs.pop("chunk_size", None)
+    A_log, dt_bias = kwargs.pop("A_log", None), kwargs.pop("dt_bias", None)
+    return _run(
+        kda_prefill,
+        {"q": q, "k": k, "v": v, "g": g, "beta": beta},
+        kwargs,
+        out_dtype=q.dtype,
+        scale=scale,
+        initial_state=initial_state,
+        output_final_state=output_final_state,
+        l2norm=use_qk_l2norm_in_kernel,
+        sigmoid=use_beta_sigmoid_in_kernel,
+        allow_neg_eigval=allow_neg_eigval,
+        state_v_first=state_v_first,
+        cu_seqlens=cu_seqlens,
+        use_gate_in_kernel=use_gate_in_kernel,
+        A_log=A_log,
+        dt_bias=dt_bias,
+        lower_bound=lower_bound,
+    )
+
+
+def fused_recurrent_kda(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    A_log: Tensor = None,
+    dt_bias: Tensor = None,
+    scale: float | None = None,
+    initial_state: Tensor = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    lower_bound: float | None = None,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor = None,
+    **kwargs: Any,
+) -> tuple[Tensor, Tensor]:
+    """Runs KDA's recurrent form on the CPU, and returns the output in v's dtype and the final state
+    or None."""
+    return _run(
+        kda_decode,
+        {"q": q, "k": k, "v": v, "g": g, "beta": beta},
+        kwargs,
+        out_dtype=v.dtype,
+        scale=scale,
+        initial_state=initial_state,
+        output_final_state=output_final_state,
+        l2norm=use_qk_l2norm_in_kernel,
+        sigmoid=use_beta_sigmoid_in_kernel,
+        allow_neg_eigval=allow_neg_eigval,
+        state_v_first=state_v_first,
+        cu_seqlens=cu_seqlens,
+        use_gate_in_kernel=use_gate_in_kernel,
+        A_log=A_log,
+        dt_bias=dt_bias,
+        lower_bound=lower_bound,
     )

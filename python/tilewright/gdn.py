@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 Pairing = Literal["grouped", "tiled"]
 _PAIRINGS = {"grouped": 0, "tiled": 1}
+BETA_ACTIVATIONS = {None: 0, "sigmoid": 1, "double_sigmoid": 2}
+RULE_TENSORS = "q", "k", "v", "g", "beta", "state", "out", "a_log", "dt_bias", *_batch.TENSORS
 
 
 def _rule_scalars(
@@ -31,18 +33,13 @@ def _rule_scalars(
         *_batch.scalars(pad_slot, phase),
         nonzero_float("scale", scale),
         choice("pairing", pairing, _PAIRINGS),
-        choice("beta_activation", beta_activation, {None: 0, "sigmoid": 1, "double_sigmoid": 2}),
+        choice("beta_activation", beta_activation, BETA_ACTIVATIONS),
         choice("l2norm", l2norm, FLAG),
         choice("precise", precise, FLAG),
     )
 
 
-_RULE_ARGS = ArgumentStruct(
-    ("q", "k", "v", "g", "beta", "state", "out", "a_log", "dt_bias", *_batch.TENSORS),
-    {"state", "out"},
-    _batch.SCALARS + "fii??",
-    _rule_scalars,
-)
+_RULE_ARGS = ArgumentStruct(RULE_TENSORS, {"state", "out"}, _batch.SCALARS + "fii??", _rule_scalars)
 
 
 def _rule(name: str, summary: str) -> Any:
@@ -140,14 +137,19 @@ _LAYER_ARGS = ArgumentStruct(
 )
 
 
-def _layer_output(given: dict[str, Any]) -> Array:
+def empty_layer_output(qkv: Array, state: Array) -> Array:
+    _, heads, value_dim, *_ = *shape_of("state", state), 0, 0, 0
+    return empty_columns("qkv", qkv, heads * value_dim)
+
+
+def traced_layer_output(given: dict[str, Any]) -> Array:
     if not has_axes(given.get("state"), 3):
         return None
     _, heads, value_dim, *_ = given["state"].shape
     return traced_columns(given["qkv"], heads * value_dim)
 
 
-@op(output=_layer_output, writes=("conv_state", "state"), indices=_batch.TENSORS)
+@op(output=traced_layer_output, writes=("conv_state", "state"), indices=_batch.TENSORS)
 def gdn_layer(
     qkv: Array,
     z: Array | None,
@@ -192,8 +194,7 @@ def gdn_layer(
         batch: cu_seqlens, slots and the other keywords of `Batch`. By default one sequence.
     """
     if out is None:
-        _, heads, value_dim, *_ = *shape_of("state", state), 0, 0, 0
-        out = empty_columns("qkv", qkv, heads * value_dim)
+        out = empty_layer_output(qkv, state)
     arrays = [qkv, z, b, a, conv_state, state, out]
     arrays += [conv_weight, conv_bias, a_log, dt_bias, norm_weight]
     options = scale, eps, pairing, activation, negative_eigenvalues, precise

@@ -8,9 +8,9 @@ torch = pytest.importorskip("torch")
 WRITTEN = {"out", "lse", "state", "conv_state", "k_cache", "v_cache", "residual"}
 
 
-def _rule():
+def _rule(*channels):
     q, k, v = (torch.randn(3, 2, 8) for _ in range(3))
-    gates = {"g": -torch.rand(3, 2), "beta": torch.rand(3, 2)}
+    gates = {"g": -torch.rand(3, 2, *channels), "beta": torch.rand(3, 2)}
     return {"q": q, "k": k, "v": v, **gates, "state": torch.randn(3, 2, 8, 8)}
 
 
@@ -32,6 +32,12 @@ _TENSORS = {
     ),
     "gdn_prefill": _rule,
     "glu": _shaped(x=_X, gate=(4, 8), up=(4, 8)),
+    "kda_decode": lambda: _rule(8),
+    "kda_layer": _shaped(
+        qkv=(3, 24), z=_X, b=(3, 1), f=_X, conv_state=(1, 24, 3), state=(1, 1, 8, 8),
+        conv_weight=(24, 4), a_log=1, norm_weight=8,
+    ),
+    "kda_prefill": lambda: _rule(8),
     "kv_append": _shaped(new_k=_PAGE, new_v=_PAGE, k=_PAGE, v=_PAGE),
     "linear": _shaped(x=_X, weights=(4, 8), bias=4),
     "moe": _shaped(x=_X, experts=(2, 8, 8), weights=(3, 1), shared=(8, 8), shared_gate=8),

@@ -32,6 +32,25 @@ def fla_inputs(batch, tokens, dtype=torch.float16):
     }
 
 
+@pytest.mark.parametrize("lower_bound", [None, -5.0])
+@pytest.mark.parametrize("rule", [fla.chunk_kda, fla.fused_recurrent_kda])
+def test_fla_kda(rule, lower_bound):
+    given = fla_inputs(2, 40, torch.float32) | {"g": torch.randn(2, 40, 4, 60)}
+    state, a_log, dt_bias = torch.randn(2, 4, 60, 100), torch.randn(4), torch.randn(240)
+    out, final = rule(
+        **given, A_log=a_log.view(1, 1, 4, 1), dt_bias=dt_bias, lower_bound=lower_bound,
+        initial_state=state, output_final_state=True, use_qk_l2norm_in_kernel=True,
+        use_gate_in_kernel=True,
+    )  # fmt: skip
+    right_out, right_state = reference.gdn_prefill(
+        *(x.flatten(0, 1).numpy() for x in given.values()), state.mT.numpy(), l2norm=True,
+        a_log=a_log.numpy(), dt_bias=dt_bias.numpy(), lower_bound=lower_bound,
+        cu_seqlens=[0, 40, 80],
+    )  # fmt: skip
+    assert reference.relative_error(out.flatten(0, 1).numpy(), right_out) < 1e-5
+    assert reference.relative_error(final.mT.numpy(), right_state) < 1e-5
+
+
 @pytest.mark.parametrize("packed", [False, True])
 @pytest.mark.parametrize("rule", RULES)
 def test_fla(device, rule, packed):

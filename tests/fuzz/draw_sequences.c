@@ -60,25 +60,43 @@ static head_sizes any_heads(void) {
     return (head_sizes){key_heads, value_heads, key_dim, size_up_to(room)};
 }
 
+/* The fields that tw_gdn_args and tw_kda_args share. A head has so many `decays`, and the last
+ * arguments are the shape of g. */
+#define DRAW_RULE(type, decays, ...)                                                               \
+    type *a = ARGS(type);                                                                          \
+    const batch_sizes batch = draw_batch(c, &a->batch, token_each);                                \
+    const head_sizes h = any_heads();                                                              \
+    const int64_t T = batch.tokens, Hv = h.value_heads, K = h.key_dim, V = h.value_dim;            \
+    INPUT(q, any_float(c), SHAPE(T, h.key_heads, K));                                              \
+    INPUT(k, any_float(c), SHAPE(T, h.key_heads, K));                                              \
+    operand *v = INPUT(v, any_float(c), SHAPE(T, Hv, V));                                          \
+    INPUT(g, any_float(c), SHAPE(__VA_ARGS__));                                                    \
+    INPUT(beta, any_float(c), SHAPE(T, Hv));                                                       \
+    OUTPUT(state, one_in(2) ? TW_FLOAT32 : any_float(c), SHAPE(batch.slots, Hv, V, K));            \
+    allow_in_place(OUTPUT(out, any_float(c), SHAPE(T, Hv, V)), v);                                 \
+    INPUT(a_log, maybe(any_float(c)), SHAPE(Hv));                                                  \
+    INPUT(dt_bias, only_if(tw_given(&a->a_log) && one_in(2), any_float(c)), SHAPE(Hv *(decays)));  \
+    FLOAT(scale, 0.25f);                                                                           \
+    ENUM(beta_activation, TW_BETA_DOUBLE_SIGMOID);                                                 \
+    FLAG(l2norm, one_in(2));                                                                       \
+    FLAG(precise, one_in(3))
+
 static void draw_rule(fuzz_call *c, bool token_each) {
-    tw_gdn_args *a = ARGS(tw_gdn_args);
-    const batch_sizes batch = draw_batch(c, &a->batch, token_each);
-    const head_sizes h = any_heads();
-    const int64_t T = batch.tokens, Hv = h.value_heads, K = h.key_dim, V = h.value_dim;
-    INPUT(q, any_float(c), SHAPE(T, h.key_heads, K));
-    INPUT(k, any_float(c), SHAPE(T, h.key_heads, K));
-    operand *v = INPUT(v, any_float(c), SHAPE(T, Hv, V));
-    INPUT(g, any_float(c), SHAPE(T, Hv));
-    INPUT(beta, any_float(c), SHAPE(T, Hv));
-    OUTPUT(state, one_in(2) ? TW_FLOAT32 : any_float(c), SHAPE(batch.slots, Hv, V, K));
-    allow_in_place(OUTPUT(out, any_float(c), SHAPE(T, Hv, V)), v);
-    INPUT(a_log, maybe(any_float(c)), SHAPE(Hv));
-    INPUT(dt_bias, only_if(tw_given(&a->a_log) && one_in(2), any_float(c)), SHAPE(Hv));
-    FLOAT(scale, 0.25f);
+    DRAW_RULE(tw_gdn_args, 1, T, Hv);
     ENUM(pairing, TW_PAIRING_TILED);
-    ENUM(beta_activation, TW_BETA_DOUBLE_SIGMOID);
-    FLAG(l2norm, one_in(2));
-    FLAG(precise, one_in(3));
+}
+
+static void draw_kda_rule(fuzz_call *c, bool token_each) {
+    DRAW_RULE(tw_kda_args, K, T, Hv, K);
+    FLOAT(lower_bound, tw_given(&a->a_log) ? -5.f : 0);
+}
+
+void draw_kda_prefill(fuzz_call *c) {
+    draw_kda_rule(c, false);
+}
+
+void draw_kda_decode(fuzz_call *c) {
+    draw_kda_rule(c, true);
 }
 
 void draw_gdn_prefill(fuzz_call *c) {
@@ -105,13 +123,30 @@ void draw_causal_conv1d(fuzz_call *c) {
     ENUM(activation, TW_CONV_IDENTITY);
 }
 
+/* The fields that tw_gdn_layer_args and tw_kda_layer_args share, beside the projections. */
+#define DRAW_LAYER(type, decays)                                                                   \
+    type *a = ARGS(type);                                                                          \
+    const batch_sizes batch = draw_batch(c, &a->batch, false);                                     \
+    const head_sizes h = any_heads();                                                              \
+    const int64_t T = batch.tokens, Hv = h.value_heads, values = Hv * h.value_dim;                 \
+    const int64_t C = 2 * h.key_heads * h.key_dim + values;                                        \
+    const int64_t W = size_up_to(TW_CONV_MAX_WIDTH), L = window_for(W);                            \
+    OUTPUT(conv_state, any_float(c), SHAPE(batch.slots, C, L));                                    \
+    OUTPUT(state, one_in(2) ? TW_FLOAT32 : any_float(c),                                           \
+           SHAPE(batch.slots, Hv, h.value_dim, h.key_dim));                                        \
+    OUTPUT(out, any_float(c), SHAPE(T, values));                                                   \
+    INPUT(conv_weight, any_float(c), SHAPE(C, W));                                                 \
+    INPUT(conv_bias, maybe(any_float(c)), SHAPE(C));                                               \
+    INPUT(a_log, any_float(c), SHAPE(Hv));                                                         \
+    INPUT(dt_bias, maybe(any_float(c)), SHAPE(Hv *(decays)));                                      \
+    INPUT(norm_weight, any_float(c), SHAPE(h.value_dim));                                          \
+    FLOAT(scale, 0.25f);                                                                           \
+    FLOAT(eps, 1e-5f);                                                                             \
+    FLAG(negative_eigenvalues, one_in(2));                                                         \
+    FLAG(precise, one_in(3))
+
 void draw_gdn_layer(fuzz_call *c) {
-    tw_gdn_layer_args *a = ARGS(tw_gdn_layer_args);
-    const batch_sizes batch = draw_batch(c, &a->batch, false);
-    const head_sizes h = any_heads();
-    const int64_t T = batch.tokens, Hv = h.value_heads, values = Hv * h.value_dim;
-    const int64_t C = 2 * h.key_heads * h.key_dim + values;
-    const int64_t W = size_up_to(TW_CONV_MAX_WIDTH), L = window_for(W);
+    DRAW_LAYER(tw_gdn_layer_args, 1);
     ENUM(pairing, TW_PAIRING_TILED);
     const bool has_z = a->pairing == TW_PAIRING_TILED || one_in(2);
     const bool has_a = a->pairing == TW_PAIRING_TILED || one_in(2);
@@ -119,18 +154,14 @@ void draw_gdn_layer(fuzz_call *c) {
     INPUT(z, only_if(has_z, any_float(c)), SHAPE(T, values));
     INPUT(b, any_float(c), SHAPE(T, has_a ? Hv : 2 * Hv));
     INPUT(a, only_if(has_a, any_float(c)), SHAPE(T, Hv));
-    OUTPUT(conv_state, any_float(c), SHAPE(batch.slots, C, L));
-    OUTPUT(state, one_in(2) ? TW_FLOAT32 : any_float(c),
-           SHAPE(batch.slots, Hv, h.value_dim, h.key_dim));
-    OUTPUT(out, any_float(c), SHAPE(T, values));
-    INPUT(conv_weight, any_float(c), SHAPE(C, W));
-    INPUT(conv_bias, maybe(any_float(c)), SHAPE(C));
-    INPUT(a_log, any_float(c), SHAPE(Hv));
-    INPUT(dt_bias, maybe(any_float(c)), SHAPE(Hv));
-    INPUT(norm_weight, any_float(c), SHAPE(h.value_dim));
-    FLOAT(scale, 0.25f);
-    FLOAT(eps, 1e-5f);
     ENUM(activation, TW_GATE_SIGMOID);
-    FLAG(negative_eigenvalues, one_in(2));
-    FLAG(precise, one_in(3));
+}
+
+void draw_kda_layer(fuzz_call *c) {
+    DRAW_LAYER(tw_kda_layer_args, h.key_dim);
+    INPUT(qkv, any_float(c), SHAPE(T, C));
+    INPUT(z, any_float(c), SHAPE(T, values));
+    INPUT(b, any_float(c), SHAPE(T, Hv));
+    INPUT(f, any_float(c), SHAPE(T, Hv * h.key_dim));
+    FLOAT(lower_bound, -5.f);
 }

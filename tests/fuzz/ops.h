@@ -10,6 +10,9 @@
     OP(gdn_prefill)                                                                                \
     OP(gdn_decode)                                                                                 \
     OP(gdn_layer)                                                                                  \
+    OP(kda_prefill)                                                                                \
+    OP(kda_decode)                                                                                 \
+    OP(kda_layer)                                                                                  \
     OP(causal_conv1d)                                                                              \
     OP(rmsnorm)                                                                                    \
     OP(add_rmsnorm)                                                                                \

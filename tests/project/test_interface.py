@@ -112,8 +112,8 @@ def test_argument_formats_match_c(packer):
         return tuple(f.name.split(".")[-1] for f in flat_fields(name) if f.type == "tw_tensor")
 
     names = tuple(name.removesuffix("_cache") for name in packer._names)  # k_cache is cache.k
-    (twin,) = (name for name in interface.c_structs() if tensors(name) == names)
-    assert format_layout(packer._struct.format) == c_layout(twin)
+    twins = (name for name in interface.c_structs() if tensors(name) == names)  # GDN's are KDA's.
+    assert format_layout(packer._struct.format) in map(c_layout, twins)
 
 
 @needs_clang

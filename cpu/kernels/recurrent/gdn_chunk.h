@@ -64,6 +64,21 @@ typedef struct head_terms {
     bool hi_lo;                /* The chunk needs the precision of gdn_hi_lo.h. */
 } head_terms;
 
+/* Takes |k|^2 from the diagonal of K K^T, and with l2norm |q|^2 from rq. */
+TW_INLINE void invert_norms(chunk_workspace *work, const tw_gdn_problem *problem) {
+    for (int i = 0; i < CHUNK; i++)
+        work->rk[i] = work->gram[i][i];
+    for (int i = 0; i < CHUNK; i += LANES) {
+        const vec one = vec_splat(1);
+        const vec k_norm = problem->l2norm ? vec_sqrt(vec_load(&work->rk[i]) + 1e-6f) : one;
+        const vec q_norm = problem->l2norm ? vec_sqrt(vec_load(&work->rq[i]) + 1e-6f) : one;
+        const vec rk = 1.f / k_norm;
+        vec_store(&work->key_squares[i], vec_load(&work->rk[i]) * rk * rk);
+        vec_store(&work->rk[i], rk);
+        vec_store(&work->rq[i], problem->scale / q_norm);
+    }
+}
+
 /* Packs a chunk's K, Q and K^T, and computes K K^T, Q K^T and the inverse norms. `depth` is the key
  * dimension rounded up to BLOCK. */
 static inline void gdn_prepare_keys(key_terms *keys, chunk_workspace *work,
@@ -79,25 +94,13 @@ static inline void gdn_prepare_keys(key_terms *keys, chunk_workspace *work,
     lookahead_fetch(ahead);
     copy_operands(&q_rows, q);
     lookahead_fetch(ahead);
-    /* rq and rk first hold the squared norms. */
     if (problem->l2norm)
         for (int i = 0; i < CHUNK; i++)
             work->rq[i] = sum_squares(keys->kq[CHUNK + i], depth);
     lookahead_fetch(ahead);
     microkernel(work->gram[0], keys->kq[0], KEY_LD, kt, 2 * CHUNK, CHUNK, depth, NO_SIDE_WORK);
     lookahead_fetch(ahead);
-
-    for (int i = 0; i < CHUNK; i++)
-        work->rk[i] = work->gram[i][i];
-    for (int i = 0; i < CHUNK; i += LANES) {
-        const vec one = vec_splat(1);
-        const vec k_norm = problem->l2norm ? vec_sqrt(vec_load(&work->rk[i]) + 1e-6f) : one;
-        const vec q_norm = problem->l2norm ? vec_sqrt(vec_load(&work->rq[i]) + 1e-6f) : one;
-        const vec rk = 1.f / k_norm;
-        vec_store(&work->key_squares[i], vec_load(&work->rk[i]) * rk * rk);
-        vec_store(&work->rk[i], rk);
-        vec_store(&work->rq[i], problem->scale / q_norm);
-    }
+    invert_norms(work, problem);
 }
 
 /* t = (I - n)^-1 for a strictly lower triangular n, by forward substitution: row i of t is e_i plus

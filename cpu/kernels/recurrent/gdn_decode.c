@@ -5,10 +5,11 @@
  *
  *     u = beta (v - d (s . k))      o = d (s . q) + u (k . q)      s = d s + u k
  *
- * Both dot products read the old row, so they do not wait for each other. The register tile is 4
- * rows of S. A strip of 32 rows stays in L1 through all the tokens of a span, which are at most 16.
- * Dense rows are read and written in place in the state pool, and other layouts go through the
- * job's carry.
+ * Both dot products read the old row, so they do not wait for each other. KDA's d is a vector,
+ * which multiplies k and q by element before the dot products, and s in the update. The register
+ * tile is 4 rows of S. A strip of 32 rows stays in L1 through all the tokens of a span, which are
+ * at most 16. Dense rows are read and written in place in the state pool, and other layouts go
+ * through the job's carry.
  *
  * A 16-bit state is rounded stochastically (common/recurrent/stochastic.h). The noise for each 4
  * rows is seeded by a checksum of their old values, the token and the strip's counter, which is
@@ -22,7 +23,7 @@
  * each, such as drafts in speculative decoding. */
 #include <limits.h>
 
-#include "cpu/kernels/recurrent/gdn_span.h"
+#include "cpu/kernels/recurrent/kda_gate.h"
 #include "cpu/kernels/recurrent/stochastic.h"
 
 enum { TOKENS = RECURRENT_SPAN_TOKENS, BYTES_AHEAD = 8192 };
@@ -33,8 +34,14 @@ typedef struct token_keys {
     bool unzipped;
 } token_keys;
 
+/* KDA's d for one value head, with d k and d q. They are unzipped if the keys are. */
+typedef struct channel_decays {
+    _Alignas(64) float d[TW_GDN_MAX_HEAD_DIM], k[TW_GDN_MAX_HEAD_DIM], q[TW_GDN_MAX_HEAD_DIM];
+} channel_decays;
+
 typedef struct recurrent_scratch {
     token_keys keys[TOKENS];
+    channel_decays channels[TOKENS];
     _Alignas(64) float values[TOKENS][STRIP]; /* v, and then o */
     uint16_t rounded[STRIP * TW_GDN_MAX_HEAD_DIM];
 } recurrent_scratch;
@@ -90,16 +97,20 @@ TW_INLINE void store_state(const tw_matrix_view *to, tw_dtype dtype, bool unzipp
 /* Takes a strip through one token. `values` holds v and receives o. `to` and `from` have dense rows
  * of `depth` columns, and may be the same. Four rows share the loads of k and q and the horizontal
  * sums. If `rounds` is set, `checksums` receives a seed of the rounding noise for each four
- * rows. Prefetches stop at `last_row`. */
+ * rows. Prefetches stop at `last_row`. With `per_channel`, `decay` only seeds the noise. */
 TW_INLINE void recurrent_step_as(const tw_matrix_view to, tw_dtype to_dtype,
                                  const tw_matrix_view from, tw_dtype from_dtype, int depth,
-                                 const token_keys *restrict keys, float decay, float beta,
+                                 const token_keys *restrict keys, bool per_channel,
+                                 const channel_decays *restrict channels, float decay, float beta,
                                  float *restrict values, bool rounds, bool unzipped,
                                  uint32_t counter, int last_row, uint32_t *restrict checksums) {
     /* NOLINTNEXTLINE(clang-analyzer-core.DivideZero): a state has a dtype. */
     const int ahead = BYTES_AHEAD / (int)(depth * tw_dtype_bytes(from_dtype));
     const uint32_t token_checksum = counter + (tw_float_bits){keys->k_dot_q}.bits +
                                     (tw_float_bits){decay}.bits + (tw_float_bits){beta}.bits;
+    const float *read_k = per_channel ? channels->k : keys->k;
+    const float *read_q = per_channel ? channels->q : keys->q;
+    decay = per_channel ? 1 : decay;
     for (int first = 0; first < to.rows; first += 4) {
         vec s_dot_k[4] = {{0}}, s_dot_q[4] = {{0}};
         uvec bits = {0};
@@ -110,8 +121,8 @@ TW_INLINE void recurrent_step_as(const tw_matrix_view to, tw_dtype to_dtype,
                 const vec_pair s =
                     load_state(&from, from_dtype, unzipped, (int)tw_min(first + r, to.rows - 1), c);
                 for (int i = 0; i < 2; i++) {
-                    s_dot_k[r] = vec_fma(s.half[i], vec_load(&keys->k[c + i * LANES]), s_dot_k[r]);
-                    s_dot_q[r] = vec_fma(s.half[i], vec_load(&keys->q[c + i * LANES]), s_dot_q[r]);
+                    s_dot_k[r] = vec_fma(s.half[i], vec_load(&read_k[c + i * LANES]), s_dot_k[r]);
+                    s_dot_q[r] = vec_fma(s.half[i], vec_load(&read_q[c + i * LANES]), s_dot_q[r]);
                 }
                 bits += (uvec)s.half[0] + (uvec)s.half[1];
                 if (from_dtype != TW_FLOAT32)
@@ -139,8 +150,10 @@ TW_INLINE void recurrent_step_as(const tw_matrix_view to, tw_dtype to_dtype,
                                  ? load_state(&from, from_dtype, unzipped, first + r, c)
                                  : widened[r][c / VEC_PAIR];
                 for (int i = 0; i < 2; i++)
-                    s.half[i] = vec_fma(vec_splat(u[r]), vec_load(&keys->k[c + i * LANES]),
-                                        s.half[i] * decay);
+                    s.half[i] =
+                        vec_fma(vec_splat(u[r]), vec_load(&keys->k[c + i * LANES]),
+                                s.half[i] * (per_channel ? vec_load(&channels->d[c + i * LANES])
+                                                         : vec_splat(decay)));
                 store_state(&to, to_dtype, unzipped, first + r, c, s, &noise);
                 if (r >= 2)
                     prefetch_to_l2(&from, from_dtype, (int)tw_min(first + r + ahead, last_row), c);
@@ -150,25 +163,34 @@ TW_INLINE void recurrent_step_as(const tw_matrix_view to, tw_dtype to_dtype,
 }
 
 /* Specialises recurrent_step_as for the usual dtypes and K = 128. `checksums` is NULL unless the
- * new state will be rounded to 16 bits. */
+ * new state will be rounded to 16 bits, and `channels` is NULL unless the rule is KDA. */
 static void gdn_recurrent_step(const tw_matrix_view *to, const tw_matrix_view *from,
-                               const token_keys *keys, float decay, float beta, float *values,
-                               uint32_t counter, int last_row, uint32_t *checksums) {
-#define STEP_AS(to_dtype, from_dtype, depth, rounds, unzipped)                                     \
-    recurrent_step_as(*to, to_dtype, *from, from_dtype, depth, keys, decay, beta, values, rounds,  \
-                      unzipped, counter, last_row, checksums)
+                               const token_keys *keys, const channel_decays *channels, float decay,
+                               float beta, float *values, uint32_t counter, int last_row,
+                               uint32_t *checksums) {
+#define STEP_AS(to_dtype, from_dtype, depth, per_channel, rounds, unzipped)                        \
+    recurrent_step_as(*to, to_dtype, *from, from_dtype, depth, keys, per_channel, channels, decay, \
+                      beta, values, rounds, unzipped, counter, last_row, checksums)
     const int depth = from->columns;
     const tw_dtype dtype = to->dtype == from->dtype ? to->dtype : TW_DTYPE_NONE;
-    if (dtype == TW_FLOAT32 && depth == 128 && !checksums)
-        STEP_AS(TW_FLOAT32, TW_FLOAT32, 128, false, false);
-    else if (dtype == TW_FLOAT32 && !checksums)
-        STEP_AS(TW_FLOAT32, TW_FLOAT32, depth, false, false);
-    else if (dtype == TW_BFLOAT16 && keys->unzipped && depth == 128)
-        STEP_AS(TW_BFLOAT16, TW_BFLOAT16, 128, true, true);
-    else if (dtype == TW_BFLOAT16 && keys->unzipped)
-        STEP_AS(TW_BFLOAT16, TW_BFLOAT16, depth, true, true);
+    const bool plain = dtype == TW_FLOAT32 && !checksums;
+    const bool narrow = dtype == TW_BFLOAT16 && keys->unzipped;
+    if (channels && plain && depth == 128)
+        STEP_AS(TW_FLOAT32, TW_FLOAT32, 128, true, false, false);
+    else if (channels && narrow && depth == 128)
+        STEP_AS(TW_BFLOAT16, TW_BFLOAT16, 128, true, true, true);
+    else if (channels)
+        STEP_AS(to->dtype, from->dtype, depth, true, checksums != NULL, keys->unzipped);
+    else if (plain && depth == 128)
+        STEP_AS(TW_FLOAT32, TW_FLOAT32, 128, false, false, false);
+    else if (plain)
+        STEP_AS(TW_FLOAT32, TW_FLOAT32, depth, false, false, false);
+    else if (narrow && depth == 128)
+        STEP_AS(TW_BFLOAT16, TW_BFLOAT16, 128, false, true, true);
+    else if (narrow)
+        STEP_AS(TW_BFLOAT16, TW_BFLOAT16, depth, false, true, true);
     else
-        STEP_AS(to->dtype, from->dtype, depth, checksums != NULL, keys->unzipped);
+        STEP_AS(to->dtype, from->dtype, depth, false, checksums != NULL, keys->unzipped);
 #undef STEP_AS
 }
 
@@ -212,8 +234,9 @@ static void advance_strip_by_tokens(const gdn_span *span, const struct span_stri
         uint32_t storage[STRIP / 4], *checksums = rounds ? storage : NULL;
         const bool counts = rounds && tw_is_slow_step(decay[t], beta[t]);
         const uint32_t counter = counts ? next_counter : 0;
-        gdn_recurrent_step(&to, &from, &s->keys[t], decay[t], beta[t], s->values[t], counter,
-                           last_row, checksums);
+        gdn_recurrent_step(&to, &from, &s->keys[t],
+                           job->problem->decay.per_channel ? &s->channels[t] : NULL, decay[t],
+                           beta[t], s->values[t], counter, last_row, checksums);
         if (counts && to.data != carry->data)
             write_counter(to, counter);
         from = to;
@@ -230,6 +253,36 @@ static void advance_strip_by_tokens(const gdn_span *span, const struct span_stri
     }
     const tw_matrix_view out = tw_view_rows(strip->out, 0, span->tokens);
     copy_view(&out, &staged);
+}
+
+/* Loads a head's channel_decays and betas. `slowest` receives each token's largest decay that
+ * changes the state, which stands for them all in tw_is_slow_step. */
+static void load_channels(recurrent_scratch *s, float *slowest, float *beta, const gdn_span *span,
+                          const struct span_head *head, int depth) {
+    const tw_gdn_problem *p = span->job->problem;
+    const tw_matrix_view g = tw_view_rows(head->g, 0, span->tokens);
+    channel_gate gate;
+    load_channel_gate(&gate, p, head->number, depth);
+    load_decays(s->channels[0].d, sizeof(channel_decays) / sizeof(float), depth, &g, p, &gate,
+                NULL);
+    load_betas(beta, TOKENS, span, head, 0);
+    for (int t = 0; t < span->tokens; t++) {
+        channel_decays *own = &s->channels[t];
+        vec largest = {0};
+        for (int c = 0; c < depth; c += LANES) {
+            const vec d = vec_load(&own->d[c]);
+            const ivec counts =
+                (vec_lane_numbers() + c < p->key_dim) & ((d != 1) | -(beta[t] != 0));
+            largest = vec_max(vec_select(counts, d, (vec){0}), largest);
+        }
+        slowest[t] = vec_largest(largest);
+        if (s->keys[t].unzipped)
+            unzip_key(own->d, depth);
+        for (int c = 0; c < depth; c += LANES) {
+            vec_store(&own->k[c], vec_load(&own->d[c]) * vec_load(&s->keys[t].k[c]));
+            vec_store(&own->q[c], vec_load(&own->d[c]) * vec_load(&s->keys[t].q[c]));
+        }
+    }
 }
 
 void TW_PER_ISA(tw_gdn_recurrent)(const gdn_span *span, void *scratch) {
@@ -249,13 +302,16 @@ void TW_PER_ISA(tw_gdn_recurrent)(const gdn_span *span, void *scratch) {
         }
     }
     float decay[TW_GDN_JOB_HEADS][TOKENS], beta[TW_GDN_JOB_HEADS][TOKENS];
-    for (int h = 0; h < span->head_count; h++) {
+    for (int h = 0; !p->decay.per_channel && h < span->head_count; h++) {
         load_gates(decay[h], beta[h], TOKENS, span, &span->heads[h], 0);
         for (int t = 0; t < span->tokens; t += LANES)
             vec_store(&decay[h][t], vec_exp(vec_load(&decay[h][t])));
     }
     for (int i = 0; i < job->strips; i++) {
         const struct span_strip *strip = &span->strips[i];
+        if (p->decay.per_channel && (i == 0 || strip->row == 0))
+            load_channels(s, decay[strip->head], beta[strip->head], span, &span->heads[strip->head],
+                          depth);
         const tw_matrix_view carry =
             tw_dense_view(strip_carry(span, i), TW_FLOAT32, depth, strip->v.columns, depth);
         advance_strip_by_tokens(span, strip, &carry, s, decay[strip->head], beta[strip->head]);

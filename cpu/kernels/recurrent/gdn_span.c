@@ -26,7 +26,8 @@ static void locate_operands(gdn_span *span, const tw_gdn_job *job) {
         const int row = (job->first_strip + i) % strips_per_head * STRIP;
         if (i == 0 || row == 0)
             span->heads[span->head_count++] = (struct span_head){
-                member, tw_gdn_value_head(p, job->key_head, member), rows_of(job, &p->g, member, 1),
+                member, tw_gdn_value_head(p, job->key_head, member),
+                rows_of(job, &p->g, member, p->decay.per_channel ? p->key_dim : 1),
                 rows_of(job, &p->beta, member, 1)};
         span->strips[i] = (struct span_strip){
             span->head_count - 1, row,
@@ -161,6 +162,8 @@ void TW_PER_ISA(tw_gdn_run_span)(tw_gdn_job *job, void *scratch) {
     }
     if (job->recurrent)
         TW_PER_ISA(tw_gdn_recurrent)(&span, scratch);
+    else if (job->problem->decay.per_channel)
+        TW_PER_ISA(tw_kda_chunked)(&span, scratch);
     else
         TW_PER_ISA(tw_gdn_chunked)(&span, scratch);
     if (job->with_norm)

@@ -17,7 +17,7 @@ typedef struct gdn_span {
     int head_count;
     struct span_head {
         int member, number;     /* Its index among its key head's value heads, and among all. */
-        tw_matrix_view g, beta; /* [tokens][1] */
+        tw_matrix_view g, beta; /* [tokens][1]. KDA's g is [tokens][K]. */
     } heads[TW_GDN_JOB_HEADS];
     struct span_strip {
         int head, row;         /* Its index in `heads`, and its first row in that head's state. */
@@ -60,37 +60,46 @@ static inline float head_parameter(const tw_tensor *tensor, int head) {
     return tw_given(tensor) ? tw_load_float(tw_element(tensor, head), tensor->dtype) : 0;
 }
 
-/* Loads a head's g and beta for `count` tokens from token `first`, and applies their activations if
- * they are raw. `count` is a multiple of LANES. Both are 0 past the span's end. */
+/* Loads a head's beta for `count` tokens from token `first`, and applies its activation if it is
+ * raw. `count` is a multiple of LANES. It is 0 past the span's end. */
+static inline void load_betas(float *beta, int count, const gdn_span *span,
+                              const struct span_head *head, int first) {
+    const tw_beta_activation activation = span->job->problem->beta_activation;
+    const int tokens = (int)tw_min(count, span->tokens - first);
+    const tw_matrix_view column = tw_view_rows(head->beta, first, tokens);
+    load_column(beta, count, &column);
+    const float beta_max = activation == TW_BETA_DOUBLE_SIGMOID ? 2 : 1;
+    for (int i = 0; activation != TW_BETA_IDENTITY && i < tokens; i += LANES)
+        vec_store(&beta[i], beta_max * vec_sigmoid(vec_load(&beta[i])));
+    for (int i = tokens; i < count; i++)
+        beta[i] = 0;
+}
+
+/* Likewise GDN's g and beta. */
 static inline void load_gates(float *g, float *beta, int count, const gdn_span *span,
                               const struct span_head *head, int first) {
     const tw_gdn_problem *p = span->job->problem;
     const int tokens = (int)tw_min(count, span->tokens - first);
-    const tw_matrix_view g_column = tw_view_rows(head->g, first, tokens);
-    const tw_matrix_view beta_column = tw_view_rows(head->beta, first, tokens);
-    load_column(g, count, &g_column);
-    load_column(beta, count, &beta_column);
+    const tw_matrix_view column = tw_view_rows(head->g, first, tokens);
+    load_column(g, count, &column);
+    load_betas(beta, count, span, head, first);
     if (tw_given(p->a_log)) {
         const vec a_log = vec_splat(head_parameter(p->a_log, head->number));
         const float bias = head_parameter(p->dt_bias, head->number);
         for (int i = 0; i < tokens; i += LANES)
             vec_store(&g[i], -vec_scaled_softplus(a_log, vec_load(&g[i]) + bias));
     }
-    if (p->beta_activation != TW_BETA_IDENTITY) {
-        const float beta_max = p->beta_activation == TW_BETA_DOUBLE_SIGMOID ? 2 : 1;
-        for (int i = 0; i < tokens; i += LANES)
-            vec_store(&beta[i], beta_max * vec_sigmoid(vec_load(&beta[i])));
-    }
     for (int i = tokens; i < count; i++)
-        g[i] = beta[i] = 0;
+        g[i] = 0;
 }
 
-/* The recurrent form (gdn_decode.c) and the chunked form (gdn_prefill.c). The constant before
- * each is its longest span. Both read the state from the initial slot in a sequence's first span,
- * and from the job's carry in later ones. They write it to the span's checkpoints and leave it in
- * the carry for the next span. */
-enum { RECURRENT_SPAN_TOKENS = 16, MIN_SCRATCH_BYTES = 64 << 10 };
+/* The recurrent form (gdn_decode.c) and the chunked forms (gdn_prefill.c, kda_prefill.c). The
+ * constant before each is its longest span. All read the state from the initial slot in a
+ * sequence's first span, and from the job's carry in later ones. They write it to the span's
+ * checkpoints and leave it in the carry for the next span. */
+enum { RECURRENT_SPAN_TOKENS = 16, MIN_SCRATCH_BYTES = 112 << 10 };
 void TW_PER_ISA(tw_gdn_recurrent)(const gdn_span *span, void *scratch);
 
 enum { CHUNKED_SPAN_TOKENS = TW_GDN_SPAN_TOKENS / (TW_BF16_DOT ? 1 : 2) };
 void TW_PER_ISA(tw_gdn_chunked)(const gdn_span *span, void *scratch);
+void TW_PER_ISA(tw_kda_chunked)(const gdn_span *span, void *scratch);

@@ -146,38 +146,56 @@ TW_INLINE row_pass start_values(strip_workspace *work, const head_terms *head,
     return values;
 }
 
+TW_INLINE row_pass start_outputs(strip_workspace *work, const head_terms *head,
+                                 const tw_matrix_view *out, tw_dtype known, bool stream_output) {
+    row_pass outputs = start_pass(work, head, out, known);
+    outputs.stream = !outputs.staged && streams_output(out, stream_output);
+    return outputs;
+}
+
+TW_INLINE void finish_outputs(const row_pass *outputs, const tw_matrix_view *out) {
+    if (outputs->staged) {
+        const tw_matrix_view staging = outputs->rows;
+        copy_view(out, &staging);
+    }
+}
+
 /* S^T = decay S^T + K^T (w U), with the stores of O as its side work. */
 TW_INLINE void update_and_store(float *state, float decay, int depth, const key_terms *keys,
                                 const head_terms *head, const tw_matrix_view *out, tw_dtype known,
                                 bool stream_output, strip_workspace *work) {
-    row_pass outputs = start_pass(work, head, out, known);
-    outputs.stream = !outputs.staged && streams_output(out, stream_output);
+    row_pass outputs = start_outputs(work, head, out, known, stream_output);
     microkernel_add(state, decay, keys->kt, work->weighted_update, depth, STRIP,
                     (side_work){store_output, &outputs});
-    if (outputs.staged) {
-        const tw_matrix_view staging = outputs.rows;
-        copy_view(out, &staging);
-    }
+    finish_outputs(&outputs, out);
+}
+
+/* Computes Q S^T, and U in work->acc. `kq` has the rows of K and then of Q, and `old` is S^T as a B
+ * operand. It calls lookahead_fetch four times. */
+TW_INLINE void solve_updates(strip_workspace *work, const operand (*kq)[KEY_LD], const operand *old,
+                             int depth, row_pass *values, lookahead *ahead) {
+    lookahead_fetch(ahead);
+    microkernel(work->acc, kq[0], KEY_LD, old, CHUNK, STRIP, depth, NO_SIDE_WORK); /* K S^T */
+    lookahead_fetch(ahead);
+    /* Q S^T, overlapped with R */
+    microkernel(qs(work), kq[CHUNK], KEY_LD, old, CHUNK, STRIP, depth,
+                (side_work){pack_residual, values});
+    lookahead_fetch(ahead);
+    microkernel_lower(work->acc, values->head->inverse, work->residual, STRIP); /* U = T R */
+    lookahead_fetch(ahead);
 }
 
 /* Takes the strip `state`, which is S^T [depth][STRIP], through one chunk. It calls lookahead_fetch
  * STRIP_PREFETCH_CALLS times. `v_dtype` and `out_dtype` are constants, or TW_DTYPE_NONE for any. */
 TW_INLINE void gdn_advance_strip(float *state, int depth, const key_terms *keys,
-                                 const head_terms *head, const tw_matrix_view *v, tw_dtype v_dtype,
-                                 const tw_matrix_view *out, tw_dtype out_dtype, bool stream_output,
-                                 strip_workspace *work, lookahead *ahead) {
+                                 const head_terms *head, const tw_matrix_view *v,
+                                 const tw_matrix_view *out, bool stream_output,
+                                 strip_workspace *work, lookahead *ahead, tw_dtype v_dtype,
+                                 tw_dtype out_dtype) {
     row_pass values = start_values(work, head, v, v_dtype);
     lookahead_fetch(ahead);
     const operand *old = pack_b(work->rounded_state, state, depth, STRIP);
-    lookahead_fetch(ahead);
-    microkernel(work->acc, keys->kq[0], KEY_LD, old, CHUNK, STRIP, depth, NO_SIDE_WORK); /* K S^T */
-    lookahead_fetch(ahead);
-    /* Q S^T, overlapped with R */
-    microkernel(qs(work), keys->kq[CHUNK], KEY_LD, old, CHUNK, STRIP, depth,
-                (side_work){pack_residual, &values});
-    lookahead_fetch(ahead);
-    microkernel_lower(work->acc, head->inverse, work->residual, STRIP); /* U = T R */
-    lookahead_fetch(ahead);
+    solve_updates(work, keys->kq, old, depth, &values, ahead);
     pack_updates(work, head);
     microkernel_lower(work->acc, head->attention, work->update, STRIP); /* P U */
     lookahead_fetch(ahead);

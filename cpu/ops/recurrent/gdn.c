@@ -1,5 +1,5 @@
-/* Schedules the gated delta rule and the GDN layer on the CPU. cpu/kernels/recurrent/gdn_prefill.c
- * explains chunks, spans and strips.
+/* Schedules the delta rule and its layer on the CPU, for GDN and KDA.
+ * cpu/kernels/recurrent/gdn_prefill.c explains chunks, spans and strips.
  *
  * A job is some strips of one key head's value heads, through one sequence, and its width is the
  * number of strips. Threads claim jobs longest sequence first. A job with all the strips prepares
@@ -21,8 +21,8 @@
 enum { MIN_TOKENS_TO_STEAL = 256 };
 
 /* The cost model of a chunk: the time to prepare its keys, to prepare a value head, and to advance
- * a strip. */
-enum { KEY_COST = 14, HEAD_COST = 5, STRIP_COST = 10 };
+ * a strip. KDA's heads share no work on the keys. */
+enum { KEY_COST = 14, HEAD_COST = 5, KDA_HEAD_COST = 35, STRIP_COST = 10 };
 
 /* The start of a thread's scratch. The kernel's scratch, the carry and the layer's buffers
  * follow. */
@@ -41,7 +41,7 @@ typedef struct gdn_plan {
     bool work_stealing;    /* Whether any sequence is long enough for it. */
     bool second_pass_norm; /* Whether chunked sequences leave their norm to the second pass. */
     bool rounds;           /* Whether the chunked form may round its operands to bfloat16. */
-    int64_t carry_bytes;
+    int64_t kernel_bytes, carry_bytes;
     const tw_sequence *sequences;
     int count;
     int64_t live_tokens; /* All tokens but padding. */
@@ -98,8 +98,9 @@ static int best_width(const gdn_plan *plan, const tw_sequence *sequence, int nar
     for (int width = plan->max_width; width >= narrowest; width = next_width(plan, width)) {
         const int64_t jobs = count_jobs(plan, width);
         const int64_t heads = tw_ceil_div(width, plan->strips_per_head);
-        const int64_t time = tw_ceil_div(jobs, threads) *
-                             (KEY_COST + HEAD_COST * heads + (int64_t)STRIP_COST * width);
+        const int64_t preparing =
+            plan->problem->decay.per_channel ? KDA_HEAD_COST * heads : KEY_COST + HEAD_COST * heads;
+        const int64_t time = tw_ceil_div(jobs, threads) * (preparing + (int64_t)STRIP_COST * width);
         if (time < best_time) {
             best_time = time;
             best = width;
@@ -117,7 +118,7 @@ static gdn_worker *worker_of(const gdn_plan *plan, int64_t thread) {
 }
 
 static float *carry_of(const gdn_plan *plan, gdn_worker *own) {
-    return (float *)(own->kernel_scratch + *plan->kernels->gdn_scratch_bytes);
+    return (float *)(own->kernel_scratch + plan->kernel_bytes);
 }
 
 /* The strips that a job keeps when it is stolen from: the smaller half, in whole heads if it
@@ -246,15 +247,16 @@ static gdn_plan plan_call(const tw_cpu *cpu, const tw_gdn_problem *problem) {
     plan.stream_output =
         tw_outgrows_caches(cpu, problem->sequences.tokens * problem->value_heads *
                                     problem->value_dim * tw_dtype_bytes(problem->out.dtype));
+    plan.kernel_bytes = problem->decay.per_channel ? *plan.kernels->kda_scratch_bytes
+                                                   : *plan.kernels->gdn_scratch_bytes;
     plan.carry_bytes =
         (int64_t)sizeof(float) * plan.max_width * tw_gdn_strip_floats(problem->key_dim);
     const int64_t buffer_bytes =
         problem->op == TW_GDN_LAYER
             ? tw_gdn_buffer_bytes(problem->key_dim, plan.max_width * TW_GDN_STRIP)
             : 0;
-    plan.worker_bytes = tw_round_up((int64_t)sizeof(gdn_worker) + *plan.kernels->gdn_scratch_bytes +
-                                        plan.carry_bytes + buffer_bytes,
-                                    TW_PAGE);
+    plan.worker_bytes = tw_round_up(
+        (int64_t)sizeof(gdn_worker) + plan.kernel_bytes + plan.carry_bytes + buffer_bytes, TW_PAGE);
     return plan;
 }
 
