@@ -50,8 +50,9 @@ static inline bool is_low(const panel *p) {
     return p->height <= LOW_PANEL;
 }
 
+/* It is a constant for the vector microkernels, whose loads of A then need fewer registers. */
 static inline int k_block_ld(const panel *p) {
-    return p->k_block + K_BLOCK_PADDING;
+    return (TW_MATRIX_UNIT ? p->k_block : K_BLOCK) + K_BLOCK_PADDING;
 }
 
 /* Group `number` of a panel, as rows of a single matrix. A group in the padding has no rows. */
