@@ -24,7 +24,7 @@ from bench.harness import MODELS, OURS, WINDOWS, Result, Settings, progress, reu
 from bench.moe import split
 from bench.peers import ggml, ggml_cuda, llama
 from bench.race import models, perplexity, program, server, step
-from bench.recurrent import gdn_gpu, gdn_layer, gdn_prefill, kda
+from bench.recurrent import gdn_gpu, gdn_layer, gdn_prefill, rules
 from bench.rowwise import softmax
 from reference.isas import NATIVE
 from tilewright.context import ROUNDINGS
@@ -34,7 +34,7 @@ OPS = {
     "gdn_prefill": gdn_prefill,
     "gdn_layer": gdn_layer,
     "gdn_gpu": gdn_gpu,
-    "kda": kda,
+    "rules": rules,
     "softmax": softmax,
     "moe": bench.moe.gpu,
     "linear": linear,

@@ -67,12 +67,13 @@ static void keep_tensors(const tw_recorded_op *op, tw_tensor copies[MAX_POINTED_
 
 /* Several public functions may share a row of common/op_list.h. */
 static const char *public_name(const tw_recorded_op *op) {
-    static const char *const rule_names[][2] = {[TW_GDN_PREFILL] = {"gdn_prefill", "kda_prefill"},
-                                                [TW_GDN_DECODE] = {"gdn_decode", "kda_decode"},
-                                                [TW_GDN_LAYER] = {"gdn_layer", "kda_layer"}};
+    static const char *const rule_names[][TW_RULES] = {
+        [TW_GDN_PREFILL] = {"gdn_prefill", "kda_prefill", "mamba2_prefill"},
+        [TW_GDN_DECODE] = {"gdn_decode", "kda_decode", "mamba2_decode"},
+        [TW_GDN_LAYER] = {"gdn_layer", "kda_layer", "mamba2_layer"}};
     if (op->kind == TW_OP_gdn) {
         const tw_gdn_problem *p = op->problem;
-        return rule_names[p->op][p->decay.per_channel];
+        return rule_names[p->op][p->rule];
     }
     if (op->kind == TW_OP_linear && ((const tw_linear_problem *)op->problem)->gated)
         return "glu";

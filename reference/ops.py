@@ -238,6 +238,41 @@ def gdn_layer(
     return out.reshape(tokens, -1), window, state
 
 
+def mamba2(
+    x: Array, dt: Array, b: Array, c: Array, state: Array, *, a_log: Array, dt_bias: Array = 0,
+    d: Array = 0, dt_min: float = 0, dt_max: float = np.inf,
+) -> tuple[Array, Array]:  # fmt: skip
+    """Scans one sequence. Returns the output and the new state."""
+    x, dt, b, c, state = map(wide, (x, dt, b, c, state))
+    b, c = (each.repeat(x.shape[1] // b.shape[1], 1) for each in (b, c))
+    steps = np.logaddexp(0, dt + dt_bias).clip(dt_min, dt_max)[..., None, None]
+    out, rates = x * np.reshape(d, (-1, 1)), np.exp(wide(a_log))[:, None, None]
+    for t, step in enumerate(steps):
+        state = np.exp(-rates * step) * state + step * x[t][:, :, None] * b[t][:, None, :]
+        out[t] += (state @ c[t][:, :, None])[..., 0]
+    return out, state
+
+
+def mamba2_layer(
+    xbc: Array, z: Array, dt: Array, window: Array, state: Array, *, conv_weight: Array,
+    norm_weight: Array, conv_bias: Array = None, eps: float = 1e-6, norm_groups: int = 0,
+    norm_before_gate: bool = False, **options: Any,
+) -> tuple[Array, Array, Array]:  # fmt: skip
+    """Runs the layer on one sequence. Returns the output, the new window and the new state."""
+    mixed, window = causal_conv1d(xbc, conv_weight, window, bias=conv_bias)
+    (tokens, inner), (heads, _, size) = z.shape, state.shape
+    b, c = (each.reshape(tokens, -1, size) for each in np.split(mixed[:, inner:], 2, 1))
+    y, state = mamba2(mixed[:, :inner].reshape(tokens, heads, -1), dt, b, c, state, **options)
+    y, gate = (each.reshape(tokens, norm_groups or b.shape[1], -1) for each in (y, silu(wide(z))))
+    if norm_weight is None:
+        out = y * gate
+    elif norm_before_gate:
+        out = rmsnorm(y, norm_weight.reshape(y.shape[1:]), eps=eps) * gate
+    else:
+        out = rmsnorm(y * gate, norm_weight.reshape(y.shape[1:]), eps=eps)
+    return out.reshape(tokens, inner), window, state
+
+
 def batched(
     advance: Callable[..., Sequence[Array]], tokens: int, pools: Sequence[Array], *,
     cu_seqlens: Array, slots: Array, has_state: Array = None, initial_slots: Array = None,

@@ -9,15 +9,22 @@
 #include "common/error.h"
 #include "common/integers.h"
 
+tw_status tw_check_cpu_context(const tw_context *context, const char *rule) {
+    TW_TRY(tw_check_context(context));
+    return context->device.type == TW_DEVICE_CPU
+               ? TW_OK
+               : TW_FAIL(TW_UNSUPPORTED, "context: only the CPU has kernels for %s", rule);
+}
+
 static tw_status check_options(const tw_gdn_problem *p) {
     if (tw_given(p->dt_bias) && !tw_given(p->a_log))
         return TW_FAIL(TW_INVALID_ARGUMENT, "dt_bias: needs a_log, which was not given");
     TW_TRY(tw_check_finite("scale", p->scale));
-    TW_TRY(tw_check_finite("lower_bound", p->decay.lower_bound));
-    if (p->decay.lower_bound > 0)
+    TW_TRY(tw_check_finite("lower_bound", p->lower_bound));
+    if (p->lower_bound > 0)
         return TW_FAIL(TW_INVALID_ARGUMENT, "lower_bound: expected a negative number, got %g",
-                       p->decay.lower_bound);
-    if (p->decay.lower_bound != 0 && !tw_given(p->a_log))
+                       p->lower_bound);
+    if (p->lower_bound != 0 && !tw_given(p->a_log))
         return TW_FAIL(TW_INVALID_ARGUMENT, "lower_bound: needs a_log, which was not given");
     TW_TRY(tw_check_enum("pairing", "tw_head_pairing", p->pairing, TW_PAIRING_TILED));
     TW_TRY(tw_check_enum("beta_activation", "tw_beta_activation", p->beta_activation,
@@ -62,19 +69,25 @@ tw_heads tw_value_heads(const tw_gdn_problem *p, const tw_tensor *tensor, int64_
     return heads;
 }
 
-static tw_heads along_axis_1(const tw_gdn_problem *p, const tw_tensor *tensor) {
+tw_heads tw_heads_side_by_side(const tw_gdn_problem *p, const tw_tensor *tensor, int64_t first,
+                               int64_t width) {
+    const int64_t column = tw_byte_stride(tensor, 1);
+    return tw_value_heads(p, tensor, first * column, width * column);
+}
+
+tw_heads tw_heads_on_axis_1(const tw_gdn_problem *p, const tw_tensor *tensor) {
     return tw_value_heads(p, tensor, 0, tw_byte_stride(tensor, 1));
 }
 
-tw_status tw_run_delta_rule(tw_context *context, const tw_gdn_args *a, tw_gdn_op op,
-                            tw_decay_form decay) {
+tw_status tw_run_delta_rule(tw_context *context, const tw_gdn_args *a, tw_gdn_op op, tw_rule rule,
+                            float lower_bound) {
     /* Checked first: no memory could hold the other tensors if T is too large. */
     if (a->q.rank == 3)
         TW_TRY(tw_check_size("q", "T", a->q.shape[0], 0, TW_MAX_TOKENS));
 
     const int64_t T = a->q.shape[0], Hk = a->q.shape[1], K = a->q.shape[2];
     const int64_t Hv = a->v.shape[1], V = a->v.shape[2], any = TW_ANY_SIZE;
-    const bool kda = decay.per_channel;
+    const bool kda = rule == TW_RULE_KDA;
     const int64_t decays = kda ? (int64_t)((uint64_t)Hv * (uint64_t)K) : Hv;
     tw_tensor_rule rules[9 + TW_BATCH_RULES] = {
         {"q", &a->q, TW_FLOATS, "[T, Hk, K]", 3, .shape = {any, any, any}},
@@ -89,7 +102,8 @@ tw_status tw_run_delta_rule(tw_context *context, const tw_gdn_args *a, tw_gdn_op
     };
     tw_gdn_problem p = {
         .op = op,
-        .decay = decay,
+        .rule = rule,
+        .lower_bound = lower_bound,
         .state = &a->state,
         .a_log = &a->a_log,
         .dt_bias = &a->dt_bias,
@@ -106,10 +120,10 @@ tw_status tw_run_delta_rule(tw_context *context, const tw_gdn_args *a, tw_gdn_op
     TW_TRY(tw_gdn_check(&p, &a->batch, (tw_gdn_sizes){"q", "v", Hk, K, Hv, V}));
     p.q = tw_key_heads(&a->q, 0, tw_byte_stride(&a->q, 1));
     p.k = tw_key_heads(&a->k, 0, tw_byte_stride(&a->k, 1));
-    p.v = along_axis_1(&p, &a->v);
-    p.g = along_axis_1(&p, &a->g);
-    p.beta = along_axis_1(&p, &a->beta);
-    p.out = along_axis_1(&p, &a->out);
+    p.v = tw_heads_on_axis_1(&p, &a->v);
+    p.g = tw_heads_on_axis_1(&p, &a->g);
+    p.beta = tw_heads_on_axis_1(&p, &a->beta);
+    p.out = tw_heads_on_axis_1(&p, &a->out);
     return context->backend->gdn(context->self, &p);
 }
 
@@ -117,7 +131,7 @@ static tw_status run_delta_rule(tw_context *context, const tw_gdn_args *args, tw
     tw_gdn_args a;
     TW_TRY(tw_check_context(context));
     TW_TRY(tw_read_struct("args", args, TW_SIZE_THROUGH(tw_gdn_args, precise), &a, sizeof a));
-    return tw_run_delta_rule(context, &a, op, (tw_decay_form){0});
+    return tw_run_delta_rule(context, &a, op, TW_RULE_GDN, 0);
 }
 
 tw_status tw_gdn_prefill(tw_context *context, const tw_gdn_args *args) {

@@ -1,4 +1,4 @@
-/* A checked call of the delta rule or of the whole layer, for GDN or KDA, as a backend receives it.
+/* A checked call of a recurrent rule or of its whole layer, as a backend receives it.
  */
 #pragma once
 
@@ -18,15 +18,23 @@ typedef struct tw_heads {
 
 typedef enum tw_gdn_op { TW_GDN_PREFILL, TW_GDN_DECODE, TW_GDN_LAYER } tw_gdn_op;
 
-/* GDN has a decay for each value head, and KDA one for each of its key channels. */
-typedef struct tw_decay_form {
-    bool per_channel;
-    float lower_bound; /* As in tw_kda_args. */
-} tw_decay_form;
+/* GDN has a decay for each value head, and KDA one for each of its key channels. Mamba-2 is GDN
+ * with an update that does not read the state. */
+typedef enum tw_rule { TW_RULE_GDN, TW_RULE_KDA, TW_RULE_MAMBA2, TW_RULES } tw_rule;
+
+/* What only Mamba-2 has, as in tw_mamba2_layer_args. */
+typedef struct tw_mamba2_options {
+    tw_matrix skip; /* d */
+    float dt_min, dt_max;
+    int norm_groups;
+    bool norm_before_gate;
+} tw_mamba2_options;
 
 typedef struct tw_gdn_problem {
     tw_gdn_op op;
-    tw_decay_form decay;
+    tw_rule rule;
+    float lower_bound; /* KDA's */
+    tw_mamba2_options mamba2;
     tw_heads q, k, v, g, beta, out;
     const tw_tensor *state, *a_log, *dt_bias;
     tw_sequences sequences;
@@ -85,14 +93,24 @@ typedef struct tw_gdn_sizes {
  * batch and the options, and stores the sizes and the default scale. */
 tw_status tw_gdn_check(tw_gdn_problem *problem, const tw_batch *batch, tw_gdn_sizes sizes);
 
+/* tw_check_context for the rules that have no GPU kernels. */
+tw_status tw_check_cpu_context(const tw_context *context, const char *rule);
+
 /* What the entry points of GDN and KDA share, once they have checked the context and copied the
  * arguments. */
-tw_status tw_run_delta_rule(tw_context *context, const tw_gdn_args *a, tw_gdn_op op,
-                            tw_decay_form decay);
-tw_status tw_run_delta_layer(tw_context *context, const tw_gdn_layer_args *a, tw_decay_form decay);
+tw_status tw_run_delta_rule(tw_context *context, const tw_gdn_args *a, tw_gdn_op op, tw_rule rule,
+                            float lower_bound);
+tw_status tw_run_delta_layer(tw_context *context, const tw_gdn_layer_args *a, tw_rule rule,
+                             float lower_bound);
 
 /* Views of heads that start `first` bytes into each token of a tensor and lie `step` bytes
  * apart. */
 tw_heads tw_key_heads(const tw_tensor *tensor, int64_t first, int64_t step);
 tw_heads tw_value_heads(const tw_gdn_problem *problem, const tw_tensor *tensor, int64_t first,
                         int64_t step);
+
+/* Value heads on a tensor's second axis, or `width` columns each from column `first` of a matrix.
+ */
+tw_heads tw_heads_on_axis_1(const tw_gdn_problem *problem, const tw_tensor *tensor);
+tw_heads tw_heads_side_by_side(const tw_gdn_problem *problem, const tw_tensor *tensor,
+                               int64_t first, int64_t width);

@@ -13,7 +13,7 @@ static tw_status check_tensors(tw_device device, const tw_gdn_layer_args *a, tw_
     const int64_t slots = a->state.shape[0], Hv = a->state.shape[1], V = a->state.shape[2];
     const int64_t C = a->conv_weight.shape[0], T = a->qkv.shape[0], any = TW_ANY_SIZE;
     const int64_t values = (int64_t)((uint64_t)Hv * (uint64_t)V);
-    const bool kda = p->decay.per_channel; /* Its `a` is called f. It has no packed forms. */
+    const bool kda = p->rule == TW_RULE_KDA; /* Its `a` is called f. It has no packed forms. */
     const bool has_z = kda || tw_given(&a->z), has_a = kda || tw_given(&a->a);
     const int64_t decays = kda ? (int64_t)((uint64_t)Hv * (uint64_t)a->state.shape[3]) : Hv;
     tw_tensor_rule rules[OWN_RULES + TW_BATCH_RULES] = {
@@ -91,12 +91,6 @@ static tw_heads interleaved(const tw_tensor *tensor, int64_t first, int64_t grou
     return heads;
 }
 
-static tw_heads side_by_side(const tw_gdn_problem *p, const tw_tensor *tensor, int64_t first,
-                             int64_t width) {
-    const int64_t column = tw_byte_stride(tensor, 1);
-    return tw_value_heads(p, tensor, first * column, width * column);
-}
-
 /* Without z or a, the projections are packed as in Qwen3-Next, one key head after another. */
 static void find_heads(const tw_gdn_layer_args *a, tw_gdn_problem *p) {
     const int64_t K = p->key_dim, V = p->value_dim, members = p->value_heads / p->key_heads;
@@ -104,25 +98,28 @@ static void find_heads(const tw_gdn_layer_args *a, tw_gdn_problem *p) {
     const int64_t group = packed ? 2 * K + 2 * members * V : K, keys = p->key_heads * K;
     p->q = interleaved(&a->qkv, 0, group, 0);
     p->k = interleaved(&a->qkv, packed ? K : keys, group, 0);
-    p->v = packed ? interleaved(&a->qkv, 2 * K, group, V) : side_by_side(p, &a->qkv, 2 * keys, V);
-    p->z =
-        packed ? interleaved(&a->qkv, 2 * K + members * V, group, V) : side_by_side(p, &a->z, 0, V);
+    p->v = packed ? interleaved(&a->qkv, 2 * K, group, V)
+                  : tw_heads_side_by_side(p, &a->qkv, 2 * keys, V);
+    p->z = packed ? interleaved(&a->qkv, 2 * K + members * V, group, V)
+                  : tw_heads_side_by_side(p, &a->z, 0, V);
     const bool has_a = tw_given(&a->a);
-    p->beta = has_a ? side_by_side(p, &a->b, 0, 1) : interleaved(&a->b, 0, 2 * members, 1);
-    p->g = has_a ? side_by_side(p, &a->a, 0, p->decay.per_channel ? K : 1)
+    p->beta = has_a ? tw_heads_side_by_side(p, &a->b, 0, 1) : interleaved(&a->b, 0, 2 * members, 1);
+    p->g = has_a ? tw_heads_side_by_side(p, &a->a, 0, p->rule == TW_RULE_KDA ? K : 1)
                  : interleaved(&a->b, members, 2 * members, 1);
     if (a->out.rank == 4) {
         p->out = tw_key_heads(&a->out, 0, tw_byte_stride(&a->out, 1));
         p->out.member_stride = tw_byte_stride(&a->out, 2);
     } else {
-        p->out = side_by_side(p, &a->out, 0, V);
+        p->out = tw_heads_side_by_side(p, &a->out, 0, V);
     }
 }
 
-tw_status tw_run_delta_layer(tw_context *context, const tw_gdn_layer_args *a, tw_decay_form decay) {
+tw_status tw_run_delta_layer(tw_context *context, const tw_gdn_layer_args *a, tw_rule rule,
+                             float lower_bound) {
     tw_gdn_problem p = {
         .op = TW_GDN_LAYER,
-        .decay = decay,
+        .rule = rule,
+        .lower_bound = lower_bound,
         .state = &a->state,
         .a_log = &a->a_log,
         .dt_bias = &a->dt_bias,
@@ -145,5 +142,5 @@ tw_status tw_gdn_layer(tw_context *context, const tw_gdn_layer_args *args) {
     tw_gdn_layer_args a;
     TW_TRY(tw_check_context(context));
     TW_TRY(tw_read_struct("args", args, TW_SIZE_THROUGH(tw_gdn_layer_args, precise), &a, sizeof a));
-    return tw_run_delta_layer(context, &a, (tw_decay_form){0});
+    return tw_run_delta_layer(context, &a, TW_RULE_GDN, 0);
 }

@@ -1,20 +1,12 @@
 /* The entry points of KDA. Only its gate differs from GDN's, so they share GDN's checks. */
 #include <tilewright/kda.h>
 
-#include "common/backend.h"
 #include "common/error.h"
 #include "common/recurrent/gdn.h"
 
-static tw_status check_context(const tw_context *context) {
-    TW_TRY(tw_check_context(context));
-    return context->device.type == TW_DEVICE_CPU
-               ? TW_OK
-               : TW_FAIL(TW_UNSUPPORTED, "context: only the CPU has kernels for KDA");
-}
-
 static tw_status run_rule(tw_context *context, const tw_kda_args *args, tw_gdn_op op) {
     tw_kda_args a;
-    TW_TRY(check_context(context));
+    TW_TRY(tw_check_cpu_context(context, "KDA"));
     TW_TRY(tw_read_struct("args", args, TW_SIZE_THROUGH(tw_kda_args, precise), &a, sizeof a));
     const tw_gdn_args shared = {
         .stream = a.stream,
@@ -33,7 +25,7 @@ static tw_status run_rule(tw_context *context, const tw_kda_args *args, tw_gdn_o
         .l2norm = a.l2norm,
         .precise = a.precise,
     };
-    return tw_run_delta_rule(context, &shared, op, (tw_decay_form){true, a.lower_bound});
+    return tw_run_delta_rule(context, &shared, op, TW_RULE_KDA, a.lower_bound);
 }
 
 tw_status tw_kda_prefill(tw_context *context, const tw_kda_args *args) {
@@ -46,7 +38,7 @@ tw_status tw_kda_decode(tw_context *context, const tw_kda_args *args) {
 
 tw_status tw_kda_layer(tw_context *context, const tw_kda_layer_args *args) {
     tw_kda_layer_args a;
-    TW_TRY(check_context(context));
+    TW_TRY(tw_check_cpu_context(context, "KDA"));
     TW_TRY(tw_read_struct("args", args, TW_SIZE_THROUGH(tw_kda_layer_args, precise), &a, sizeof a));
     const tw_gdn_layer_args shared = {
         .stream = a.stream,
@@ -69,5 +61,5 @@ tw_status tw_kda_layer(tw_context *context, const tw_kda_layer_args *args) {
         .negative_eigenvalues = a.negative_eigenvalues,
         .precise = a.precise,
     };
-    return tw_run_delta_layer(context, &shared, (tw_decay_form){true, a.lower_bound});
+    return tw_run_delta_layer(context, &shared, TW_RULE_KDA, a.lower_bound);
 }

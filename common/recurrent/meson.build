@@ -1,1 +1,1 @@
-sources += files('conv.c', 'gdn.c', 'gdn_layer.c', 'kda.c')
+sources += files('conv.c', 'gdn.c', 'gdn_layer.c', 'kda.c', 'mamba2.c')

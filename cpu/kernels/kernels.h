@@ -101,7 +101,7 @@ typedef tw_attention_prefill_fn tw_attention_decode_fn;
 
 typedef struct tw_kernels {
     void (*copy)(const tw_matrix_view *destination, const tw_matrix_view *source);
-    const int64_t *gdn_scratch_bytes, *kda_scratch_bytes;
+    const int64_t *rule_scratch_bytes[3]; /* For each tw_rule. */
 
 #define TW_KERNEL_FIELD(name) tw_##name##_fn *name; /* NOLINT(bugprone-macro-parentheses) */
     TW_KERNEL_LIST(TW_KERNEL_FIELD)
@@ -130,7 +130,8 @@ typedef struct tw_kernels {
 TW_KERNEL_LIST(TW_DECLARE_KERNEL)
 TW_DECLARE_KERNEL(attention_decode)
 #undef TW_DECLARE_KERNEL
-extern const int64_t TW_PER_ISA(tw_gdn_scratch_bytes), TW_PER_ISA(tw_kda_scratch_bytes);
+extern const int64_t TW_PER_ISA(tw_gdn_scratch_bytes), TW_PER_ISA(tw_kda_scratch_bytes),
+    TW_PER_ISA(tw_mamba2_scratch_bytes);
 extern const tw_gemm_kernel TW_PER_ISA(tw_gemv), TW_PER_ISA(tw_gemv_int16),
     TW_PER_ISA(tw_gemv_grid), TW_PER_ISA(tw_gemv_int4), TW_PER_ISA(tw_gemm),
     TW_PER_ISA(tw_gemm_int16), TW_PER_ISA(tw_gemv_int8), TW_PER_ISA(tw_gemm_int8),

@@ -9,8 +9,8 @@ static void finish_streaming(void) {
 
 const tw_kernels TW_PER_ISA(tw_kernels) = {
     .copy = copy_view,
-    .gdn_scratch_bytes = &TW_PER_ISA(tw_gdn_scratch_bytes),
-    .kda_scratch_bytes = &TW_PER_ISA(tw_kda_scratch_bytes),
+    .rule_scratch_bytes = {&TW_PER_ISA(tw_gdn_scratch_bytes), &TW_PER_ISA(tw_kda_scratch_bytes),
+                           &TW_PER_ISA(tw_mamba2_scratch_bytes)},
     .finish_streaming = finish_streaming,
 #if TW_MATRIX_UNIT || !TW_BF16_DOT
     .attention_decode = TW_PER_ISA(tw_attention_decode),

@@ -21,6 +21,7 @@
 #include "gdn.h"
 #include "kda.h"
 #include "linear.h"
+#include "mamba2.h"
 #include "moe.h"
 #include "norm.h"
 #include "program.h"

@@ -10,6 +10,7 @@ from .embedding import embedding
 from .gdn import gdn_decode, gdn_layer, gdn_prefill
 from .kda import kda_decode, kda_layer, kda_prefill
 from .linear import KernelChoice, explain, glu, linear, multi_linear
+from .mamba2 import mamba2_decode, mamba2_layer, mamba2_prefill
 from .moe import moe, moe_route
 from .norm import add_rmsnorm, gated_rmsnorm, output_gate, rmsnorm
 from .program import Program
@@ -48,6 +49,9 @@ __all__ = [
     "kda_prefill",
     "kv_append",
     "linear",
+    "mamba2_decode",
+    "mamba2_layer",
+    "mamba2_prefill",
     "moe",
     "moe_route",
     "multi_linear",

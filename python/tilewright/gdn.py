@@ -5,7 +5,14 @@ from typing import TYPE_CHECKING, Any, Literal
 from ._binding import _batch
 from ._binding._dispatch import op
 from ._binding._op import FLAG, ArgumentStruct, Bound, choice, nonzero_float
-from ._binding._outputs import empty_columns, empty_like, has_axes, traced_columns, traced_like
+from ._binding._outputs import (
+    TracedOutput,
+    empty_columns,
+    empty_like,
+    has_axes,
+    traced_columns,
+    traced_like,
+)
 from ._binding._tensor import Array, shape_of
 from ._library import library
 from .context import Context, handle_of
@@ -137,19 +144,23 @@ _LAYER_ARGS = ArgumentStruct(
 )
 
 
-def empty_layer_output(qkv: Array, state: Array) -> Array:
+def empty_layer_output(name: str, x: Array, state: Array) -> Array:
+    """A layer's output has the rows and the dtype of its input, and the columns of its heads."""
     _, heads, value_dim, *_ = *shape_of("state", state), 0, 0, 0
-    return empty_columns("qkv", qkv, heads * value_dim)
+    return empty_columns(name, x, heads * value_dim)
 
 
-def traced_layer_output(given: dict[str, Any]) -> Array:
-    if not has_axes(given.get("state"), 3):
-        return None
-    _, heads, value_dim, *_ = given["state"].shape
-    return traced_columns(given["qkv"], heads * value_dim)
+def traced_layer_output(name: str) -> TracedOutput:
+    def output(given: dict[str, Any]) -> Array:
+        if not has_axes(given.get("state"), 3):
+            return None
+        _, heads, value_dim, *_ = given["state"].shape
+        return traced_columns(given[name], heads * value_dim)
+
+    return output
 
 
-@op(output=traced_layer_output, writes=("conv_state", "state"), indices=_batch.TENSORS)
+@op(output=traced_layer_output("qkv"), writes=("conv_state", "state"), indices=_batch.TENSORS)
 def gdn_layer(
     qkv: Array,
     z: Array | None,
@@ -194,7 +205,7 @@ def gdn_layer(
         batch: cu_seqlens, slots and the other keywords of `Batch`. By default one sequence.
     """
     if out is None:
-        out = empty_layer_output(qkv, state)
+        out = empty_layer_output("qkv", qkv, state)
     arrays = [qkv, z, b, a, conv_state, state, out]
     arrays += [conv_weight, conv_bias, a_log, dt_bias, norm_weight]
     options = scale, eps, pairing, activation, negative_eigenvalues, precise

@@ -118,7 +118,7 @@ _LAYER_ARGS = ArgumentStruct(
 )
 
 
-@op(output=traced_layer_output, writes=("conv_state", "state"), indices=_batch.TENSORS)
+@op(output=traced_layer_output("qkv"), writes=("conv_state", "state"), indices=_batch.TENSORS)
 def kda_layer(
     qkv: Array,
     z: Array,
@@ -149,7 +149,7 @@ def kda_layer(
         a_log, dt_bias, lower_bound: As in `kda_prefill`.
     """
     if out is None:
-        out = empty_layer_output(qkv, state)
+        out = empty_layer_output("qkv", qkv, state)
     arrays = [qkv, z, b, f, conv_state, state, out]
     arrays += [conv_weight, conv_bias, a_log, dt_bias, norm_weight]
     options = scale, eps, lower_bound, negative_eigenvalues, precise

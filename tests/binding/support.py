@@ -19,6 +19,7 @@ def _shaped(**shapes):
 
 
 _X, _HEADS, _PAGE = (3, 8), (3, 2, 8), (1, 3, 2, 8)
+_scan = _shaped(x=_HEADS, dt=(3, 2), b=_HEADS, c=_HEADS, state=(3, 2, 8, 8), a_log=2, d=2)
 _TENSORS = {
     "add_rmsnorm": _shaped(x=_X, residual=_X, weight=8),
     "attention": _shaped(q=_HEADS, k=_HEADS, v=_HEADS, lse=(3, 2)),
@@ -40,6 +41,12 @@ _TENSORS = {
     "kda_prefill": lambda: _rule(8),
     "kv_append": _shaped(new_k=_PAGE, new_v=_PAGE, k=_PAGE, v=_PAGE),
     "linear": _shaped(x=_X, weights=(4, 8), bias=4),
+    "mamba2_decode": _scan,
+    "mamba2_layer": _shaped(
+        xbc=(3, 24), z=_X, dt=(3, 1), conv_state=(1, 24, 3), state=(1, 1, 8, 8),
+        conv_weight=(24, 4), a_log=1, norm_weight=8,
+    ),
+    "mamba2_prefill": _scan,
     "moe": _shaped(x=_X, experts=(2, 8, 8), weights=(3, 1), shared=(8, 8), shared_gate=8),
     "moe_route": _shaped(logits=_X),
     "multi_linear": _shaped(x=_X, weights=(4, 8)),

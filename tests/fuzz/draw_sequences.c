@@ -165,3 +165,50 @@ void draw_kda_layer(fuzz_call *c) {
     INPUT(f, any_float(c), SHAPE(T, Hv * h.key_dim));
     FLOAT(lower_bound, -5.f);
 }
+
+/* The fields that tw_mamba2_args and tw_mamba2_layer_args share. */
+#define DRAW_SCAN(type, token_each)                                                                \
+    type *a = ARGS(type);                                                                          \
+    const batch_sizes batch = draw_batch(c, &a->batch, token_each);                                \
+    const head_sizes h = any_heads();                                                              \
+    const int64_t T = batch.tokens, H = h.value_heads, P = h.value_dim, G = h.key_heads,           \
+                  N = h.key_dim;                                                                   \
+    INPUT(dt, any_float(c), SHAPE(T, H));                                                          \
+    OUTPUT(state, one_in(2) ? TW_FLOAT32 : any_float(c), SHAPE(batch.slots, H, P, N));             \
+    INPUT(a_log, any_float(c), SHAPE(H));                                                          \
+    INPUT(dt_bias, maybe(any_float(c)), SHAPE(H));                                                 \
+    INPUT(d, maybe(any_float(c)), SHAPE(H));                                                       \
+    FLOAT(dt_min, 0.25f);                                                                          \
+    FLOAT(dt_max, 2.f);                                                                            \
+    FLAG(precise, one_in(3))
+
+static void draw_scan(fuzz_call *c, bool token_each) {
+    DRAW_SCAN(tw_mamba2_args, token_each);
+    operand *x = INPUT(x, any_float(c), SHAPE(T, H, P));
+    INPUT(b, any_float(c), SHAPE(T, G, N));
+    INPUT(c, any_float(c), SHAPE(T, G, N));
+    allow_in_place(OUTPUT(out, any_float(c), SHAPE(T, H, P)), x);
+}
+
+void draw_mamba2_prefill(fuzz_call *c) {
+    draw_scan(c, false);
+}
+
+void draw_mamba2_decode(fuzz_call *c) {
+    draw_scan(c, true);
+}
+
+void draw_mamba2_layer(fuzz_call *c) {
+    DRAW_SCAN(tw_mamba2_layer_args, false);
+    const int64_t C = H * P + 2 * G * N, W = size_up_to(TW_CONV_MAX_WIDTH), L = window_for(W);
+    INPUT(xbc, any_float(c), SHAPE(T, C));
+    INPUT(z, any_float(c), SHAPE(T, H * P));
+    OUTPUT(conv_state, any_float(c), SHAPE(batch.slots, C, L));
+    OUTPUT(out, any_float(c), SHAPE(T, H * P));
+    INPUT(conv_weight, any_float(c), SHAPE(C, W));
+    INPUT(conv_bias, maybe(any_float(c)), SHAPE(C));
+    INPUT(norm_weight, maybe(any_float(c)), SHAPE(H * P));
+    FLOAT(eps, 1e-5f);
+    INTEGER(norm_groups, one_in(2) ? between(0, 1) : one_in(2) ? H : P);
+    FLAG(norm_before_gate, one_in(2));
+}

@@ -13,6 +13,9 @@
     OP(kda_prefill)                                                                                \
     OP(kda_decode)                                                                                 \
     OP(kda_layer)                                                                                  \
+    OP(mamba2_prefill)                                                                             \
+    OP(mamba2_decode)                                                                              \
+    OP(mamba2_layer)                                                                               \
     OP(causal_conv1d)                                                                              \
     OP(rmsnorm)                                                                                    \
     OP(add_rmsnorm)                                                                                \

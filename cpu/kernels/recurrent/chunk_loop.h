@@ -1,4 +1,4 @@
-/* What surrounds the chunk loop in the prefills of GDN and KDA: moving a strip between the
+/* What surrounds the chunk loop in the prefills of GDN, KDA and Mamba-2: moving a strip between the
  * state pool and the carry, and planning the prefetches. gdn_prefill.c explains chunks, spans and
  * strips. */
 #pragma once

@@ -13,8 +13,9 @@ enum {
     CHUNK_VECTORS = CHUNK / LANES,
     /* Rows are an odd number of cache lines apart, so that they spread over all of L1's sets. */
     KEY_LD = TW_GDN_MAX_HEAD_DIM + 64 / sizeof(operand),
-    /* How often gdn_prepare_keys and gdn_prepare_head call lookahead_fetch. */
-    KEY_PREFETCH_CALLS = 6,
+    /* How often pack_keys, gdn_prepare_keys and gdn_prepare_head call lookahead_fetch. */
+    PACK_PREFETCH_CALLS = 4,
+    KEY_PREFETCH_CALLS = PACK_PREFETCH_CALLS + 2,
     HEAD_PREFETCH_CALLS = 3,
 };
 
@@ -79,11 +80,9 @@ TW_INLINE void invert_norms(chunk_workspace *work, const tw_gdn_problem *problem
     }
 }
 
-/* Packs a chunk's K, Q and K^T, and computes K K^T, Q K^T and the inverse norms. `depth` is the key
- * dimension rounded up to BLOCK. */
-static inline void gdn_prepare_keys(key_terms *keys, chunk_workspace *work,
-                                    const tw_gdn_problem *problem, const tw_matrix_view *k,
-                                    const tw_matrix_view *q, int depth, lookahead *ahead) {
+/* Packs a chunk's K, Q and K^T. Returns K^T as a B operand. */
+TW_INLINE const operand *pack_keys(key_terms *keys, chunk_workspace *work, const tw_matrix_view *k,
+                                   const tw_matrix_view *q, int depth, lookahead *ahead) {
     const tw_matrix_view k_rows = operand_view(keys->kq[0], KEY_LD, CHUNK, depth);
     const tw_matrix_view q_rows = operand_view(keys->kq[CHUNK], KEY_LD, CHUNK, depth);
     lookahead_fetch(ahead);
@@ -94,6 +93,15 @@ static inline void gdn_prepare_keys(key_terms *keys, chunk_workspace *work,
     lookahead_fetch(ahead);
     copy_operands(&q_rows, q);
     lookahead_fetch(ahead);
+    return kt;
+}
+
+/* Packs a chunk's keys, and computes K K^T, Q K^T and the inverse norms. `depth` is the key
+ * dimension rounded up to BLOCK. */
+static inline void gdn_prepare_keys(key_terms *keys, chunk_workspace *work,
+                                    const tw_gdn_problem *problem, const tw_matrix_view *k,
+                                    const tw_matrix_view *q, int depth, lookahead *ahead) {
+    const operand *kt = pack_keys(keys, work, k, q, depth, ahead);
     if (problem->l2norm)
         for (int i = 0; i < CHUNK; i++)
             work->rq[i] = sum_squares(keys->kq[CHUNK + i], depth);

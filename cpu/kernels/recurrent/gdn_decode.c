@@ -6,10 +6,10 @@
  *     u = beta (v - d (s . k))      o = d (s . q) + u (k . q)      s = d s + u k
  *
  * Both dot products read the old row, so they do not wait for each other. KDA's d is a vector,
- * which multiplies k and q by element before the dot products, and s in the update. The register
- * tile is 4 rows of S. A strip of 32 rows stays in L1 through all the tokens of a span, which are
- * at most 16. Dense rows are read and written in place in the state pool, and other layouts go
- * through the job's carry.
+ * which multiplies k and q by element before the dot products, and s in the update. Mamba-2 has u =
+ * beta v, with dt as beta, and adds its skip times v to o. The register tile is 4 rows of S. A
+ * strip of 32 rows stays in L1 through all the tokens of a span, which are at most 16. Dense rows
+ * are read and written in place in the state pool, and other layouts go through the job's carry.
  *
  * A 16-bit state is rounded stochastically (common/recurrent/stochastic.h). The noise for each 4
  * rows is seeded by a checksum of their old values, the token and the strip's counter, which is
@@ -32,6 +32,8 @@ typedef struct token_keys {
     _Alignas(64) float q[TW_GDN_MAX_HEAD_DIM], k[TW_GDN_MAX_HEAD_DIM]; /* Normalised and scaled. */
     float k_dot_q;
     bool unzipped;
+    bool is_mamba2;
+    float skip; /* Of the head whose strips are being advanced. */
 } token_keys;
 
 /* KDA's d for one value head, with d k and d q. They are unzipped if the keys are. */
@@ -133,14 +135,17 @@ TW_INLINE void recurrent_step_as(const tw_matrix_view to, tw_dtype to_dtype,
         }
         vec4 v;
         memcpy(&v, &values[first], sizeof v);
-        const vec4 u = beta * (v - decay * vec_sum_four(s_dot_k));
-        const vec4 o = decay * vec_sum_four(s_dot_q) + u * keys->k_dot_q;
+        const vec4 u = beta * (keys->is_mamba2 ? v : v - decay * vec_sum_four(s_dot_k));
+        vec4 o = decay * vec_sum_four(s_dot_q) + u * keys->k_dot_q;
+        if (keys->is_mamba2)
+            o += keys->skip * v;
         memcpy(&values[first], &o, sizeof o);
         dither noise = {0};
         if (rounds) {
             checksums[first / 4] =
                 sum_lanes(bits) + token_checksum + (tw_float_bits){v[0] + v[1] + v[2] + v[3]}.bits;
-            if (!isnan(u[0] + u[1] + u[2] + u[3])) /* A row can have a NaN only if its u is one. */
+            const vec4 read = keys->is_mamba2 ? o : u; /* It is a NaN if its row has one. */
+            if (!isnan(read[0] + read[1] + read[2] + read[3]))
                 noise = start_dither(checksums[first / 4]);
         }
         TW_UNROLL
@@ -235,7 +240,7 @@ static void advance_strip_by_tokens(const gdn_span *span, const struct span_stri
         const bool counts = rounds && tw_is_slow_step(decay[t], beta[t]);
         const uint32_t counter = counts ? next_counter : 0;
         gdn_recurrent_step(&to, &from, &s->keys[t],
-                           job->problem->decay.per_channel ? &s->channels[t] : NULL, decay[t],
+                           job->problem->rule == TW_RULE_KDA ? &s->channels[t] : NULL, decay[t],
                            beta[t], s->values[t], counter, last_row, checksums);
         if (counts && to.data != carry->data)
             write_counter(to, counter);
@@ -296,22 +301,25 @@ void TW_PER_ISA(tw_gdn_recurrent)(const gdn_span *span, void *scratch) {
         load_key(keys[t].q, depth, span->q, t, p->l2norm, p->scale);
         keys[t].k_dot_q = dot(keys[t].k, keys[t].q, depth);
         keys[t].unzipped = job->sequence->tokens == 1 && p->state->dtype == TW_BFLOAT16;
+        keys[t].is_mamba2 = p->rule == TW_RULE_MAMBA2;
         if (keys[t].unzipped) {
             unzip_key(keys[t].k, depth);
             unzip_key(keys[t].q, depth);
         }
     }
     float decay[TW_GDN_JOB_HEADS][TOKENS], beta[TW_GDN_JOB_HEADS][TOKENS];
-    for (int h = 0; !p->decay.per_channel && h < span->head_count; h++) {
+    for (int h = 0; p->rule != TW_RULE_KDA && h < span->head_count; h++) {
         load_gates(decay[h], beta[h], TOKENS, span, &span->heads[h], 0);
         for (int t = 0; t < span->tokens; t += LANES)
             vec_store(&decay[h][t], vec_exp(vec_load(&decay[h][t])));
     }
     for (int i = 0; i < job->strips; i++) {
         const struct span_strip *strip = &span->strips[i];
-        if (p->decay.per_channel && (i == 0 || strip->row == 0))
+        if (p->rule == TW_RULE_KDA && (i == 0 || strip->row == 0))
             load_channels(s, decay[strip->head], beta[strip->head], span, &span->heads[strip->head],
                           depth);
+        for (int t = 0; p->rule == TW_RULE_MAMBA2 && t < span->tokens; t++)
+            keys[t].skip = head_skip(p, span->heads[strip->head].number);
         const tw_matrix_view carry =
             tw_dense_view(strip_carry(span, i), TW_FLOAT32, depth, strip->v.columns, depth);
         advance_strip_by_tokens(span, strip, &carry, s, decay[strip->head], beta[strip->head]);

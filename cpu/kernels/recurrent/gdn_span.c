@@ -27,7 +27,7 @@ static void locate_operands(gdn_span *span, const tw_gdn_job *job) {
         if (i == 0 || row == 0)
             span->heads[span->head_count++] = (struct span_head){
                 member, tw_gdn_value_head(p, job->key_head, member),
-                rows_of(job, &p->g, member, p->decay.per_channel ? p->key_dim : 1),
+                rows_of(job, &p->g, member, p->rule == TW_RULE_KDA ? p->key_dim : 1),
                 rows_of(job, &p->beta, member, 1)};
         span->strips[i] = (struct span_strip){
             span->head_count - 1, row,
@@ -162,8 +162,10 @@ void TW_PER_ISA(tw_gdn_run_span)(tw_gdn_job *job, void *scratch) {
     }
     if (job->recurrent)
         TW_PER_ISA(tw_gdn_recurrent)(&span, scratch);
-    else if (job->problem->decay.per_channel)
+    else if (job->problem->rule == TW_RULE_KDA)
         TW_PER_ISA(tw_kda_chunked)(&span, scratch);
+    else if (job->problem->rule == TW_RULE_MAMBA2)
+        TW_PER_ISA(tw_mamba2_chunked)(&span, scratch);
     else
         TW_PER_ISA(tw_gdn_chunked)(&span, scratch);
     if (job->with_norm)

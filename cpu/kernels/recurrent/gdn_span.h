@@ -75,7 +75,28 @@ static inline void load_betas(float *beta, int count, const gdn_span *span,
         beta[i] = 0;
 }
 
-/* Likewise GDN's g and beta. */
+/* Mamba-2's d. */
+static inline float head_skip(const tw_gdn_problem *p, int head) {
+    const tw_matrix *skip = &p->mamba2.skip;
+    return skip->data ? tw_load_float(tw_matrix_at(skip, 0, head), skip->dtype) : 0;
+}
+
+/* Turns Mamba-2's raw dt into its step size, which serves as beta, and computes g. */
+static inline void apply_step_sizes(float *g, float *dt, int tokens, const tw_gdn_problem *p,
+                                    int head) {
+    const float a_log = head_parameter(p->a_log, head), bias = head_parameter(p->dt_bias, head);
+    const vec rate = vec_exp(vec_splat(a_log > 88 ? 88 : a_log));
+    const vec least = vec_splat(p->mamba2.dt_min), most = vec_splat(p->mamba2.dt_max);
+    for (int i = 0; i < tokens; i += LANES) {
+        vec step = vec_scaled_softplus((vec){0}, vec_load(&dt[i]) + bias);
+        step = vec_select(step < least, least, vec_select(step > most, most, step));
+        step = vec_select(vec_lane_numbers() + i < tokens, step, (vec){0});
+        vec_store(&dt[i], step);
+        vec_store(&g[i], -rate * step);
+    }
+}
+
+/* Likewise the g and beta of GDN or Mamba-2. */
 static inline void load_gates(float *g, float *beta, int count, const gdn_span *span,
                               const struct span_head *head, int first) {
     const tw_gdn_problem *p = span->job->problem;
@@ -83,7 +104,9 @@ static inline void load_gates(float *g, float *beta, int count, const gdn_span *
     const tw_matrix_view column = tw_view_rows(head->g, first, tokens);
     load_column(g, count, &column);
     load_betas(beta, count, span, head, first);
-    if (tw_given(p->a_log)) {
+    if (p->rule == TW_RULE_MAMBA2) {
+        apply_step_sizes(g, beta, tokens, p, head->number);
+    } else if (tw_given(p->a_log)) {
         const vec a_log = vec_splat(head_parameter(p->a_log, head->number));
         const float bias = head_parameter(p->dt_bias, head->number);
         for (int i = 0; i < tokens; i += LANES)
@@ -93,7 +116,7 @@ static inline void load_gates(float *g, float *beta, int count, const gdn_span *
         g[i] = 0;
 }
 
-/* The recurrent form (gdn_decode.c) and the chunked forms (gdn_prefill.c, kda_prefill.c). The
+/* The recurrent form (gdn_decode.c) and the chunked form of each rule. The
  * constant before each is its longest span. All read the state from the initial slot in a
  * sequence's first span, and from the job's carry in later ones. They write it to the span's
  * checkpoints and leave it in the carry for the next span. */
@@ -103,3 +126,4 @@ void TW_PER_ISA(tw_gdn_recurrent)(const gdn_span *span, void *scratch);
 enum { CHUNKED_SPAN_TOKENS = TW_GDN_SPAN_TOKENS / (TW_BF16_DOT ? 1 : 2) };
 void TW_PER_ISA(tw_gdn_chunked)(const gdn_span *span, void *scratch);
 void TW_PER_ISA(tw_kda_chunked)(const gdn_span *span, void *scratch);
+void TW_PER_ISA(tw_mamba2_chunked)(const gdn_span *span, void *scratch);

@@ -65,15 +65,18 @@ static inline tw_conv_part tw_conv_columns(tw_conv_part part, int first, int cou
                           part.channel + first};
 }
 
-/* The layer's channels for a key head's q (0), its k (1), or the v of its member `which` - 2. */
+/* The layer's channels for a key head's q (0), its k (1), or the v of its member `which` - 2. They
+ * are in the order q, k, v, or in Mamba-2 the reverse. */
 static inline tw_conv_part tw_gdn_conv_part(const tw_gdn_problem *p, const tw_sequence *sequence,
                                             int key_head, int which) {
+    const bool reversed = p->rule == TW_RULE_MAMBA2;
+    const int keys = p->key_heads * p->key_dim, values = p->value_heads * p->value_dim;
     if (which < 2)
         return (tw_conv_part){
             &p->conv, sequence,
             tw_head_view(which ? &p->k : &p->q, sequence, key_head, 0, p->key_dim),
-            (which * p->key_heads + key_head) * p->key_dim};
+            (reversed ? values + !which * keys : which * keys) + key_head * p->key_dim};
     return (tw_conv_part){
         &p->conv, sequence, tw_head_view(&p->v, sequence, key_head, which - 2, p->value_dim),
-        2 * p->key_heads * p->key_dim + tw_gdn_value_head(p, key_head, which - 2) * p->value_dim};
+        (reversed ? 0 : 2 * keys) + tw_gdn_value_head(p, key_head, which - 2) * p->value_dim};
 }

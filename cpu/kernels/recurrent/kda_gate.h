@@ -69,8 +69,8 @@ static inline void load_decays(float *x, int ld, int depth, const tw_matrix_view
     copy_view(&staged, g);
     if (!tw_given(p->a_log))
         decays_as(GATE_GIVEN, x, ld, g->rows, depth, gate, 0, total);
-    else if (p->decay.lower_bound != 0)
-        decays_as(GATE_BOUNDED, x, ld, g->rows, depth, gate, p->decay.lower_bound, total);
+    else if (p->lower_bound != 0)
+        decays_as(GATE_BOUNDED, x, ld, g->rows, depth, gate, p->lower_bound, total);
     else if (gate->a_log < 40) /* So what quick_softplus flushes to 0 is negligible. */
         decays_as(GATE_SOFTPLUS, x, ld, g->rows, depth, gate, 0, total);
     else

@@ -1,1 +1,1 @@
-kernel_sources += files('conv.c', 'gdn_decode.c', 'gdn_prefill.c', 'gdn_span.c', 'kda_prefill.c')
+kernel_sources += files('conv.c', 'gdn_decode.c', 'gdn_prefill.c', 'gdn_span.c', 'kda_prefill.c', 'mamba2_prefill.c')

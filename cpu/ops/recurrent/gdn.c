@@ -1,4 +1,4 @@
-/* Schedules the delta rule and its layer on the CPU, for GDN and KDA.
+/* Schedules GDN, KDA and Mamba-2, and their layers, on the CPU.
  * cpu/kernels/recurrent/gdn_prefill.c explains chunks, spans and strips.
  *
  * A job is some strips of one key head's value heads, through one sequence, and its width is the
@@ -10,7 +10,7 @@
  * The layer's norm needs whole heads, so its jobs are no narrower than a head, unless that would
  * leave many threads idle. Then a second pass applies the norm (gdn_second_pass.h). That pass also
  * writes the convolution's states, except for jobs that are sure to have a key head to
- * themselves. */
+ * themselves. Mamba-2's norm spans many heads, so its layer always takes the second pass. */
 #include "common/error.h"
 #include "common/integers.h"
 #include "cpu/backend.h"
@@ -58,16 +58,18 @@ static bool is_recurrent(const gdn_plan *plan, const tw_sequence *sequence) {
            (sequence->tokens > 1 && tw_saves_every_state(sequence));
 }
 
+static bool is_delta_layer(const gdn_plan *plan) {
+    return plan->problem->op == TW_GDN_LAYER && plan->problem->rule != TW_RULE_MAMBA2;
+}
+
 /* Whether the sequence's jobs apply the layer's norm themselves. */
 static bool has_norm(const gdn_plan *plan, const tw_sequence *sequence) {
-    return plan->problem->op == TW_GDN_LAYER &&
-           (!plan->second_pass_norm || is_recurrent(plan, sequence));
+    return is_delta_layer(plan) && (!plan->second_pass_norm || is_recurrent(plan, sequence));
 }
 
 /* Whether one job alone reads a key head's convolution state, and so may overwrite it. */
 static bool owns_key_head(const gdn_plan *plan, const tw_sequence *sequence) {
-    return plan->problem->op == TW_GDN_LAYER && is_recurrent(plan, sequence) &&
-           plan->max_width == plan->strips;
+    return is_delta_layer(plan) && is_recurrent(plan, sequence) && plan->max_width == plan->strips;
 }
 
 /* The recurrent form gains nothing from bfloat16, so only a call in bfloat16 gives it that. */
@@ -98,8 +100,8 @@ static int best_width(const gdn_plan *plan, const tw_sequence *sequence, int nar
     for (int width = plan->max_width; width >= narrowest; width = next_width(plan, width)) {
         const int64_t jobs = count_jobs(plan, width);
         const int64_t heads = tw_ceil_div(width, plan->strips_per_head);
-        const int64_t preparing =
-            plan->problem->decay.per_channel ? KDA_HEAD_COST * heads : KEY_COST + HEAD_COST * heads;
+        const int64_t preparing = plan->problem->rule == TW_RULE_KDA ? KDA_HEAD_COST * heads
+                                                                     : KEY_COST + HEAD_COST * heads;
         const int64_t time = tw_ceil_div(jobs, threads) * (preparing + (int64_t)STRIP_COST * width);
         if (time < best_time) {
             best_time = time;
@@ -211,7 +213,6 @@ static void gdn_task(void *shared, tw_worker *worker) {
 
 static void run_plan(gdn_plan *plan, const tw_team *team) {
     const tw_sequence *list = plan->sequences;
-    const bool layer = plan->problem->op == TW_GDN_LAYER;
     int chunked = 0; /* In the layer, chunked sequences come first in the list. */
     for (int i = 0; i < plan->count; i++) {
         plan->live_tokens += list[i].slot >= 0 ? list[i].tokens : 0;
@@ -222,10 +223,12 @@ static void run_plan(gdn_plan *plan, const tw_team *team) {
     if (plan->work_stealing)
         memset(plan->steal_slots, 0, plan->threads * sizeof(tw_steal_slot));
     tw_parallel(team, plan->count * count_jobs(plan, job_width(plan, list)), gdn_task, plan);
-    if (layer)
+    if (is_delta_layer(plan))
         tw_gdn_second_pass(team, plan->kernels, plan->problem, list,
                            plan->max_width == plan->strips ? chunked : plan->count,
                            plan->second_pass_norm ? chunked : 0);
+    else if (plan->problem->op == TW_GDN_LAYER)
+        tw_gdn_second_pass(team, plan->kernels, plan->problem, list, plan->count, plan->count);
 }
 
 static gdn_plan plan_call(const tw_cpu *cpu, const tw_gdn_problem *problem) {
@@ -247,8 +250,7 @@ static gdn_plan plan_call(const tw_cpu *cpu, const tw_gdn_problem *problem) {
     plan.stream_output =
         tw_outgrows_caches(cpu, problem->sequences.tokens * problem->value_heads *
                                     problem->value_dim * tw_dtype_bytes(problem->out.dtype));
-    plan.kernel_bytes = problem->decay.per_channel ? *plan.kernels->kda_scratch_bytes
-                                                   : *plan.kernels->gdn_scratch_bytes;
+    plan.kernel_bytes = *plan.kernels->rule_scratch_bytes[problem->rule];
     plan.carry_bytes =
         (int64_t)sizeof(float) * plan.max_width * tw_gdn_strip_floats(problem->key_dim);
     const int64_t buffer_bytes =

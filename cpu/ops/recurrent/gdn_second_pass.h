@@ -1,6 +1,6 @@
-/* The GDN layer's second pass, for work that must wait until all the jobs of a key head are done:
- * overwriting the convolution's state, which they all read, and the norm of a head whose strips
- * were in several jobs. */
+/* A recurrent layer's second pass, for work that must wait until all the jobs of a key head are
+ * done: overwriting the convolution's state, which they all read, and the norm of a head whose
+ * strips were in several jobs. */
 #pragma once
 
 #include "cpu/backend.h"
