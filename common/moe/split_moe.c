@@ -57,15 +57,14 @@ tw_status tw_take_host_status(tw_split *split) {
                    status == TW_OUT_OF_MEMORY ? "had no memory for scratch" : "were refused");
 }
 
-static tw_moe_problem with_buffers(tw_moe_problem p, int32_t *ids, float *sums) {
-    const int64_t top_k = p.banks[TW_ROUTED].top_k;
-    p.ids = (tw_matrix){(char *)ids, top_k * (int64_t)sizeof *ids, sizeof *ids, TW_INT32};
-    p.out = (tw_matrix){(char *)sums, p.hidden * (int64_t)sizeof *sums, sizeof *sums, TW_FLOAT32};
-    return p;
+static void use_buffers(tw_moe_problem *p, int32_t *ids, float *sums) {
+    const int64_t top_k = p->banks[TW_ROUTED].top_k;
+    p->ids = (tw_matrix){(char *)ids, top_k * (int64_t)sizeof *ids, sizeof *ids, TW_INT32};
+    p->out = (tw_matrix){(char *)sums, p->hidden * (int64_t)sizeof *sums, sizeof *sums, TW_FLOAT32};
 }
 
-static tw_moe_problem streamed_side(const tw_split *split, tw_moe_problem p) {
-    tw_expert_bank *bank = &p.banks[TW_ROUTED];
+static void make_streamed_side(const tw_split *split, tw_moe_problem *p) {
+    tw_expert_bank *bank = &p->banks[TW_ROUTED];
     tw_view_gate_up(split->source.gate, split->source.up, &bank->gate, &bank->up);
     bank->down = split->source.down->view;
     /* A grid need not be pinned, since the device has a copy. */
@@ -77,20 +76,26 @@ static tw_moe_problem streamed_side(const tw_split *split, tw_moe_problem p) {
         if (tw_has_grid(views[i]->format))
             views[i]->grid = copies[i]->view.grid;
     bank->experts = split->streamed > 0 ? split->experts : 0;
-    p.across_bus = true;
-    p.banks[TW_SHARED] = (tw_expert_bank){0};
-    p.shared_gate = (tw_matrix){0};
-    return with_buffers(p, split->buffers.streamed_ids, split->buffers.streamed_sums);
+    p->across_bus = true;
+    p->banks[TW_SHARED] = (tw_expert_bank){0};
+    p->shared_gate = (tw_matrix){0};
+    use_buffers(p, split->buffers.streamed_ids, split->buffers.streamed_sums);
 }
 
-static tw_moe_problem device_side(const tw_split *split, tw_moe_problem p) {
-    const int top_k = p.banks[TW_ROUTED].top_k;
-    p = with_buffers(p, split->buffers.device_ids, split->buffers.device_sums);
+static void make_device_side(const tw_split *split, tw_moe_problem *p) {
+    const int top_k = p->banks[TW_ROUTED].top_k;
+    use_buffers(p, split->buffers.device_ids, split->buffers.device_sums);
     if (!split->copy_count) { /* Kernels expect routed experts, even if no id names one. */
-        p.banks[TW_ROUTED] = p.banks[TW_SHARED];
-        p.banks[TW_ROUTED].top_k = top_k;
+        p->banks[TW_ROUTED] = p->banks[TW_SHARED];
+        p->banks[TW_ROUTED].top_k = top_k;
     }
-    return p;
+}
+
+/* The sides are made in place, since a problem is large and a caller's stack may be small. */
+static void make_sides(const tw_split *split, tw_split_pass *pass) {
+    pass->device_side = pass->streamed_side = pass->whole;
+    make_device_side(split, &pass->device_side);
+    make_streamed_side(split, &pass->streamed_side);
 }
 
 tw_status tw_check_split_sources(const tw_split *split, const tw_tensor *out) {
@@ -103,46 +108,46 @@ tw_status tw_check_split_sources(const tw_split *split, const tw_tensor *out) {
 }
 
 static tw_status run_passes(tw_context *context, tw_split *split, const tw_moe_problem *p,
-                            int64_t most) {
-    tw_moe_problem whole = *p;
+                            tw_split_pass *pass) {
+    tw_moe_problem *whole = &pass->whole;
+    const int64_t most = whole->tokens;
     TW_TRY(tw_take_host_status(split));
     for (int64_t first = 0; first < p->tokens; first += most) {
-        whole.tokens = tw_min(most, p->tokens - first);
-        whole.x.data = tw_matrix_at(&p->x, first, 0);
-        whole.ids.data = tw_matrix_at(&p->ids, first, 0);
-        whole.weights.data = tw_matrix_at(&p->weights, first, 0);
-        whole.out.data = tw_matrix_at(&p->out, first, 0);
-        const tw_split_pass pass = {
-            whole,
-            device_side(split, whole),
-            streamed_side(split, whole),
-            split->streamed,
-            {(int)whole.tokens, p->banks[TW_ROUTED].top_k, p->x.dtype, p->kernel, p->precise,
-             .reserves = first == 0 && most < p->tokens && split->copy_count < split->experts},
-            split->buffers,
-            split->experts,
-            first == 0,
-            split,
-        };
-        TW_TRY(context->backend->split_pass(context->self, &pass));
+        whole->tokens = tw_min(most, p->tokens - first);
+        whole->x.data = tw_matrix_at(&p->x, first, 0);
+        whole->ids.data = tw_matrix_at(&p->ids, first, 0);
+        whole->weights.data = tw_matrix_at(&p->weights, first, 0);
+        whole->out.data = tw_matrix_at(&p->out, first, 0);
+        make_sides(split, pass);
+        pass->streamed_share = split->streamed;
+        pass->header = (tw_split_header){(int)whole->tokens,
+                                         p->banks[TW_ROUTED].top_k,
+                                         p->x.dtype,
+                                         p->kernel,
+                                         p->precise,
+                                         .reserves = first == 0 && most < p->tokens &&
+                                                     split->copy_count < split->experts};
+        pass->buffers = split->buffers;
+        pass->is_first = first == 0;
+        TW_TRY(context->backend->split_pass(context->self, pass));
     }
     return TW_OK;
 }
 
 tw_status tw_split_moe(tw_context *context, tw_split *split, const tw_moe_problem *p) {
-    const int64_t most = tw_even_part(p->tokens, split->pass_tokens);
-    tw_moe_problem whole = *p;
-    whole.tokens = most;
+    tw_split_pass pass = {*p, .experts = split->experts, .split = split};
+    pass.whole.tokens = tw_even_part(p->tokens, split->pass_tokens);
     if (p->choice) { /* Explains the device side, or else the streamed side. */
-        const tw_moe_problem sides[] = {streamed_side(split, whole), device_side(split, whole)};
+        make_sides(split, &pass);
+        const tw_moe_problem *sides[] = {&pass.streamed_side, &pass.device_side};
         TW_EXPLAIN(p->choice, TW_KERNEL_AUTOMATIC, false, "every expert is on the host");
         for (int i = 0; i < TW_COUNT(sides); i++)
-            if (sides[i].banks[TW_ROUTED].experts)
-                TW_TRY(context->backend->moe(context->self, &sides[i]));
+            if (sides[i]->banks[TW_ROUTED].experts)
+                TW_TRY(context->backend->moe(context->self, sides[i]));
         return TW_OK;
     }
     pthread_mutex_lock(&split->calls);
-    const tw_status status = run_passes(context, split, p, most);
+    const tw_status status = run_passes(context, split, p, &pass);
     pthread_mutex_unlock(&split->calls);
     return status;
 }

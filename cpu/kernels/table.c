@@ -1,6 +1,10 @@
 /* Fills in the table of kernels for the ISA that this file is compiled for. */
 #include "cpu/kernels/kernels.h"
 
+#if TW_EMULATED && TW_MATRIX_UNIT
+_Thread_local tile_registers tw_tile_model;
+#endif
+
 static void finish_streaming(void) {
     vec_finish_streaming();
 }

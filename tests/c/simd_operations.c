@@ -8,6 +8,11 @@
 #include "cpu/simd/simd.h"
 #include "tests/c/simd.h"
 
+#if TW_EMULATED && TW_MATRIX_UNIT
+/* The library has this only if it was built with emulation. */
+__attribute__((weak)) _Thread_local tile_registers tw_tile_model;
+#endif
+
 enum { V = sizeof(vec) };
 
 /* Vector number i of the input. */

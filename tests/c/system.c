@@ -254,7 +254,7 @@ static void *run_part(void *own) {
     return NULL;
 }
 
-/* The program's thread-local variables take up to 36 KiB of each stack. */
+/* The program's thread-local variables take up to 9 KiB of each stack. */
 static void run_on_small_threads(void *without_memory, void (*work)(void *job, int32_t i),
                                  void *job, int32_t count) {
     pthread_t threads[SMALL_THREADS];
