@@ -11,6 +11,7 @@ typedef struct tw_norm {
     float eps;
     tw_gate_activation activation; /* Only for the gated norm. */
     float weight_offset;           /* Only for the plain norm. */
+    bool gate_first;               /* Only on the CPU: the norm is that of x * silu(gate). */
 } tw_norm;
 
 typedef struct tw_norm_problem {

@@ -28,6 +28,8 @@ def _check_inputs(inputs: dict[str, Tensor], others: dict[str, Tensor], is_kda: 
             raise UnsupportedError(f"{name}: requires a gradient, but this is forward only")
     for name, tensor in inputs.items():
         rank = 3 if name == "beta" or (name == "g" and not is_kda) else 4
+        if tensor is None:
+            raise TypeError(f"{name}: expected a tensor, got None")
         if tensor.dim() != rank or tensor.shape[:2] != inputs["q"].shape[:2]:
             raise ValueError(f"{name}: expected {rank} axes from [B, T], got {tuple(tensor.shape)}")
 

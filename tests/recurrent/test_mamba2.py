@@ -119,6 +119,19 @@ def test_the_layer_on_random_batches(context, seed):
     check_batched(run, advance, tokens, pools, batch, 1e-2 if dtype == bfloat16 else 2e-5)
 
 
+@pytest.mark.parametrize("gate", [60000, -17])
+def test_the_gated_product_may_leave_the_range_of_float16(context, gate):
+    """The state is unused and d is 1, so the norm is that of equal values."""
+    xbc, z = np.array([[300] * 4 + [0, 0]], np.float16), np.full((1, 4), gate, np.float16)
+    pools = np.zeros((1, 6, 0), np.float16), np.zeros((1, 1, 4, 1), np.float32)
+    ones = functools.partial(np.ones, dtype=np.float32)
+    parameters = {"conv_weight": ones((6, 1)), "a_log": ones(1), "d": ones(1), "eps": 1e-20}
+    out = tw.mamba2_layer(
+        xbc, z, z[:, :1], *pools, norm_weight=ones(4), context=context, **parameters
+    )
+    assert (out == np.sign(gate)).all()
+
+
 @needs("openmp")
 def test_the_same_bits_on_any_threads_and_in_a_program(isa):
     rows, pools, parameters = layer_inputs(np.random.default_rng(0), 300, bfloat16, 1, 3)

@@ -11,7 +11,7 @@
  *     O = gamma (Q S^T) + P X
  *     S^T = gamma_last S^T + K^T (w X)
  *
- * dt and d are folded into P, so X enters P X exactly as given. Operand types, chunks, spans,
+ * dt and d are folded into P, so a bfloat16 X enters P X as it is. Operand types, chunks, spans,
  * strips and the lazy decay are GDN's. tw_mamba2_prefill and tw_mamba2_layer use this kernel where
  * GDN's ops use gdn_prefill.c. */
 #include "cpu/kernels/recurrent/chunk_loop.h"

@@ -41,16 +41,16 @@ static void normalise_groups(const second_pass_plan *plan, const tw_sequence *se
         tw_view_rows(tw_head_view(&p->out, sequence, 0, 0, columns), first, MAMBA2_JOB_TOKENS);
     const tw_matrix_view gates =
         tw_view_rows(tw_head_view(&p->z, sequence, 0, 0, columns), first, MAMBA2_JOB_TOKENS);
-    const bool has_norm = p->norm.weight.data, gates_last = has_norm && p->mamba2.norm_before_gate;
     for (int group = key_head; group < p->mamba2.norm_groups; group += p->key_heads) {
         const tw_matrix_view out = tw_view_columns(outs, group * width, width);
         const tw_matrix_view z = tw_view_columns(gates, group * width, width);
-        if (!gates_last)
-            plan->kernels->gate_rows(&out, &out, &z, TW_GATE_SILU);
-        if (has_norm) {
+        if (p->norm.weight.data) {
             tw_norm norm = p->norm;
+            norm.gate_first = !p->mamba2.norm_before_gate;
             norm.weight.data = tw_matrix_at(&norm.weight, 0, (int64_t)group * width);
-            plan->kernels->rmsnorm(&norm, &out, &out, gates_last ? &z : NULL, false);
+            plan->kernels->rmsnorm(&norm, &out, &out, &z, false);
+        } else {
+            plan->kernels->gate_rows(&out, &out, &z, TW_GATE_SILU);
         }
     }
 }
