@@ -263,7 +263,7 @@ def test_the_report_names_what_was_left():
 
 
 def test_a_cache_with_unknown_fields_is_left_to_the_stock_code(monkeypatch):
-    kind = hf._layers._gdn.LinearAttentionLayer
+    kind = hf._layers._recurrent.LinearAttentionLayer
     start = kind.__init__
     monkeypatch.setattr(kind, "__init__", lambda self: start(self) or setattr(self, "newer", 0))
     report = hf.patch(tiny_model("qwen3_5_text"))

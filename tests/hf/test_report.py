@@ -14,13 +14,8 @@ WINDOW = "its sliding window is left to sdpa in prompts that exceed it"
     [
         ("mistral", "model.layers.1.self_attn", WINDOW),
         ("gemma3_text", "model.layers.0.self_attn", WINDOW),
-        ("bamba", "model.layers.0.mamba", "BambaMixer is not a known mixer"),
+        ("jamba", "model.layers.0.mamba", "JambaMambaMixer is not a known mixer"),
         ("lfm2_moe", "model.layers.0.conv", "Lfm2MoeShortConv is not a known mixer"),
-        (
-            "kimi_linear",
-            "model.layers.0.self_attn",
-            "KimiLinearDeltaAttention is not a known mixer",
-        ),
         ("bloom", "transformer.h.0.self_attention", "BloomAttention is not a known mixer"),
         ("phi3", "model.layers.0.mlp", "Phi3MLP is not a known MLP"),
         ("helium", "model.norm", "HeliumRMSNorm is not a known norm"),

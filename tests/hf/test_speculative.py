@@ -45,9 +45,11 @@ def test_generate(models, only_ours, monkeypatch, drafter):
         assistant.generation_config.update(num_assistant_tokens=3, assistant_confidence_threshold=0)
     else:
         options["prompt_lookup_num_tokens"] = 3
-    calls, crops, crop = only_ours(patched), [], hf._layers._gdn.LinearAttentionLayer.crop
+    calls, crops, crop = only_ours(patched), [], hf._layers._recurrent.LinearAttentionLayer.crop
     monkeypatch.setattr(
-        hf._layers._gdn.LinearAttentionLayer, "crop", lambda own, n: crops.append(n) or crop(own, n)
+        hf._layers._recurrent.LinearAttentionLayer,
+        "crop",
+        lambda own, n: crops.append(n) or crop(own, n),
     )
     result = patched.generate(ids, **options)
     assert result.sequences.equal(expected.sequences)

@@ -16,6 +16,7 @@ FAMILIES = sorted(transformers.models.auto.modeling_auto.MODEL_FOR_CAUSAL_LM_MAP
 ONCE_FAILED = ["gemma4_text", "falcon", "minimax"]
 # A dropped term or a wrong mask costs 1e-2 or more, and float32's rounding about 1e-6.
 BOUND = 1e-4
+MIXERS = "GDN", "KDA", "Mamba-2", "attention"
 
 
 def pytest_generate_tests(metafunc):
@@ -134,7 +135,7 @@ def test_the_report_is_true(models, usage):
     assert [name for name in report.replaced if ran.get(name) == 0] == []
     assert [name for name in ran if ran[name] and name not in report.replaced | report.left] == []
     # A layer of transformers' that knows its place in the cache is listed, or has a part that is.
-    listed = [name for name, kind in report.replaced.items() if kind in ("GDN", "attention")]
+    listed = [name for name, kind in report.replaced.items() if kind in MIXERS]
     listed += [name for name in report.left if not re.search("mlp|norm|expert|router", name)]
     for name, module in patched.named_modules():
         if hasattr(module, "layer_idx") and re.search("Attention$|Mixer$", type(module).__name__):

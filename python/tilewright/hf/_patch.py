@@ -12,7 +12,7 @@ from .._binding._op import choice, integer
 from ..context import Context, as_context
 from . import _packed
 from ._calls import CONTEXT, Module
-from ._layers import _attention, _dense, _gdn, _moe, _split, _swap, _unknown
+from ._layers import _attention, _dense, _gdn, _kda, _mamba2, _moe, _split, _swap, _unknown
 from ._packed import EightBits, Packed
 from ._recorded import _model
 from ._report import Report
@@ -22,6 +22,8 @@ _REPORT = "_tilewright_report"
 _swap.KINDS.update(
     {
         _gdn.RULE: "GDN",
+        _kda.RULE: "KDA",
+        _mamba2.RULE: "Mamba-2",
         _dense.LINEAR: "linear",
         _dense.MLP: "MLP",
         _dense.NORM: "norm",
@@ -182,7 +184,7 @@ def patch(
     expert_budget: int | None = None,
     context: Context | None = None,
 ) -> Report:
-    """Makes a model's GDN layers, attention, linears, MLPs, norms, routers and experts run on
+    """Makes a model's recurrent layers, attention, linears, MLPs, norms, routers and experts run on
     Tilewright, and returns a report. A layer still runs its own code in calls that Tilewright
     cannot serve, such as those that need gradients. On the CPU, each decode step of a known
     family replays one `Program`, and so does each piece of a prompt.

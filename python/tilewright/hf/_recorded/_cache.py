@@ -17,7 +17,7 @@ from transformers.cache_utils import DynamicCache, DynamicLayer, LinearAttention
 
 from .._calls import Declined, Tensor
 from .._kv_cache import Q8Layer
-from .._layers._gdn import start_states
+from .._layers._recurrent import start_states
 from ._changes import Watch
 
 _ROOM = 256  # In tokens.
