@@ -182,7 +182,7 @@ static inline void multiply_levels(kda_workspace *work, int depth) {
             .b = &work->panel[column / LANES * LANES * LANE_DEPTH],
             .lda = KEY_LD,
             .depth = depth,
-            .narrow = (int)HALF <= (int)LANES,
+            .narrow = HALF <= TW_LANES,
         };
         microkernel_k_block(args, NO_SIDE_WORK);
         for (int row = 0; row < HALF; row++) {
