@@ -5,7 +5,7 @@
 
 #include "common/error.h"
 #include "cpu/onednn.h"
-#include "cpu/runtime/migrate.h"
+#include "cpu/runtime/placement/migrate.h"
 
 static void destroy(void *self) {
     tw_cpu *cpu = self;

@@ -1,7 +1,7 @@
 #include "cpu/program_weights.h"
 
 #include "common/error.h"
-#include "cpu/runtime/migrate.h"
+#include "cpu/runtime/placement/migrate.h"
 
 enum {
     MOST_PREFETCHED = 256 << 10, /* By one thread for one op. It is half of a small L2. */

@@ -1,13 +1,13 @@
 sources += files(
-  'cgroup.c',
   'listener.c',
-  'migrate.c',
-  'pinning.c',
+  'placement/cgroup.c',
+  'placement/migrate.c',
+  'placement/pinning.c',
+  'placement/topology.c',
   'preemption.c',
   'scratch.c',
   'spinning_team.c',
   'threads.c',
-  'topology.c',
   'work_stealing.c',
 )
 if openmp.found()

@@ -5,7 +5,7 @@
 
 #include <tilewright/context.h>
 
-#include "cpu/runtime/topology.h"
+#include "cpu/runtime/placement/topology.h"
 
 typedef struct tw_team {
     tw_topology topology;

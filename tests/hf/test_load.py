@@ -23,7 +23,7 @@ from tests.hf.gguf_support import (
     write_folder,
     write_parts,
 )
-from tests.hf.safetensors_support import assert_same_weights, dense_model, write
+from tests.hf.safetensors.support import assert_same_weights, dense_model, write
 from tests.hf.support import distance, generate, hf, logits_of, torch, typical_distance, write_gguf
 
 hub = pytest.importorskip("huggingface_hub")

@@ -1,4 +1,4 @@
-#include "cpu/runtime/pinning.h"
+#include "cpu/runtime/placement/pinning.h"
 
 #include <pthread.h>
 #include <stdatomic.h>

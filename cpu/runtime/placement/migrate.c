@@ -1,4 +1,4 @@
-#include "cpu/runtime/migrate.h"
+#include "cpu/runtime/placement/migrate.h"
 
 #include <errno.h>
 #include <stdbool.h>

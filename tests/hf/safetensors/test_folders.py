@@ -12,7 +12,7 @@ import pytest
 
 from tests.hf.gguf_support import TOKENS, write_folder
 from tests.hf.program_support import decode, prefill
-from tests.hf.safetensors_support import (
+from tests.hf.safetensors.support import (
     GPTQ,
     QUANTISED,
     SCHEMES,

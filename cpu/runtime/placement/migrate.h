@@ -3,7 +3,7 @@
 
 #include <stddef.h>
 
-#include "cpu/runtime/topology.h"
+#include "cpu/runtime/placement/topology.h"
 
 /* Spreads the pages over the topology's nodes, and keeps them there. */
 tw_status tw_migrate(const tw_topology *topology, const void *data, size_t bytes);

@@ -8,7 +8,7 @@ import shutil
 import numpy as np
 import pytest
 
-from tests.hf.safetensors_support import (
+from tests.hf.safetensors.support import (
     AWQ,
     GPTQ,
     SCHEMES,

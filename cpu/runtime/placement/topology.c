@@ -1,4 +1,4 @@
-#include "cpu/runtime/topology.h"
+#include "cpu/runtime/placement/topology.h"
 
 #include <stdbool.h>
 #include <stdlib.h>

@@ -3,7 +3,7 @@
 
 #include <stdbool.h>
 
-#include "cpu/runtime/topology.h"
+#include "cpu/runtime/placement/topology.h"
 
 typedef struct tw_pinning {
     const tw_topology *topology;

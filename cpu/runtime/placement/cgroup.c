@@ -1,4 +1,4 @@
-#include "cpu/runtime/cgroup.h"
+#include "cpu/runtime/placement/cgroup.h"
 
 #include <limits.h>
 #include <stdbool.h>

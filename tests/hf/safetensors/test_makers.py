@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.hf.safetensors_support import (
+from tests.hf.safetensors.support import (
     AWQ,
     GPTQ,
     as_published,
