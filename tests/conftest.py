@@ -19,6 +19,9 @@ def pytest_addoption(parser):
     parser.addoption(
         "--one-in", type=int, default=1, metavar="N", help="run one in N of each test's cases"
     )
+    parser.addoption(
+        "--generic-one-in", type=int, default=1, metavar="N", help="the same for each generic ISA"
+    )
 
 
 @pytest.hookimpl(trylast=True)
@@ -33,12 +36,19 @@ def pytest_collection_modifyitems(config, items):
         isas = [params[name] for name in ("isa", "rounding", "backend") if name in params]
         return item.nodeid.partition("[")[0], all(map(can_run, isas))
 
-    if (one_in := config.getoption("one_in")) > 1:
-        hashed = sorted(items, key=lambda item: (test_of(item), zlib.crc32(item.nodeid.encode())))
-        groups = itertools.groupby(hashed, test_of)
-        left = {item for _, cases in groups for i, item in enumerate(cases) if i % one_in}
-        config.hook.pytest_deselected(items=[*left])
-        items[:] = [item for item in items if item not in left]
+    def sample(some, one_in):
+        if one_in > 1:
+            hashed = sorted(
+                some, key=lambda item: (test_of(item), zlib.crc32(item.nodeid.encode()))
+            )
+            groups = itertools.groupby(hashed, test_of)
+            left = {item for _, cases in groups for i, item in enumerate(cases) if i % one_in}
+            config.hook.pytest_deselected(items=[*left])
+            items[:] = [item for item in items if item not in left]
+
+    sample(items, config.getoption("one_in"))
+    for isa in "portable", "amx-emulated", "avx512bf16-emulated", "avx512-emulated":
+        sample([item for item in items if isa in item.name], config.getoption("generic_one_in"))
 
 
 def pytest_collection_finish():

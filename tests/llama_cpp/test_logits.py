@@ -68,6 +68,10 @@ def test_weight_types(tmp_path, exact, rounded, format, architecture):
     assert np.median(errors(coarse.logprobs, stock.logprobs)) < ROUNDED
 
 
+def fewest_linears(log):
+    return min(map(int, re.findall(r"took (\d+) as linear", log)))
+
+
 @pytest.mark.parametrize(
     ("architecture", "format", "merged"),
     [
@@ -86,7 +90,9 @@ def test_a_prompts_values_in_bfloat16_on_amx(tmp_path, rounded, architecture, fo
     ours = score(path, rounded | {"TILEWRIGHT_ISA": isa}, "-ub", 80, tokens=96)
     assert_ran(ours.log, *rules_of(architecture), "embedding")
     assert not left_in(ours.log) & HEAVY_OPS
-    assert merged or "took 1 as linear" in ours.log  # Only the head is outside the layers.
+    if not merged:  # Each of the three GDN layers takes its output projection too.
+        apart = score(path, rounded | {"TILEWRIGHT_ISA": "avx2"}, "-ub", 80, tokens=96)
+        assert fewest_linears(ours.log) <= fewest_linears(apart.log) - 3
     assert errors(ours.logprobs, score(floats, STOCK, tokens=96).logprobs).max() < ROUNDED
 
 
