@@ -82,9 +82,17 @@ void keep(group *g, const tensor *node) {
 
 /* The arena may be too small, and the plan is then made again. An address is never NULL. */
 char *arena_allocate(group *g, size_t bytes) {
+    enum { ALIGNMENT = 128 };
+    for (byte_range *left = g->spare.ranges; left < g->spare.ranges + g->spare.count; left++) {
+        const uintptr_t start = GGML_PAD(left->start, ALIGNMENT);
+        if (start + bytes <= left->end) {
+            left->start = start + bytes;
+            return (char *)start;
+        }
+    }
     const arena *a = g->plan->arena;
     const uintptr_t address = (a->data ? (uintptr_t)a->data : (uintptr_t)a) + g->arena_bytes;
-    g->arena_bytes += GGML_PAD(bytes, 128);
+    g->arena_bytes += GGML_PAD(bytes, ALIGNMENT);
     return (char *)address;
 }
 

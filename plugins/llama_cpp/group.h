@@ -8,7 +8,17 @@
 
 #include "plan.h"
 
-enum { MAX_MEMBERS = 128 };
+enum { MAX_MEMBERS = 128, MAX_SPARE_RANGES = 16 };
+
+typedef struct byte_range {
+    uintptr_t start, end;
+} byte_range;
+
+/* See spare.h. */
+typedef struct spare_memory {
+    int count;
+    byte_range ranges[MAX_SPARE_RANGES];
+} spare_memory;
 
 typedef struct member {
     int node;
@@ -22,6 +32,7 @@ typedef struct group {
     const char *refusal; /* The first, or NULL. */
     int count;
     size_t arena_bytes;
+    spare_memory spare; /* It serves as more of the arena, and is used first. */
     call *calls;
     hook *guards, *preparations, *task;
     member members[MAX_MEMBERS]; /* Views too. */

@@ -205,6 +205,34 @@ static enum ggml_status compute_graph(ggml_backend_t backend, graph *whole) {
     return runner_compute(host->runner, whole, host->threads);
 }
 
+typedef struct copy_job {
+    char *to;
+    const char *from;
+    size_t bytes, part_bytes;
+} copy_job;
+
+static void copy_part(void *job, int32_t part) {
+    const copy_job *copy = job;
+    const size_t first = MIN(part * copy->part_bytes, copy->bytes);
+    memcpy(copy->to + first, copy->from + first, MIN(copy->part_bytes, copy->bytes - first));
+}
+
+/* llama.cpp fetches the logits so, up to a megabyte for each sequence. ggml would copy them on one
+ * thread, which takes a sixth of a small model's step. */
+static void get_tensor(ggml_backend_t backend, const tensor *t, void *to, size_t offset,
+                       size_t bytes) {
+    enum { FEW_BYTES = 256 << 10 };
+    host_backend *host = (host_backend *)backend;
+    if (bytes <= FEW_BYTES || !t->buffer || !ggml_backend_buffer_is_host(t->buffer)) {
+        ggml_backend_tensor_get(t, to, offset, bytes);
+        return;
+    }
+    copy_job copy = {to, (const char *)t->data + offset, bytes,
+                     GGML_PAD(bytes / host->threads + 1, 64)};
+    host_executor(host, copy_part, &copy, host->threads);
+    host->status = GGML_STATUS_SUCCESS; /* An abort does not concern the next graph. */
+}
+
 static void free_backend(ggml_backend_t backend) {
     host_backend *host = (host_backend *)backend;
     runner_free(host->runner);
@@ -225,6 +253,7 @@ static ggml_backend_t wrap_backend(ggml_backend_t original, bool logs) {
     host->original = original;
     host->wrapper = *original;
     host->wrapper.iface.graph_compute = compute_graph;
+    host->wrapper.iface.get_tensor_async = get_tensor;
     host->wrapper.iface.free = free_backend;
     host->threads = GGML_DEFAULT_N_THREADS;
     const size_t bytes = 2 * ggml_tensor_overhead() + ggml_graph_overhead_custom(1, false);

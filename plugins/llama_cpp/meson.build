@@ -22,6 +22,7 @@ shared_module(
     'report.c',
     'runner.c',
     'self_test.c',
+    'spare.c',
     'state_pool.c',
   ),
   c_args: [

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 #include "rules.h"
+#include "spare.h"
 
 static const struct rule {
     const char *name;
@@ -79,6 +80,20 @@ bool is_idle(const tensor *node) {
            !(node->flags & GGML_TENSOR_FLAG_COMPUTE);
 }
 
+/* Only a whole group shows what memory is spare, so a large one is matched again to use it. */
+static void match(group *g, const struct rule *rule) {
+    enum { FEW_TOKENS = 16 };
+    const tensor *node = g->plan->nodes[g->last];
+    group again = *g;
+    if (take(g, node, node->op))
+        rule->match(g, node);
+    if (g->refusal || !g->arena_bytes || g->plan->tokens <= FEW_TOKENS)
+        return;
+    find_spare_memory(g, &again.spare);
+    *g = again;
+    rule->match(g, take(g, node, node->op));
+}
+
 /* `checker` is a program that is never run: recording a call on it checks the call. */
 static void try_rules(plan *p, int last, tw_program *checker) {
     const tensor *node = p->nodes[last];
@@ -87,8 +102,7 @@ static void try_rules(plan *p, int last, tw_program *checker) {
         if (node->op != rules[i].last)
             continue;
         group g = {p, last};
-        if (take(&g, node, node->op))
-            rules[i].match(&g, node);
+        match(&g, &rules[i]);
         commit(&g, rules[i].name, tw_program_recorder(checker));
         for (int n = 0; g.refusal && g.refusal != other_pattern && n < g.count; n++)
             p->outcomes[g.members[n].node].reason = g.refusal;

@@ -102,11 +102,22 @@ static void run_shared_caches(void) {
         print(out);
 }
 
+/* Fetches all of a large tensor but its ends, on three threads, into the middle of another. */
+static void run_fetch(void) {
+    enum { ROWS = 2500, SKIPPED = 3 };
+    tensor *from = drawn(ROWS, 1), *to = filled(drawn(ROWS, 1), 1);
+    from->buffer = ggml_backend_cpu_buffer_from_ptr(ggml_get_mem_buffer(c), ggml_get_mem_size(c));
+    ((ggml_backend_set_n_threads_t)cpu_function("ggml_backend_set_n_threads"))(cpu, 3);
+    ggml_backend_tensor_get_async(cpu, from, (float *)to->data + 1, SKIPPED * sizeof(float),
+                                  ggml_nbytes(from) - 2 * sizeof(float) * SKIPPED);
+    print(to);
+}
+
 int main(int count, char **arguments) {
     static const struct {
         const char *name;
         void (*run)(void);
-    } cases[] = {{"abort", run_abort}, {"callback", run_callback}, {"caches", run_shared_caches}};
+    } cases[] = {{"abort", run_abort}, {"callback", run_callback}, {"caches", run_shared_caches}, {"fetch", run_fetch}};
     ggml_backend_load_all();
     cpu = ggml_backend_init_by_type(GGML_BACKEND_DEVICE_TYPE_CPU, NULL);
     ((ggml_backend_set_n_threads_t)cpu_function("ggml_backend_set_n_threads"))(cpu, 1);

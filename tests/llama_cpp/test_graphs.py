@@ -47,3 +47,7 @@ def test_an_eval_callback_reads_its_nodes_input(graphs, exact):
 
 def test_streams_that_share_caches(graphs, exact):
     assert left_in(compared(graphs, "caches", exact)) == {"FLASH_ATTN_EXT"}
+
+
+def test_large_results_are_fetched_whole(graphs, exact):
+    assert "runs the CPU's graphs" in compared(graphs, "fetch", exact)
