@@ -91,7 +91,9 @@ TW_INLINE vec vec_tanh(vec x) {
 
 /* exp(a) softplus(x), without the infinity times zero of a large a and a very negative x.
  * With e = exp(-|x|) and h = log1p(e) / e, softplus(x) is e h for x < 0 and x + e h otherwise, so
- * a negative x joins a in the exponent. log1p(e) = 2 atanh(s) with s = e / (2 + e) <= 1/3. */
+ * a negative x joins a in the exponent. log1p(e) = 2 atanh(s) with s = e / (2 + e) <= 1/3.
+ * A very negative a gives e^-64 to the other factor, so that exp(a) is not flushed to 0 while a
+ * huge x could make up for it. */
 TW_INLINE vec vec_scaled_softplus(vec a, vec x) {
     const ivec negative = x < 0.f;
     const vec e = vec_exp(vec_select(negative, x, -x));
@@ -101,8 +103,10 @@ TW_INLINE vec vec_scaled_softplus(vec a, vec x) {
     for (int odd = 13; odd > 0; odd -= 2)
         series = vec_fma(series, s * s, vec_splat(2.f / (float)odd));
     const vec h = series * reciprocal;
-    return vec_exp(a + vec_select(negative, x, (vec){0})) *
-           vec_select(negative, h, vec_fma(e, h, x));
+    const ivec tiny = a < -64.f;
+    const vec moved = vec_select(tiny, vec_splat(1.60381089e-28f), vec_splat(1));
+    return vec_exp(vec_select(tiny, a + 64.f, a) + vec_select(negative, x, (vec){0})) *
+           (moved * vec_select(negative, h, vec_fma(e, h, x)));
 }
 
 /* The normal CDF, for GELU. Phi(-|x|) = exp(-x^2 / 2) t P(t) with t = 1 / (1 + |x| / 3), where the

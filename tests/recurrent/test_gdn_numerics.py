@@ -142,7 +142,8 @@ def test_identical_keys_with_full_overwrite(backend):
 
 
 @pytest.mark.parametrize(
-    ("a_log", "a"), [(100, -200), (100, -100), (100, 50), (-200, 1e4), (0, -np.inf), (-3, 30)]
+    ("a_log", "a"),
+    [(100, -200), (100, -100), (100, 50), (-200, 1e4), (0, -np.inf), (-3, 30), (-88, 1e37)],
 )
 def test_extreme_raw_gates(backend, a_log, a):
     args = inputs(40, dtype=np.float32)

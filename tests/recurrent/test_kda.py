@@ -104,6 +104,29 @@ def test_raw_gates(context, op, lower_bound):
 
 
 @FORMS
+@pytest.mark.parametrize(
+    ("a_log", "g", "dt_bias", "lower_bound"),
+    [
+        (-200, 3e38, 0, None),
+        (-92, 3e38, 3e38, None),
+        (-200, 3e38, 0, -0.1),
+        (-89, -3e38, 0, -0.1),
+        (88.5, -2e-38, 0, -0.1),
+        (1e3, 0, 0, -0.1),
+        (0, -90, 0, -9e37),
+    ],
+)
+def test_gate_factors_outside_float32(context, op, a_log, g, dt_bias, lower_bound):
+    """The decays are all ordinary."""
+    args = inputs(40, (1, 1), (24, 16), np.float32)
+    args |= {"g": np.full((40, 1, 24), g, np.float32), "dt_bias": np.full(24, dt_bias, np.float32)}
+    args |= {"a_log": np.float32([a_log]), "lower_bound": lower_bound}
+    own = args | {"a_log": np.float32([min(a_log, 700)])}  # The reference's rate must be finite.
+    for result, right in zip(call(op, args, context), reference.gdn_prefill(**own), strict=True):
+        assert relative_error(result, right) <= FLOAT32_BOUND
+
+
+@FORMS
 @pytest.mark.parametrize("name", ["g", "beta", "k"])
 def test_a_nan_reaches_its_heads_later_outputs_and_no_other_head(context, op, name):
     """This NaN has the full payload that GPUs give theirs."""

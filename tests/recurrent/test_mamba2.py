@@ -75,6 +75,27 @@ def test_hard_cases(context, op, name):
 
 
 @FORMS
+@pytest.mark.parametrize(
+    ("a_log", "dt", "limits"),
+    [
+        (85, -88, {}),
+        (91, -95, {}),
+        (200, -203, {}),
+        (82, -86, {"dt_min": 2e-37, "dt_max": 1e-36}),
+        (-88, 3e36, {}),
+        (-88, 3e38, {"dt_max": 3e36}),
+    ],
+)
+def test_gate_factors_outside_float32(context, op, a_log, dt, limits):
+    """The decays are all ordinary. A huge step has a tiny x, so that the state stays in range."""
+    args = inputs(70, (1, 2), (16, 32), np.float32) | limits
+    args["a_log"][:] = a_log
+    args["dt"] = args["dt"].round() + np.float32(dt)
+    args["x"] *= np.float32(1e-30 if dt > 0 else 1)
+    check(op, args, context)
+
+
+@FORMS
 @pytest.mark.parametrize("name", ["dt", "x"])
 def test_a_nan_stays_in_its_head(context, op, name):
     """This NaN has the full payload that GPUs give theirs, and a limit on dt does not hide it."""

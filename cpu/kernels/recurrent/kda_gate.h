@@ -3,13 +3,14 @@
 #pragma once
 
 #include "cpu/kernels/recurrent/gdn_span.h"
+#include "cpu/kernels/recurrent/wide_gate.h"
 
 #define LOG2_E 1.44269504f
 
 /* A value head's parameters, with which g is raw. */
 typedef struct channel_gate {
     _Alignas(64) float bias[TW_GDN_MAX_HEAD_DIM];
-    float a_log, rate; /* rate = exp(a_log), but never 0 or infinite */
+    float a_log, rate; /* rate = exp(a_log) */
 } channel_gate;
 
 static inline void load_channel_gate(channel_gate *gate, const tw_gdn_problem *p, int head,
@@ -21,8 +22,8 @@ static inline void load_channel_gate(channel_gate *gate, const tw_gdn_problem *p
                    : tw_view_columns(tw_view_of(&bias, 1, p->value_heads * p->key_dim),
                                      head * p->key_dim, p->key_dim);
     copy_view(&to, &from);
-    const float a_log = gate->a_log = head_parameter(p->a_log, head);
-    gate->rate = vec_exp(vec_splat(a_log < -86 ? -86 : a_log > 87 ? 87 : a_log))[0];
+    gate->a_log = head_parameter(p->a_log, head);
+    gate->rate = vec_exp(vec_splat(gate->a_log))[0];
 }
 
 /* softplus(x) = max(x, 0) + e h(e), with e = exp(-|x|). h is log1p(e) / e, interpolated at
@@ -38,21 +39,20 @@ TW_INLINE vec quick_softplus(vec x) {
     return vec_fma(e, h, vec_max((vec){0}, x));
 }
 
-typedef enum gate_kind { GATE_GIVEN, GATE_BOUNDED, GATE_SOFTPLUS, GATE_HUGE_RATE } gate_kind;
+typedef enum gate_kind { GATE_GIVEN, GATE_BOUNDED, GATE_SOFTPLUS } gate_kind;
 
 TW_INLINE void decays_as(gate_kind kind, float *x, int ld, int tokens, int depth,
                          const channel_gate *gate, float lower_bound, float *total) {
-    const float rate = gate->rate, a_log = gate->a_log;
+    const float rate = gate->rate;
     for (int c = 0; c < depth; c += LANES) {
         const vec bias = vec_load(&gate->bias[c]);
         vec sum = {0};
         for (int t = 0; t < tokens; t++) {
             const vec f = vec_load(&x[t * ld + c]);
-            const vec g =
-                kind == GATE_GIVEN      ? f
-                : kind == GATE_BOUNDED  ? lower_bound * vec_quick_sigmoid(rate * (f + bias))
-                : kind == GATE_SOFTPLUS ? -rate * quick_softplus(f + bias)
-                                        : -vec_scaled_softplus(vec_splat(a_log), f + bias);
+            const vec g = kind == GATE_GIVEN ? f
+                          : kind == GATE_BOUNDED
+                              ? lower_bound * vec_quick_sigmoid(rate * (f + bias))
+                              : -rate * quick_softplus(f + bias);
             sum += g;
             vec_store(&x[t * ld + c], vec_exp2_for(TW_FLOAT32, g * LOG2_E));
         }
@@ -61,18 +61,30 @@ TW_INLINE void decays_as(gate_kind kind, float *x, int ld, int tokens, int depth
     }
 }
 
+/* Turns raw gates into log decays, in place. */
+static inline void apply_wide_gate(float *x, int ld, int tokens, int depth,
+                                   const channel_gate *gate, float lower_bound) {
+    for (int t = 0; t < tokens; t++)
+        for (int c = 0; c < depth; c++) {
+            const double raw = (double)x[t * ld + c] + gate->bias[c];
+            x[t * ld + c] = lower_bound != 0 ? tw_wide_bounded_gate(gate->a_log, raw, lower_bound)
+                                             : tw_wide_softplus_gate(gate->a_log, raw, 0, INFINITY);
+        }
+}
+
 /* Writes the decays of the rows of `g` to x [tokens][depth], whose rows are `ld` apart. If `total`
  * is not NULL it receives their product, with fewer roundings than multiplying them would take. */
 static inline void load_decays(float *x, int ld, int depth, const tw_matrix_view *g,
                                const tw_gdn_problem *p, const channel_gate *gate, float *total) {
     const tw_matrix_view staged = tw_dense_view(x, TW_FLOAT32, ld, g->rows, depth);
     copy_view(&staged, g);
-    if (!tw_given(p->a_log))
+    const bool wide = tw_gate_is_wide(gate->a_log, p->lower_bound);
+    if (wide)
+        apply_wide_gate(x, ld, g->rows, depth, gate, p->lower_bound);
+    if (wide || !tw_given(p->a_log))
         decays_as(GATE_GIVEN, x, ld, g->rows, depth, gate, 0, total);
     else if (p->lower_bound != 0)
         decays_as(GATE_BOUNDED, x, ld, g->rows, depth, gate, p->lower_bound, total);
-    else if (gate->a_log < 40) /* So what quick_softplus flushes to 0 is negligible. */
-        decays_as(GATE_SOFTPLUS, x, ld, g->rows, depth, gate, 0, total);
     else
-        decays_as(GATE_HUGE_RATE, x, ld, g->rows, depth, gate, 0, total);
+        decays_as(GATE_SOFTPLUS, x, ld, g->rows, depth, gate, 0, total);
 }
