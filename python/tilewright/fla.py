@@ -5,7 +5,7 @@ initial one is left as it is, and the final one is float32."""
 
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,6 +14,26 @@ from .gdn import gdn_decode, gdn_prefill
 from .kda import kda_decode, kda_prefill
 
 Tensor = Any
+
+
+class _Gates(NamedTuple):
+    """The arguments that say how to activate g and beta."""
+
+    use_gate_in_kernel: bool
+    A_log: Tensor
+    dt_bias: Tensor
+    use_beta_sigmoid_in_kernel: bool
+    allow_neg_eigval: bool
+    lower_bound: float | None = None
+
+
+class _States(NamedTuple):
+    """The arguments that describe the sequences and their states."""
+
+    initial_state: Tensor
+    output_final_state: bool
+    state_v_first: bool
+    cu_seqlens: Tensor
 
 
 def _refuse(**arguments: object) -> None:
@@ -34,26 +54,35 @@ def _check_inputs(inputs: dict[str, Tensor], others: dict[str, Tensor], is_kda: 
             raise ValueError(f"{name}: expected {rank} axes from [B, T], got {tuple(tensor.shape)}")
 
 
+def _gate_options(gates: _Gates, is_kda: bool) -> dict[str, Any]:
+    """Checks the gates' arguments, and returns them as the op's keywords."""
+    raw, A_log, dt_bias, sigmoid, doubled, lower_bound = gates
+    if doubled and not sigmoid:
+        raise ValueError("allow_neg_eigval: needs use_beta_sigmoid_in_kernel")
+    if raw and A_log is None:
+        raise ValueError("A_log: is needed with use_gate_in_kernel")
+    if not raw and (A_log is not None or dt_bias is not None):
+        raise ValueError(f"{'dt_bias' if A_log is None else 'A_log'}: needs use_gate_in_kernel")
+    options: dict[str, Any] = {}
+    if sigmoid:
+        options["beta_activation"] = "double_sigmoid" if doubled else "sigmoid"
+    if is_kda and raw:  # Kimi Linear's A_log is [1, 1, Hv, 1].
+        A_log, dt_bias = A_log.flatten(), None if dt_bias is None else dt_bias.flatten()
+        options["lower_bound"] = lower_bound
+    return options | {"a_log": A_log, "dt_bias": dt_bias}
+
+
 def _run(
     rule: Callable[..., Tensor],
-    inputs: dict[str, Tensor],
-    keywords: dict[str, Any],
-    *,
-    out_dtype: Any,
+    tensors: tuple[Tensor, ...],
     scale: float | None,
-    initial_state: Tensor,
-    output_final_state: bool,
     l2norm: bool,
-    sigmoid: bool,
-    allow_neg_eigval: bool,
-    state_v_first: bool,
-    cu_seqlens: Tensor,
-    use_gate_in_kernel: bool,
-    A_log: Tensor,
-    dt_bias: Tensor,
-    lower_bound: float | None = None,
+    gates: _Gates,
+    states: _States,
+    keywords: dict[str, Any],
 ) -> tuple[Tensor, Tensor]:
     """Runs either form of the rule. `keywords` are the caller's extra keyword arguments."""
+    initial_state, output_final_state, state_v_first, cu_seqlens = states
     if "transpose_state_layout" in keywords:
         renamed = "transpose_state_layout: is the deprecated name of state_v_first"
         if state_v_first:
@@ -63,26 +92,23 @@ def _run(
         state_v_first = keywords.pop("transpose_state_layout")
     _refuse(**keywords)
     is_kda = rule is kda_prefill or rule is kda_decode
-    others = {"initial_state": initial_state, "A_log": A_log, "dt_bias": dt_bias}
+    is_recurrent = rule is gdn_decode or rule is kda_decode
+    inputs = dict(zip(("q", "k", "v", "g", "beta"), tensors, strict=True))
+    others = {"initial_state": initial_state, "A_log": gates.A_log, "dt_bias": gates.dt_bias}
     _check_inputs(inputs, others, is_kda)
-    if allow_neg_eigval and not sigmoid:
-        raise ValueError("allow_neg_eigval: needs use_beta_sigmoid_in_kernel")
-    if use_gate_in_kernel and A_log is None:
-        raise ValueError("A_log: is needed with use_gate_in_kernel")
-    if not use_gate_in_kernel and (A_log is not None or dt_bias is not None):
-        raise ValueError(f"{'dt_bias' if A_log is None else 'A_log'}: needs use_gate_in_kernel")
+    options = _gate_options(gates, is_kda)
 
     q, v = inputs["q"], inputs["v"]
     batch, tokens, heads, value_dim = v.shape
     if cu_seqlens is not None and batch != 1:
         raise ValueError(f"cu_seqlens: needs a batch of 1, got {batch}")
     sequences = batch if cu_seqlens is None else len(cu_seqlens) - 1
-    out = v.new_empty((batch * tokens, heads, value_dim), dtype=out_dtype)
+    out = v.new_empty((batch * tokens, heads, value_dim), dtype=(v if is_recurrent else q).dtype)
     # A GPU writes nothing if it finds the caller's bounds wrong, and only a later call can raise.
     if cu_seqlens is not None and v.is_cuda:
         out.fill_(torch.nan)
     # A GPU needs a launch to check the bounds, so they are left out where they are the default.
-    if cu_seqlens is None and (tokens if rule is gdn_decode or rule is kda_decode else batch) != 1:
+    if cu_seqlens is None and (tokens if is_recurrent else batch) != 1:
         cu_seqlens = torch.arange(batch + 1, device=v.device) * tokens
 
     def as_given(state: Tensor) -> Tensor:
@@ -96,22 +122,8 @@ def _run(
             expected, got = tuple(as_given(state).shape), tuple(initial_state.shape)
             raise ValueError(f"initial_state: expected shape {expected}, got {got}")
         as_given(state).copy_(initial_state)
-    options = {}
-    if is_kda and use_gate_in_kernel:  # Kimi Linear's A_log is [1, 1, Hv, 1].
-        A_log, dt_bias = A_log.flatten(), None if dt_bias is None else dt_bias.flatten()
-        options["lower_bound"] = lower_bound
-    rule(
-        *(tensor.flatten(0, 1) for tensor in inputs.values()),
-        state,
-        l2norm=l2norm,
-        scale=scale,
-        a_log=A_log,
-        dt_bias=dt_bias,
-        beta_activation=("double_sigmoid" if allow_neg_eigval else "sigmoid") if sigmoid else None,
-        cu_seqlens=cu_seqlens,
-        out=out,
-        **options,
-    )
+    rows = (tensor.flatten(0, 1) for tensor in tensors)
+    rule(*rows, state, l2norm=l2norm, scale=scale, cu_seqlens=cu_seqlens, out=out, **options)
     return out.view(v.shape), as_given(state).contiguous() if output_final_state else None
 
 
@@ -140,23 +152,11 @@ def chunk_gated_delta_rule(
     kwargs.pop("chunk_size", None)
     use_gate_in_kernel = kwargs.pop("use_gate_in_kernel", False)
     A_log, dt_bias = kwargs.pop("A_log", None), kwargs.pop("dt_bias", None)
-    return _run(
-        gdn_prefill,
-        {"q": q, "k": k, "v": v, "g": g, "beta": beta},
-        kwargs,
-        out_dtype=q.dtype,
-        scale=scale,
-        initial_state=initial_state,
-        output_final_state=output_final_state,
-        l2norm=use_qk_l2norm_in_kernel,
-        sigmoid=use_beta_sigmoid_in_kernel,
-        allow_neg_eigval=allow_neg_eigval,
-        state_v_first=state_v_first,
-        cu_seqlens=cu_seqlens,
-        use_gate_in_kernel=use_gate_in_kernel,
-        A_log=A_log,
-        dt_bias=dt_bias,
-    )
+    beta_options = use_beta_sigmoid_in_kernel, allow_neg_eigval
+    gates = _Gates(use_gate_in_kernel, A_log, dt_bias, *beta_options)
+    states = _States(initial_state, output_final_state, state_v_first, cu_seqlens)
+    inputs = q, k, v, g, beta
+    return _run(gdn_prefill, inputs, scale, use_qk_l2norm_in_kernel, gates, states, kwargs)
 
 
 def fused_recurrent_gated_delta_rule(
@@ -187,23 +187,11 @@ def fused_recurrent_gated_delta_rule(
         raise ValueError("g: is needed with use_gate_in_kernel")
     g = v.new_zeros(v.shape[:3]) if g is None else g
     beta = v.new_ones(v.shape[:3]) if beta is None else beta
-    return _run(
-        gdn_decode,
-        {"q": q, "k": k, "v": v, "g": g, "beta": beta},
-        kwargs,
-        out_dtype=v.dtype,
-        scale=scale,
-        initial_state=initial_state,
-        output_final_state=output_final_state,
-        l2norm=use_qk_l2norm_in_kernel,
-        sigmoid=use_beta_sigmoid_in_kernel,
-        allow_neg_eigval=allow_neg_eigval,
-        state_v_first=state_v_first,
-        cu_seqlens=cu_seqlens,
-        use_gate_in_kernel=use_gate_in_kernel,
-        A_log=A_log,
-        dt_bias=dt_bias,
-    )
+    beta_options = use_beta_sigmoid_in_kernel, allow_neg_eigval
+    gates = _Gates(use_gate_in_kernel, A_log, dt_bias, *beta_options)
+    states = _States(initial_state, output_final_state, state_v_first, cu_seqlens)
+    inputs = q, k, v, g, beta
+    return _run(gdn_decode, inputs, scale, use_qk_l2norm_in_kernel, gates, states, kwargs)
 
 
 def chunk_kda(
@@ -237,24 +225,11 @@ def chunk_kda(
         raise ValueError("lower_bound: is needed with safe_gate and use_gate_in_kernel")
     kwargs.pop("chunk_size", None)
     A_log, dt_bias = kwargs.pop("A_log", None), kwargs.pop("dt_bias", None)
-    return _run(
-        kda_prefill,
-        {"q": q, "k": k, "v": v, "g": g, "beta": beta},
-        kwargs,
-        out_dtype=q.dtype,
-        scale=scale,
-        initial_state=initial_state,
-        output_final_state=output_final_state,
-        l2norm=use_qk_l2norm_in_kernel,
-        sigmoid=use_beta_sigmoid_in_kernel,
-        allow_neg_eigval=allow_neg_eigval,
-        state_v_first=state_v_first,
-        cu_seqlens=cu_seqlens,
-        use_gate_in_kernel=use_gate_in_kernel,
-        A_log=A_log,
-        dt_bias=dt_bias,
-        lower_bound=lower_bound,
-    )
+    beta_options = use_beta_sigmoid_in_kernel, allow_neg_eigval
+    gates = _Gates(use_gate_in_kernel, A_log, dt_bias, *beta_options, lower_bound)
+    states = _States(initial_state, output_final_state, state_v_first, cu_seqlens)
+    inputs = q, k, v, g, beta
+    return _run(kda_prefill, inputs, scale, use_qk_l2norm_in_kernel, gates, states, kwargs)
 
 
 def fused_recurrent_kda(
@@ -279,21 +254,8 @@ def fused_recurrent_kda(
 ) -> tuple[Tensor, Tensor]:
     """Runs KDA's recurrent form on the CPU, and returns the output in v's dtype and the final state
     or None."""
-    return _run(
-        kda_decode,
-        {"q": q, "k": k, "v": v, "g": g, "beta": beta},
-        kwargs,
-        out_dtype=v.dtype,
-        scale=scale,
-        initial_state=initial_state,
-        output_final_state=output_final_state,
-        l2norm=use_qk_l2norm_in_kernel,
-        sigmoid=use_beta_sigmoid_in_kernel,
-        allow_neg_eigval=allow_neg_eigval,
-        state_v_first=state_v_first,
-        cu_seqlens=cu_seqlens,
-        use_gate_in_kernel=use_gate_in_kernel,
-        A_log=A_log,
-        dt_bias=dt_bias,
-        lower_bound=lower_bound,
-    )
+    beta_options = use_beta_sigmoid_in_kernel, allow_neg_eigval
+    gates = _Gates(use_gate_in_kernel, A_log, dt_bias, *beta_options, lower_bound)
+    states = _States(initial_state, output_final_state, state_v_first, cu_seqlens)
+    inputs = q, k, v, g, beta
+    return _run(kda_decode, inputs, scale, use_qk_l2norm_in_kernel, gates, states, kwargs)
