@@ -5,17 +5,11 @@ from typing import TYPE_CHECKING, Any, Literal
 from ._binding import _batch
 from ._binding._dispatch import op
 from ._binding._op import FLAG, ArgumentStruct, Bound, choice, nonzero_float
-from ._binding._outputs import (
-    TracedOutput,
-    empty_columns,
-    empty_like,
-    has_axes,
-    traced_columns,
-    traced_like,
-)
-from ._binding._tensor import Array, shape_of
+from ._binding._outputs import empty_like
+from ._binding._tensor import Array
 from ._library import library
-from .context import Context, handle_of
+from ._recurrent import bind_batch, empty_layer_output, form_op, rule_struct, traced_layer_output
+from .context import Context
 from .norm import GATE_ACTIVATIONS, GateActivation
 
 if TYPE_CHECKING:
@@ -23,30 +17,7 @@ if TYPE_CHECKING:
 
 Pairing = Literal["grouped", "tiled"]
 _PAIRINGS = {"grouped": 0, "tiled": 1}
-BETA_ACTIVATIONS = {None: 0, "sigmoid": 1, "double_sigmoid": 2}
-RULE_TENSORS = "q", "k", "v", "g", "beta", "state", "out", "a_log", "dt_bias", *_batch.TENSORS
-
-
-def _rule_scalars(
-    pad_slot: int,
-    phase: _batch.Phase,
-    scale: float | None,
-    pairing: str,
-    beta_activation: str | None,
-    l2norm: bool,
-    precise: bool,
-) -> tuple[Any, ...]:
-    return (
-        *_batch.scalars(pad_slot, phase),
-        nonzero_float("scale", scale),
-        choice("pairing", pairing, _PAIRINGS),
-        choice("beta_activation", beta_activation, BETA_ACTIVATIONS),
-        choice("l2norm", l2norm, FLAG),
-        choice("precise", precise, FLAG),
-    )
-
-
-_RULE_ARGS = ArgumentStruct(RULE_TENSORS, {"state", "out"}, _batch.SCALARS + "fii??", _rule_scalars)
+_RULE_ARGS = rule_struct("i", lambda pairing: choice("pairing", pairing, _PAIRINGS))
 
 
 def _rule(name: str, summary: str) -> Any:
@@ -96,12 +67,9 @@ def _rule(name: str, summary: str) -> Any:
             out = empty_like("v", v)
         arrays = [q, k, v, g, beta, state, out, a_log, dt_bias]
         options = scale, pairing, beta_activation, l2norm, precise
-        call = _RULE_ARGS.pack(arrays, *_batch.add_arrays(arrays, batch), *options)
-        return Bound(function, handle_of(context, call[1]), call, arrays, out)
+        return bind_batch(function, _RULE_ARGS, arrays, options, out, context, batch)
 
-    bind.__name__ = bind.__qualname__ = name
-    bind.__doc__ = f"{summary}\n\n        {bind.__doc__}"
-    return op(output=traced_like("v"), writes=("state",), indices=_batch.TENSORS)(bind)
+    return form_op(bind, name, summary, like="v")
 
 
 gdn_prefill = _rule(
@@ -142,22 +110,6 @@ _LAYER_ARGS = ArgumentStruct(
     _batch.SCALARS + "ffii??",
     _layer_scalars,
 )
-
-
-def empty_layer_output(name: str, x: Array, state: Array) -> Array:
-    """A layer's output has the rows and the dtype of its input, and the columns of its heads."""
-    _, heads, value_dim, *_ = *shape_of("state", state), 0, 0, 0
-    return empty_columns(name, x, heads * value_dim)
-
-
-def traced_layer_output(name: str) -> TracedOutput:
-    def output(given: dict[str, Any]) -> Array:
-        if not has_axes(given.get("state"), 3):
-            return None
-        _, heads, value_dim, *_ = given["state"].shape
-        return traced_columns(given[name], heads * value_dim)
-
-    return output
 
 
 @op(output=traced_layer_output("qkv"), writes=("conv_state", "state"), indices=_batch.TENSORS)
@@ -209,5 +161,4 @@ def gdn_layer(
     arrays = [qkv, z, b, a, conv_state, state, out]
     arrays += [conv_weight, conv_bias, a_log, dt_bias, norm_weight]
     options = scale, eps, pairing, activation, negative_eigenvalues, precise
-    call = _LAYER_ARGS.pack(arrays, *_batch.add_arrays(arrays, batch), *options)
-    return Bound(library.tw_gdn_layer, handle_of(context, call[1]), call, arrays, out)
+    return bind_batch(library.tw_gdn_layer, _LAYER_ARGS, arrays, options, out, context, batch)

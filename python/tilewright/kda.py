@@ -6,36 +6,16 @@ from typing import TYPE_CHECKING, Any, Literal
 from ._binding import _batch
 from ._binding._dispatch import op
 from ._binding._op import FLAG, ArgumentStruct, Bound, choice, nonzero_float
-from ._binding._outputs import empty_like, traced_like
+from ._binding._outputs import empty_like
 from ._binding._tensor import Array
 from ._library import library
-from .context import Context, handle_of
-from .gdn import BETA_ACTIVATIONS, RULE_TENSORS, empty_layer_output, traced_layer_output
+from ._recurrent import bind_batch, empty_layer_output, form_op, rule_struct, traced_layer_output
+from .context import Context
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-
-def _rule_scalars(
-    pad_slot: int,
-    phase: _batch.Phase,
-    scale: float | None,
-    lower_bound: float | None,
-    beta_activation: str | None,
-    l2norm: bool,
-    precise: bool,
-) -> tuple[Any, ...]:
-    return (
-        *_batch.scalars(pad_slot, phase),
-        nonzero_float("scale", scale),
-        nonzero_float("lower_bound", lower_bound),
-        choice("beta_activation", beta_activation, BETA_ACTIVATIONS),
-        choice("l2norm", l2norm, FLAG),
-        choice("precise", precise, FLAG),
-    )
-
-
-_RULE_ARGS = ArgumentStruct(RULE_TENSORS, {"state", "out"}, _batch.SCALARS + "ffi??", _rule_scalars)
+_RULE_ARGS = rule_struct("f", lambda lower_bound: nonzero_float("lower_bound", lower_bound))
 
 
 def _rule(name: str, summary: str) -> Any:
@@ -76,12 +56,9 @@ def _rule(name: str, summary: str) -> Any:
             out = empty_like("v", v)
         arrays = [q, k, v, g, beta, state, out, a_log, dt_bias]
         options = scale, lower_bound, beta_activation, l2norm, precise
-        call = _RULE_ARGS.pack(arrays, *_batch.add_arrays(arrays, batch), *options)
-        return Bound(function, handle_of(context, call[1]), call, arrays, out)
+        return bind_batch(function, _RULE_ARGS, arrays, options, out, context, batch)
 
-    bind.__name__ = bind.__qualname__ = name
-    bind.__doc__ = f"{summary}\n\n        {bind.__doc__}"
-    return op(output=traced_like("v"), writes=("state",), indices=_batch.TENSORS)(bind)
+    return form_op(bind, name, summary, like="v")
 
 
 kda_prefill = _rule("kda_prefill", "Runs KDA in chunks. By default all tokens are one sequence.")
@@ -153,5 +130,4 @@ def kda_layer(
     arrays = [qkv, z, b, f, conv_state, state, out]
     arrays += [conv_weight, conv_bias, a_log, dt_bias, norm_weight]
     options = scale, eps, lower_bound, negative_eigenvalues, precise
-    call = _LAYER_ARGS.pack(arrays, *_batch.add_arrays(arrays, batch), *options)
-    return Bound(library.tw_kda_layer, handle_of(context, call[1]), call, arrays, out)
+    return bind_batch(library.tw_kda_layer, _LAYER_ARGS, arrays, options, out, context, batch)

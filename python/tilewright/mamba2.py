@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any
 from ._binding import _batch
 from ._binding._dispatch import op
 from ._binding._op import FLAG, ArgumentStruct, Bound, choice, finite_float, integer, nonzero_float
-from ._binding._outputs import empty_like, traced_like
+from ._binding._outputs import empty_like
 from ._binding._tensor import Array
 from ._library import library
-from .context import Context, handle_of
-from .gdn import empty_layer_output, traced_layer_output
+from ._recurrent import bind_batch, empty_layer_output, form_op, traced_layer_output
+from .context import Context
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -74,12 +74,10 @@ def _scan(name: str, summary: str) -> Any:
         if out is None and x is not None:
             out = empty_like("x", x)
         arrays = [x, dt, b, c, state, out, a_log, dt_bias, d]
-        call = _SCAN_ARGS.pack(arrays, *_batch.add_arrays(arrays, batch), dt_min, dt_max, precise)
-        return Bound(function, handle_of(context, call[1]), call, arrays, out)
+        options = dt_min, dt_max, precise
+        return bind_batch(function, _SCAN_ARGS, arrays, options, out, context, batch)
 
-    bind.__name__ = bind.__qualname__ = name
-    bind.__doc__ = f"{summary}\n\n        {bind.__doc__}"
-    return op(output=traced_like("x"), writes=("state",), indices=_batch.TENSORS)(bind)
+    return form_op(bind, name, summary, like="x")
 
 
 mamba2_prefill = _scan("mamba2_prefill", "Scans in chunks. By default all tokens are one sequence.")
@@ -160,5 +158,4 @@ def mamba2_layer(
     arrays = [xbc, z, dt, conv_state, state, out]
     arrays += [conv_weight, conv_bias, a_log, dt_bias, d, norm_weight]
     options = dt_min, dt_max, eps, norm_groups, norm_before_gate, precise
-    call = _LAYER_ARGS.pack(arrays, *_batch.add_arrays(arrays, batch), *options)
-    return Bound(library.tw_mamba2_layer, handle_of(context, call[1]), call, arrays, out)
+    return bind_batch(library.tw_mamba2_layer, _LAYER_ARGS, arrays, options, out, context, batch)
