@@ -79,6 +79,30 @@ def test_a_mask_with_holes(models):
     assert distance(ours, theirs) < BOUND
 
 
+@pytest.mark.parametrize(
+    ("family", "name", "value", "reason"),
+    [
+        ("mamba2", "time_step_limit", (0.1, torch.finfo().max), None),
+        ("mamba2", "time_step_limit", (None, 0.1), None),
+        ("mamba2", "time_step_limit", (0.0, 0.0), "time_step_limit"),
+        ("mamba2", "time_step_limit", (0.5, 0.1), "time_step_limit"),
+        ("mamba2", "norm.variance_epsilon", 0.0, "epsilon"),
+        ("kimi_linear", "o_norm.activation", "silu", "gate is silu"),
+    ],
+)
+def test_odd_settings_before_or_after_patching(family, name, value, reason):
+    layer = next(m for m in stock_model(family).modules() if hasattr(m, "conv1d"))
+    stock, before, after = (copy.deepcopy(layer) for _ in range(3))
+    hf.patch(after)
+    owner, _, name = name.rpartition(".")
+    for each in stock, before, after:
+        setattr(each.get_submodule(owner), name, value)
+    report = hf.patch(before)
+    assert reason in report.left[""] if reason else "" in report.replaced
+    x = torch.randn(2, 9, 64)
+    assert max(distance(each(x), stock(x)) for each in (before, after)) < BOUND
+
+
 def test_a_bfloat16_layer_against_float32(models):
     """The stock code keeps the rule's operands in float32, as the portable kernels do. An ISA with
     bfloat16 products rounds them, and is held to the ops' bound for that."""

@@ -28,7 +28,11 @@ def _project(m: Module, x: Tensor, mask: Tensor, own: Any) -> tuple[Tensor, Step
     return qkv, step
 
 
+def _odd_setting(m: Module) -> str | None:
+    activation = getattr(m.o_norm, "activation", "sigmoid")
+    return None if activation == "sigmoid" else f"its norm's gate is {activation}"
+
+
 _FUSED = {"o_norm": "RMSNormGated", "forget_gate": "ForgetGate"}
-RULE = rule_of(
-    {"KimiLinearDeltaAttention": Mixer(_FUSED, _shapes, _project, "o_proj", cpu_only=True)}
-)
+_MIXER = Mixer(_FUSED, _shapes, _project, "o_proj", cpu_only=True, odd_setting=_odd_setting)
+RULE = rule_of({"KimiLinearDeltaAttention": _MIXER})

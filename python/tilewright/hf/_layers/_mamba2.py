@@ -1,6 +1,5 @@
 """The Mamba-2 layers of Nemotron-H, Bamba, Granite's hybrids and Mamba-2 itself."""
 
-import math
 from typing import Any
 
 from ...conv import causal_conv1d
@@ -16,8 +15,17 @@ def _shapes(m: Module) -> Shapes:
 
 
 def _limits(m: Module) -> dict[str, float]:
+    """Leaves out a limit that is None, or that limits nothing, such as float32's largest number."""
     low, high = m.time_step_limit
-    return ({"dt_min": low} if low > 0 else {}) | ({"dt_max": high} if high < math.inf else {})
+    limits = {"dt_min": low} if low is not None and low > 0 else {}
+    return limits | ({"dt_max": high} if high is not None and high < 1e38 else {})
+
+
+def _odd_setting(m: Module) -> str | None:
+    limits = _limits(m)
+    if "dt_max" in limits and (limits["dt_max"] <= 0 or limits["dt_max"] < limits.get("dt_min", 0)):
+        return f"its time_step_limit is {tuple(m.time_step_limit)}"
+    return None
 
 
 def _follows(m: Module, own: Any) -> bool:
@@ -51,6 +59,12 @@ def _project(m: Module, x: Tensor, mask: Tensor, own: Any) -> tuple[Tensor, Step
 
 
 _MIXER = Mixer(
-    {"norm": "RMSNormGated"}, _shapes, _project, transposed=False, cpu_only=True, follows=_follows
+    {"norm": "RMSNormGated"},
+    _shapes,
+    _project,
+    transposed=False,
+    cpu_only=True,
+    odd_setting=_odd_setting,
+    follows=_follows,
 )
 RULE = rule_of(dict.fromkeys(_CLASSES, _MIXER))

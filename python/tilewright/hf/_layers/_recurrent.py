@@ -35,6 +35,8 @@ class Mixer:
     conv_inputs: Callable[[Module, Tensor], Tensor] = lambda layer, projected: projected
     transposed: bool = True  # Whether the op's state is the transpose of the cache's.
     cpu_only: bool = False
+    # Why the op cannot take the layer's settings, or None.
+    odd_setting: Callable[[Module], str | None] = lambda layer: None
     # Whether the op follows the stock code on this layer of a cache.
     follows: Callable[[Module, Any], bool] = lambda layer, own: True
     before_stock_code: Callable[[Module, Tensor], None] = lambda layer, x: None
@@ -74,6 +76,13 @@ def _altered_module(layer: Module, mixer: Mixer) -> str | None:
     return None
 
 
+def _odd_setting(layer: Module, mixer: Mixer) -> str | None:
+    for name in mixer.fused:
+        if (eps := getattr(layer._modules[name], "variance_epsilon", 1)) <= 0:
+            return f"the epsilon of its {name} is {eps}"
+    return mixer.odd_setting(layer)
+
+
 def _can_update(cache: Any, index: int, x: Tensor) -> bool:
     if index >= len(cache.layers):
         return False
@@ -96,7 +105,7 @@ def _can_take(
         return False
     if mask is not None and mask.requires_grad and torch.is_grad_enabled():
         return False
-    if has_global_hooks() or _altered_module(layer, mixer):
+    if has_global_hooks() or _altered_module(layer, mixer) or _odd_setting(layer, mixer):
         return False
     if options.get("cu_seq_lens_q") is not None or options.get("seq_idx") is not None:
         return False
@@ -208,7 +217,7 @@ def _obstacle(layer: Module, mixers: dict[str, Mixer]) -> str | None:
     if max(mixer.shapes(layer)[1][1:]) > 256 or layer.conv_kernel_size > 16:
         return "its heads or its convolution are too large"
     name = _altered_module(layer, mixer)
-    return name and f"its {name} is hooked or replaced"
+    return f"its {name} is hooked or replaced" if name else _odd_setting(layer, mixer)
 
 
 def rule_of(mixers: dict[str, Mixer], ending: str | None = None) -> Rule:
