@@ -35,7 +35,8 @@ static tw_tensor heads_of(group *g, const tensor *t, const tensor *node) {
     return shaped(g, t, SHAPE(node->ne[2] * node->ne[3], node->ne[1], node->ne[0]));
 }
 
-static void add_attention(group *g, const tensor *node) {
+/* `queries` is [T, H, D], in place of the node's own. It may be left out. */
+static void add_attention(group *g, const tensor *node, tw_tensor queries) {
     const tensor *k = node->src[1];
     const int64_t stream_rows = k->ne[3] > 1 && k->nb[1] ? (int64_t)(k->nb[3] / k->nb[1]) : 0;
     require(g, ggml_are_same_shape(k, node->src[2]), "its keys and values differ in size");
@@ -47,13 +48,14 @@ static void add_attention(group *g, const tensor *node) {
         .cache = {cache_to_read(g, k, stream_rows), cache_to_read(g, node->src[2], stream_rows)},
         .scale = float_parameter(node, 0),
     };
-    attention.q = reshaped(g, swapped(axes_of(g, node->src[0]), 1), 3, attention.out.shape);
+    attention.q = reshaped(g, queries.data ? queries : swapped(axes_of(g, node->src[0]), 1), 3,
+                           attention.out.shape);
     list_keys(g, node, stream_rows, &attention);
     add_call(g, OP_attention, &attention);
 }
 
 void match_attention(group *g, const tensor *last) {
-    add_attention(g, last);
+    add_attention(g, last, (tw_tensor){0});
 }
 
 /* Interleaved sections cycle through the first three positions. ggml gives the fourth to a pair
@@ -148,15 +150,31 @@ static bool have_same_cells(void *data) {
            memcmp(cells[0]->data, cells[1]->data, ggml_nbytes(cells[0])) == 0;
 }
 
-/* Takes all that comes before FLASH_ATTN_EXT. To write the cache, each token is a sequence with one
- * page, which is its cell. */
-static void take_front(group *g, const tensor *node, const tensor *gate) {
+/* Whether the gate has none of the elements of some heads. In Qwen3.5 it alternates with q's. */
+static bool spares_gate(const tensor *heads, const tensor *gate) {
+    const size_t head_bytes = heads->ne[0] * heads->nb[0];
+    return !gate || under_views(gate) != under_views(heads) ||
+           (ggml_are_same_shape(gate, heads) && ggml_are_same_stride(gate, heads) &&
+            gate->data == (char *)heads->data + head_bytes && heads->nb[1] == 2 * head_bytes &&
+            heads->nb[2] % heads->nb[1] == 0);
+}
+
+/* Where RoPE writes the heads `x`: in place, if they are the group's own. */
+static tw_tensor rotated(group *g, const tensor *x, tw_tensor heads, const tensor *gate) {
+    return !g->refusal && is_in_arena(g, x) && spares_gate(x, gate)
+               ? heads
+               : temporary(g, TW_FLOAT32, 3, heads.shape);
+}
+
+/* Takes all that comes before FLASH_ATTN_EXT, and returns the queries. To write the cache, each
+ * token is a sequence with one page, which is its cell. */
+static tw_tensor take_front(group *g, const tensor *node, const tensor *gate) {
     const tensor *q_out = take_viewed(g, node->src[0], GGML_OP_ROPE);
     const tensor *k_write = take_cache_write(g, node->src[1], node);
     const tensor *v_write = take_cache_write(g, node->src[2], node);
     const tensor *k_out = take(g, source(k_write, 0), GGML_OP_ROPE);
     if (g->refusal)
-        return;
+        return (tw_tensor){0};
     const int64_t size = k_out->ne[0], heads = k_out->ne[1], tokens = k_out->ne[2];
     require(g,
             k_write != v_write && k_write->ne[0] == heads * size && q_out->type == GGML_TYPE_F32 &&
@@ -177,22 +195,19 @@ static void take_front(group *g, const tensor *node, const tensor *gate) {
     inputs.prefers_bfloat16 = false;
     project(g, &inputs, k), project(g, &inputs, v);
     add_projections(g, &inputs);
-    move_to_arena(g, q_out);
-    if (!g->refusal && is_in_bfloat16(g, q))
-        keep_in_bfloat16(g, q_out);
-    move_to_arena(g, k_out);
     set_rotation(g, k_out, &rope);
     rope.q = shaped(g, q, SHAPE(tokens, q_out->ne[1], size));
     rope.k = shaped(g, k, SHAPE(tokens, heads, size));
     rope.v = shaped(g, v, SHAPE(tokens, heads, size));
-    rope.q_out = shaped(g, q_out, 3, rope.q.shape);
-    rope.k_out = shaped(g, k_out, 3, rope.k.shape);
+    rope.q_out = rotated(g, q, rope.q, gate);
+    rope.k_out = rotated(g, k, rope.k, gate);
     rope.cu_seqlens = counting(g, tokens + 1, 1, 1);
     rope.cache = (tw_kv_cache){cache_to_write(g, k_write, heads), cache_to_write(g, v_write, heads),
                                .page_table = shaped(g, k_write->src[1], SHAPE(tokens, 1))};
     const tensor *cells[] = {k_write->src[1], v_write->src[1]};
     add_hook(g, &g->guards, have_same_cells, (const void *)cells, sizeof cells);
     add_call(g, OP_qk_rope, &rope);
+    return rope.q_out;
 }
 
 void match_attention_layer(group *g, const tensor *last) {
@@ -201,8 +216,7 @@ void match_attention_layer(group *g, const tensor *last) {
         return;
     }
     if (last->op == GGML_OP_FLASH_ATTN_EXT) {
-        take_front(g, last, NULL);
-        add_attention(g, last);
+        add_attention(g, last, take_front(g, last, NULL));
         return;
     }
     const tensor *gate = take_unary(g, last->src[1], GGML_UNARY_OP_SIGMOID);
@@ -211,11 +225,11 @@ void match_attention_layer(group *g, const tensor *last) {
         gate = source(take(g, gate, GGML_OP_CONT), 0);
     if (!require(g, ggml_are_same_shape(last, last->src[1]), other_pattern))
         return;
-    take_front(g, node, gate);
+    const tw_tensor queries = take_front(g, node, gate);
     move_to_arena(g, node);
     if (!g->refusal && is_in_bfloat16(g, gate))
         keep_in_bfloat16(g, node);
-    add_attention(g, node);
+    add_attention(g, node, queries);
     const tw_output_gate_args gating = {sizeof gating, .x = heads_of(g, node, node),
                                         .gate = heads_of(g, gate, node),
                                         .out = heads_of(g, last, node)};

@@ -115,6 +115,11 @@ void prefer_bfloat16(group *g, const tensor *node, const tensor *product) {
         keep_in_bfloat16(g, node);
 }
 
+bool is_in_arena(group *g, const tensor *t) {
+    const member *m = find_member(g, under_views(t));
+    return m && m->moved_to;
+}
+
 bool is_in_bfloat16(group *g, const tensor *t) {
     const member *m = find_member(g, under_views(t));
     return m && m->is_bfloat16;

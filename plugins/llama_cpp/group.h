@@ -101,6 +101,7 @@ void keep_in_bfloat16(group *g, const tensor *node);
 void prefer_bfloat16(group *g, const tensor *node, const tensor *product);
 
 /* `t` may be a view. */
+bool is_in_arena(group *g, const tensor *t);
 bool is_in_bfloat16(group *g, const tensor *t);
 
 /* The address of a tensor's first element. The views that lead to it join the group. */

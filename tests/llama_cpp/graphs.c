@@ -117,7 +117,10 @@ int main(int count, char **arguments) {
     static const struct {
         const char *name;
         void (*run)(void);
-    } cases[] = {{"abort", run_abort}, {"callback", run_callback}, {"caches", run_shared_caches}, {"fetch", run_fetch}};
+    } cases[] = {{"abort", run_abort},
+                 {"callback", run_callback},
+                 {"caches", run_shared_caches},
+                 {"fetch", run_fetch}};
     ggml_backend_load_all();
     cpu = ggml_backend_init_by_type(GGML_BACKEND_DEVICE_TYPE_CPU, NULL);
     ((ggml_backend_set_n_threads_t)cpu_function("ggml_backend_set_n_threads"))(cpu, 1);

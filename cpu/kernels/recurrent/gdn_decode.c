@@ -24,7 +24,6 @@
 #include <limits.h>
 
 #include "cpu/kernels/recurrent/kda_gate.h"
-#include "cpu/kernels/recurrent/mamba2_gate.h"
 #include "cpu/kernels/recurrent/stochastic.h"
 
 enum { TOKENS = RECURRENT_SPAN_TOKENS, BYTES_AHEAD = 8192 };
@@ -310,10 +309,7 @@ void TW_PER_ISA(tw_gdn_recurrent)(const gdn_span *span, void *scratch) {
     }
     float decay[TW_GDN_JOB_HEADS][TOKENS], beta[TW_GDN_JOB_HEADS][TOKENS];
     for (int h = 0; p->rule != TW_RULE_KDA && h < span->head_count; h++) {
-        if (p->rule == TW_RULE_MAMBA2)
-            load_mamba2_gates(decay[h], beta[h], TOKENS, span, &span->heads[h], 0);
-        else
-            load_gates(decay[h], beta[h], TOKENS, span, &span->heads[h], 0);
+        load_gates(decay[h], beta[h], TOKENS, span, &span->heads[h], 0);
         for (int t = 0; t < span->tokens; t += LANES)
             vec_store(&decay[h][t], vec_exp(vec_load(&decay[h][t])));
     }

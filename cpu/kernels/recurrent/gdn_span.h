@@ -6,6 +6,7 @@
 #include "cpu/kernels/elementary.h"
 #include "cpu/kernels/kernels.h"
 #include "cpu/kernels/recurrent/job.h"
+#include "cpu/kernels/recurrent/wide_gate.h"
 
 enum { STRIP = TW_GDN_STRIP };
 
@@ -85,14 +86,17 @@ static inline float head_skip(const tw_gdn_problem *p, int head) {
 static inline void apply_step_sizes(float *g, float *dt, int tokens, const tw_gdn_problem *p,
                                     int head) {
     const float a_log = head_parameter(p->a_log, head), bias = head_parameter(p->dt_bias, head);
-    const vec rate = vec_exp(vec_splat(a_log > 88 ? 88 : a_log));
+    const vec rate = vec_exp(vec_splat(a_log));
     const vec least = vec_splat(p->mamba2.dt_min), most = vec_splat(p->mamba2.dt_max);
     for (int i = 0; i < tokens; i += LANES) {
-        vec step = vec_scaled_softplus((vec){0}, vec_load(&dt[i]) + bias);
+        const vec raw = vec_load(&dt[i]);
+        vec step = vec_scaled_softplus((vec){0}, raw + bias);
         step = vec_select(step < least, least, vec_select(step > most, most, step));
         step = vec_select(vec_lane_numbers() + i < tokens, step, (vec){0});
         vec_store(&dt[i], step);
         vec_store(&g[i], -rate * step);
+        for (int j = 0; tw_gate_is_wide(a_log, 0) && j < LANES; j++)
+            g[i + j] = tw_wide_softplus_gate(a_log, (double)raw[j] + bias, least[0], most[0]);
     }
 }
 

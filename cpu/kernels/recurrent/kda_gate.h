@@ -3,7 +3,6 @@
 #pragma once
 
 #include "cpu/kernels/recurrent/gdn_span.h"
-#include "cpu/kernels/recurrent/wide_gate.h"
 
 #define LOG2_E 1.44269504f
 

@@ -15,7 +15,6 @@
  * strips and the lazy decay are GDN's. tw_mamba2_prefill and tw_mamba2_layer use this kernel where
  * GDN's ops use gdn_prefill.c. */
 #include "cpu/kernels/recurrent/chunk_loop.h"
-#include "cpu/kernels/recurrent/mamba2_gate.h"
 
 enum { GROUP_PREFETCH_CALLS = PACK_PREFETCH_CALLS + 1, SCAN_PREFETCH_CALLS = 4 };
 
@@ -88,7 +87,7 @@ static void prepare_span(mamba2_scratch *s) {
         for (int h = 0; h < span->head_count; h++) {
             const struct span_head *head = &span->heads[h];
             head_terms *terms = &s->heads[h][chunk];
-            load_mamba2_gates(work->g, terms->beta, CHUNK, span, head, chunk * CHUNK);
+            load_gates(work->g, terms->beta, CHUNK, span, head, chunk * CHUNK);
             make_nans_packable(work->g, CHUNK);
             make_nans_packable(terms->beta, CHUNK);
             mamba2_prepare_head(terms, work, head_skip(span->job->problem, head->number));
