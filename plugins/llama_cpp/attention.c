@@ -41,12 +41,12 @@ static void add_attention(group *g, const tensor *node, tw_tensor queries) {
     const int64_t stream_rows = k->ne[3] > 1 && k->nb[1] ? (int64_t)(k->nb[3] / k->nb[1]) : 0;
     require(g, ggml_are_same_shape(k, node->src[2]), "its keys and values differ in size");
     require(g, k->ne[3] == 1 || k->ne[3] == node->ne[3], "several streams share each cache");
-    require(g, float_parameter(node, 0) != 0 && node->src[0]->type == GGML_TYPE_F32, other_pattern);
+    require(g, host_scalar_of(node) != 0 && node->src[0]->type == GGML_TYPE_F32, other_pattern);
     tw_attention_args attention = {
         sizeof attention,
         .out = heads_of(g, node, node),
         .cache = {cache_to_read(g, k, stream_rows), cache_to_read(g, node->src[2], stream_rows)},
-        .scale = float_parameter(node, 0),
+        .scale = host_scalar_of(node),
     };
     attention.q = reshaped(g, queries.data ? queries : swapped(axes_of(g, node->src[0]), 1), 3,
                            attention.out.shape);
@@ -150,6 +150,15 @@ static bool have_same_cells(void *data) {
            memcmp(cells[0]->data, cells[1]->data, ggml_nbytes(cells[0])) == 0;
 }
 
+/* Whether `view` is all of `heads`, [D, H, T], as [D, a stream's tokens, H, streams]. */
+static bool swaps_heads_and_tokens(const tensor *view, const tensor *heads) {
+    return view->data == heads->data && ggml_nelements(view) == ggml_nelements(heads) &&
+           view->ne[0] == heads->ne[0] && view->nb[0] == heads->nb[0] &&
+           view->ne[2] == heads->ne[1] && view->nb[2] == heads->nb[1] &&
+           (view->ne[1] == 1 || view->nb[1] == heads->nb[2]) &&
+           (view->ne[3] == 1 || view->nb[3] == view->ne[1] * heads->nb[2]);
+}
+
 /* Whether the gate has none of the elements of some heads. In Qwen3.5 it alternates with q's. */
 static bool spares_gate(const tensor *heads, const tensor *gate) {
     const size_t head_bytes = heads->ne[0] * heads->nb[0];
@@ -178,12 +187,15 @@ static tw_tensor take_front(group *g, const tensor *node, const tensor *gate) {
     const int64_t size = k_out->ne[0], heads = k_out->ne[1], tokens = k_out->ne[2];
     require(g,
             k_write != v_write && k_write->ne[0] == heads * size && q_out->type == GGML_TYPE_F32 &&
-                memcmp(q_out->op_params, k_out->op_params, sizeof q_out->op_params) == 0 &&
-                q_out->src[1] == k_out->src[1] && q_out->src[2] == k_out->src[2],
+                host_same_parameters(q_out, k_out) && q_out->src[1] == k_out->src[1] &&
+                q_out->src[2] == k_out->src[2],
             other_pattern);
     tw_qk_rope_args rope = {sizeof rope};
     const tensor *q = take_head_norm(g, q_out, &rope.q_weight, &rope.eps);
     const tensor *k = take_head_norm(g, k_out, &rope.k_weight, &rope.eps), *v = v_write->src[0];
+
+    if (!require(g, swaps_heads_and_tokens(node->src[0], q_out), other_pattern))
+        return (tw_tensor){0};
 
     /* The cache keeps more bits than bfloat16, so its inputs stay in float32. */
     const tensor *queries = under_views(q);

@@ -134,9 +134,9 @@ norm take_norm(group *g, const tensor *t) {
                  scaled && scaled == product->src[0] && t->ne[0] == scaled->ne[0] &&
                      product->src[1]->ne[0] == scaled->ne[0] && ggml_nrows(product->src[1]) == 1,
                  other_pattern) ||
-        !require(g, float_parameter(scaled, 0) > 0, "its norm has no epsilon"))
+        !require(g, host_scalar_of(scaled) > 0, "its norm has no epsilon"))
         return (norm){0};
-    return (norm){scaled->src[0], product->src[1], float_parameter(scaled, 0)};
+    return (norm){scaled->src[0], product->src[1], host_scalar_of(scaled)};
 }
 
 void match_norm(group *g, const tensor *last) {

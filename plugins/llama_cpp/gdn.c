@@ -25,9 +25,8 @@ static const tensor *take_l2_norm(group *g, const tensor *t) {
     const float length = scale ? (float)t->ne[0] : 1;
     if (!require(g, node && node == (scale ? t->src[0] : t), other_pattern))
         return NULL;
-    require(g, !scale || is_near(float_parameter(scale, 0), 1 / sqrtf(length)), other_pattern);
-    require(g, is_near(float_parameter(node, 0) * length, 1e-6f),
-            "its L2 norm's epsilon is not 1e-6");
+    require(g, !scale || is_near(host_scalar_of(scale), 1 / sqrtf(length)), other_pattern);
+    require(g, is_near(host_scalar_of(node) * length, 1e-6f), "its L2 norm's epsilon is not 1e-6");
     return node->src[0];
 }
 

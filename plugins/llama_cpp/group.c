@@ -10,12 +10,6 @@ const tensor *under_views(const tensor *t) {
     return t;
 }
 
-float float_parameter(const tensor *node, int number) {
-    float value;
-    memcpy(&value, &node->op_params[number], sizeof value);
-    return value;
-}
-
 bool is_all_of(const tensor *t, const tensor *whole) {
     return t && whole &&
            (t == whole || (under_views(t) == under_views(whole) && t->data == whole->data &&

@@ -67,8 +67,6 @@ static inline bool comes_from(const tensor *t, enum ggml_op op) {
     return t && under_views(t)->op == op;
 }
 
-float float_parameter(const tensor *node, int number);
-
 /* Whether `t` has all of the elements of `whole`, in the same order. */
 bool is_all_of(const tensor *t, const tensor *whole);
 

@@ -93,6 +93,22 @@ bool host_knows_node(const tensor *node) {
     return known;
 }
 
+float host_scalar_of(const tensor *node) {
+    return ggml_get_op_params_f32(node, 0);
+}
+
+float host_upper_bound(const tensor *clamp) {
+    return ggml_get_op_params_f32(clamp, 1);
+}
+
+bool host_sorts_descending(const tensor *argsort) {
+    return argsort->op_params[0] == GGML_SORT_ORDER_DESC;
+}
+
+bool host_same_parameters(const tensor *a, const tensor *b) {
+    return memcmp(a->op_params, b->op_params, sizeof a->op_params) == 0;
+}
+
 host_rope host_rope_of(const tensor *node) {
     const int32_t *p = node->op_params;
     host_rope rope = {p[1], p[2], p[4], {p[11], p[12], p[13], p[14]}};

@@ -37,6 +37,13 @@ bool host_knows_node(const tensor *node);
 /* Sets the format of weights of a type, and their grid if they need one. False if there is none. */
 bool host_weight_format(enum ggml_type type, tw_weights_options *options);
 
+/* The factor of SCALE, SOFT_MAX or FLASH_ATTN_EXT, a norm's epsilon, FILL's value, or CLAMP's lower
+ * bound. */
+float host_scalar_of(const tensor *node);
+float host_upper_bound(const tensor *clamp);
+bool host_sorts_descending(const tensor *argsort);
+bool host_same_parameters(const tensor *a, const tensor *b);
+
 typedef struct host_rope {
     int32_t dims, mode, original_context, sections[4];
     float base, frequency_scale, extrapolation, attention_factor, beta_fast, beta_slow;

@@ -36,7 +36,7 @@ static void take_routing(group *g, const tensor *ids, const tensor *weights, tw_
     float least_sum = 0;
     if (comes_from(weights, GGML_OP_SCALE)) {
         const tensor *scaled = take(g, weights, GGML_OP_SCALE);
-        route.scale = scaled ? float_parameter(scaled, 0) : 0;
+        route.scale = scaled ? host_scalar_of(scaled) : 0;
         weights = source(scaled, 0);
     }
     route.renormalize = comes_from(weights, GGML_OP_DIV);
@@ -48,9 +48,9 @@ static void take_routing(group *g, const tensor *ids, const tensor *weights, tw_
         if (require(g,
                     sums && sums->src[0] == weights && weights->ne[0] == top_k &&
                         quotient->src[1] == clamp && clamp->src[0] == sums &&
-                        float_parameter(clamp, 1) > 1,
+                        host_upper_bound(clamp) > 1,
                     other_pattern))
-            least_sum = float_parameter(clamp, 0);
+            least_sum = host_scalar_of(clamp);
     }
     const tensor *chosen = take(g, weights, GGML_OP_GET_ROWS);
     const tensor *softmax = take(g, source(chosen, 0), GGML_OP_SOFT_MAX);
@@ -60,9 +60,9 @@ static void take_routing(group *g, const tensor *ids, const tensor *weights, tw_
     /* The k largest of E probabilities add up to k / E or more, so the clamp never acts. */
     require(g,
             chosen->src[1] == ids && chosen->ne[0] == 1 && order->src[0] == softmax &&
-                order->op_params[0] == GGML_SORT_ORDER_DESC && ids->data == order->data &&
+                host_sorts_descending(order) && ids->data == order->data &&
                 ids->nb[0] == order->nb[0] && ids->nb[1] == order->nb[1] &&
-                float_parameter(softmax, 0) == 1 && route.scale != 0 &&
+                host_scalar_of(softmax) == 1 && route.scale != 0 &&
                 least_sum * (float)softmax->ne[0] < (float)top_k,
             other_pattern);
     projections router = {0};

@@ -113,8 +113,8 @@ const tensor *take_state_pool(group *g, const tensor *states) {
         }
         require(g,
                 (node->op == GGML_OP_FILL || node->op == GGML_OP_SCALE) &&
-                    float_parameter(node, 0) == 0 && ggml_is_contiguous(node) && !gathers &&
-                    !count && !update.cleared,
+                    host_scalar_of(node) == 0 && ggml_is_contiguous(node) && !gathers && !count &&
+                    !update.cleared,
                 other_pattern);
         update.cleared = node->data;
         update.cleared_bytes = ggml_nbytes(node);

@@ -23,12 +23,12 @@ def graphs(tmp_path_factory):
     return path
 
 
-def compared(graphs, case, variables):
+def compared(graphs, case, variables, bound=1e-4):
     """Returns the plug-in's log."""
-    logs = [execute(graphs, case, variables=each) for each in (STOCK, variables)]
+    logs = [execute(graphs, *case.split(), variables=each) for each in (STOCK, variables)]
     stock, ours = (np.array(re.findall(r"value (.*)", log), float) for log in logs)
     assert len(ours) == len(stock) > 0, logs[1]
-    assert abs(ours - stock).max() < 1e-4 * abs(stock).max()
+    assert abs(ours - stock).max() < bound * abs(stock).max()
     return logs[1]
 
 
@@ -51,3 +51,23 @@ def test_streams_that_share_caches(graphs, exact):
 
 def test_large_results_are_fetched_whole(graphs, exact):
     assert "runs the CPU's graphs" in compared(graphs, "fetch", exact)
+
+
+def test_a_node_inside_a_group_keeps_its_memory(graphs, exact):
+    assert_ran(compared(graphs, "between", exact), "MLP")
+
+
+@pytest.mark.parametrize(
+    ("variant", "rule"),
+    [
+        ("usual", "attention layer"),
+        ("given", "attention layer"),
+        ("queries_as_gate", "attention layer"),
+        ("keys_as_values", "attention"),
+        ("epsilons", "attention"),
+        ("reshaped", "attention"),
+    ],
+)
+def test_unusual_attention_layers(graphs, exact, variant, rule):
+    """RoPE must not overwrite what another node reads. ggml sums the values in float16."""
+    assert_ran(compared(graphs, f"layer {variant}", exact, bound=3e-3), rule)
