@@ -91,7 +91,8 @@ static void match(group *g, const struct rule *rule) {
         return;
     find_spare_memory(g, &again.spare);
     *g = again;
-    rule->match(g, take(g, node, node->op));
+    if (take(g, node, node->op))
+        rule->match(g, node);
 }
 
 /* `checker` is a program that is never run: recording a call on it checks the call. */
