@@ -11,6 +11,7 @@ from tests.attention.support import (
     FORMATS,
     LAYOUTS,
     STORED,
+    as_latent,
     assert_close,
     attend,
     bound,
@@ -301,3 +302,17 @@ def test_compiled_code_appends_and_attends():
         results.append([run(q, new, cache, lse), *cache, lse])
         assert cache[1][1, 4].equal(new[1, 1]) and lse.all()
     assert all(map(torch.equal, *results))
+
+
+@pytest.mark.parametrize("window", [None, 70])
+@pytest.mark.parametrize(("dim", "latent"), [(64, None), (320, 256)])
+def test_a_cache_that_prefill_reads_in_place(context, dim, latent, window):
+    """That takes bfloat16 rows on cache lines, in whole blocks of keys. The second sequence's last
+    tile is not whole. Rows with a stride between their columns are copied, to the same bits."""
+    cache = make_cache([288, 300], 1, dim, layout="padded")
+    q, outputs = normal(80, 2, dim), []
+    for lay in (lambda x: guarded(x, "start"), lambda x: x.repeat(2, -1)[..., ::2]):
+        cache.args |= {name: lay(cache.args[name]) for name in "kv"}
+        laid = as_latent(cache, latent) if latent else cache
+        outputs.append(check(context, q, [40, 40], laid, causal=True, window=window))
+    assert same_bits(*outputs)

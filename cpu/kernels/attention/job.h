@@ -32,8 +32,7 @@ typedef struct tw_attention_job {
     bool has_sinks;          /* Only a sequence's first KV split counts them. */
     tw_head_plane out, lse;  /* From the sequence's first token, or a KV split's partials. */
     tw_value_repair *repair; /* NULL except in the repair pass. */
-    /* The decode job that this thread runs next, if that is known. Its first keys are prefetched.
-     */
+    /* Optional: the job that this thread runs next on the same kernel, to prefetch for. */
     const struct tw_attention_job *next;
 } tw_attention_job;
 

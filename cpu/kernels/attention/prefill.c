@@ -63,41 +63,63 @@ typedef struct kv_tile {
     const key_list *list;
     int first_key, dim, value_dim; /* The dims are padded. */
     score_scales scales;
-    operand *keys;     /* [KV_TILE][dim + PADDING] */
-    operand *values;   /* V^T [value_dim][VT_LD] */
-    float *scores[2];  /* S^T [KV_TILE][PANEL], for even and odd panels */
-    operand *probs[2]; /* P^T, likewise */
+    const operand *keys; /* In the cache or in `staged_keys`, with rows `key_ld` apart. */
+    int key_ld;
+    operand *staged_keys; /* [KV_TILE][dim + PADDING] */
+    operand *values;      /* V^T [value_dim][VT_LD] */
+    float *scores[2];     /* S^T [KV_TILE][PANEL], for even and odd panels */
+    operand *probs[2];    /* P^T, likewise */
 } kv_tile;
 
 /* An iterator that computes P^T for one panel and one KV tile, `burst` keys at a call. */
 typedef struct exp_pass {
-    const float *scores;
+    const float *scores, *end;
     operand *probs;
-    int next, keys, burst;
+    int burst;
     float scale_log2;
     vec shift[2], sum[2];
 } exp_pass;
 
-/* Side work: exponentiates the next keys' scores, sums them and packs them as a B operand. */
+/* Exponentiates the scores of keys `key` and `key` + 1 from here on, for half of the panel. It sums
+ * them, and packs them as a B operand. */
+TW_INLINE void exponentiate_pair(exp_pass *e, int key, int half) {
+    vec p[2];
+    TW_UNROLL
+    for (int i = 0; i < 2; i++)
+        p[i] = vec_exp2_for(OPERAND_DTYPE,
+                            vec_fma(vec_load(&e->scores[(key + i) * PANEL + half * LANES]),
+                                    vec_splat(e->scale_log2), e->shift[half]));
+    e->sum[half] += p[0] + p[1];
+    pack_b_rows(e->probs, PANEL, key, half * LANES, p[0], p[1]);
+}
+
+TW_INLINE void skip_keys(exp_pass *e, int keys) {
+    e->scores += keys * PANEL;
+    e->probs += keys * PANEL;
+}
+
+/* Side work: the next `burst` keys. */
 TW_INLINE bool exponentiate_some(void *context) {
     exp_pass *e = context;
-    if (e->next == e->keys)
+    if (e->scores == e->end)
         return false;
-    for (const int end = e->next + e->burst; e->next < end; e->next += 2) {
-        TW_UNROLL
-        for (int half = 0; half < 2; half++) {
-            vec p[2];
-            TW_UNROLL
-            for (int i = 0; i < 2; i++)
-                p[i] =
-                    vec_exp2_for(OPERAND_DTYPE,
-                                 vec_fma(vec_load(&e->scores[(e->next + i) * PANEL + half * LANES]),
-                                         vec_splat(e->scale_log2), e->shift[half]));
-            e->sum[half] += p[0] + p[1];
-            pack_b_rows(e->probs, PANEL, e->next, half * LANES, p[0], p[1]);
-        }
+    for (int key = 0; key < e->burst && e->scores != e->end; key += 2, skip_keys(e, 2)) {
+        exponentiate_pair(e, 0, 0);
+        exponentiate_pair(e, 0, 1);
     }
     return true;
+}
+
+/* Its quarters take the halves of the panel in turns. A burst of 2 fills only the first two. */
+TW_INLINE void exponentiate_quarter(void *context, int which) {
+    exp_pass *e = context;
+    const int keys = e->burst == 8 ? 4 : 2, half = which % 2;
+    if (e->scores == e->end || (e->burst == 2 && which >= 2))
+        return;
+    TW_UNROLL
+    for (int key = 0; key < keys; key += 2)
+        exponentiate_pair(e, key, half);
+    skip_keys(e, half * keys);
 }
 
 /* The tile's keys that a panel multiplies: from the first that its first row sees to the last that
@@ -162,18 +184,15 @@ static void mask_and_update_max(const kv_tile *tile, q_panel *p, float *scores, 
         mask_and_update_max_as(false, tile, p, scores, keys);
 }
 
-TW_INLINE exp_pass begin_exp_pass(const kv_tile *tile, q_panel *p, int parity, bool update_max) {
+TW_INLINE exp_pass begin_exp_pass(const kv_tile *tile, q_panel *p, int parity, int burst,
+                                  bool update_max) {
     const key_range keys = keys_for_panel(tile, p);
     update_max = update_max || !p->started || !needs_no_mask(tile, p, keys);
     if (update_max)
         mask_and_update_max(tile, p, tile->scores[parity], keys);
-    /* The two GEMMs call their side work keys * dims / 1024 times, which should cover all the
-     * keys. */
-    const int dims = tile->dim + tile->value_dim, burst = dims > 256 ? 2 : dims > 128 ? 4 : 8;
     return (exp_pass){tile->scores[parity],
+                      tile->scores[parity] + keys.count * PANEL,
                       tile->probs[parity],
-                      0,
-                      keys.count,
                       burst,
                       update_max ? 1 : tile->scales.log2,
                       {-p->row_max[0], -p->row_max[1]}};
@@ -185,7 +204,7 @@ TW_INLINE void end_exp_pass(const kv_tile *tile, q_panel *p, int parity, exp_pas
     /* Comparing first keeps one row's NaN from hiding another's overflow. */
     const ivec too_large = (e->sum[0] > MAX_TILE_SUM) | (e->sum[1] > MAX_TILE_SUM);
     if (vec_largest(vec_select(too_large, vec_splat(1), (vec){0})) > 0) {
-        *e = begin_exp_pass(tile, p, parity, true);
+        *e = begin_exp_pass(tile, p, parity, e->burst, true);
         drain_side_work((side_work){exponentiate_some, e});
     }
     p->row_sum[0] += e->sum[0];
@@ -200,19 +219,19 @@ TW_INLINE void panel_gemm(float *c, const operand *a, int lda, const operand *b,
         prefetch_some_rows(ahead);
         microkernel_k_block((k_block_args){&c[row * PANEL], &a[row * lda],
                                            &a[(row + BLOCK / 2) * lda], b, lda, depth, add},
-                            (side_work){exponentiate_some, e});
+                            (side_work){exponentiate_some, e, exponentiate_quarter});
     }
 }
 
 /* Runs every panel against the tile, of which each must see some keys. Iteration i computes S for
  * panel i and then O for panel i - 1, each overlapped with the other panel's exponentials. */
-static void attend_kv_tile(const kv_tile *tile, q_panel *panels, int count,
-                           kv_prefetcher keys_ahead, kv_prefetcher values_ahead) {
-    exp_pass e = {0};
+TW_INLINE void attend_kv_tile_as(int burst, const kv_tile *tile, q_panel *panels, int count,
+                                 kv_prefetcher keys_ahead, kv_prefetcher values_ahead) {
+    exp_pass e = {.burst = burst};
     for (int i = 0; i <= count; i++) {
         if (i < count) {
             const key_range keys = keys_for_panel(tile, &panels[i]);
-            const int ld = tile->dim + PADDING;
+            const int ld = tile->key_ld;
             panel_gemm(tile->scores[i % 2], &tile->keys[keys.first * ld], ld, panels[i].queries,
                        keys.count, tile->dim, false, &e, &keys_ahead);
             if (tile->scales.capped)
@@ -221,7 +240,7 @@ static void attend_kv_tile(const kv_tile *tile, q_panel *panels, int count,
         if (i > 0)
             end_exp_pass(tile, &panels[i - 1], (i - 1) % 2, &e);
         if (i < count)
-            e = begin_exp_pass(tile, &panels[i], i % 2, false);
+            e = begin_exp_pass(tile, &panels[i], i % 2, burst, false);
         if (i > 0) {
             q_panel *p = &panels[i - 1];
             const key_range keys = keys_for_panel(tile, p);
@@ -232,27 +251,66 @@ static void attend_kv_tile(const kv_tile *tile, q_panel *panels, int count,
     }
 }
 
+/* The two GEMMs call their side work keys * dims / 1024 times, which should cover all the keys. The
+ * burst matters only beside a matrix unit, and is then a constant. */
+static void attend_kv_tile(const kv_tile *tile, q_panel *panels, int count,
+                           kv_prefetcher keys_ahead, kv_prefetcher values_ahead) {
+    const int dims = tile->dim + tile->value_dim;
+    if (!TW_MATRIX_UNIT || dims <= 128)
+        attend_kv_tile_as(8, tile, panels, count, keys_ahead, values_ahead);
+    else if (dims <= 256)
+        attend_kv_tile_as(4, tile, panels, count, keys_ahead, values_ahead);
+    else
+        attend_kv_tile_as(2, tile, panels, count, keys_ahead, values_ahead);
+}
+
+/* The tile's rows where they lie in the cache, if they are whole blocks of operands there, evenly
+ * spaced. Otherwise NULL. */
+static const operand *rows_in_place(const tw_head_rows *from, int dim, const tw_attention_job *job,
+                                    const key_list *list) {
+    enum { MOST_STRIDE = 1 << 16 };
+    const tw_head_plane *plane = &from->values;
+    const char *first =
+        tw_head_at(plane, list->places[0].page, list->places[0].row, job->first_head);
+    const bool usable = TW_BF16_DOT && from->format == TW_FORMAT_BF16 &&
+                        plane->column_stride == sizeof(operand) && dim == padded_dim(dim) &&
+                        list->run_ends[0] == list->count && list->count % BLOCK == 0 &&
+                        plane->row_stride > 0 && plane->row_stride <= MOST_STRIDE &&
+                        ((uintptr_t)first | (uintptr_t)plane->row_stride) % CACHE_LINE == 0;
+    return usable && !job->repair ? (const operand *)first : NULL;
+}
+
 /* Dequantises the tile's K, and its V into V^T, from key `first` on. `staging` has room for 2 BLOCK
- * rows. */
-static void dequant_kv_tile(const kv_tile *tile, const tw_attention_job *job, int first,
+ * rows. The matrix unit reads K in place if it can. */
+static void dequant_kv_tile(kv_tile *tile, const tw_attention_job *job, int first,
                             operand *staging) {
     const tw_cache *cache = &job->problem->cache;
     const tw_key_place *places = tile->list->places;
     const int count = tile->list->count, head = job->first_head;
     const int ld = tile->dim + PADDING, dim = tile->value_dim;
     const bool shared = cache->values_in_keys && cache->value_dim == dim && !job->repair;
-    if (!shared)
-        dequant_head_rows(&tile->keys[first * ld], ld, (int)tw_round_up(count, BLOCK) - first,
-                          &cache->k, cache->dim, head, &places[first], count - first);
+    const operand *keys =
+        TW_MATRIX_UNIT ? rows_in_place(&cache->k, cache->dim, job, tile->list) : NULL;
+    const operand *values = rows_in_place(&cache->v, cache->value_dim, job, tile->list);
+    tile->keys = keys ? keys : tile->staged_keys;
+    tile->key_ld = keys ? (int)(cache->k.values.row_stride / sizeof(operand)) : ld;
+    if (!keys && (values || !shared)) /* Otherwise the loop below stages K too. */
+        dequant_head_rows(&tile->staged_keys[first * ld], ld,
+                          (int)tw_round_up(count, BLOCK) - first, &cache->k, cache->dim, head,
+                          &places[first], count - first);
     for (int key = first; key < count; key += BLOCK) {
-        operand *rows = shared ? &tile->keys[key * ld] : staging;
-        const int stride = shared ? ld : dim;
-        dequant_head_rows(rows, stride, BLOCK, shared ? &cache->k : &cache->v,
-                          shared ? cache->dim : cache->value_dim, head, &places[key],
-                          (int)tw_min(BLOCK, count - key));
+        operand *rows = shared ? &tile->staged_keys[key * ld] : staging;
+        const int stride = values   ? (int)(cache->v.values.row_stride / sizeof(operand))
+                           : shared ? ld
+                                    : dim;
+        if (!values)
+            dequant_head_rows(rows, stride, BLOCK, shared ? &cache->k : &cache->v,
+                              shared ? cache->dim : cache->value_dim, head, &places[key],
+                              (int)tw_min(BLOCK, count - key));
         if (job->repair)
             clean_values(job->repair->scales, rows, BLOCK, dim);
-        transpose_operand(&tile->values[key], VT_LD, &staging[BLOCK * dim], rows, stride, dim);
+        transpose_operand(&tile->values[key], VT_LD, &staging[BLOCK * dim],
+                          values ? &values[key * stride] : rows, stride, dim);
     }
 }
 
@@ -287,8 +345,30 @@ static vec store_output_panel(const q_panel *p, const tw_attention_job *job, int
     return nan_check;
 }
 
-/* Runs the panels that see any of the tile, and meanwhile prefetches the `next` keys. */
-static void attend_and_prefetch(const kv_tile *tile, const tw_attention_job *job, q_panel *panels,
+/* Prefetches the queries or the outputs of a job, if those of a token lie together. `places` gets
+ * its tokens, or as many as a KV tile has keys. */
+static kv_prefetcher plan_row_prefetch(const tw_head_rows *rows, int dim,
+                                       const tw_attention_job *job, tw_key_place origin,
+                                       tw_key_place *places, int calls) {
+    const int group = job->problem->group, first = job->first_row / group;
+    const int64_t row_bytes = dim * tw_dtype_bytes(rows->values.dtype);
+    const int64_t stride = rows->values.head_stride;
+    const bool together = stride >= row_bytes && stride <= 2 * row_bytes;
+    const int count = (int)tw_min(tw_ceil_div(job->rows, group), MAX_LISTED_KEYS) * together;
+    for (int i = 0; i < count; i++)
+        places[i] = (tw_key_place){origin.page, origin.row + first + i};
+    return (kv_prefetcher){rows,
+                           places,
+                           places + count,
+                           job->first_head * group,
+                           (int)((group - 1) * stride + row_bytes),
+                           .keys = count,
+                           .calls = calls};
+}
+
+/* Runs the panels that see any of the tile, and meanwhile prefetches the `next` keys. The last tile
+ * prefetches the job's outputs and the next job's queries instead. */
+static void attend_and_prefetch(kv_tile *tile, const tw_attention_job *job, q_panel *panels,
                                 int count, const key_list *next, operand *staging) {
     const tw_cache *cache = &job->problem->cache;
     while (count && !keys_for_panel(tile, &panels[count - 1]).count)
@@ -300,6 +380,19 @@ static void attend_and_prefetch(const kv_tile *tile, const tw_attention_job *job
     dequant_kv_tile(tile, job, keys_for_panel(tile, panels).first, staging);
     const int k_calls = count * kv_tile_keys(cache) / BLOCK,
               v_calls = count * tile->value_dim / BLOCK;
+    if (!next->count) {
+        const tw_attention_job *then = job->next;
+        const tw_head_rows out = {.values = job->out};
+        tw_key_place tokens[2][MAX_LISTED_KEYS];
+        attend_kv_tile(
+            tile, panels, count,
+            then ? plan_row_prefetch(&then->problem->q, cache->dim, then,
+                                     (tw_key_place){then->range.number, then->range.first_token},
+                                     tokens[0], k_calls)
+                 : (kv_prefetcher){0},
+            plan_row_prefetch(&out, cache->value_dim, job, (tw_key_place){0}, tokens[1], v_calls));
+        return;
+    }
     /* Rows that hold both K and V are fetched once, half during each GEMM. */
     const bool shared = cache->values_in_keys;
     const int half = shared ? next->count / 2 : 0;
@@ -316,7 +409,7 @@ static vec attention_prefill_pass(const tw_attention_job *job, char *scratch) {
     const int count = (int)tw_ceil_div(job->rows, PANEL), length = kv_tile_keys(cache);
     kv_tile tile = {
         .dim = dim, .value_dim = value_dim, .scales = score_scales_of(job, job->first_head)};
-    tile.keys = take_scratch(&scratch, (int64_t)sizeof(operand) * length * (dim + PADDING));
+    tile.staged_keys = take_scratch(&scratch, (int64_t)sizeof(operand) * length * (dim + PADDING));
     tile.values = take_scratch(&scratch, (int64_t)sizeof(operand) * value_dim * VT_LD);
     for (int i = 0; i < 2; i++) {
         tile.scores[i] = take_scratch(&scratch, (int64_t)sizeof(float) * KV_TILE * PANEL);

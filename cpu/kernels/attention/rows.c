@@ -125,13 +125,20 @@ void load_q_rows(operand *to, int ld, int length, const tw_attention_job *job, i
                  int first) {
     const tw_attention_problem *p = job->problem;
     const int count = (int)tw_max(tw_min(length, job->rows - first), 0);
-    memset(&to[count * ld], 0, (size_t)(length - count) * (size_t)ld * sizeof *to);
+    /* The tokens serve as pages, and the heads of the group as their rows. */
+    tw_head_rows q = p->q;
+    q.values.data =
+        tw_head_at(&p->q.values, job->range.number, job->range.first_token, head * p->group);
+    q.values.page_stride = p->q.values.row_stride;
+    q.values.row_stride = p->q.values.head_stride;
+    tw_key_place places[TW_ATTENTION_LATENT_ROWS],
+        at = {(job->first_row + first) / p->group, (job->first_row + first) % p->group};
     for (int i = 0; i < count; i++) {
-        const int row = job->first_row + first + i;
-        const tw_key_place token = {job->range.number, job->range.first_token + row / p->group};
-        dequant_head_rows(&to[i * ld], ld, 1, &p->q, p->cache.dim, head * p->group + row % p->group,
-                          &token, 1);
+        places[i] = at;
+        at = at.row + 1 < p->group ? (tw_key_place){at.page, at.row + 1}
+                                   : (tw_key_place){at.page + 1, 0};
     }
+    dequant_head_rows(to, ld, length, &q, p->cache.dim, 0, places, count);
 }
 
 void cap_scores(float *scores, int count, float factor) {
@@ -171,18 +178,23 @@ vec store_output_row(const tw_attention_job *job, int head, int row, float *acc,
                            : -INFINITY;
     const float rescale = job->has_sinks ? add_sink(sink, &row_max, &row_sum) : 1;
     const float factor = tw_head_scale(&p->cache.v, head) / row_sum * rescale;
+    const tw_matrix_view to = {
+        tw_head_at(&job->out, 0, token, q_head), job->out.dtype, 0, job->out.column_stride, 1, dim};
+    const bool direct = !job->repair && to.dtype == TW_BFLOAT16 && is_in_vec_pairs(&to);
     vec nan_check = {0};
     for (int i = 0; i < dim; i += LANES) {
         const vec result = row_sum == 0 ? (vec){0} : vec_load(&acc[i]) * factor;
-        vec_store(&acc[i], result);
+        if (direct)
+            vec_store_as(to.data + i * sizeof(uint16_t), TW_BFLOAT16, result);
+        else
+            vec_store(&acc[i], result);
         nan_check = vec_fma(result, (vec){0}, nan_check);
     }
     if (job->repair)
         restore_output_row(job, job->first_row + row, acc);
-    const tw_matrix_view to = {
-        tw_head_at(&job->out, 0, token, q_head), job->out.dtype, 0, job->out.column_stride, 1, dim};
     const tw_matrix_view from = tw_dense_view(acc, TW_FLOAT32, dim, 1, dim);
-    copy_view(&to, &from);
+    if (!direct)
+        copy_view(&to, &from);
     if (job->lse.data) {
         const float lse = (row_max + log2f(row_sum)) * 0.693147181f;
         tw_store_float(tw_head_at(&job->lse, 0, token, q_head), TW_FLOAT32,

@@ -27,6 +27,10 @@
 typedef struct side_work {
     bool (*step)(void *context);
     void *context;
+    /* Optional: the step in four parts, which the matrix unit's microkernel_k_block calls in its
+     * place, one after each product. `which` is a constant. Parts 0 and 1 come as a pair, as do 2
+     * and 3, but a call may take all its first pairs before its second ones. */
+    void (*quarter)(void *context, int which);
 } side_work;
 
 #define NO_SIDE_WORK ((side_work){0})
@@ -35,10 +39,20 @@ TW_INLINE bool side_work_step(side_work side) {
     return side.step && side.step(side.context);
 }
 
+TW_INLINE void side_work_quarter(side_work side, int which) {
+    if (side.quarter)
+        side.quarter(side.context, which);
+    else if (which == 3)
+        side_work_step(side);
+}
+
 TW_INLINE void drain_side_work(side_work side) {
     while (side_work_step(side))
         continue;
 }
+
+/* The operand that successive products share and that fits L1. Only the matrix unit heeds it. */
+typedef enum operand_reuse { B_IN_L1, A_IN_L1, NEITHER_IN_L1 } operand_reuse;
 
 /* The arguments of microkernel_k_block, whose C is [BLOCK][2 LANES]. */
 typedef struct k_block_args {
@@ -50,8 +64,7 @@ typedef struct k_block_args {
     int depth;
     /* `add` accumulates into C. With `narrow`, only the first LANES columns of C are needed. */
     bool add, narrow;
-    /* The operand that successive calls share and that fits L1. Only the matrix unit heeds it. */
-    enum { B_IN_L1, A_IN_L1, NEITHER_IN_L1 } reuse;
+    operand_reuse reuse;
 } k_block_args;
 
 #if TW_MATRIX_UNIT

@@ -28,12 +28,15 @@
  *
  * Each tile is zeroed as soon as it is dead, so accumulators start at zero. Zeroing is free, and
  * the fewer tiles hold data, the more instructions overlap while the core's other hardware thread
- * is busy: with all eight live, these loops then run at half the speed.
+ * is busy: with all eight live, these loops then run at half the speed. So where B is in L1 and
+ * loading it twice is cheap, microkernel_k_block takes 1 x 2 tiles at a time, and only four are
+ * live.
  *
  * The vector units would idle while TDPBF16PS runs, so the caller passes independent `side` work,
  * and side_work_step inlines a few dozen instructions of it between the tile instructions. The GEMM
  * prefetches weights and tokens there, attention computes its softmax's exponentials, and the delta
- * rule packs its next operand or stores its outputs. */
+ * rule packs its next operand or stores its outputs. A tile instruction that waits holds up those
+ * behind it, so side work overlaps best in small pieces, one after each product. */
 #pragma once
 
 enum {
@@ -76,6 +79,15 @@ TW_INLINE void microkernel_keep_awake(void) {
 /* The stride of a row of C, which is also that of a pair of rows of B. */
 TW_INLINE int64_t row_bytes(int n) {
     return n * (int64_t)sizeof(float);
+}
+
+TW_INLINE void load_block(const float *c, bool narrow) {
+    tile_load_nt(0, c, row_bytes(BLOCK));
+    tile_load_nt(2, c + TILE * BLOCK, row_bytes(BLOCK));
+    if (!narrow) {
+        tile_load_nt(1, c + TILE, row_bytes(BLOCK));
+        tile_load_nt(3, c + TILE * BLOCK + TILE, row_bytes(BLOCK));
+    }
 }
 
 TW_INLINE void store_block(float *c, int n, bool narrow) {
@@ -125,47 +137,89 @@ TW_INLINE void microkernel(float *c, const operand *a, int lda, const operand *b
             tile_load_nt(tile, from, stride);                                                      \
     } while (0)
 
-TW_INLINE void accumulate_k_block(k_block_args args, bool a_in_l1, bool b_in_l1, side_work side) {
-    const int64_t a_stride = args.lda * (int64_t)sizeof(operand), stride = row_bytes(BLOCK);
-    const operand *a = args.a, *a_bottom = args.a_bottom, *b = args.b;
-    for (int k = 0; k < args.depth; k += K_TILE) {
-        LOAD_OPERAND(a_in_l1, 4, &a[k], a_stride);
-        LOAD_OPERAND(b_in_l1, 6, &b[k * BLOCK], stride);
+/* Product `which`, a constant from 0 to 3, of one K tile of the 2 x 2 blocking. */
+TW_INLINE void microkernel_product(int which, const operand *a, const operand *a_bottom,
+                                   int64_t a_stride, const operand *b, operand_reuse reuse,
+                                   bool narrow) {
+    if (which == 0) {
+        LOAD_OPERAND(reuse == A_IN_L1, 4, a, a_stride);
+        LOAD_OPERAND(reuse == B_IN_L1, 6, b, row_bytes(BLOCK));
         OPERAND_TILE_DOT(0, 4, 6);
-        LOAD_OPERAND(a_in_l1, 5, &a_bottom[k], a_stride);
+    } else if (which == 1) {
+        LOAD_OPERAND(reuse == A_IN_L1, 5, a_bottom, a_stride);
         OPERAND_TILE_DOT(2, 5, 6);
         tile_zero(6);
-        if (!args.narrow) {
-            LOAD_OPERAND(b_in_l1, 6, &b[k * BLOCK + LANE_DEPTH * TILE], stride);
+    } else if (which == 2) {
+        if (!narrow) {
+            LOAD_OPERAND(reuse == B_IN_L1, 6, b + LANE_DEPTH * TILE, row_bytes(BLOCK));
             OPERAND_TILE_DOT(1, 4, 6);
+        }
+        tile_zero(4);
+    } else {
+        if (!narrow) {
             OPERAND_TILE_DOT(3, 5, 6);
             tile_zero(6);
         }
-        tile_zero(4);
         tile_zero(5);
-        side_work_step(side);
     }
+}
+
+TW_INLINE void accumulate_k_block(k_block_args args, operand_reuse reuse, side_work side) {
+    const int64_t a_stride = args.lda * (int64_t)sizeof(operand);
+    const operand *a = args.a, *a_bottom = args.a_bottom, *b = args.b;
+    for (int k = 0; k < args.depth; k += K_TILE) {
+        TW_UNROLL
+        for (int which = 0; which < 4; which++) {
+            microkernel_product(which, &a[k], &a_bottom[k], a_stride, &b[k * BLOCK], reuse,
+                                args.narrow);
+            side_work_quarter(side, which);
+        }
+    }
+}
+
+/* The top or the bottom 16 rows of microkernel_k_block in 1 x 2 blocking, for a B in L1. */
+TW_INLINE void multiply_half_block(k_block_args args, int half, side_work side) {
+    const int64_t a_stride = args.lda * (int64_t)sizeof(operand), stride = row_bytes(BLOCK);
+    const operand *a = half ? args.a_bottom : args.a, *b = args.b;
+    float *c = args.c + half * TILE * BLOCK;
+    if (args.add) {
+        tile_load_nt(0, c, stride);
+        tile_load_nt(1, c + TILE, stride);
+    }
+    for (int k = 0; k < args.depth; k += K_TILE) {
+        tile_load_nt(4, &a[k], a_stride);
+        tile_load(6, &b[k * BLOCK], stride);
+        OPERAND_TILE_DOT(0, 4, 6);
+        tile_zero(6);
+        side_work_quarter(side, 2 * half);
+        tile_load(6, &b[k * BLOCK + LANE_DEPTH * TILE], stride);
+        OPERAND_TILE_DOT(1, 4, 6);
+        tile_zero(6);
+        tile_zero(4);
+        side_work_quarter(side, 2 * half + 1);
+    }
+    STORE_AND_ZERO(0, c, stride);
+    STORE_AND_ZERO(1, c + TILE, stride);
 }
 
 /* C [32][32] (+)= A [32][depth] B [depth][32]: the inner loop of gemm.h and of attention prefill.
  * A K tile has one step of side work. With `narrow` (at most 16 tokens), tiles 1 and 3 are skipped.
+ * Without `add`, the products join whatever sums are in the tiles, which are usually zero.
  */
 TW_INLINE void microkernel_k_block(k_block_args args, side_work side) {
-    if (args.add) {
-        const float *lower = args.c + TILE * BLOCK;
-        tile_load_nt(0, args.c, row_bytes(BLOCK));
-        tile_load_nt(2, lower, row_bytes(BLOCK));
-        if (!args.narrow) {
-            tile_load_nt(1, args.c + TILE, row_bytes(BLOCK));
-            tile_load_nt(3, lower + TILE, row_bytes(BLOCK));
-        }
+    if (args.reuse == B_IN_L1 && !args.narrow) {
+        multiply_half_block(args, 0, side);
+        multiply_half_block(args, 1, side);
+        return;
     }
+    if (args.add)
+        load_block(args.c, args.narrow);
     if (args.reuse == B_IN_L1)
-        accumulate_k_block(args, false, true, side);
+        accumulate_k_block(args, B_IN_L1, side);
     else if (args.reuse == A_IN_L1)
-        accumulate_k_block(args, true, false, side);
+        accumulate_k_block(args, A_IN_L1, side);
     else
-        accumulate_k_block(args, false, false, side);
+        accumulate_k_block(args, NEITHER_IN_L1, side);
     store_block(args.c, BLOCK, args.narrow);
 }
 

@@ -151,8 +151,8 @@ static tw_attention_job find_job(const attention_plan *plan, const sequence_plan
     return job_of(plan, *seq, number - (*seq)->first_job);
 }
 
-/* A thread claims the job after a decode job early, so that the kernel can prefetch its first keys.
- * The last jobs are claimed only by idle threads, which balances the load. */
+/* A thread claims its next job early, so that the kernel can prefetch its first keys or its
+ * queries. The last jobs are claimed only by idle threads, which balances the load. */
 static void attention_task(void *shared, tw_worker *worker) {
     const attention_plan *plan = shared;
     const tw_cache *cache = &plan->problem->cache;
@@ -161,12 +161,13 @@ static void attention_task(void *shared, tw_worker *worker) {
     char *scratch = plan->buffers + worker->thread * tw_attention_scratch_bytes(cache);
     for (int64_t number = tw_claim_job(worker); number < jobs;) {
         tw_attention_job job = find_job(plan, &seq, number), next;
-        const bool early = is_decode(plan, &job) && number + 2 * (int64_t)worker->threads < jobs;
+        const int64_t waves = is_decode(plan, &job) ? 2 : 6; /* Prefill's jobs differ in size. */
+        const bool early = number + waves * worker->threads < jobs;
         if (early)
             number = tw_claim_job(worker);
         if (early && number < jobs) {
             next = find_job(plan, &seq, number);
-            job.next = is_decode(plan, &next) ? &next : NULL;
+            job.next = is_decode(plan, &next) == is_decode(plan, &job) ? &next : NULL;
         }
         if (is_decode(plan, &job))
             plan->decode->attention_decode(&job, scratch);
