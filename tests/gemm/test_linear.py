@@ -199,6 +199,19 @@ def test_high_and_deep_panels(isa, monkeypatch, format, count, rows, columns):
     check_glu(context, x, stored, None)
 
 
+@pytest.mark.parametrize(
+    ("format", "columns"), [("q4_k", 256), ("q6_k", 1280), ("q8_0", 1024), ("q4_1", 800)]
+)
+def test_low_panels_of_gguf_blocks(context, format, columns):
+    """A matrix unit multiplies the first 32 tokens one run of 256 columns behind the dequantising.
+    The last run may be short, and in either half of A. The last panel has part of one group."""
+    stored = matrix(format, 74, columns)
+    for count in (16, 17, 40):
+        x = tokens(count, columns)
+        check_linear(context, x, stored, kernel="tiles")
+        check_glu(context, x, stored, None, kernel="tiles")
+
+
 @pytest.mark.parametrize("format", ["bf16", "q8_0"])
 def test_every_mix_of_dtypes(context, format):
     stored = matrix(format, 38, 96)

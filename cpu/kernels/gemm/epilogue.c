@@ -68,7 +68,11 @@ static void read_row_scales(row_scales *to, const tw_gemm_job *job, const tw_acc
     to->stride = view->row_scales.row_stride != 0;
     if (!to->stride)
         vec_store(to->each, vec_splat(tw_row_scale(view, rows->expert, 0)));
-    for (int i = 0; i < to->stride * tw_round_up(acc->rows, VEC_PAIR); i++)
+    const int whole = view->row_scales.row_stride == sizeof(float) ? acc->rows & -LANES : 0;
+    const char *scales = whole ? tw_row_scale_at(view, rows->expert, first) : NULL;
+    for (int i = 0; i < whole; i += LANES)
+        vec_store(&to->each[i], vec_load(scales + i * sizeof(float)));
+    for (int i = whole; i < to->stride * tw_round_up(acc->rows, VEC_PAIR); i++)
         to->each[i] = i < acc->rows ? tw_row_scale(view, rows->expert, first + i) : 0;
     const tw_matrix *bias = &job->biases[matrix];
     to->bias_stride = bias->data != NULL;
@@ -178,7 +182,7 @@ TW_INLINE float *gemm_row(const tw_accumulators *acc, bool gated, int matrix, in
     return &acc->matrices[matrix][(row + gated * (row & -TW_PANEL_GROUP)) * VEC_PAIR];
 }
 
-/* Applies the scales and biases in place. Most calls have none. */
+/* Applies the scales and biases in place, to whole vectors of rows. Most calls have none. */
 static void scale_gemm_rows(const tw_gemm_job *job, const tw_accumulators *acc, int matrix) {
     if (!job->rows.views[matrix]->row_scales.data && !job->biases[matrix].data &&
         !job->x_scales.data)
@@ -189,10 +193,13 @@ static void scale_gemm_rows(const tw_gemm_job *job, const tw_accumulators *acc, 
         vec x_scales = vec_splat(1);
         for (int t = 0; job->x_scales.data && t < tw_min(LANES, acc->tokens - first); t++)
             x_scales[t] = tw_token_scale(&job->x_scales, acc->first_token + first + t);
-        for (int row = 0; row < acc->rows; row++) {
-            float *at = gemm_row(acc, job->rows.views[1], matrix, row) + first;
-            vec_store(at, vec_fma(vec_load(at), own.each[row * own.stride] * x_scales,
-                                  vec_splat(own.biases[row * own.bias_stride])));
+        for (int top = 0; top < acc->rows; top += LANES) {
+            float *at = gemm_row(acc, job->rows.views[1], matrix, top) + first;
+            const float *scales = &own.each[top * own.stride],
+                        *biases = &own.biases[top * own.bias_stride];
+            TW_UNROLL
+            for (int i = 0; i < LANES; i++, at += VEC_PAIR)
+                vec_store(at, vec_fma(vec_load(at), scales[i] * x_scales, vec_splat(biases[i])));
         }
     }
 }
@@ -202,6 +209,28 @@ TW_INLINE void gate_square(const tw_gemm_job *job, const epilogue *e, tw_dtype k
     for (int i = 0; i < LANES * VEC_PAIR; i += VEC_PAIR)
         vec_store(&g[i], apply_gating(job, e, known, vec_load(&g[i]), vec_load(&u[i])));
 }
+
+#if TW_BF16_DOT
+/* Stores VEC_PAIR rows from `top` for some tokens from `first`. Rounding comes first, and puts two
+ * rows in each lane, so one transposition does for two. */
+TW_INLINE void store_rounded_rows(const epilogue *e, const tw_accumulators *acc, int top, int first,
+                                  int tokens) {
+    vec square[LANES];
+    TW_UNROLL
+    for (int i = 0; i < LANES; i++) {
+        const float *y =
+            gemm_row(acc, e->gated, 0, top + i / 8 * LANES) + i % 8 * 2 * VEC_PAIR + first;
+        square[i] = bf16x2_zip(vec_load(y), vec_load(y + VEC_PAIR));
+    }
+    vec_transpose(square);
+    char *column = tw_view_at(&e->out, 0, top);
+    TW_UNROLL
+    for (int t = 0; t < LANES; t++)
+        if (t < tokens)
+            vec_store(column + row_of(e, acc->first_token + first + t) * e->out.row_stride,
+                      square[t]);
+}
+#endif
 
 /* Each square of LANES rows by LANES tokens is transposed. That comes after the activation, when a
  * GLU has half as many. */
@@ -220,6 +249,7 @@ TW_INLINE void gemm_epilogue_as(const tw_gemm_job *job, const tw_accumulators ac
             vec_pair results[LANES]; /* The last pair may have one half. */
             for (int t = 0; TW_MATRIX_UNIT && known && t < tokens; t++)
                 prefetch_to_l1(&e.out, known, row_of(&e, acc.first_token + first + t), top);
+            const bool in_pairs = TW_BF16_DOT && known == TW_BFLOAT16 && top + VEC_PAIR <= acc.rows;
             for (int half = 0; half < 2 && top + half * LANES < acc.rows; half++) {
                 float *g = gemm_row(&acc, e.gated, 0, top + half * LANES) + first;
                 const float *u = e.gated ? gemm_row(&acc, true, 1, top + half * LANES) + first : g;
@@ -228,6 +258,8 @@ TW_INLINE void gemm_epilogue_as(const tw_gemm_job *job, const tw_accumulators ac
                 else if (job->gating)
                     gate_square(job, &e, known, g, u);
                 microkernel_keep_awake();
+                if (in_pairs)
+                    continue;
                 vec square[LANES];
                 TW_UNROLL
                 for (int i = 0; i < LANES; i++)
@@ -237,7 +269,11 @@ TW_INLINE void gemm_epilogue_as(const tw_gemm_job *job, const tw_accumulators ac
                 for (int i = 0; i < LANES; i++)
                     results[i].half[half] = square[i];
             }
-            for (int t = 0; t < tokens; t++)
+#if TW_BF16_DOT
+            if (in_pairs)
+                store_rounded_rows(&e, &acc, top, first, tokens);
+#endif
+            for (int t = 0; !in_pairs && t < tokens; t++)
                 store_results(&e, known, acc.first_token + first + t, top, results[t]);
         }
     }

@@ -16,7 +16,7 @@
  *     MC    for each panel of rows                                       gemm_run_job
  *     KC      for each K block                                           gemm_panel
  *               dequantise the panel's K block into A, in L1 or L2       fill_group
- *     NR        for each block of VEC_PAIR (2 LANES) tokens              gemm_panel
+ *     NR        for each block of VEC_PAIR (2 LANES) tokens              gemm_k_block
  *     MR          for each BLOCK (16 or 32) rows                         gemm_token_block
  *                   C [MR][NR] += A [MR][KC] B [KC][NR]                  multiply_k_block
  *                 after the last K block, scale, gate and store C        finish_token_block
@@ -26,7 +26,8 @@
  *
  *     high   The packed tokens do not fit L2. Each block of them comes into L1 for many rows.
  *     low    They fit, and are few. A is dequantised into L1, and the tokens pass by it. The
- *            matrix unit reads bfloat16 or int8 weights in place, with no copy.
+ *            matrix unit reads bfloat16 or int8 weights in place, with no copy, and multiplies
+ *            while GGUF's blocks are dequantised (gemm_overlapped_panel).
  *     deep   They fit, and are many, so K is short. On a matrix unit both operands then come
  *            from L2, and the sums stay in tiles for four times as many columns.
  *
@@ -36,6 +37,9 @@
 
 #include "cpu/kernels/gemm/panel.h"
 #include "cpu/runtime/prefetch.h"
+#if TW_MATRIX_UNIT && !TW_INT_OPERANDS
+#include "cpu/kernels/gemm/panel_gguf.h"
+#endif
 
 enum {
     STAGE_BYTES = (TW_MATRIX_UNIT ? 128 : 64) << 10,
@@ -64,10 +68,10 @@ static void fill_group(const group_k_block *g);
 /* microkernel_k_block, with any scales. */
 TW_INLINE void multiply_k_block(k_block_args args, filled_rows filled, side_work side);
 
-/* A file whose accumulators stay int32 defines FINISH_SUMS, which gives their float32 values for
- * LANES tokens from `token` of a packed block. */
+/* A file whose accumulators stay int32 defines FINISH_SUMS. It turns some rows of them into
+ * float32, for LANES tokens from `token` of a packed block. */
 #ifdef FINISH_SUMS
-TW_INLINE vec FINISH_SUMS(vec acc, const char *block, int token);
+TW_INLINE void FINISH_SUMS(float *acc, int rows, const char *block, int token);
 #endif
 
 static int64_t packed_offset(int column) {
@@ -155,6 +159,18 @@ TW_INLINE void prefetch_outputs(prefetcher *ahead) {
     ahead->next_out = end;
 }
 
+/* prefetch_step in four parts. */
+TW_INLINE void prefetch_quarter(void *context, int which) {
+    prefetcher *ahead = context;
+    const int lines = which % 2 ? 0 : (ahead->token_lines + !which) / 2;
+    for (int i = 0; i < lines; i++, ahead->tokens += CACHE_LINE)
+        __builtin_prefetch((const char *)ahead->tokens, 0, 2);
+    if (which == 1)
+        streams_advance(&ahead->weights);
+    if (which == 3 && ahead->next_out < ahead->out.count)
+        prefetch_outputs(ahead);
+}
+
 TW_INLINE bool prefetch_step(void *context) {
     prefetcher *ahead = context;
     if (ahead->steps_left == 0)
@@ -213,7 +229,7 @@ static void gemm_token_block(const panel_k_block *a, const panel *p, k_block_arg
         }
         ahead->steps_left = (int)tw_ceil_div(args.depth, STEP_DEPTH);
         const filled_rows filled = {&a->scales[row], group_of(p, row / GROUP).views[0]->format};
-        multiply_k_block(args, filled, (side_work){prefetch_step, ahead});
+        multiply_k_block(args, filled, (side_work){prefetch_step, ahead, prefetch_quarter});
     }
 }
 
@@ -223,8 +239,7 @@ static void finish_token_block(const tw_gemm_job *job, const panel *p, int block
 #ifdef FINISH_SUMS
     const char *packed = job->packed + block * packed_bytes(p->rows.views[0]->columns);
     for (int token = 0; token < tokens; token += LANES)
-        for (int at = token; at < p->height * VEC_PAIR; at += VEC_PAIR)
-            vec_store(&acc[at], FINISH_SUMS(vec_load(&acc[at]), packed, token));
+        FINISH_SUMS(&acc[token], p->height, packed, token);
 #endif
     gemm_epilogue(job, &(tw_accumulators){{acc, &acc[GROUP * VEC_PAIR]},
                                           first,
@@ -233,7 +248,33 @@ static void finish_token_block(const tw_gemm_job *job, const panel *p, int block
                                           p->rows.count});
 }
 
-/* The KC and NR loops. The last stage prefetches the start of the panel `next`. */
+/* The NR loop: multiplies the K block at `column` by the blocks of tokens from `block` on. `args`
+ * has what they share. */
+TW_INLINE void gemm_k_block(gemm_scratch *s, const tw_gemm_job *job, const panel *p,
+                            k_block_args args, int column, int block, prefetcher *ahead) {
+    const int columns = p->rows.views[0]->columns, end = column + args.depth;
+    const int blocks = (int)tw_ceil_div(job->out.count, VEC_PAIR);
+    const int64_t block_bytes = packed_bytes(columns);
+    const bool is_last = end >= columns;
+    for (; block < blocks; block++) {
+        const char *tokens = job->packed + block * block_bytes + packed_offset(column);
+        args.b = tokens;
+        /* With a single K block, the blocks of tokens take turns in the same accumulators. */
+        args.c = &s->accumulators[column == 0 && is_last ? 0 : block * p->height * VEC_PAIR];
+        args.narrow = is_narrow(job->out.count - block * VEC_PAIR);
+        if (!job->tokens_in_l2)
+            ahead->tokens =
+                (uintptr_t)(block + 1 < blocks ? tokens + block_bytes
+                                               : job->packed + (is_last ? 0 : packed_offset(end)));
+        if (is_last)
+            plan_output_prefetch(ahead, job, p, block, args.depth);
+        gemm_token_block(&s->a, p, args, ahead);
+        if (is_last)
+            finish_token_block(job, p, block, args.c);
+    }
+}
+
+/* The KC loop. The last stage prefetches the start of the panel `next`. */
 static void gemm_panel(gemm_scratch *s, const tw_gemm_job *job, const panel *p, const panel *next) {
     const tw_weight_view *view = p->rows.views[0];
     const int columns = view->columns, blocks = (int)tw_ceil_div(job->out.count, VEC_PAIR);
@@ -243,7 +284,6 @@ static void gemm_panel(gemm_scratch *s, const tw_gemm_job *job, const panel *p, 
     const int stage =
         kc *
         (low ? (int)tw_max(STAGE_BYTES / (LOW_PANEL * tw_value_bytes(view->format, kc)), 1) : 1);
-    const int64_t block_bytes = packed_bytes(columns);
     prefetcher ahead = start_prefetcher(job, p, blocks);
     for (int column = 0; column < columns; column += kc) {
         if (streamed && column % stage == 0) {
@@ -267,26 +307,67 @@ static void gemm_panel(gemm_scratch *s, const tw_gemm_job *job, const panel *p, 
             fill_k_block(&s->a, p, column, args.depth, streamed && low ? &ahead.weights : NULL,
                          streamed ? NULL : next);
         }
-        const bool is_last = column + kc >= columns;
-        for (int block = 0; block < blocks; block++) {
-            const char *tokens = job->packed + block * block_bytes + packed_offset(column);
-            args.b = tokens;
-            /* With a single K block, the blocks of tokens take turns in the same accumulators. */
-            args.c = &s->accumulators[kc < columns ? block * p->height * VEC_PAIR : 0];
-            args.narrow = is_narrow(job->out.count - block * VEC_PAIR);
-            if (!job->tokens_in_l2)
-                ahead.tokens =
-                    (uintptr_t)(block + 1 < blocks
-                                    ? tokens + block_bytes
-                                    : job->packed + (is_last ? 0 : packed_offset(column + kc)));
-            if (is_last)
-                plan_output_prefetch(&ahead, job, p, block, args.depth);
-            gemm_token_block(&s->a, p, args, &ahead);
-            if (is_last)
-                finish_token_block(job, p, block, args.c);
-        }
+        gemm_k_block(s, job, p, args, column, 0, &ahead);
     }
 }
+
+#if TW_MATRIX_UNIT && !TW_INT_OPERANDS
+static bool can_overlap(const tw_gemm_job *job, const panel *p) {
+    const tw_weight_view *gate = p->rows.views[0], *up = p->rows.views[1];
+    return job->tokens_in_l2 && p->k_block == K_BLOCK && is_dequantised_in_runs(gate) &&
+           (!up || (up->format == gate->format && is_dequantised_in_runs(up))) && gate->columns > 0;
+}
+
+/* gemm_panel for a low panel of GGUF blocks, where dequantising takes longer than the products of
+ * a block of tokens. So the first block's products are one run behind, and are issued while the
+ * other half of A is written. Its sums stay in tiles meanwhile. */
+static void gemm_overlapped_panel(gemm_scratch *s, const tw_gemm_job *job, const panel *p,
+                                  const panel *next) {
+    _Static_assert(K_BLOCK == 2 * SUPER_BLOCK, "The runs take turns in the halves of A.");
+    const int columns = p->rows.views[0]->columns, ld = k_block_ld(p);
+    const int blocks = (int)tw_ceil_div(job->out.count, VEC_PAIR);
+    const tw_weight_rows upper = group_of(p, 0), lower = group_of(p, 1);
+    const char *rows[LOW_PANEL];
+    list_rows(rows, &upper);
+    list_rows(&rows[GROUP], lower.count ? &lower : &upper);
+    prefetcher ahead = start_prefetcher(job, p, blocks);
+    gguf_run run = {upper.views[0]->format,
+                    rows,
+                    LOW_PANEL,
+                    .ld = ld,
+                    .next_offsets = {offset_to(p, next, 0), offset_to(p, next, 1)},
+                    .narrow = is_narrow(job->out.count)};
+    for (; run.column < columns; run.column += SUPER_BLOCK) {
+        const int into_block = run.column % K_BLOCK, start = run.column - into_block;
+        run.depth = (int)tw_min(columns - run.column, SUPER_BLOCK);
+        run.to = &s->a.rows[into_block];
+        run.tokens = ahead.tokens;
+        run.token_lines = run.a ? ahead.token_lines : 0;
+        ahead.tokens += (uintptr_t)run.token_lines * CACHE_LINE * (SUPER_BLOCK / K_TILE);
+        dequant_run(&run);
+        run.a = run.to;
+        run.b = (const operand *)(job->packed + packed_offset(run.column));
+        const bool is_last = run.column + SUPER_BLOCK >= columns;
+        if (is_last) {
+            plan_output_prefetch(&ahead, job, p, 0, run.depth);
+            gemm_token_block(&s->a, p,
+                             (k_block_args){s->accumulators, run.a, run.a + GROUP * ld, run.b, ld,
+                                            run.depth, .narrow = run.narrow, .reuse = A_IN_L1},
+                             &ahead);
+            finish_token_block(job, p, 0, s->accumulators);
+        }
+        if (blocks == 1 || !(into_block || is_last))
+            continue;
+        const k_block_args others = {
+            .depth = into_block + run.depth, .add = start > 0, .reuse = A_IN_L1};
+        if (!is_last)
+            store_block(s->accumulators, BLOCK, false);
+        gemm_k_block(s, job, p, others, start, 1, &ahead);
+        if (!is_last)
+            load_block(s->accumulators, false);
+    }
+}
+#endif
 
 /* The MC loop. */
 static void gemm_run_job(const tw_gemm_job *job, void *scratch) {
@@ -299,6 +380,12 @@ static void gemm_run_job(const tw_gemm_job *job, void *scratch) {
         first += p.rows.count;
         const panel next = first < job->rows.count ? panel_at(job->rows, first, height, kc)
                                                    : panel_at(job->next, 0, height, kc);
+#if TW_MATRIX_UNIT && !TW_INT_OPERANDS
+        if (can_overlap(job, &p)) {
+            gemm_overlapped_panel(scratch, job, &p, &next);
+            continue;
+        }
+#endif
         gemm_panel(scratch, job, &p, &next);
     }
     microkernel_end();

@@ -90,10 +90,15 @@ TW_INLINE void multiply_k_block(k_block_args args, filled_rows filled, side_work
 }
 
 /* The biased sums may have wrapped around. The true ones fit, up to TW_W8A8_COLUMNS. */
-TW_INLINE vec finish_sums(vec acc, const char *block, int token) {
+TW_INLINE void finish_sums(float *acc, int rows, const char *block, int token) {
     const packed_block *own = (const packed_block *)block;
-    const ivec sums = (ivec)((uvec)acc - (uvec)vec_load(&own->offsets[token]));
-    return __builtin_convertvector(sums, vec) * vec_load(&own->scales[token]);
+    const uvec offsets = A_BIAS ? (uvec)vec_load(&own->offsets[token]) : (uvec){0};
+    const vec scales = vec_load(&own->scales[token]);
+#pragma GCC unroll 4
+    for (int at = 0; at < rows * VEC_PAIR; at += VEC_PAIR) {
+        const ivec sums = (ivec)((uvec)vec_load(&acc[at]) - offsets);
+        vec_store(&acc[at], __builtin_convertvector(sums, vec) * scales);
+    }
 }
 
 const tw_gemm_kernel TW_PER_ISA(tw_gemm_w8a8) = {GEMM_KERNEL(gemm_pack_w8a8), .is_w8a8 = true,

@@ -7,7 +7,7 @@
 #include "cpu/kernels/dequant/tail.h"
 #include "cpu/kernels/gemm/panel.h"
 #if TW_BF16_DOT && !TW_INT_OPERANDS
-#include "cpu/kernels/dequant/gguf_bf16.h"
+#include "cpu/kernels/gemm/panel_gguf.h"
 #endif
 #if TW_BF16_DOT && TW_BYTE_LOOKUP && !TW_INT_OPERANDS
 #include "cpu/kernels/dequant/fp8_table.h"
@@ -55,43 +55,10 @@ TW_INLINE void prefetch_block(tw_format format, const char *block, int64_t offse
         __builtin_prefetch((const char *)((uintptr_t)block + (uintptr_t)(offset + at)), 0, 2);
 }
 
-#if TW_BF16_DOT && !TW_INT_OPERANDS
-/* dequant_group_as for a format that dequantises_to_bf16. Its rows are whole blocks. */
-TW_INLINE void dequant_group_to_bf16(tw_format format, const group_k_block g) {
-    const char *first_row =
-        stored_row(format, &g.group, 0).values + tw_value_bytes(format, g.column);
-    const int64_t stride = g.group.views[0]->values.row_stride;
-    const int64_t block_bytes = tw_layout_of(format).block_bytes;
-    const int block = block_columns(format), blocks = g.depth / block;
-    float_factors factors[DEEP_K_BLOCK / SUPER_BLOCK][GROUP];
-    for (int i = 0; tw_has_group_scales(format) && i < g.group.count; i += FACTOR_ROWS)
-        for (int b = 0; b < blocks; b++) {
-            const char *some[FACTOR_ROWS];
-            TW_UNROLL
-            for (int j = 0; j < FACTOR_ROWS; j++)
-                some[j] = first_row + tw_min(i + j, g.group.count - 1) * stride + b * block_bytes;
-            unpack_float_factors(format, some, &factors[b][i]);
-        }
-    for (int i = 0; i < g.group.count; i++) {
-        microkernel_keep_awake();
-        for (int b = 0; b < blocks; b++) {
-            const char *from = first_row + i * stride + b * block_bytes;
-            prefetch_block(format, from, g.next_offset);
-            dequant_block_to_bf16(format, &g.to[i * g.ld + b * block], from,
-                                  &factors[(unsigned)b * block / SUPER_BLOCK][i]);
-        }
-        if (g.ahead)
-            streams_advance(g.ahead);
-    }
-}
-#endif
-
 TW_INLINE void dequant_group_as(tw_format format, const group_k_block *given) {
 #if TW_BF16_DOT && !TW_INT_OPERANDS
-    if (dequantises_to_bf16(format)) {
-        dequant_group_to_bf16(format, *given);
-        return;
-    }
+    if (dequantises_to_bf16(format))
+        __builtin_unreachable();
 #endif
     const group_k_block g = *given;
     const tw_weight_view *view = g.group.views[0];
@@ -177,6 +144,10 @@ static void fill_group(const group_k_block *g) {
         dequant_group_staged(g);
     } else if (!TW_INT_OPERANDS && vector_columns(g->group.views[0]) == 0) {
         dequant_group_tails(g);
+#if TW_BF16_DOT && !TW_INT_OPERANDS
+    } else if (dequantises_to_bf16(format)) {
+        dequant_group_in_runs(g);
+#endif
         /* NOLINTNEXTLINE(bugprone-branch-clone): they differ unless emulated. */
     } else if (TW_INT_OPERANDS || tw_layout_of(format).cpu == TW_CPU_INT16) {
         WITH_FORMAT(INT16_CASES, format, dequant_group_as, g)
