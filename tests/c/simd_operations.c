@@ -146,7 +146,6 @@ WRAP_VALUE(u8_dot, (u8vec)IN(0), (u8vec)IN(1), (ivec)IN(2))
 #if TW_BF16_DOT
 WRAP_VALUE(bf16x2_concatenate, IN(0), IN(1))
 WRAP_VALUE(bf16x2_interleave, IN(0), IN(1))
-WRAP_VALUE(bf16x2_zip, IN(0), IN(1))
 WRAP_VALUE(bf16x2_take, variant, IN(0), IN(1))
 WRAP_VALUE(bf16x2_pick, IN(0), (i16vec)IN(1) >> 7 & 15)
 WRAP_VALUE(bf16x2_dot, IN(0), IN(1), IN(2))
@@ -264,7 +263,6 @@ static const simd_operation table[] = {
 #if TW_BF16_DOT
     ROW(bf16x2_concatenate, FLOATS, 2 * V, V, same_bits),
     ROW(bf16x2_interleave, FLOATS, 2 * V, V, same_bits),
-    ROW(bf16x2_zip, FLOATS, 2 * V, V, same_bits),
     ROW(bf16x2_take, BFLOAT16S, 2 * V, V, same_bits, .variants = 2),
     ROW(bf16x2_pick, FLOATS, 2 * V, V, same_bits),
     ROW(bf16x2_dot, BFLOAT16S, 3 * V, V, is_bf16_dot),

@@ -9,8 +9,7 @@
 
 #include "cpu/kernels/dequant/lane_scales.h"
 
-/* A super-block's s for each group, and then its m for each, if it has mins. For smaller blocks it
- * has the d of each, for SUPER_BLOCK columns. */
+/* A super-block's s for each group, and then its m for each, if it has mins. */
 typedef struct float_factors {
     _Alignas(64) float at[32];
 } float_factors;
@@ -22,12 +21,6 @@ TW_TRAIT bool looks_up_weights(tw_format format) {
 
 TW_TRAIT bool dequantises_to_bf16(tw_format format) {
     return looks_up_weights(format) || tw_has_group_scales(format) || format == TW_FORMAT_Q8_0;
-}
-
-/* Widening a float16 d by itself would take a third of a small block's vector instructions. */
-TW_TRAIT bool unpacks_each_d(tw_format format) {
-    return !tw_has_group_scales(format) && !tw_has_byte_d(format) &&
-           tw_layout_of(format).block_columns == VEC_PAIR;
 }
 
 enum { FACTOR_ROWS = LANES / 4 };
@@ -42,43 +35,11 @@ TW_INLINE void unpack_block_factors(tw_format format, const char *block, float_f
     __asm__("" : "+m"(*to));
 }
 
-TW_INLINE void unpack_each_d(tw_format format, const char *const rows[], int blocks,
-                             float_factors to[]) {
-    enum { MOST = SUPER_BLOCK / VEC_PAIR };
-    const tw_format_layout layout = tw_layout_of(format);
-    char *halves = (char *)&to[0].at[LANES];
-    TW_UNROLL
-    for (int j = 0; j < MOST; j++) {
-        const int at = (j < blocks ? j : 0) * layout.block_bytes + layout.d_at;
-        TW_UNROLL
-        for (int i = 0; i < FACTOR_ROWS; i++) {
-            uint16_t d;
-            memcpy(&d, rows[i] + at, sizeof d);
-            __asm__ volatile("" : "+r"(d)::"memory"); /* So it passes no vector unit. */
-            memcpy(halves + (i * MOST + j) * sizeof d, &d, sizeof d);
-        }
-    }
-}
-
-/* Comes well after unpack_float_factors, whose narrow stores a vector load would wait for. */
-TW_INLINE void finish_float_factors(tw_format format, float_factors to[]) {
-    enum { MOST = SUPER_BLOCK / VEC_PAIR };
-    for (int i = 0; unpacks_each_d(format) && i < FACTOR_ROWS; i += 2) {
-        const vec d = vec_load_as(&to[0].at[LANES + i * MOST / 2], TW_FLOAT16);
-        vec_store(to[i].at, d);
-        memcpy(to[i + 1].at, (const float *)&d + MOST, MOST * sizeof(float));
-    }
-}
-
-/* Unpacks the factors of FACTOR_ROWS rows, of `count` blocks each. Q4_K's and Q5_K's take fewer
- * instructions when they share a vector. This has a long latency, so callers do it early. */
-TW_INLINE void unpack_float_factors(tw_format format, const char *const blocks[], int count,
+/* Unpacks the factors of FACTOR_ROWS super-blocks. Q4_K's and Q5_K's take fewer instructions when
+ * they share a vector. This has a long latency, so callers do it early. */
+TW_INLINE void unpack_float_factors(tw_format format, const char *const blocks[],
                                     float_factors to[]) {
     const tw_format_layout layout = tw_layout_of(format);
-    if (unpacks_each_d(format))
-        unpack_each_d(format, blocks, count, to);
-    if (!tw_has_group_scales(format))
-        return;
     if (layout.groups.kind != TW_GROUP_SCALES_PACKED6) {
         for (int i = 0; i < FACTOR_ROWS; i++)
             unpack_block_factors(format, blocks[i], &to[i]);
@@ -101,16 +62,14 @@ TW_INLINE void unpack_float_factors(tw_format format, const char *const blocks[]
 }
 
 /* s q - m, where the lanes take turns among `groups` groups, from the one that has `column`. */
-TW_INLINE vec scale_codes(tw_format format, const char *block, const float *factors, int column,
-                          int groups, vec q) {
+TW_INLINE vec scale_codes(tw_format format, const char *block, const float_factors *factors,
+                          int column, int groups, vec q) {
     const tw_format_layout layout = tw_layout_of(format);
-    if (!tw_has_group_scales(format)) {
-        const vec d =
-            unpacks_each_d(format) ? vec_broadcast(factors) : splat_d(format, block, column);
-        return layout.mins == TW_MINS_ADDED ? vec_fma(q, d, vec_splat_f16(block + layout.dmin_at))
-                                            : q * d;
-    }
-    const float *s = &factors[column / layout.groups.columns];
+    if (layout.mins == TW_MINS_ADDED)
+        return vec_fma(q, splat_d(format, block, column), vec_splat_f16(block + layout.dmin_at));
+    if (!tw_has_group_scales(format))
+        return q * splat_d(format, block, column);
+    const float *s = &factors->at[column / layout.groups.columns];
     const size_t bytes = groups * sizeof *s;
     if (!tw_has_mins(format))
         return q * (vec)repeat_bytes(s, bytes);
@@ -133,7 +92,7 @@ TW_INLINE i16vec load_codes(tw_format format, const char *block, int column, int
 }
 
 TW_INLINE void look_up_weights(tw_format format, uint16_t *restrict to, const char *block,
-                               const float *factors) {
+                               const float_factors *factors) {
     const tw_format_layout layout = tw_layout_of(format);
     const int place = 4 - layout.bits, groups = 1 << place;
     REQUIRE_TRAIT((groups > 1) == (layout.groups.columns == 16));
@@ -151,7 +110,7 @@ TW_INLINE void look_up_weights(tw_format format, uint16_t *restrict to, const ch
 }
 
 TW_INLINE void convert_weights(tw_format format, uint16_t *to, const char *block,
-                               const float *factors) {
+                               const float_factors *factors) {
     const tw_format_layout layout = tw_layout_of(format);
     _Alignas(64) int8_t assembled[SUPER_BLOCK];
     const int8_t *q = (const int8_t *)block + layout.low.at;
@@ -175,12 +134,11 @@ TW_INLINE void convert_weights(tw_format format, uint16_t *to, const char *block
     }
 }
 
-/* Dequantises one block of a format that dequantises_to_bf16. It is block `number` of those that
- * `factors` has. */
+/* Dequantises one block of a format that dequantises_to_bf16. */
 TW_INLINE void dequant_block_to_bf16(tw_format format, uint16_t *to, const char *block,
-                                     const float_factors *factors, int number) {
+                                     const float_factors *factors) {
     if (looks_up_weights(format))
-        look_up_weights(format, to, block, &factors->at[number]);
+        look_up_weights(format, to, block, factors);
     else
-        convert_weights(format, to, block, &factors->at[number]);
+        convert_weights(format, to, block, factors);
 }

@@ -210,28 +210,6 @@ TW_INLINE void gate_square(const tw_gemm_job *job, const epilogue *e, tw_dtype k
         vec_store(&g[i], apply_gating(job, e, known, vec_load(&g[i]), vec_load(&u[i])));
 }
 
-#if TW_BF16_DOT
-/* Stores VEC_PAIR rows from `top` for some tokens from `first`. Rounding comes first, and puts two
- * rows in each lane, so one transposition does for two. */
-TW_INLINE void store_rounded_rows(const epilogue *e, const tw_accumulators *acc, int top, int first,
-                                  int tokens) {
-    vec square[LANES];
-    TW_UNROLL
-    for (int i = 0; i < LANES; i++) {
-        const float *y =
-            gemm_row(acc, e->gated, 0, top + i / 8 * LANES) + i % 8 * 2 * VEC_PAIR + first;
-        square[i] = bf16x2_zip(vec_load(y), vec_load(y + VEC_PAIR));
-    }
-    vec_transpose(square);
-    char *column = tw_view_at(&e->out, 0, top);
-    TW_UNROLL
-    for (int t = 0; t < LANES; t++)
-        if (t < tokens)
-            vec_store(column + row_of(e, acc->first_token + first + t) * e->out.row_stride,
-                      square[t]);
-}
-#endif
-
 /* Each square of LANES rows by LANES tokens is transposed. That comes after the activation, when a
  * GLU has half as many. */
 TW_INLINE void gemm_epilogue_as(const tw_gemm_job *job, const tw_accumulators acc, tw_dtype known) {
@@ -249,7 +227,6 @@ TW_INLINE void gemm_epilogue_as(const tw_gemm_job *job, const tw_accumulators ac
             vec_pair results[LANES]; /* The last pair may have one half. */
             for (int t = 0; TW_MATRIX_UNIT && known && t < tokens; t++)
                 prefetch_to_l1(&e.out, known, row_of(&e, acc.first_token + first + t), top);
-            const bool in_pairs = TW_BF16_DOT && known == TW_BFLOAT16 && top + VEC_PAIR <= acc.rows;
             for (int half = 0; half < 2 && top + half * LANES < acc.rows; half++) {
                 float *g = gemm_row(&acc, e.gated, 0, top + half * LANES) + first;
                 const float *u = e.gated ? gemm_row(&acc, true, 1, top + half * LANES) + first : g;
@@ -258,8 +235,6 @@ TW_INLINE void gemm_epilogue_as(const tw_gemm_job *job, const tw_accumulators ac
                 else if (job->gating)
                     gate_square(job, &e, known, g, u);
                 microkernel_keep_awake();
-                if (in_pairs)
-                    continue;
                 vec square[LANES];
                 TW_UNROLL
                 for (int i = 0; i < LANES; i++)
@@ -269,11 +244,7 @@ TW_INLINE void gemm_epilogue_as(const tw_gemm_job *job, const tw_accumulators ac
                 for (int i = 0; i < LANES; i++)
                     results[i].half[half] = square[i];
             }
-#if TW_BF16_DOT
-            if (in_pairs)
-                store_rounded_rows(&e, &acc, top, first, tokens);
-#endif
-            for (int t = 0; !in_pairs && t < tokens; t++)
+            for (int t = 0; t < tokens; t++)
                 store_results(&e, known, acc.first_token + first + t, top, results[t]);
         }
     }

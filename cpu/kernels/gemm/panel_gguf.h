@@ -34,13 +34,14 @@ static inline void list_rows(const char **rows, const tw_weight_rows *group) {
         rows[i] = first + tw_min(i, group->count - 1) * stride;
 }
 
-TW_INLINE void unpack_rows(tw_format format, const char *const *rows, int64_t offset, int blocks,
+TW_INLINE void unpack_rows(tw_format format, const char *const *rows, int64_t offset,
                            float_factors *to) {
     const char *some[FACTOR_ROWS];
     TW_UNROLL
     for (int i = 0; i < FACTOR_ROWS; i++)
         some[i] = rows[i] + offset;
-    unpack_float_factors(format, some, blocks, to);
+    if (tw_has_group_scales(format))
+        unpack_float_factors(format, some, to);
 }
 
 #if IS_TUNED && TW_MATRIX_UNIT
@@ -61,13 +62,12 @@ TW_INLINE void dequant_run_as(tw_format format, const gguf_run *run) {
     const bool narrow = run->narrow;
     operand *to = run->to;
     float_factors all_factors[2][FACTOR_ROWS];
-    unpack_rows(format, rows, offset, blocks, all_factors[0]);
+    unpack_rows(format, rows, offset, all_factors[0]);
     for (unsigned quad = 0; quad < (unsigned)run->count / FACTOR_ROWS; quad++) {
-        float_factors *factors = all_factors[quad % 2];
-        finish_float_factors(format, factors);
+        const float_factors *factors = all_factors[quad % 2];
         const int64_t next_offset = run->next_offsets[quad * FACTOR_ROWS / GROUP];
         if (quad + 1 < (unsigned)run->count / FACTOR_ROWS)
-            unpack_rows(format, rows + FACTOR_ROWS, offset, blocks, all_factors[~quad % 2]);
+            unpack_rows(format, rows + FACTOR_ROWS, offset, all_factors[~quad % 2]);
         if (!a)
             microkernel_keep_awake();
         for (int i = 0; TW_MATRIX_UNIT && i < run->token_lines; i++)
@@ -84,7 +84,7 @@ TW_INLINE void dequant_run_as(tw_format format, const gguf_run *run) {
             for (int j = 0; j < SUPER_BLOCK / block; j++)
                 if (j < blocks)
                     dequant_block_to_bf16(format, &to[j * block], from + j * block_bytes,
-                                          &factors[i], j);
+                                          &factors[i]);
 #if TW_MATRIX_UNIT
             if (a)
                 microkernel_product(i, &a[quad * K_TILE], &a[quad * K_TILE + GROUP * ld],

@@ -18,15 +18,6 @@ static inline vec bf16x2_interleave(vec low, vec high) {
     return (vec)(((uvec)low + 0x8000) >> 16 | (((uvec)high + 0x8000) & 0xffff0000));
 }
 
-/* The same order, with the rounding of bf16x2_concatenate. */
-static inline vec bf16x2_zip(vec low, vec high) {
-    const u16vec rounded = (u16vec)bf16x2_concatenate(low, high);
-    u16vec zipped = {0};
-    for (int i = 0; i < 2 * LANES; i++)
-        zipped[i] = rounded[i % 2 * LANES + i / 2];
-    return (vec)zipped;
-}
-
 /* The low (0) or high (1) element of each pair of `first`, then those of `second`.
  * It only moves bits. */
 static inline vec bf16x2_take(int half, vec first, vec second) {

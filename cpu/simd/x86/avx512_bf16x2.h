@@ -13,12 +13,6 @@ TW_INLINE vec bf16x2_interleave(vec low, vec high) {
                                          (__m512i)((uvec)low + 0x8000), high_halves);
 }
 
-TW_INLINE vec bf16x2_zip(vec low, vec high) {
-    const uvec i = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-    return (vec)_mm512_permutexvar_epi16((__m512i)(i | (i + 16) << 16),
-                                         (__m512i)bf16x2_concatenate(low, high));
-}
-
 TW_INLINE vec bf16x2_take(int half, vec first, vec second) {
     const uvec i = (uvec){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} * 4 + half;
     return (vec)_mm512_permutex2var_epi16((__m512i)first, (__m512i)(i | (i + 2) << 16),
