@@ -4,7 +4,7 @@
 
 #include <stdlib.h>
 
-#include "rules.h"
+#include "rules/rules.h"
 #include "spare.h"
 
 static const struct rule {

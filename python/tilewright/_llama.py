@@ -47,7 +47,7 @@ def build(llama_cpp: Path) -> str:
             "-Werror=implicit-function-declaration",
             f"-I{_library.data_folder / 'include'}",
             *(f"-isystem{llama_cpp.absolute() / 'ggml' / part}" for part in ("include", "src")),
-            *sorted(set(sources.glob("*.c")) - {loader}),
+            *sorted(set(sources.rglob("*.c")) - {loader}),
             _library.path,
             *("-lm", "-Wl,-z,nodelete", "-Xlinker", f"-rpath={_library.path.parent}"),
         ],

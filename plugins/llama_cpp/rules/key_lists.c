@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-#include "operands.h"
+#include "../operands.h"
 
 enum { HIDDEN, SEEN, BIASED };
 

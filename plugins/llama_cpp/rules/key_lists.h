@@ -5,7 +5,7 @@
  * sequence lists its cells in that order, so it is causal whatever their places. */
 #pragma once
 
-#include "group.h"
+#include "../group.h"
 
 /* Fills in cu_seqlens, the page table and the lengths for a FLASH_ATTN_EXT node. Each stream's rows
  * of the cache start `stream_rows` after the last one's. The lists are shared by all layers with

@@ -10,7 +10,7 @@
  * put them. From one token to the next they are already there, so nothing is copied. */
 #pragma once
 
-#include "group.h"
+#include "../group.h"
 
 /* Takes all those nodes, given the states that the layer reads. Returns the last CPY, whose
  * destination the caller updates in place. */

@@ -5,7 +5,7 @@
  * it, and the library refuses that call if it overlaps what the call itself reads. */
 #pragma once
 
-#include "operands.h"
+#include "../operands.h"
 
 typedef void rule_match(group *g, const tensor *last);
 
