@@ -31,8 +31,9 @@
     X(CONCAT, 2, 0) X(CPY, 2, 0) X(CONT, 1, 0) X(GET_ROWS, 2, 0) \
     X(SET_ROWS, 3, 0) X(RMS_NORM, 1, 1) X(L2_NORM, 1, 1) X(MUL_MAT, 2, 9) \
     X(MUL_MAT_ID, 3, 9) X(SOFT_MAX, 1, 1) X(ARGSORT, 1, 1) X(ROPE, 3, 0x7ff6) \
-    X(FLASH_ATTN_EXT, 6, 0x19) X(SSM_CONV, 2, 0) X(GATED_DELTA_NET, 6, 1) X(UNARY, 1, 1) \
-    X(GLU, 2, 1) X(CUSTOM, 0, 0)
+    X(FLASH_ATTN_EXT, 6, 0x1d) X(SSM_CONV, 2, 0) X(GATED_DELTA_NET, 6, 1) X(UNARY, 1, 1) \
+    X(GLU, 2, 0xd) X(ADD_ID, 3, 0) X(SQR, 1, 0) X(SSM_SCAN, 7, 1) \
+    X(CUSTOM, 0, 0)
 /* clang-format on */
 
 static const struct {
@@ -84,8 +85,10 @@ bool host_knows_node(const tensor *node) {
         known &= !node->op_params[i] || ops[node->op].parameters >> i & 1;
     if (node->op == GGML_OP_MUL_MAT || node->op == GGML_OP_MUL_MAT_ID)
         known &= node->op_params[3] != GGML_PREC_F32; /* Otherwise ggml's CPU rounds too. */
-    if (node->op == GGML_OP_FLASH_ATTN_EXT)           /* Source 4 is the sinks. */
-        known &= !node->src[4];
+    if (node->op == GGML_OP_GLU && ggml_get_glu_op(node) != GGML_GLU_OP_SWIGLU_OAI)
+        known &= !node->op_params[2] && !node->op_params[3];
+    if (node->op == GGML_OP_SSM_SCAN) /* The number of states to keep, where there is one. */
+        known &= node->op_params[0] <= 1;
     if (node->op == GGML_OP_GATED_DELTA_NET) { /* Further states are snapshots for a rollback. */
         const int64_t *v = node->src[2]->ne;
         known &= node->ne[1] == (v[2] + v[0]) * v[3];
@@ -118,6 +121,35 @@ host_rope host_rope_of(const tensor *node) {
     for (size_t i = 0; i < COUNT(floats); i++)
         *floats[i] = ggml_get_op_params_f32(node, (uint32_t)i + 5);
     return rope;
+}
+
+bool host_gating_of(const tensor *glu, tw_gating *gating) {
+    *gating = (tw_gating){TW_GLU_SILU};
+    switch (ggml_get_glu_op(glu)) {
+    case GGML_GLU_OP_SWIGLU:
+        return true;
+    case GGML_GLU_OP_GEGLU:
+        gating->activation = TW_GLU_GELU_TANH;
+        return true;
+    case GGML_GLU_OP_GEGLU_ERF:
+        gating->activation = TW_GLU_GELU;
+        return true;
+    case GGML_GLU_OP_SWIGLU_OAI: /* Tilewright would read a zero as its default. */
+        gating->alpha = ggml_get_op_params_f32(glu, 2);
+        gating->limit = ggml_get_op_params_f32(glu, 3);
+        gating->up_offset = 1;
+        return gating->alpha > 0 && gating->limit > 0;
+    default:
+        return false;
+    }
+}
+
+float host_attention_softcap(const tensor *node) {
+    return ggml_get_op_params_f32(node, 2);
+}
+
+const tensor *host_attention_sinks(const tensor *node) {
+    return node->src[4];
 }
 
 const tensor *host_attention_rows(const tensor *node) {

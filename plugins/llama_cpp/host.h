@@ -51,6 +51,13 @@ typedef struct host_rope {
 
 host_rope host_rope_of(const tensor *node);
 
+/* Sets a GLU node's activation. False if Tilewright lacks it. */
+bool host_gating_of(const tensor *glu, tw_gating *gating);
+
+/* Flash attention's soft cap or 0, and its sinks, [heads], or NULL. */
+float host_attention_softcap(const tensor *node);
+const tensor *host_attention_sinks(const tensor *node);
+
 /* The cache row of each column of flash attention's mask, [slices, columns], or NULL. */
 const tensor *host_attention_rows(const tensor *node);
 

@@ -6,7 +6,8 @@
  *     out     = FLASH_ATTN_EXT(q, the cache, a mask), perhaps times the SIGMOID of a gate
  *
  * which becomes tw_multi_linear, tw_qk_rope, tw_attention and tw_output_gate. Where the layer
- * differs, only the FLASH_ATTN_EXT node is taken. */
+ * differs, only the FLASH_ATTN_EXT node is taken. So it is with MLA, whose values are a view of
+ * the keys' first columns. */
 #include <math.h>
 #include <string.h>
 
@@ -37,19 +38,22 @@ static tw_tensor heads_of(group *g, const tensor *t, const tensor *node) {
 
 /* `queries` is [T, H, D], in place of the node's own. It may be left out. */
 static void add_attention(group *g, const tensor *node, tw_tensor queries) {
-    const tensor *k = node->src[1];
+    const tensor *k = node->src[1], *v = node->src[2];
     const int64_t stream_rows = k->ne[3] > 1 && k->nb[1] ? (int64_t)(k->nb[3] / k->nb[1]) : 0;
-    require(g, ggml_are_same_shape(k, node->src[2]), "its keys and values differ in size");
+    require(g, k->ne[1] == v->ne[1] && k->ne[2] == v->ne[2] && k->ne[3] == v->ne[3],
+            "its keys and values differ in number");
     require(g, k->ne[3] == 1 || k->ne[3] == node->ne[3], "several streams share each cache");
     require(g, host_scalar_of(node) != 0 && node->src[0]->type == GGML_TYPE_F32, other_pattern);
     tw_attention_args attention = {
         sizeof attention,
         .out = heads_of(g, node, node),
-        .cache = {cache_to_read(g, k, stream_rows), cache_to_read(g, node->src[2], stream_rows)},
+        .cache = {cache_to_read(g, k, stream_rows), cache_to_read(g, v, stream_rows)},
         .scale = host_scalar_of(node),
+        .softcap = host_attention_softcap(node),
+        .sinks = vector_of(g, host_attention_sinks(node), node->ne[1]),
     };
-    attention.q = reshaped(g, queries.data ? queries : swapped(axes_of(g, node->src[0]), 1), 3,
-                           attention.out.shape);
+    attention.q = reshaped(g, queries.data ? queries : swapped(axes_of(g, node->src[0]), 1),
+                           SHAPE(node->ne[2] * node->ne[3], node->ne[1], k->ne[0]));
     list_keys(g, node, stream_rows, &attention);
     add_call(g, OP_attention, &attention);
 }

@@ -12,6 +12,8 @@ typedef struct key_lists {
     int64_t tokens, stream_rows;
     const char *refusal;
     int sequences, table_rows;
+    int32_t window, most_seen; /* The keys of a token that lost one, or 0; the most of any token. */
+    int32_t first_keys, lost_keys; /* The last sequence's: of its first token, and lost since. */
     int32_t *cu_seqlens, *lengths; /* With room for a sequence for each token. */
     int32_t *table;                /* [table_rows][columns] */
 } key_lists;
@@ -28,72 +30,120 @@ static inline int state_at(const tensor *mask, const void *row, int64_t column) 
     return bits == 0xff800000 ? HIDDEN : bits & 0x7fffffff ? BIASED : SEEN;
 }
 
-/* The one column that the row `now` sees beyond all those of the row before it, or -1. */
-static int64_t gained_column(const tensor *mask, const char *now) {
+/* The first column from `column` on in which the row `now` differs from the row before it, or the
+ * number of columns. */
+static int64_t next_change(const tensor *mask, const char *now, int64_t column) {
     enum { STRETCH = 256 };
     const size_t bytes = mask->nb[1], element = mask->nb[0];
     const char *before = now - bytes;
-    size_t at = 0;
+    size_t at = (size_t)column * element;
     while (at + STRETCH <= bytes && memcmp(before + at, now + at, STRETCH) == 0)
         at += STRETCH;
     while (at < bytes && before[at] == now[at])
         at++;
-    const int64_t column = (int64_t)(at / element);
-    const size_t rest = (at / element + 1) * element;
-    return at < bytes && state_at(mask, before, column) == HIDDEN &&
-                   state_at(mask, now, column) == SEEN &&
-                   memcmp(before + rest, now + rest, bytes - rest) == 0
-               ? column
-               : -1;
+    return (int64_t)(at / element);
 }
 
-static void append_key(key_lists *lists, int64_t stream, int64_t column) {
-    const int64_t columns = lists->mask->ne[0], last = lists->sequences - 1;
-    lists->table[last * columns + lists->lengths[last]++] =
-        lists->rows ? ((const int32_t *)lists->rows->data)[stream * columns + column]
-                    : (int32_t)(stream * lists->stream_rows + column);
+static int32_t key_at(const key_lists *lists, int64_t stream, int64_t column) {
+    return lists->rows ? ((const int32_t *)lists->rows->data)[stream * lists->mask->ne[0] + column]
+                       : (int32_t)(stream * lists->stream_rows + column);
 }
 
-/* Returns why the mask cannot be listed, or NULL. With a sliding window, or with no causality, each
- * token is a sequence that reads nearly the same keys again. ggml is quicker at many of those. */
-static const char *fill_lists(key_lists *lists) {
+static void append_key(key_lists *lists, int32_t key) {
+    const int64_t last = lists->sequences - 1;
+    lists->table[last * lists->mask->ne[0] + lists->lengths[last]++] = key;
+    const int32_t seen = lists->lengths[last] - lists->lost_keys;
+    lists->most_seen = seen > lists->most_seen ? seen : lists->most_seen;
+}
+
+/* Makes `key` the next to leave the last sequence's window, if it can be. The first token's keys
+ * may be put in any order, and the others must leave in the order in which they came. */
+static bool lose_key(key_lists *lists, int32_t key) {
+    const int64_t last = lists->sequences - 1;
+    int32_t *keys = lists->table + last * lists->mask->ne[0], at = lists->lost_keys;
+    const int32_t seen = lists->lengths[last] - lists->lost_keys;
+    while (at + 1 < lists->first_keys && keys[at] != key)
+        at++;
+    if (keys[at] != key || (lists->window && lists->window != seen))
+        return false;
+    keys[at] = keys[lists->lost_keys];
+    keys[lists->lost_keys++] = key;
+    lists->window = seen;
+    return true;
+}
+
+/* Adds the token whose row is `now` to the last sequence, if it gains one key and loses none, or
+ * with `may_slide` one. */
+static bool continue_sequence(key_lists *lists, int64_t stream, const char *now, bool may_slide) {
+    const tensor *mask = lists->mask;
+    const int64_t columns = mask->ne[0];
+    int64_t gained = -1, lost = -1;
+    for (int64_t j = next_change(mask, now, 0); j < columns; j = next_change(mask, now, j + 1)) {
+        const int was = state_at(mask, now - mask->nb[1], j), is = state_at(mask, now, j);
+        if (was == HIDDEN && is == SEEN && gained < 0)
+            gained = j;
+        else if (was == SEEN && is == HIDDEN && lost < 0 && may_slide)
+            lost = j;
+        else
+            return false;
+    }
+    if (gained < 0 || lists->lengths[lists->sequences - 1] == columns ||
+        (lost >= 0 && !lose_key(lists, key_at(lists, stream, lost))))
+        return false;
+    append_key(lists, key_at(lists, stream, gained));
+    return true;
+}
+
+/* Returns why the mask cannot be listed, or NULL. With no causality, each token is a sequence that
+ * reads nearly the same keys again. ggml is quicker at many of those. */
+static const char *list_sequences(key_lists *lists, bool may_slide) {
     enum { FEW_SEQUENCES = 16, MOST_READS_OF_A_KEY = 4 };
     const tensor *mask = lists->mask;
     const int64_t columns = mask->ne[0], tokens = lists->tokens;
     int64_t listed = 0;
-    lists->sequences = 0;
+    lists->sequences = lists->window = lists->most_seen = 0;
     for (int64_t n = 0; n < mask->ne[3] * tokens; n++) {
         const int64_t stream = n / tokens, token = n % tokens;
         const char *row = (const char *)mask->data + stream * mask->nb[3] + token * mask->nb[1];
-        const int64_t gained = token ? gained_column(mask, row) : -1;
-        if (gained >= 0) {
-            append_key(lists, stream, gained);
-        } else if (lists->sequences == lists->table_rows) {
-            return table_is_full;
-        } else {
-            lists->lengths[lists->sequences++] = 0;
+        if (!token || !continue_sequence(lists, stream, row, may_slide)) {
+            if (lists->sequences == lists->table_rows)
+                return table_is_full;
+            lists->lengths[lists->sequences++] = lists->lost_keys = 0;
             for (int64_t j = 0; j < columns; j++) {
                 const int state = state_at(mask, row, j);
                 if (state == BIASED)
                     return "its mask holds biases";
                 if (state == SEEN)
-                    append_key(lists, stream, j);
+                    append_key(lists, key_at(lists, stream, j));
             }
-            listed += lists->lengths[lists->sequences - 1];
+            lists->first_keys = lists->lengths[lists->sequences - 1];
+            listed += lists->first_keys;
         }
         lists->cu_seqlens[lists->sequences] = (int32_t)n + 1;
         if (lists->sequences > FEW_SEQUENCES &&
             listed > MOST_READS_OF_A_KEY * columns * mask->ne[3])
-            return "its mask is not causal, or has a sliding window";
+            return "its mask is not causal";
     }
     return NULL;
 }
 
-/* The calls' shapes hold the number of sequences. */
+/* A call has one window, so no token may see more keys than those that lost one. */
+static const char *fill_lists(key_lists *lists) {
+    const char *refusal = list_sequences(lists, true);
+    return !refusal && lists->window && lists->most_seen > lists->window
+               ? list_sequences(lists, false)
+               : refusal;
+}
+
+/* The calls hold the number of sequences and the window. */
 static bool refill_lists(void *data) {
     key_lists *lists = data;
     const int sequences = lists->sequences;
-    return !fill_lists(lists) && lists->sequences == sequences;
+    const int32_t window = lists->window;
+    const bool fits =
+        !fill_lists(lists) && lists->sequences == sequences && lists->window == window;
+    lists->sequences = sequences, lists->window = window;
+    return fits;
 }
 
 /* A prompt is mostly one sequence, so the table starts small. A row for each token would be twice
@@ -158,4 +208,5 @@ void list_keys(group *g, const tensor *node, int64_t stream_rows, tw_attention_a
     attention->cache.page_table =
         tw_dense_tensor(lists->table, TW_INT32, SHAPE(count, mask->ne[0]));
     attention->causal = true;
+    attention->window = lists->window;
 }
