@@ -27,7 +27,8 @@ void project(group *g, projections *all, const tensor *t) {
     for (int i = 0; i < all->count; i++)
         if (all->results[i] == result)
             return;
-    if (product->op != GGML_OP_MUL_MAT || (all->x && product->src[1] != all->x))
+    if (product->op != GGML_OP_MUL_MAT || (all->x && !(is_all_of(product->src[1], all->x) &&
+                                                       product->src[1]->ne[0] == all->x->ne[0])))
         return;
     move_to_arena(g, take(g, result, result->op));
     if (all->prefers_bfloat16)
@@ -45,8 +46,11 @@ void add_projections(group *g, projections *all) {
 }
 
 void match_linear(group *g, const tensor *last) {
+    const bool has_bias = last->op == GGML_OP_ADD;
+    const tensor *product = has_bias ? take(g, last->src[0], GGML_OP_MUL_MAT) : last;
+    require(g, !has_bias || (product == last->src[0] && is_constant(last->src[1])), other_pattern);
     projections one = {0};
-    add_projection(g, &one, last, NULL, last);
+    add_projection(g, &one, product, has_bias ? last->src[1] : NULL, last);
     add_projections(g, &one);
 }
 
@@ -73,28 +77,77 @@ static bool is_half(const tensor *half, const tensor *whole, int which) {
     return is;
 }
 
-mlp take_mlp(group *g, const tensor *t, enum ggml_op product) {
-    const tensor *down = take(g, t, product), *glu = take(g, source(down, 1), GGML_OP_GLU);
-    const tensor *gate = take_viewed(g, source(glu, 0), product);
-    const tensor *up = source(glu, 1) ? take_viewed(g, glu->src[1], product) : gate;
-    if (!require(g, up && gate && down->src[1] == glu, other_pattern))
-        return (mlp){0};
-    const bool is_one = up == gate;
+/* A product, and the ADD_ID of its experts' biases if there is one. */
+typedef struct biased_product {
+    const tensor *product, *bias, *result;
+} biased_product;
+
+/* `t` may be any view of the result. */
+static biased_product take_product(group *g, const tensor *t, enum ggml_op op) {
+    if (op != GGML_OP_MUL_MAT_ID || !comes_from(t, GGML_OP_ADD_ID)) {
+        const tensor *product = take_viewed(g, t, op);
+        return (biased_product){product, NULL, product};
+    }
+    const tensor *sum = take_viewed(g, t, GGML_OP_ADD_ID), *product = take(g, source(sum, 0), op);
+    if (!require(g, product && product == sum->src[0] && product->src[2] == sum->src[2],
+                 other_pattern))
+        return (biased_product){0};
+    return (biased_product){product, sum->src[1], sum};
+}
+
+/* Takes a GLU node's inputs. Both are the same if they are the halves of one product. */
+static void take_glu_inputs(group *g, const tensor *glu, enum ggml_op op, biased_product *gate,
+                            biased_product *up) {
+    *gate = take_product(g, glu->src[0], op);
+    *up = glu->src[1] ? take_product(g, glu->src[1], op) : *gate;
+    if (!require(g, gate->product && up->product, other_pattern))
+        return;
+    const tensor *whole = gate->result;
+    const bool is_one = up->product == gate->product;
     require(g,
-            is_one && glu->src[1] ? is_half(glu->src[0], gate, 0) && is_half(glu->src[1], gate, 1)
-                                  : glu->src[0] == gate && (is_one || glu->src[1] == up),
+            is_one && glu->src[1] ? is_half(glu->src[0], whole, 0) && is_half(glu->src[1], whole, 1)
+                                  : glu->src[0] == whole && (is_one || glu->src[1] == up->result),
             other_pattern);
-    require(g, up->src[1] == gate->src[1], other_pattern);
-    require(g, up->src[2] == down->src[2] && gate->src[2] == down->src[2], other_pattern);
-    return (mlp){gate->src[1], gate->src[0], is_one ? NULL : up->src[0], down->src[0],
-                 glu,          down->src[2], ggml_get_glu_op(glu)};
+    require(g, up->product->src[1] == gate->product->src[1], other_pattern);
+    require(g, up->product->src[2] == gate->product->src[2], other_pattern);
+}
+
+mlp take_mlp(group *g, const tensor *t, enum ggml_op product) {
+    const biased_product down = take_product(g, t, product);
+    const tensor *inner = source(down.product, 1);
+    if (!require(g, inner && is_all_of(t, down.result), other_pattern))
+        return (mlp){0};
+    biased_product gate = {0}, up = {0};
+    tw_gating gating = {TW_GLU_RELU2};
+    if (inner->op == GGML_OP_SQR) {
+        const tensor *relu = source(take(g, inner, GGML_OP_SQR), 0);
+        const tensor *input = take_unary(g, relu, GGML_UNARY_OP_RELU);
+        up = take_product(g, input, product);
+        require(g, up.result && input == up.result && !is_view(relu), other_pattern);
+    } else if (require(g, take(g, inner, GGML_OP_GLU) == inner, other_pattern)) {
+        take_glu_inputs(g, inner, product, &gate, &up);
+        require(g, host_gating_of(inner, &gating), "Tilewright lacks its activation");
+    }
+    if (!require(g, up.product && up.product->src[2] == down.product->src[2], other_pattern))
+        return (mlp){0};
+    const bool is_one = up.product == gate.product;
+    return (mlp){
+        .x = up.product->src[1],
+        .gate = source(gate.product, 0),
+        .up = is_one ? NULL : up.product->src[0],
+        .down = down.product->src[0],
+        .inner = inner,
+        .ids = down.product->src[2],
+        .gate_bias = gate.bias,
+        .up_bias = is_one ? NULL : up.bias,
+        .down_bias = down.bias,
+        .gating = gating,
+    };
 }
 
 void match_mlp(group *g, const tensor *last) {
     const mlp m = take_mlp(g, last, GGML_OP_MUL_MAT);
-    const bool is_gelu = m.activation == GGML_GLU_OP_GEGLU_ERF;
-    const bool is_tanh = m.activation == GGML_GLU_OP_GEGLU;
-    if (!require(g, is_gelu || is_tanh || m.activation == GGML_GLU_OP_SWIGLU, other_pattern))
+    if (!require(g, m.gate, other_pattern))
         return;
     move_to_arena(g, m.inner);
     prefer_bfloat16(g, m.inner, last);
@@ -104,9 +157,10 @@ void match_mlp(group *g, const tensor *last) {
         .out = rows_of(g, m.inner),
         .gate = weights_of(g, m.gate, false),
         .up = m.up ? weights_of(g, m.up, false) : NULL,
-        .activation = is_gelu   ? TW_GLU_GELU
-                      : is_tanh ? TW_GLU_GELU_TANH
-                                : TW_GLU_SILU,
+        .activation = m.gating.activation,
+        .limit = m.gating.limit,
+        .alpha = m.gating.alpha,
+        .up_offset = m.gating.up_offset,
     };
     add_call(g, OP_glu, &glu);
     match_linear(g, last);

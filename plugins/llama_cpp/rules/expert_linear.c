@@ -1,4 +1,4 @@
-/* The rule for a MUL_MAT_ID that no larger group takes, as with biases, LoRA or another activation:
+/* The rule for a MUL_MAT_ID that no larger group takes, as with LoRA or an unusual activation:
  *
  *     out[t, j] = x[t, j] W[ids[t, j]]^T, or zero if there is no such expert
  *

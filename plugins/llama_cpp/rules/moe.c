@@ -5,7 +5,8 @@
  *     outputs  = MUL(the MLP of MUL_MAT_ID, weights)                      [T, k, H]
  *     result   = k - 1 ADDs of its slices, plus a shared expert's MLP times a SIGMOID
  *
- * Any other routing stays with ggml, and gives the experts their ids and weights. */
+ * gpt-oss sorts the logits themselves, and takes the SOFT_MAX of the k that it has chosen. That is
+ * the same routing. Any other stays with ggml, and gives the experts their ids and weights. */
 #include <string.h>
 
 #include "rules.h"
@@ -52,32 +53,52 @@ static void take_routing(group *g, const tensor *ids, const tensor *weights, tw_
                     other_pattern))
             least_sum = host_scalar_of(clamp);
     }
-    const tensor *chosen = take(g, weights, GGML_OP_GET_ROWS);
-    const tensor *softmax = take(g, source(chosen, 0), GGML_OP_SOFT_MAX);
+    const bool chooses_first = !route.renormalize && comes_from(weights, GGML_OP_SOFT_MAX);
+    const tensor *softmax = chooses_first ? take(g, weights, GGML_OP_SOFT_MAX) : NULL;
+    const tensor *chosen = take(g, chooses_first ? source(softmax, 0) : weights, GGML_OP_GET_ROWS);
+    if (!chooses_first)
+        softmax = take(g, source(chosen, 0), GGML_OP_SOFT_MAX);
     const tensor *order = take_viewed(g, ids, GGML_OP_ARGSORT);
-    if (!require(g, softmax && order, other_pattern))
+    if (!require(g, softmax && chosen && order, other_pattern))
         return;
+    const tensor *scores = order->src[0], *logits = chooses_first ? scores : softmax->src[0];
     /* The k largest of E probabilities add up to k / E or more, so the clamp never acts. */
     require(g,
-            chosen->src[1] == ids && chosen->ne[0] == 1 && order->src[0] == softmax &&
+            chosen->src[1] == ids && chosen->ne[0] == 1 && is_all_of(chosen->src[0], scores) &&
+                chosen->src[0]->ne[1] == scores->ne[0] &&
+                (chooses_first ? softmax->ne[0] == top_k : scores == softmax) &&
                 host_sorts_descending(order) && ids->data == order->data &&
                 ids->nb[0] == order->nb[0] && ids->nb[1] == order->nb[1] &&
                 host_scalar_of(softmax) == 1 && route.scale != 0 &&
-                least_sum * (float)softmax->ne[0] < (float)top_k,
+                least_sum * (float)scores->ne[0] < (float)top_k,
             other_pattern);
     projections router = {0};
-    project(g, &router, softmax->src[0]);
+    project(g, &router, logits);
     add_projections(g, &router);
-    route.logits = rows_of(g, softmax->src[0]);
+    if (chooses_first)
+        address_of(g, chosen->src[0]); /* This view of the logits joins the group. */
+    route.renormalize |= chooses_first;
+    route.logits = rows_of(g, logits);
     route.ids = moe->ids = temporary(g, TW_INT32, SHAPE(tokens, top_k));
     route.weights = moe->weights = temporary(g, TW_FLOAT32, SHAPE(tokens, top_k));
     add_call(g, OP_moe_route, &route);
 }
 
 static tw_experts experts_of(group *g, const mlp *m) {
-    require(g, m->activation == GGML_GLU_OP_SWIGLU, "its experts' activation is not SiLU");
-    return (tw_experts){weights_of(g, m->gate, true), m->up ? weights_of(g, m->up, true) : NULL,
-                        weights_of(g, m->down, true)};
+    return (tw_experts){m->gate ? weights_of(g, m->gate, true) : NULL,
+                        m->up ? weights_of(g, m->up, true) : NULL, weights_of(g, m->down, true)};
+}
+
+static tw_tensor biases_of(group *g, const tensor *bias, const tensor *stack) {
+    return bias ? shaped(g, bias, SHAPE(stack->ne[2], stack->ne[1])) : (tw_tensor){0};
+}
+
+static void set_experts(group *g, const mlp *m, tw_moe_args *moe) {
+    moe->experts = experts_of(g, m);
+    moe->gating = m->gating;
+    moe->gate_bias = biases_of(g, m->gate_bias, m->gate);
+    moe->up_bias = biases_of(g, m->up_bias, m->up);
+    moe->down_bias = biases_of(g, m->down_bias, m->down);
 }
 
 /* Takes the experts whose weighted sum is `t`, and adds the calls. `moe` may have a shared expert,
@@ -108,7 +129,7 @@ static void take_routed(group *g, const tensor *t, const tensor *last, tw_moe_ar
     moe->size = sizeof *moe;
     moe->x = is_direct ? rows_beside(g, m.x, last) : rows_of(g, m.x);
     moe->out = is_direct ? rows_of(g, last) : moe->out;
-    moe->experts = experts_of(g, &m);
+    set_experts(g, &m, moe);
     add_call(g, OP_moe, moe);
     if (!is_direct)
         copy_rows(g, rows_of(g, last), moe->out, 1);
@@ -132,8 +153,9 @@ void match_moe_with_shared_expert(group *g, const tensor *last) {
     const mlp m = take_mlp(g, shared, GGML_OP_MUL_MAT);
     if (g->refusal || !require(g, !gate || gate->src[1] == m.x, other_pattern))
         return;
-    require(g, ggml_are_same_shape(shared, last) && m.gate->ne[2] == 1, other_pattern);
+    require(g, ggml_are_same_shape(shared, last) && m.down->ne[2] == 1, other_pattern);
     moe.shared = experts_of(g, &m);
+    moe.shared_gating = m.gating;
     moe.shared_gate = vector_of(g, source(gate, 0), m.x->ne[0]);
     take_routed(g, last->src[0], last, &moe, m.x);
 }
@@ -170,14 +192,14 @@ void match_experts(group *g, const tensor *last) {
         return;
     const int64_t top_k = m.ids->ne[0], rows = top_k * m.ids->ne[1];
     static const float one = 1;
-    const tw_moe_args moe = {
+    tw_moe_args moe = {
         sizeof moe,
         .x = temporary(g, TW_FLOAT32, SHAPE(rows, m.x->ne[0])),
         .ids = column_of_ids(g, m.ids),
         .weights = {(void *)&one, TW_FLOAT32, 2, .shape = {rows, 1}},
         .out = rows_of(g, last),
-        .experts = experts_of(g, &m),
     };
+    set_experts(g, &m, &moe);
     require(g, m.x->type == GGML_TYPE_F32 && (m.x->ne[1] == 1 || m.x->ne[1] == top_k),
             other_pattern);
     copy_rows(g, moe.x, rows_of(g, m.x), top_k / m.x->ne[1]);

@@ -14,6 +14,8 @@ rule_match match_norm, match_residual_norm;                        /* dense.c */
 rule_match match_moe, match_moe_with_shared_expert, match_experts; /* moe.c */
 rule_match match_expert_linear;                                    /* expert_linear.c */
 rule_match match_gdn_layer, match_delta_rule;                      /* gdn.c */
+rule_match match_kda_layer;                                        /* kda.c */
+rule_match match_mamba2_layer;                                     /* mamba2.c */
 rule_match match_attention_layer, match_attention;                 /* attention.c */
 
 /* Takes the product `last`, and by `layer` the group before it, if the values between them can be
@@ -44,11 +46,13 @@ typedef struct norm {
 /* Takes the MUL that `t` is, and the RMS_NORM before it. */
 norm take_norm(group *g, const tensor *t);
 
-/* down(activation(gate x) * (up x)). `up` is NULL if it is the second half of `gate`. */
+/* down(activation(gate x) * (up x)). `up` is NULL if it is the second half of `gate`, and `gate` is
+ * NULL for down(relu(up x)^2). */
 typedef struct mlp {
     const tensor *x, *gate, *up, *down, *inner;
-    const tensor *ids; /* The experts' numbers, with MUL_MAT_ID. */
-    enum ggml_glu_op activation;
+    const tensor *ids;                             /* The experts' numbers, with MUL_MAT_ID. */
+    const tensor *gate_bias, *up_bias, *down_bias; /* Only experts may have these. */
+    tw_gating gating;
 } mlp;
 
 /* Takes the MLP whose output is `t`. Its products are MUL_MAT or MUL_MAT_ID. */
