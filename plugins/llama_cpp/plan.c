@@ -13,6 +13,9 @@ static const struct rule {
     void (*match)(group *g, const tensor *last);
 } rules[] = {
     {"GDN layer", GGML_OP_MUL, match_gdn_layer},
+    {"KDA layer", GGML_OP_CONT, match_kda_layer},
+    {"KDA layer", GGML_OP_MUL, match_kda_layer},
+    {"Mamba-2 layer", GGML_OP_MUL, match_mamba2_layer},
     {"attention layer", GGML_OP_MUL, match_attention_layer},
     {"attention layer", GGML_OP_FLASH_ATTN_EXT, match_attention_layer},
     {"residual and norm", GGML_OP_MUL, match_residual_norm},
@@ -23,8 +26,10 @@ static const struct rule {
     {"expert linear", GGML_OP_MUL_MAT_ID, match_expert_linear},
     {"MLP", GGML_OP_MUL_MAT, match_mlp},
     {"GDN layer", GGML_OP_MUL_MAT, match_gdn_layer},
+    {"Mamba-2 layer", GGML_OP_MUL_MAT, match_mamba2_layer},
     {"attention layer", GGML_OP_MUL_MAT, match_attention_layer},
     {"linear", GGML_OP_MUL_MAT, match_linear},
+    {"linear", GGML_OP_ADD, match_linear},
     {"attention", GGML_OP_FLASH_ATTN_EXT, match_attention},
     {"delta rule", GGML_OP_GATED_DELTA_NET, match_delta_rule},
     {"embedding", GGML_OP_GET_ROWS, match_embedding},

@@ -6,8 +6,9 @@
 
 /* clang-format off */
 #define OPS(X) \
-    X(add_rmsnorm) X(attention) X(embedding) X(gdn_decode) X(gdn_layer) \
-    X(gdn_prefill) X(glu) X(moe) X(moe_route) X(multi_linear) \
+    X(add_rmsnorm) X(attention) X(causal_conv1d) X(embedding) X(gated_rmsnorm) \
+    X(gdn_decode) X(gdn_layer) X(gdn_prefill) X(glu) X(kda_decode) \
+    X(kda_prefill) X(mamba2_layer) X(moe) X(moe_route) X(multi_linear) \
     X(output_gate) X(qk_rope) X(rmsnorm)
 /* clang-format on */
 

@@ -15,3 +15,12 @@
 /* Takes all those nodes, given the states that the layer reads. Returns the last CPY, whose
  * destination the caller updates in place. */
 const tensor *take_state_pool(group *g, const tensor *states);
+
+enum { MAX_STATE_PARTS = 3 };
+
+/* The same for rows in equal parts, each of which is read as [L, C, sequences] and has a last CPY
+ * of its own. Sets `stores` to those. */
+void take_state_parts(group *g, const tensor *const *states, int parts, const tensor **stores);
+
+/* The same for an SSM_SCAN node, which gathers the batch's rows itself. */
+const tensor *take_scanned_pool(group *g, const tensor *scan);
