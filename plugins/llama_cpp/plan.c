@@ -29,6 +29,7 @@ static const struct rule {
     {"Mamba-2 layer", GGML_OP_MUL_MAT, match_mamba2_layer},
     {"attention layer", GGML_OP_MUL_MAT, match_attention_layer},
     {"linear", GGML_OP_MUL_MAT, match_linear},
+    {"head linear", GGML_OP_MUL_MAT, match_expert_linear},
     {"linear", GGML_OP_ADD, match_linear},
     {"attention", GGML_OP_FLASH_ATTN_EXT, match_attention},
     {"delta rule", GGML_OP_GATED_DELTA_NET, match_delta_rule},

@@ -4,7 +4,9 @@
  *
  * Its weights have lost ggml's repacking, and the library has no such op. So this is a grouped GEMM
  * in one parallel region. The pairs (t, j) are sorted by expert, and a job is one tw_linear on one
- * thread: a group of an expert's pairs, by a part of its rows. */
+ * thread: a group of an expert's pairs, by a part of its rows.
+ *
+ * A MUL_MAT with a matrix for each head, as in MLA, is the same with the heads as its experts. */
 #include <stdatomic.h>
 #include <string.h>
 
@@ -43,13 +45,16 @@ static int64_t parts_of(int64_t whole, int64_t part) {
 
 /* A pair's row of x, which may be the same for all j, or of out. */
 static char *row_of(const expert_linear *e, const tensor *t, int64_t pair) {
-    const int64_t top_k = e->node->ne[1];
-    return (char *)t->data + pair / top_k * t->nb[2] + pair % top_k % t->ne[1] * t->nb[1];
+    const int64_t *ne = e->node->ne, outer = pair / ne[1];
+    return (char *)t->data + outer / ne[2] * t->nb[3] + outer % ne[2] * t->nb[2] +
+           pair % ne[1] % t->ne[1] * t->nb[1];
 }
 
 /* -1 if there is none. */
 static int32_t expert_of(const expert_linear *e, int64_t pair) {
     const tensor *ids = e->node->src[2];
+    if (!ids)
+        return (int32_t)(pair / e->node->ne[1] % e->node->ne[2]);
     const int32_t id = *(const int32_t *)((const char *)ids->data + pair / ids->ne[0] * ids->nb[1] +
                                           pair % ids->ne[0] * ids->nb[0]);
     return id >= 0 && id < e->node->src[0]->ne[2] ? id : -1;
@@ -133,9 +138,11 @@ static bool run_expert_linear(void *data) {
 }
 
 void match_expert_linear(group *g, const tensor *last) {
-    const tensor *stack = last->src[0], *x = last->src[1];
+    const tensor *stack = last->src[0], *x = last->src[1], *ids = last->src[2];
     const int64_t pairs = ggml_nrows(last), experts = stack->ne[2];
     expert_linear e = {g->plan, last, {sizeof e.matrix}};
+    require(g, ids || (stack->op == GGML_OP_NONE && experts > 1 && experts == x->ne[2]),
+            other_pattern);
     /* This borrows the whole stack only to have it checked. */
     if (!weights_of(g, stack, true) || !host_weight_format(stack->type, &e.matrix))
         return;
@@ -143,12 +150,14 @@ void match_expert_linear(group *g, const tensor *last) {
     require(g, !e.matrix.grid.data, "ggml never repacks its weights' type");
     require(g, x->type == GGML_TYPE_F32 && x->nb[0] == sizeof(float) && pairs <= INT32_MAX,
             "its input is not rows of float32");
-    address_of(g, x), address_of(g, last->src[2]), address_of(g, last);
+    address_of(g, x), address_of(g, last);
+    if (ids)
+        address_of(g, ids);
     tw_tensor first = axes_of(g, stack);
     first.shape[1] = 1;
     e.matrix.data = reshaped(g, first, 2, &first.shape[2]);
 
-    e.most_pairs = lesser(last->ne[2], GROUP_PAIRS);
+    e.most_pairs = lesser(ids ? last->ne[2] : pairs / experts, GROUP_PAIRS);
     e.x_bytes = GGML_PAD((size_t)(e.most_pairs * x->ne[0]) * sizeof(float), 128);
     e.buffer_bytes = e.x_bytes + (size_t)e.most_pairs * MOST_JOB_ROWS * sizeof(float);
     e.buffers = arena_allocate(g, (size_t)g->plan->workers.threads * e.buffer_bytes);

@@ -7,15 +7,8 @@
  *     out          = MUL(MUL(RMS_NORM(o), weight), SILU(z))
  *
  * which becomes tw_multi_linear and tw_gdn_layer. Where the layer differs, as with LoRA, only the
- * GATED_DELTA_NET node is taken. */
+ * GATED_DELTA_NET node is taken, which may then have a decay for each key channel. */
 #include "recurrent.h"
-
-/* Older versions have L2_NORM, which departs from the model only for a row that is nearly zero. */
-static const tensor *take_unit_rows(group *g, const tensor *t) {
-    const l2_norm n = take_l2_norm(g, t);
-    require(g, is_near(n.eps, 1e-6f), "its L2 norm's epsilon is not 1e-6");
-    return n.x;
-}
 
 void match_gdn_layer(group *g, const tensor *last) {
     if (last->op == GGML_OP_MUL_MAT) {
@@ -30,8 +23,10 @@ void match_gdn_layer(group *g, const tensor *last) {
     const tensor *v = rule->src[2];
     const int64_t size = v->ne[0], heads = v->ne[1], tokens = v->ne[2] * v->ne[3];
     tw_gdn_layer_args layer = {sizeof layer, .eps = n.eps, .pairing = TW_PAIRING_TILED};
-    const tensor *slices[] = {take_unit_rows(g, rule->src[0]), take_unit_rows(g, rule->src[1]), v};
-    const convolution conv = take_sliced_convolution(g, slices);
+    const l2_norm q = take_l2_norm(g, rule->src[0]), k = take_l2_norm(g, rule->src[1]);
+    const convolution conv = take_sliced_convolution(g, (const tensor *[]){q.x, k.x, v});
+    /* A floored norm departs from the model only for a row that is nearly zero. */
+    require(g, is_near(q.eps, 1e-6f) && is_near(k.eps, 1e-6f), "its L2 norm's epsilon is not 1e-6");
     require(g, rule->src[3]->ne[0] == 1, other_pattern);
     const decay d = take_decay(g, rule->src[3]);
     const tensor *b = take_unary(g, rule->src[4], GGML_UNARY_OP_SIGMOID);

@@ -65,10 +65,16 @@ void match_mamba2_layer(group *g, const tensor *last) {
     layer.dt = shaped(g, dt, SHAPE(tokens, heads));
     layer.conv_weight = conv.weight, layer.conv_bias = conv.bias, layer.conv_state = conv.state;
     layer.state = shaped(g, store, SHAPE(x->ne[3], heads, size, b->ne[0]));
-    layer.out = shaped(g, last, SHAPE(tokens, heads * size));
     layer.a_log = log_rates(g, rates, heads);
     layer.dt_bias = vector_of(g, steps->src[1], heads);
     layer.d = shaped(g, skip->src[1], SHAPE(heads));
     layer.batch.cu_seqlens = sequences_of(g, x);
+    /* A product that LoRA or a scale follows is not the group's, and the result may lie on it. */
+    const tw_tensor out = shaped(g, last, SHAPE(tokens, heads * size));
+    const bool is_direct = g->refusal || is_in_arena(g, last) || is_in_arena(g, conv.x) ||
+                           !overlap(owner_of(conv.x), last);
+    layer.out = is_direct ? out : temporary(g, TW_FLOAT32, 2, out.shape);
     add_call(g, OP_mamba2_layer, &layer);
+    if (!is_direct)
+        copy_rows(g, out, layer.out, 1);
 }
