@@ -183,12 +183,40 @@ static void run_layer(void) {
         print(is_variant("given") ? given : out);
 }
 
+/* Attention under the masks in the variant, with "/" between two runs of one graph. Commas part the
+ * tokens, each of which has the digits of the cells that it sees. */
+static void run_masks(void) {
+    enum { CELLS = 10, QUERIES = 6 };
+    tensor *mask = ggml_new_tensor_2d(c, GGML_TYPE_F16, CELLS, QUERIES);
+    tensor *inputs[] = {drawn(QUERIES, 1), drawn(CELLS, 1), drawn(CELLS, 1), mask};
+    for (int i = 0; i < 4; i++)
+        inputs[i]->buffer =
+            ggml_backend_cpu_buffer_from_ptr(ggml_get_mem_buffer(c), ggml_get_mem_size(c));
+    ggml_set_no_alloc(c, true);
+    tensor *out = ggml_flash_attn_ext(c, inputs[0], inputs[1], inputs[2], mask, 1, 0, 0);
+    ggml_build_forward_expand(graph, out);
+    ggml_backend_sched_t scheduler = ggml_backend_sched_new(&cpu, NULL, 1, 64, false, false);
+    for (const char *at = variant; *at;) {
+        for (uint16_t *row = mask->data; row < (uint16_t *)mask->data + QUERIES * CELLS;
+             row += CELLS) {
+            for (int j = 0; j < CELLS; j++)
+                row[j] = 0xfc00;
+            for (; *at >= '0'; at++)
+                row[*at - '0'] = 0;
+            at += *at != 0;
+        }
+        ggml_backend_sched_graph_compute(scheduler, graph);
+        print(out);
+    }
+}
+
 int main(int count, char **arguments) {
     static const struct {
         const char *name;
         void (*run)(void);
     } cases[] = {{"abort", run_abort}, {"callback", run_callback}, {"caches", run_shared_caches},
-                 {"fetch", run_fetch}, {"between", run_between},   {"layer", run_layer}};
+                 {"fetch", run_fetch}, {"between", run_between},   {"layer", run_layer},
+                 {"masks", run_masks}};
     variant = arguments[count - 1];
     ggml_backend_load_all();
     cpu = ggml_backend_init_by_type(GGML_BACKEND_DEVICE_TYPE_CPU, NULL);

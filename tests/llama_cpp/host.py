@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.llama_cpp.models import text
+from tests.llama_cpp.models import KIMI, NEMOTRON, text
 
 SOURCE, PROGRAMS = os.environ.get("LLAMA_CPP"), os.environ.get("LLAMA_CPP_HOST")
 COMMAND = [sys.executable, "-m", "tilewright", "llama"]
@@ -68,7 +68,7 @@ def left_in(log):
 
 
 def assert_ran(log, *rules, programs=False):
-    taken = set(re.findall(r"tilewright:   took \d+ as ([\w ]+)", log))
+    taken = set(re.findall(r"tilewright:   took \d+ as ([\w -]+)", log))
     assert rules and taken >= set(rules), "\n".join(own_lines(log)) or log[-4000:]
     assert not programs or re.search(r"tilewright: ran .* and [1-9]\d* programs", log)
 
@@ -76,7 +76,10 @@ def assert_ran(log, *rules, programs=False):
 def rules_of(architecture):
     """The largest groups, which a model gets unless something stands in their way."""
     if architecture == "gpt-oss":
-        return ["expert linear", "residual and norm", "linear"]
+        return ["attention layer", "MoE", "residual and norm", "linear"]
+    if architecture in (KIMI, NEMOTRON):
+        mixers = ["KDA layer", "head linear"] if architecture == KIMI else ["Mamba-2 layer"]
+        return [*mixers, "attention", "MoE", "residual and norm", "linear"]
     feed_forward = "MoE" if architecture.endswith("moe") else "MLP"
     mixers = ["attention layer"] + ["GDN layer"] * architecture.startswith("qwen35")
     return [*mixers, feed_forward, "residual and norm", "linear"]

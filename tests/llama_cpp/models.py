@@ -17,6 +17,9 @@ HIDDEN = INNER = 256  # One block of the K types.
 LAYERS, HEADS, KV_HEADS, HEAD_DIM = 4, 4, 2, 64
 KEY_HEADS, VALUE_HEADS, GDN_DIM, CONV_WIDTH = 2, 4, 64, 4
 EXPERTS, TOP_K, WINDOW = 4, 2, 12
+LATENT, SHARED_KEY = 128, 32  # MLA's cache holds both.
+MAMBA_HEADS, MAMBA_DIM, MAMBA_GROUPS, MAMBA_STATE = 8, 32, 2, 64
+KIMI, NEMOTRON = "kimi-linear", "nemotron_h_moe"
 MERGES = {
     "attn_qkv": ["attn_q", "attn_k", "attn_v"],
     "attn_qkv_gate": ["attn_qkv", "attn_gate"],
@@ -31,11 +34,58 @@ def text(seed, length):
 
 
 def has_experts(architecture):
-    return architecture.endswith(("moe", "oss"))
+    return architecture.endswith(("moe", "oss", KIMI))
+
+
+def _experts(*matrices):
+    """With DeepSeek-V3's router and a shared expert."""
+    shapes = {"ffn_gate_inp": (EXPERTS, HIDDEN), "exp_probs_b.bias": (EXPERTS,)}
+    for name in matrices:
+        shape = (HIDDEN, INNER) if name == "down" else (INNER, HIDDEN)
+        shapes |= {f"ffn_{name}_exps": (EXPERTS, *shape), f"ffn_{name}_shexp": shape}
+    return shapes
+
+
+def _kimi_layer(number):
+    """KDA and MLA by turns."""
+    width = HEADS * HEAD_DIM
+    shapes = {"attn_norm": (HIDDEN,), "ffn_norm": (HIDDEN,), "attn_output": (HIDDEN, width)}
+    if number % 2:
+        shapes["attn_q"] = HEADS * (HEAD_DIM + SHARED_KEY), HIDDEN
+        shapes |= {"attn_kv_a_mqa": (LATENT + SHARED_KEY, HIDDEN), "attn_kv_a_norm": (LATENT,)}
+        shapes |= {"attn_k_b": (HEADS, LATENT, HEAD_DIM), "attn_v_b": (HEADS, HEAD_DIM, LATENT)}
+    else:
+        for name in "qkv":
+            shapes[f"attn_{name}"] = width, HIDDEN
+            shapes[f"ssm_conv1d_{name}"] = width, 1, CONV_WIDTH
+        for name in "fg":
+            shapes |= {f"ssm_{name}_a": (HEAD_DIM, HIDDEN), f"ssm_{name}_b": (width, HEAD_DIM)}
+        shapes |= {"ssm_beta": (HEADS, HIDDEN), "ssm_a": (HEADS, 1), "ssm_dt.bias": (width,)}
+        shapes["ssm_norm"] = (HEAD_DIM,)
+    return shapes | _experts("gate", "up", "down")
+
+
+def _nemotron_layer(number):
+    """Mamba-2, experts, Mamba-2 and attention."""
+    shapes, width = {"attn_norm": (HIDDEN,)}, MAMBA_HEADS * MAMBA_DIM
+    if number % 4 == 1:
+        return shapes | _experts("up", "down")
+    if number % 4 == 3:
+        shapes["attn_k"] = shapes["attn_v"] = KV_HEADS * HEAD_DIM, HIDDEN
+        shapes["attn_q"] = HEADS * HEAD_DIM, HIDDEN
+        return shapes | {"attn_output": (HIDDEN, HEADS * HEAD_DIM)}
+    channels = width + 2 * MAMBA_GROUPS * MAMBA_STATE
+    shapes |= {"ssm_in": (width + channels + MAMBA_HEADS, HIDDEN), "ssm_out": (HIDDEN, width)}
+    shapes |= {"ssm_conv1d": (channels, CONV_WIDTH), "ssm_conv1d.bias": (channels,)}
+    shapes["ssm_a"] = shapes["ssm_d"] = MAMBA_HEADS, 1
+    shapes["ssm_norm"] = MAMBA_GROUPS, width // MAMBA_GROUPS
+    return shapes | {"ssm_dt.bias": (MAMBA_HEADS,)}
 
 
 def _layer(architecture, number):
     """The shapes of a layer's tensors. A hybrid's layers are GDN and attention by turns."""
+    if architecture in (KIMI, NEMOTRON):
+        return (_kimi_layer if architecture == KIMI else _nemotron_layer)(number)
     is_hybrid = architecture in HYBRIDS
     second_norm = "post_attention_norm" if is_hybrid or architecture == "gpt-oss" else "ffn_norm"
     shapes = {"attn_norm": (HIDDEN,), second_norm: (HIDDEN,)}
@@ -56,7 +106,7 @@ def _layer(architecture, number):
         if architecture.startswith(("qwen3", "gemma3")):
             shapes["attn_q_norm"] = shapes["attn_k_norm"] = (HEAD_DIM,)
     mlp = {"ffn_gate": (INNER, HIDDEN), "ffn_up": (INNER, HIDDEN), "ffn_down": (HIDDEN, INNER)}
-    if architecture == "gemma3":
+    if architecture.startswith("gemma"):
         shapes["post_attention_norm"] = shapes["post_ffw_norm"] = (HIDDEN,)
     if not has_experts(architecture):
         return shapes | mlp
@@ -75,9 +125,11 @@ def _layer(architecture, number):
 def _shapes(architecture):
     shapes = {"token_embd.weight": (len(TOKENS), HIDDEN), "output.weight": (len(TOKENS), HIDDEN)}
     shapes["output_norm.weight"] = (HIDDEN,)
+    if architecture == "gemma2":
+        del shapes["output.weight"]
     for number in range(LAYERS):
         for name, shape in _layer(architecture, number).items():
-            suffix = "" if name == "ssm_a" or name.endswith(".bias") else ".weight"
+            suffix = "" if name in ("ssm_a", "ssm_d") or name.endswith(".bias") else ".weight"
             shapes[f"blk.{number}.{name}{suffix}"] = shape
     return shapes
 
@@ -91,10 +143,12 @@ def _floats(rng, name, shape):
         return table
     if name.endswith("ffn_gate_inp.weight"):
         return 0.2 * rng.permutation(np.eye(*shape))
-    if name.endswith("ffn_gate_inp.bias"):
+    if name.endswith(("ffn_gate_inp.bias", "exp_probs_b.bias")):
         return rng.uniform(-0.01, 0.01, shape)
     if name.endswith("norm.weight"):
         return rng.uniform(0.5, 1.5, shape)
+    if name.endswith("sinks.weight"):
+        return rng.uniform(0, 3, shape)
     if name.endswith("ssm_a"):
         return -rng.uniform(0.05, 0.5, shape)
     if name.endswith("ssm_dt.bias"):
@@ -124,6 +178,29 @@ def _add_sizes(writer, layers, hidden, inner, heads, kv_heads, eps, rope_base):
     writer.add_rope_freq_base(rope_base)
 
 
+def _add_kimi_sizes(writer):
+    writer.add_key_length(LATENT + SHARED_KEY)
+    writer.add_value_length(LATENT)
+    writer.add_key_length_mla(HEAD_DIM + SHARED_KEY)
+    writer.add_value_length_mla(HEAD_DIM)
+    writer.add_kv_lora_rank(LATENT)
+    writer.add_rope_dimension_count(SHARED_KEY)
+    writer.add_ssm_conv_kernel(CONV_WIDTH)
+    writer.add_uint32(f"{KIMI}.kda.head_dim", HEAD_DIM)
+    writer.add_uint32(f"{KIMI}.expert_gating_func", 2)  # Sigmoid
+    writer.add_expert_shared_count(1)
+
+
+def _add_nemotron_sizes(writer):
+    writer.add_layer_norm_eps(1e-5)
+    writer.add_ssm_conv_kernel(CONV_WIDTH)
+    writer.add_ssm_state_size(MAMBA_STATE)
+    writer.add_ssm_group_count(MAMBA_GROUPS)
+    writer.add_ssm_time_step_rank(MAMBA_HEADS)
+    writer.add_ssm_inner_size(MAMBA_HEADS * MAMBA_DIM)
+    writer.add_expert_weights_norm(True)
+
+
 def _finish(writer):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
@@ -148,9 +225,20 @@ def write_model(path, architecture, format="fp32", dequantised=False, seed=0, ex
     gguf, rng = import_gguf(), np.random.default_rng(seed)
     writer = gguf.GGUFWriter(path, architecture)
     _add_tokenizer(writer, "gpt-2", TOKENS, ["~ ~"], [END])
-    _add_sizes(writer, LAYERS, HIDDEN, INNER, HEADS, KV_HEADS, 1e-6, 1e4)
-    writer.add_key_length(HEAD_DIM)
-    writer.add_value_length(HEAD_DIM)
+    inner, kv_heads, eps = INNER, KV_HEADS, 1e-6
+    if architecture == KIMI:  # Its L2 norms have this epsilon too, which is large enough to show.
+        kv_heads, eps = [number % 2 for number in range(LAYERS)], 0.2
+        _add_kimi_sizes(writer)
+    else:
+        writer.add_key_length(HEAD_DIM)
+        writer.add_value_length(HEAD_DIM)
+    if architecture == NEMOTRON:  # These say what each layer is.
+        inner = [INNER * (number % 4 == 1) for number in range(LAYERS)]
+        kv_heads = [KV_HEADS * (number % 4 == 3) for number in range(LAYERS)]
+        _add_nemotron_sizes(writer)
+    _add_sizes(writer, LAYERS, HIDDEN, inner, HEADS, kv_heads, eps, 1e4)
+    if architecture == "gemma2":
+        writer.add_attn_logit_softcapping(1.5)
     if architecture in HYBRIDS:
         writer.add_full_attention_interval(2)
         writer.add_rope_dimension_count(HEAD_DIM // 2)
@@ -160,7 +248,7 @@ def write_model(path, architecture, format="fp32", dequantised=False, seed=0, ex
         writer.add_ssm_group_count(KEY_HEADS)
         writer.add_ssm_time_step_rank(VALUE_HEADS)
         writer.add_ssm_inner_size(VALUE_HEADS * GDN_DIM)
-    if architecture in ("gemma3", "gpt-oss"):
+    if architecture in ("gemma2", "gemma3", "gpt-oss"):
         writer.add_sliding_window(WINDOW)
         writer.add_sliding_window_pattern(2)
     if has_experts(architecture):
@@ -170,7 +258,7 @@ def write_model(path, architecture, format="fp32", dequantised=False, seed=0, ex
         writer.add_expert_shared_feed_forward_length(INNER)
     floats = dict(extra)
     for name, shape in _shapes(architecture).items():
-        if len(shape) == 1 or re.search(r"(embd|conv1d|gate_inp)\.weight|bias", name):
+        if len(shape) == 1 or re.search(r"embd|conv1d|gate_inp|bias|norm|ssm_[ad]$", name):
             floats.setdefault(name, _floats(rng, name, shape))
             continue
         stored = random_weights(rng, format, shape)

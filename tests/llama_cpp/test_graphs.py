@@ -49,6 +49,21 @@ def test_streams_that_share_caches(graphs, exact):
     assert left_in(compared(graphs, "caches", exact)) == {"FLASH_ATTN_EXT"}
 
 
+@pytest.mark.parametrize(
+    "masks",
+    [
+        "789,890,901,012,123,234",  # The cache wraps around.
+        "01,12,23,456,567,678",  # Two windows
+        "01,12,123,1234,5,56",  # A token sees more than the window.
+        "0,01,012,023,234,345",  # A key leaves out of turn.
+        "012345678,123456789,234567890,345678901,456789012,567890123",  # Keys come back.
+        "01,12,23,34,45,56/012,123,234,345,456,567/0,01,012,0123,01234,012345",
+    ],
+)
+def test_unusual_windows(graphs, exact, masks):
+    assert_ran(compared(graphs, f"masks {masks}", exact), "attention")
+
+
 def test_large_results_are_fetched_whole(graphs, exact):
     assert "runs the CPU's graphs" in compared(graphs, "fetch", exact)
 

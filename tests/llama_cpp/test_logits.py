@@ -19,10 +19,11 @@ from tests.llama_cpp.host import (
     rules_of,
     score,
 )
-from tests.llama_cpp.models import HEAD_DIM, HYBRIDS, text, write_model
+from tests.llama_cpp.models import HEAD_DIM, HYBRIDS, KIMI, NEMOTRON, text, write_lora, write_model
 
 pytestmark = pytest.mark.toolchain
 HEAVY_OPS = {"MUL_MAT", "MUL_MAT_ID", "FLASH_ATTN_EXT", "GATED_DELTA_NET", "SSM_CONV", "RMS_NORM"}
+HEAVY_OPS |= {"SSM_SCAN", "ADD_ID"}
 PREFILL, DECODE = ("-ub", 48), ("-ub", 1)
 # For the median token. Rounding to 8 bits puts an error of about 0.7% into each product's input,
 # and a token passes through 17 products in a row, whose errors add as squares.
@@ -38,7 +39,9 @@ def splits(log):
     return max(map(int, re.findall(r"graph.*splits = (\d+)", log)))
 
 
-@pytest.mark.parametrize("architecture", ["llama", "qwen2", "qwen3", "qwen3moe", *HYBRIDS])
+@pytest.mark.parametrize(
+    "architecture", ["llama", "qwen2", "qwen3", "qwen3moe", *HYBRIDS, KIMI, NEMOTRON, "gpt-oss"]
+)
 def test_architectures(model, exact, architecture):
     """Two sequences run side by side. No product is left to ggml, and the graph stays whole."""
     path = model(architecture)
@@ -78,6 +81,9 @@ def fewest_linears(log):
         ("qwen35", "q4_k", []),
         ("qwen35", "fp16", ["attn_qkv", "attn_qkv_gate"]),
         ("qwen2", "fp16", ["attn_qkv"]),
+        (KIMI, "q8_0", []),
+        (NEMOTRON, "q8_0", []),
+        ("gpt-oss", "gguf_mxfp4", []),
     ],
 )
 def test_a_prompts_values_in_bfloat16_on_amx(tmp_path, rounded, architecture, format, merged):
@@ -90,7 +96,9 @@ def test_a_prompts_values_in_bfloat16_on_amx(tmp_path, rounded, architecture, fo
     ours = score(path, rounded | {"TILEWRIGHT_ISA": isa}, "-ub", 80, tokens=96)
     assert_ran(ours.log, *rules_of(architecture), "embedding")
     assert not left_in(ours.log) & HEAVY_OPS
-    if not merged:  # Each of the three GDN layers takes its output projection too.
+    if (
+        architecture == "qwen35" and not merged
+    ):  # Each of the three GDN layers takes its output projection too.
         apart = score(path, rounded | {"TILEWRIGHT_ISA": "avx2"}, "-ub", 80, tokens=96)
         assert fewest_linears(ours.log) <= fewest_linears(apart.log) - 3
     assert errors(ours.logprobs, score(floats, STOCK, tokens=96).logprobs).max() < ROUNDED
@@ -144,26 +152,38 @@ def test_the_cpus_share_beside_a_gpu(model, exact, placement, rules):
 
 
 @pytest.mark.parametrize(("format", "tokens"), [("gguf_mxfp4", 64), ("q4_k", 640)])
-def test_experts_with_biases(tmp_path, exact, format, tokens):
+def test_experts_with_lora(tmp_path, exact, format, tokens):
     """ggml would have repacked these, so it must not be left with them. With many tokens, an
-    expert's are cut into groups. Attention has sinks, and stays with ggml."""
-    path = write_model(tmp_path / "model.gguf", "gpt-oss", format)
-    floats = write_model(tmp_path / "floats.gguf", "gpt-oss", format, True)
-    stock, exact = score(floats, STOCK, tokens=tokens), exact | {"TILEWRIGHT_ISA": "avx2"}
+    expert's are cut into groups."""
+    path = write_model(tmp_path / "model.gguf", "qwen3moe", format)
+    floats = write_model(tmp_path / "floats.gguf", "qwen3moe", format, True)
+    lora = "--lora", write_lora(tmp_path / "lora.gguf", "qwen3moe")
+    stock, exact = score(floats, STOCK, *lora, tokens=tokens), exact | {"TILEWRIGHT_ISA": "avx2"}
     for batch, threads in [(tokens, 1), (tokens, 3), (1 if tokens < 100 else 48, 2)]:
-        ours = score(path, exact, "-ub", batch, "-t", threads, tokens=tokens)
-        assert_ran(ours.log, *rules_of("gpt-oss"))
-        assert left_in(ours.log) & HEAVY_OPS == {"FLASH_ATTN_EXT"}
+        ours = score(path, exact, *lora, "-ub", batch, "-t", threads, tokens=tokens)
+        assert_ran(ours.log, "expert linear")
+        assert not left_in(ours.log) & HEAVY_OPS
         assert_close(ours, stock)
 
 
-def test_a_sliding_window(model, exact):
-    """Gemma also scales its queries, and has GELU and a norm after each block."""
-    stock = score(model("gemma3"), STOCK, chunks=2)
+def test_mamba2_with_lora(tmp_path, model, exact):
+    """The layer reads its input where ggml has put it."""
+    lora = "--lora", write_lora(tmp_path / "lora.gguf", NEMOTRON)
+    stock, ours = (score(model(NEMOTRON), each, *lora, *PREFILL) for each in (STOCK, exact))
+    assert_ran(ours.log, "Mamba-2 layer")
+    assert not left_in(ours.log) & HEAVY_OPS
+    assert_close(ours, stock)
+
+
+@pytest.mark.parametrize("architecture", ["gemma2", "gemma3"])
+def test_a_sliding_window(model, exact, architecture):
+    """Gemma also scales its queries, and has GELU and a norm after each block. Gemma 2 caps its
+    scores."""
+    stock = score(model(architecture), STOCK, chunks=2)
     for batch in (PREFILL, ("-ub", 14), ("-ub", 2)):
-        ours = score(model("gemma3"), exact, *batch, chunks=2)
+        ours = score(model(architecture), exact, *batch, chunks=2)
         assert_ran(ours.log, "MLP", "norm", "attention")
-        assert batch == PREFILL or "FLASH_ATTN_EXT" not in left_in(ours.log)
+        assert "FLASH_ATTN_EXT" not in left_in(ours.log)
         assert_close(ours, stock)
 
 
@@ -188,15 +208,15 @@ def test_scaled_rope(tmp_path, model, exact, architecture, options):
     assert_close(ours, stock)
 
 
-@pytest.mark.parametrize("architecture", ["qwen35moe", "gpt-oss"])
+@pytest.mark.parametrize("architecture", ["qwen35moe", "gpt-oss", KIMI])
 def test_the_thread_count_changes_nothing(model, rounded, architecture):
-    path = model(architecture, "q4_k")
+    path = model(architecture, "q4_0" if architecture == KIMI else "q4_k")
     one, three = (score(path, rounded, "-ub", 20, "-t", threads) for threads in (1, 3))
     assert_ran(three.log, *rules_of(architecture))
     assert np.array_equal(one.logprobs, three.logprobs)
 
 
-@pytest.mark.parametrize("architecture", ["llama", "qwen35moe"])
+@pytest.mark.parametrize("architecture", ["llama", "qwen35moe", KIMI])
 def test_an_eval_callback_sees_every_products_input(tmp_path, model, exact, architecture):
     """llama-imatrix stops the graph at each product, and sums the squares of its input."""
     (tmp_path / "text").write_text(text(0, 200))
@@ -209,7 +229,7 @@ def test_an_eval_callback_sees_every_products_input(tmp_path, model, exact, arch
         return {t.name: t.data for t in tensors if t.name.endswith("in_sum2")}, log
 
     (stock, _), (ours, log) = collect("stock.gguf", STOCK), collect("ours.gguf", exact)
-    assert_ran(log, "linear", "attention")
+    assert_ran(log, "linear", "attention", *["delta rule"] * (architecture != "llama"))
     assert stock and ours.keys() == stock.keys()
     for name in stock:
         assert abs(ours[name] - stock[name]).max() <= 1e-3 * abs(stock[name]).max(), name

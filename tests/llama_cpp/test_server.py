@@ -3,6 +3,7 @@ request at a time, with nothing cached."""
 
 import contextlib
 import functools
+import itertools
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,7 +11,16 @@ import numpy as np
 import pytest
 
 from tests.llama_cpp.host import CLOSE, STOCK, assert_ran, errors, left_in, rules_of
-from tests.llama_cpp.models import HIDDEN, LETTERS, TOKENS, text, write_lora, write_model
+from tests.llama_cpp.models import (
+    HIDDEN,
+    KIMI,
+    LETTERS,
+    NEMOTRON,
+    TOKENS,
+    text,
+    write_lora,
+    write_model,
+)
 from tests.llama_cpp.server import OLD_ENDPOINT, logprobs_of, serve, wait_until
 
 pytestmark = [pytest.mark.toolchain, OLD_ENDPOINT]
@@ -36,8 +46,13 @@ def assert_close(logprobs, expected, bound=CLOSE):
     assert errors(logprobs, expected).max() < bound
 
 
-@pytest.mark.parametrize("cache_kind", ["--kv-unified", "--no-kv-unified"])
-@pytest.mark.parametrize("architecture", ["llama", "qwen35", "qwen35moe"])
+@pytest.mark.parametrize(
+    ("architecture", "cache_kind"),
+    [
+        *itertools.product(["llama", "qwen35", "qwen35moe"], ["--kv-unified", "--no-kv-unified"]),
+        *itertools.product([KIMI, NEMOTRON, "gpt-oss"], ["--kv-unified"]),
+    ],
+)
 def test_four_slots_joining_and_leaving(model, exact, stock, architecture, cache_kind):
     """The prompts of one request are queued at once. With small batches their lengths decide when
     each starts to decode and when it leaves, so recurrent states move and cells interleave. Then
@@ -49,7 +64,8 @@ def test_four_slots_joining_and_leaving(model, exact, stock, architecture, cache
         assert ours.metric("n_busy_slots_per_decode") > 2
         with ThreadPoolExecutor(5) as clients:
             results = list(clients.map(lambda request: ours.scores(*request), requests))
-        assert_ran(ours.log, *rules_of(architecture), programs=True)
+        # Newer versions never repeat a graph of Kimi's that has several sequences.
+        assert_ran(ours.log, *rules_of(architecture), programs=architecture != KIMI)
         assert "FLASH_ATTN_EXT" not in left_in(ours.log)
     for prompt, choice in zip(prompts, sorted(choices, key=lambda c: c.index), strict=True):
         assert_close(logprobs_of(choice), stock(architecture, prompt, ANSWER))
