@@ -147,6 +147,10 @@ def _floats(rng, name, shape):
         return rng.uniform(-0.01, 0.01, shape)
     if name.endswith("norm.weight"):
         return rng.uniform(0.5, 1.5, shape)
+    if name.endswith("conv1d_k.weight"):  # Keys so short that their norm's epsilon shows.
+        return 1e-3 * rng.standard_normal(shape)
+    if name.endswith(("gate_exps.bias", "up_exps.bias")):  # One channel is past gpt-oss's limit.
+        return 0.5 * rng.standard_normal(shape) + 9 * (np.arange(shape[-1]) == ("gate" in name))
     if name.endswith("sinks.weight"):
         return rng.uniform(0, 3, shape)
     if name.endswith("ssm_a"):
@@ -226,8 +230,8 @@ def write_model(path, architecture, format="fp32", dequantised=False, seed=0, ex
     writer = gguf.GGUFWriter(path, architecture)
     _add_tokenizer(writer, "gpt-2", TOKENS, ["~ ~"], [END])
     inner, kv_heads, eps = INNER, KV_HEADS, 1e-6
-    if architecture == KIMI:  # Its L2 norms have this epsilon too, which is large enough to show.
-        kv_heads, eps = [number % 2 for number in range(LAYERS)], 0.2
+    if architecture == KIMI:
+        kv_heads, eps = [number % 2 for number in range(LAYERS)], 1e-5
         _add_kimi_sizes(writer)
     else:
         writer.add_key_length(HEAD_DIM)
