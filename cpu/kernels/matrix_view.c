@@ -9,6 +9,14 @@ typedef struct extent {
     int rows, columns;
 } extent;
 
+TW_INLINE void convert_rows_as(const tw_matrix_view to, tw_dtype to_dtype,
+                               const tw_matrix_view from, tw_dtype from_dtype, extent done) {
+    for (int row = 0; row < done.rows; row++)
+        for (int column = 0; column < done.columns; column += LANES)
+            vec_store_as(tw_view_at(&to, row, column), to_dtype,
+                         vec_load_as(tw_view_at(&from, row, column), from_dtype));
+}
+
 /* Both sides have dense rows. Returns the top-left corner that it copied, as copy_transposing
  * does. */
 static extent copy_rows(const tw_matrix_view to, const tw_matrix_view from, extent all) {
@@ -21,10 +29,12 @@ static extent copy_rows(const tw_matrix_view to, const tw_matrix_view from, exte
         return all;
     }
     const extent done = {all.rows, all.columns / LANES * LANES};
-    for (int row = 0; row < done.rows; row++)
-        for (int column = 0; column < done.columns; column += LANES)
-            vec_store_as(tw_view_at(&to, row, column), to.dtype,
-                         vec_load_as(tw_view_at(&from, row, column), from.dtype));
+    if (to.dtype == TW_FLOAT32 && from.dtype == TW_BFLOAT16)
+        convert_rows_as(to, TW_FLOAT32, from, TW_BFLOAT16, done);
+    else if (to.dtype == TW_BFLOAT16 && from.dtype == TW_FLOAT32)
+        convert_rows_as(to, TW_BFLOAT16, from, TW_FLOAT32, done);
+    else
+        convert_rows_as(to, to.dtype, from, from.dtype, done);
     return done;
 }
 
