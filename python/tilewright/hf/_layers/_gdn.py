@@ -1,4 +1,4 @@
-"""The GDN layers of Qwen3-Next, Qwen3.5, Qwen3.5-MoE and OLMo Hybrid."""
+"""The GDN layers of Qwen3-Next, Qwen3.5, Qwen3.5-MoE, Qwen4, LaraMini and OLMo Hybrid."""
 
 import functools
 import inspect
@@ -10,8 +10,10 @@ from typing import Any
 import torch
 
 from ...gdn import gdn_layer
+from ...norm import GATE_ACTIVATIONS
 from .._calls import Module, Tensor
 from ._recurrent import Mixer, Shapes, Step, rule_of
+from ._swap import stock_class
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,10 @@ _FAMILIES = {
     ),
     "Qwen3_5GatedDeltaNet": _QWEN3_5,
     "Qwen3_5MoeGatedDeltaNet": _QWEN3_5,
+    "Qwen4TextGatedDeltaNet": _QWEN3_5,
+    "Qwen4MoeTextGatedDeltaNet": _QWEN3_5,
+    "Qwen4ExpTextGatedDeltaNet": _QWEN3_5,
+    "LaraMiniGatedDeltaNet": _QWEN3_5,
     "OlmoHybridGatedDeltaNet": _Family(_project_olmo, "o_norm", "o_proj"),
 }
 _GPU_FUNCTIONS = {
@@ -69,6 +75,11 @@ def options_of(layer: Module) -> dict[str, Any]:
         "activation": norm.activation,
         "negative_eigenvalues": getattr(layer, "allow_neg_eigval", False),
     }
+
+
+def _odd_setting(layer: Module) -> str | None:
+    activation = getattr(layer, _FAMILIES[stock_class(layer).__name__].norm).activation
+    return None if activation in GATE_ACTIVATIONS else f"its norm's gate is {activation}"
 
 
 def _project(layer: Module, x: Tensor, mask: Tensor, own: Any) -> tuple[Tensor, Step]:
@@ -123,6 +134,7 @@ _MIXERS = {
         _project,
         family.output,
         _conv_inputs,
+        odd_setting=_odd_setting,
         before_stock_code=_before_stock_code,
     )
     for name, family in _FAMILIES.items()
