@@ -17,6 +17,7 @@ from ._packed import Packed
 from ._packed import Tensor as Tensor
 
 CONTEXT = "_tilewright_context"
+NO_GPU_KERNEL = "on a GPU there is no kernel for it"
 _count_modes = torch._C._len_torch_dispatch_stack
 _WEIGHT_TYPES = (torch.nn.Parameter, Packed)
 

@@ -269,8 +269,8 @@ def stored(weight: Tensor) -> list[Tensor]:
     return [plain for part in weight._inner().values() for plain in stored(part)]
 
 
-def can_quantise(weight: Tensor, format: EightBits) -> bool:
-    return format != "q8_0" or weight.shape[-1] % _Q8_BLOCK == 0
+def can_quantise(weight: Tensor, format: EightBits, transposed: bool = False) -> bool:
+    return format != "q8_0" or weight.shape[-2 if transposed else -1] % _Q8_BLOCK == 0
 
 
 def _quantise_rows(rows: Tensor, format: EightBits) -> tuple[Tensor, Tensor]:
@@ -284,9 +284,10 @@ def _quantise_rows(rows: Tensor, format: EightBits) -> tuple[Tensor, Tensor]:
     return codes, scales
 
 
-def quantise(weight: Tensor, format: EightBits) -> Packed:
+def quantise(weight: Tensor, format: EightBits, transposed: bool = False) -> Packed:
     """Quantises a few rows at a time, so that it takes little more memory than the result."""
-    rows = weight.detach().flatten(0, -2)
+    matrices = weight.detach().mT if transposed else weight.detach()
+    rows = matrices.flatten(0, -2)
     step, sample = max(_PIECE // rows.shape[1], 1), _quantise_rows(rows[:1], format)
     wholes = [
         part.new_empty((len(rows), part.shape[1])) for part in sample[: 1 + (format != "q8_0")]
@@ -295,8 +296,9 @@ def quantise(weight: Tensor, format: EightBits) -> Packed:
         parts = _quantise_rows(rows[first : first + step], format)
         for whole, part in zip(wholes, parts, strict=False):
             whole[first : first + step] = part
-    inner = (whole.unflatten(0, weight.shape[:-1]) for whole in wholes)
-    return Packed(weight.shape, weight.dtype, format, **dict(zip(_INNER, inner, strict=False)))
+    inner = (whole.unflatten(0, matrices.shape[:-1]) for whole in wholes)
+    fields = dict(zip(_INNER, inner, strict=False))
+    return Packed(weight.shape, weight.dtype, format, transposed=transposed, **fields)
 
 
 def owners(model: Module) -> Iterator[list[tuple[Module, str]]]:

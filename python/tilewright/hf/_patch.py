@@ -12,7 +12,19 @@ from .._binding._op import choice, integer
 from ..context import Context, as_context
 from . import _packed
 from ._calls import CONTEXT, Module
-from ._layers import _attention, _dense, _gdn, _kda, _mamba2, _moe, _split, _swap, _unknown
+from ._layers import (
+    _attention,
+    _dense,
+    _gdn,
+    _kda,
+    _mamba2,
+    _moe,
+    _router,
+    _split,
+    _stacks,
+    _swap,
+    _unknown,
+)
 from ._packed import EightBits, Packed
 from ._recorded import _model
 from ._report import Report
@@ -26,9 +38,11 @@ _swap.KINDS.update(
         _mamba2.RULE: "Mamba-2",
         _dense.LINEAR: "linear",
         _dense.MLP: "MLP",
+        _dense.CLAMPED_MLP: "MLP",
+        _dense.JOINED_MLP: "MLP",
         _dense.NORM: "norm",
         _dense.CENTRED_NORM: "norm",
-        _moe.ROUTER: "router",
+        _router.RULE: "router",
         _moe.EXPERTS: "experts",
         _moe.BLOCK: "MoE block",
     }
@@ -45,8 +59,8 @@ def _splittable(model: Module) -> list[Module]:
 
 def _multiplied(model: Module) -> set[Module]:
     """Returns the modules whose weights may be quantised. A linear with few outputs is left out: it
-    is a gate, which is small and sensitive to rounding."""
-    linears = _usable(model, _dense.LINEAR)
+    is a gate, which is small and sensitive to rounding. So is one that MLA absorbs."""
+    linears = {*_usable(model, _dense.LINEAR)}
     return {
         *_usable(model, _moe.EXPERTS),
         *(m for m in linears if 16 * m.out_features > m.in_features),
@@ -56,11 +70,13 @@ def _multiplied(model: Module) -> set[Module]:
 def _quantise(model: Module, format: EightBits) -> None:
     multiplied = _multiplied(model)
     for holders in _packed.owners(model):
-        weight = getattr(*holders[0])
+        module, name = holders[0]
+        weight, transposed = getattr(module, name), getattr(module, "is_transposed", False)
         wanted = any(m in multiplied and not _swap.common_obstacle(m) for m, _ in holders)
         plain = type(weight) is torch.nn.Parameter and weight.ndim > 1 and weight.numel()
-        if wanted and plain and _packed.can_quantise(weight, format):
-            _packed.replace(holders, _packed.quantise(weight, format))
+        wanted = wanted and plain and not name.endswith("bias")
+        if wanted and _packed.can_quantise(weight, format, transposed):
+            _packed.replace(holders, _packed.quantise(weight, format, transposed))
     for weight in model.parameters():  # One mapped weight would keep the whole file mapped.
         if type(weight) is torch.nn.Parameter and weight.is_cpu:
             weight.data = weight.data.clone()
@@ -90,6 +106,8 @@ def _replace(module: Module) -> str | None:
     packed = any(type(weight) is Packed for weight in module._parameters.values())
     opaque = packed or _split.split_of(module) is not None
     _swap.apply(module, None if obstacle else rule, opaque)
+    if rule is _moe.EXPERTS and not obstacle:
+        _stacks.store(module, by_rows=True)
     return obstacle
 
 
@@ -99,10 +117,10 @@ def _replace_layers(model: Module, report: Report) -> None:
     for name, module in model.named_modules():
         if isinstance(module, PreTrainedModel):
             owners |= dict.fromkeys(module.modules(), module)
-        if rule := _swap.rule_for(module):
-            kind, why = _swap.KINDS[rule], obstacles[module] or rule.falls_back(module)
-        elif _attention.is_attention(module):
+        if _attention.is_attention(module):
             kind, why = "attention", _attention.apply(module, owners.get(module))
+        elif rule := _swap.rule_for(module):
+            kind, why = _swap.KINDS[rule], obstacles[module] or rule.falls_back(module)
         elif not (why := _unknown.reason(module)):
             continue
         if why:
@@ -227,6 +245,8 @@ def unpatch(model: Module) -> None:
             _packed.replace(holders, weight.dense(), trains)
     for module in model.modules():
         _attention.restore(module)
+        if _swap.rule_for(module) is _moe.EXPERTS and type(module) is not _swap.stock_class(module):
+            _stacks.store(module, by_rows=False)
         _swap.apply(module, None)
         vars(module).pop(CONTEXT, None)
         vars(module).pop(_REPORT, None)

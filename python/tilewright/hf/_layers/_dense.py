@@ -1,5 +1,6 @@
 """The rules that patch linears, gated MLPs and RMS norms."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -7,7 +8,7 @@ import torch
 from ..._binding._op import Bound
 from ...linear import glu, linear
 from ...norm import rmsnorm
-from .._calls import Module, Tensor, can_replace, context_for
+from .._calls import NO_GPU_KERNEL, Module, Tensor, can_replace, context_for
 from .._packed import Packed, column_order, handle, same_order
 from . import _repeat
 from ._swap import Rule, is_bare, is_copy_of
@@ -19,13 +20,13 @@ _ACTIVATIONS = {
 _LEAST_EPS = 1e-37
 
 
-def activation_of(module: Module) -> Any:
+def activation_of(module: Module, name: str = "act_fn", known: Any = _ACTIVATIONS) -> Any:
     """Returns `glu`'s name for the activation of an MLP or of experts, or None if `glu` lacks that
     activation or it is hooked."""
-    own = module._modules.get("act_fn")
+    own = module._modules.get(name)
     if own is None or own._forward_hooks or own._forward_pre_hooks:
         return None
-    return _ACTIVATIONS.get(type(own).__name__)
+    return known.get(type(own).__name__)
 
 
 def _fits(shape: Any) -> bool:
@@ -85,33 +86,84 @@ def bare_weight(module: Module) -> Tensor:
     return module.weight
 
 
-def _bind_glu(x: Tensor, gate: Tensor, up: Tensor, activation: Any) -> Bound | None:
-    if not (activation and can_multiply(x, gate) and can_multiply(x, up)):
+def late_clamp(module: Module) -> dict[str, Any] | None:
+    """Returns the gating of Ling's MLP or experts as keywords of `glu`, or None if `glu` lacks
+    it."""
+    if activation_of(module) != "silu":
         return None
-    return glu.bind(x, handle(gate), handle(up), activation=activation)
+    if module.limit is None:
+        return {"activation": "silu"}
+    gating = {"activation": "silu_late_clamp", "limit": module.limit}
+    return gating if is_positive(module.limit) else None
 
 
-def _mlp(self: Module, x: Tensor) -> Tensor:
-    weights = bare_weight(self.gate_proj), bare_weight(self.up_proj)
-    order, other = map(column_order, weights)
-    if not same_order(order, other) or (order is not None and not can_multiply(x, weights[0])):
-        return self._stock.forward(self, x)
-    stored = x if order is None else x.index_select(-1, order)
-    inner = _repeat.run(_bind_glu, self, stored, weights, activation_of(self))
-    return self._stock.forward(self, x) if inner is None else self.down_proj(inner)
+def is_positive(number: Any) -> bool:
+    """Returns whether a setting is a positive number in float32."""
+    return isinstance(number, int | float) and 1e-37 < number < 1e38
 
 
-def _mlp_falls_back(mlp: Module) -> str | None:
-    if bare_weight(mlp.gate_proj) is None or bare_weight(mlp.up_proj) is None:
-        return "its gate_proj or up_proj has a bias, or is hooked or replaced"
+def _bind_glu(x: Tensor, *rest: Any) -> Bound | None:
+    *weights, gating = rest
+    if not all(can_multiply(x, weight) for weight in weights):
+        return None
+    gate, up, *_ = *map(handle, weights), None
+    return glu.bind(x, gate, up, **dict(gating))
+
+
+def _mlp_rule(
+    original: str,
+    gating_of: Callable[[Module], dict[str, Any] | None],
+    inputs: tuple[str, ...] = ("gate_proj", "up_proj"),
+    output: str = "down_proj",
+) -> Rule:
+    """`gating_of` gives `glu`'s keywords. A single input linear has up's rows after the gate's."""
+
+    def forward(self: Module, *args: Tensor, **named: Tensor) -> Tensor:
+        (x,) = *args, *named.values()  # Its name differs between the classes.
+        weights, gating = tuple(bare_weight(getattr(self, n)) for n in inputs), gating_of(self)
+        order, other = column_order(weights[0]), column_order(weights[-1])
+        if not gating or not same_order(order, other) or _misfit(weights, gating, x):
+            return self._stock.forward(self, x)
+        if order is not None and not can_multiply(x, weights[0]):
+            return self._stock.forward(self, x)
+        stored = x if order is None else x.index_select(-1, order)
+        inner = _repeat.run(_bind_glu, self, stored, weights, tuple(gating.items()))
+        return self._stock.forward(self, x) if inner is None else getattr(self, output)(inner)
+
+    def obstacle(mlp: Module) -> str | None:
+        own = mlp._modules.get("act_fn", mlp._modules.get("activation"))
+        clamp = f", clamped at {mlp.limit}" if getattr(mlp, "limit", None) is not None else ""
+        return None if gating_of(mlp) else f"its activation is {own}{clamp}"
+
+    def falls_back(mlp: Module) -> str | None:
+        weights = tuple(bare_weight(getattr(mlp, name)) for name in inputs)
+        if any(weight is None for weight in weights):
+            return f"its {' or '.join(inputs)} has a bias, or is hooked or replaced"
+        return _misfit(weights, gating_of(mlp) or {}, weights[0])
+
+    return Rule(lambda kind: is_copy_of(kind, original), obstacle, forward, falls_back)
+
+
+def _misfit(weights: tuple[Tensor, ...], gating: dict[str, Any], x: Tensor) -> str | None:
+    if "limit" in gating and not x.is_cpu:
+        return NO_GPU_KERNEL
+    if any(type(weight) is Packed and weight.tail is not None for weight in weights):
+        return "its rows are in several formats"
     return None
 
 
-MLP = Rule(
-    lambda kind: is_copy_of(kind, "llama.LlamaMLP"),
-    lambda mlp: None if activation_of(mlp) else f"its activation is {mlp.act_fn}",
-    _mlp,
-    _mlp_falls_back,
+def _plain_gating(mlp: Module, name: str = "act_fn") -> dict[str, Any] | None:
+    activation = activation_of(mlp, name)
+    return {"activation": activation} if activation else None
+
+
+MLP = _mlp_rule("llama.LlamaMLP", _plain_gating)
+CLAMPED_MLP = _mlp_rule("bailing_hybrid.BailingHybridMLP", late_clamp)
+JOINED_MLP = _mlp_rule(
+    "granitemoeshared.GraniteMoeSharedMLP",
+    lambda mlp: _plain_gating(mlp, "activation"),
+    ("input_linear",),
+    "output_linear",
 )
 
 
@@ -135,7 +187,7 @@ def _norm_rule(matches: Any, eps_name: str, offset: float) -> Rule:
     return Rule(matches, lambda norm: None, forward, falls_back)
 
 
-_PLAIN_NORMS = "llama.LlamaRMSNorm", "olmo_hybrid.OlmoHybridRMSNorm"
+_PLAIN_NORMS = "llama.LlamaRMSNorm", "olmo_hybrid.OlmoHybridRMSNorm", "helium.HeliumRMSNorm"
 NORM = _norm_rule(
     lambda kind: any(is_copy_of(kind, n) for n in _PLAIN_NORMS), "variance_epsilon", 0
 )

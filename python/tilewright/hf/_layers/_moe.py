@@ -1,57 +1,22 @@
-"""The rules that patch routers, experts, and the block that adds a shared expert to them."""
-
-from typing import Any
+"""The rules that patch experts, and the block that adds a shared expert to them."""
 
 import torch
 from transformers.integrations import moe as stock_moe
 
 from ...linear import linear
-from ...moe import MAX_EXPERTS, MAX_TOP_K, moe, moe_route
+from ...moe import MAX_EXPERTS, MAX_TOP_K, moe
 from ...split import SplitExperts
 from ...weights import Experts
-from .._calls import Module, Tensor, can_replace, context_for
+from .._calls import NO_GPU_KERNEL, Module, Tensor, can_replace, context_for
 from .._packed import Packed, column_order, handle
-from ._dense import MLP, activation_of, bare_weight, can_multiply, multiply
+from . import _stacks
+from ._dense import MLP, activation_of, bare_weight, can_multiply
 from ._split import experts_of, split_of
-from ._swap import Rule, is_bare, is_copy_of, stock_class
+from ._swap import Rule, is_bare, is_copy_of
 
-_ROUTERS = (
-    "qwen3_5_moe.Qwen3_5MoeTopKRouter",
-    "qwen3_moe.Qwen3MoeTopKRouter",
-    "mixtral.MixtralTopKRouter",
-)
 _STOCK_FUNCTIONS = {
     function for name, function in vars(stock_moe).items() if name.endswith("_experts_forward")
 }
-
-
-def renormalizes(router: Module) -> bool:
-    return not is_copy_of(router._stock, _ROUTERS[1]) or bool(router.norm_topk_prob)
-
-
-def _route(self: Module, hidden_states: Tensor) -> Any:
-    x = hidden_states.reshape(-1, self.hidden_dim)
-    logits = multiply(self, x, self.weight)
-    if logits is None:
-        return self._stock.forward(self, hidden_states)
-    context = context_for(self, x)
-    shape, wide = (len(x), self.top_k), is_copy_of(self._stock, _ROUTERS[2])
-    ids = x.new_empty(shape, dtype=torch.int64)
-    weights = x.new_empty(shape, dtype=torch.float32 if wide else x.dtype)
-    renormalize = renormalizes(self)
-    moe_route(logits, self.top_k, renormalize=renormalize, out=(ids, weights), context=context)
-    return logits, weights, ids
-
-
-def _router_obstacle(router: Module) -> str | None:
-    if not any(is_copy_of(stock_class(router), known) for known in _ROUTERS):
-        return "its way of routing is not a known one"
-    if router.top_k > MAX_TOP_K or len(router.weight) > MAX_EXPERTS:
-        return "it has or chooses too many experts"
-    return None
-
-
-ROUTER = Rule(lambda kind: kind.__name__.endswith("Router"), _router_obstacle, _route)
 
 
 def foreign_function(module: Module) -> str | None:
@@ -64,11 +29,20 @@ def foreign_function(module: Module) -> str | None:
     return f"its experts implementation {name} is not transformers' own"
 
 
+def _runnable_on_cpu(module: Module, x: Tensor) -> Experts | None:
+    gating = _stacks.gating_of(module)
+    if not (x.is_cpu and gating) or _stack_obstacle(module) or _stacks.storage_obstacle(module):
+        return None
+    if not can_replace(x, *module._parameters.values()):
+        return None
+    return _stacks.describe(module, gating)
+
+
 def _runnable(module: Module, x: Tensor) -> Experts | SplitExperts | None:
-    if torch.compiler.is_compiling() or x.ndim != 2 or fusion_obstacle(module):
+    if torch.compiler.is_compiling() or x.ndim != 2 or foreign_function(module):
         return None
-    if foreign_function(module):
-        return None
+    if fusion_obstacle(module):
+        return _runnable_on_cpu(module, x)
     weights = module.gate_up_proj, module.down_proj
     if (own := split_of(module)) and x.device == own.device:
         trains = torch.is_grad_enabled() and any(weight.requires_grad for weight in weights)
@@ -78,7 +52,7 @@ def _runnable(module: Module, x: Tensor) -> Experts | SplitExperts | None:
 
 def _can_loop(module: Module) -> bool:
     """Returns whether `_loop` can run the experts. Their own code would dequantise them all."""
-    stacks = (module._parameters.get(name) for name in ("gate_up_proj", "down_proj"))
+    stacks = (module._parameters.get(name) for name in _stacks.names_of(module))
     is_transposed = getattr(module, "is_transposed", None)
     fits = all(type(stack) is Packed and stack.transposed == is_transposed for stack in stacks)
     return fits and not _structure_obstacle(module)
@@ -97,10 +71,12 @@ def _multiply_by_expert(module: Module, name: str, number: int, x: Tensor) -> Te
 def _loop(module: Module, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
     """Runs quantised experts that `moe` cannot, one at a time, with the model's own activation."""
     out = torch.zeros_like(x, dtype=torch.float32)
+    first, down = _stacks.names_of(module)
+    activation = module._apply_gate if module.has_gate else module.act_fn
     for number in ids.unique().tolist():
         tokens, places = torch.where(ids == number)
-        inner = module._apply_gate(_multiply_by_expert(module, "gate_up_proj", number, x[tokens]))
-        part = _multiply_by_expert(module, "down_proj", number, inner)
+        inner = activation(_multiply_by_expert(module, first, number, x[tokens]))
+        part = _multiply_by_expert(module, down, number, inner)
         out.index_add_(0, tokens, part.float() * weights[tokens, places, None])
     return out.to(x.dtype)
 
@@ -127,27 +103,42 @@ def _structure_obstacle(module: Module) -> str | None:
     return None
 
 
-def fusion_obstacle(module: Module) -> str | None:
-    """Returns why `moe` cannot run the experts, or None."""
-    layout = {"has_gate": True, "is_concatenated": True, "has_bias": False, "is_transposed": False}
-    if any(getattr(module, name, None) != value for name, value in layout.items()):
-        return "its weights are not gate_up_proj [E, 2 I, H] and down_proj [E, H, I] alone"
+def _stack_obstacle(module: Module) -> str | None:
     if obstacle := _structure_obstacle(module):
         return obstacle
-    gate, down = module.gate_up_proj, module.down_proj
-    if any(column_order(part) is not None for part in (gate, getattr(gate, "tail", None), down)):
+    first, down = (getattr(module, name) for name in _stacks.names_of(module))
+    if any(column_order(part) is not None for part in (first, getattr(first, "tail", None), down)):
         return "each expert has its columns in an order of its own"
-    if module._apply_gate.__name__ != "_default_apply_gate" or activation_of(module) != "silu":
-        return "its activation is not SwiGLU"
-    return "it has too many experts" if len(module.down_proj) > MAX_EXPERTS else None
+    return "it has too many experts" if len(down) > MAX_EXPERTS else None
 
 
-EXPERTS = Rule(
-    lambda kind: hasattr(kind, "_apply_gate"),
-    lambda module: None if _can_loop(module) else fusion_obstacle(module),
-    _experts,
-    foreign_function,
-)
+def fusion_obstacle(module: Module) -> str | None:
+    """Returns why the experts are not plain SwiGLU stacks, or None. `moe` runs those on any device,
+    split or in a program."""
+    if _stacks.layout_of(module) != _stacks.PLAIN_LAYOUT:
+        return "its weights are not gate_up_proj [E, 2 I, H] and down_proj [E, H, I] alone"
+    if obstacle := _stack_obstacle(module):
+        return obstacle
+    if module._apply_gate.__name__ == "_default_apply_gate":
+        is_plain = activation_of(module) == "silu"
+    else:
+        is_plain = _stacks.gating_of(module) == {"activation": "silu"}
+    return None if is_plain else "its activation is not SwiGLU"
+
+
+def _obstacle(module: Module) -> str | None:
+    if _can_loop(module):
+        return None
+    return _stack_obstacle(module) if _stacks.gating_of(module) else fusion_obstacle(module)
+
+
+def _falls_back(module: Module) -> str | None:
+    if foreign_function(module) or _can_loop(module) or not fusion_obstacle(module):
+        return foreign_function(module)
+    return NO_GPU_KERNEL if module.down_proj.is_cuda else _stacks.storage_obstacle(module)
+
+
+EXPERTS = Rule(lambda kind: hasattr(kind, "_apply_gate"), _obstacle, _experts, _falls_back)
 
 
 def _shared_parts(block: Module) -> list[Tensor] | None:
@@ -183,7 +174,7 @@ def _block(self: Module, hidden_states: Tensor) -> Tensor:
 def _block_falls_back(block: Module) -> str | None:
     if not is_bare(block.experts, EXPERTS) or foreign_function(block.experts):
         return "its experts are left, hooked or replaced"
-    if fusion_obstacle(block.experts):
+    if fusion_obstacle(block.experts) and not _stacks.gating_of(block.experts):
         return "its experts run one at a time"
     if _shared_parts(block) is None:
         return "its shared expert is left, hooked, replaced or permuted"

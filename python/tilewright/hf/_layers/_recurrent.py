@@ -10,7 +10,15 @@ from typing import Any
 import torch
 from transformers.cache_utils import Cache, LinearAttentionLayer
 
-from .._calls import Module, Tensor, context_for, has_backend, has_global_hooks, is_plain_inference
+from .._calls import (
+    NO_GPU_KERNEL,
+    Module,
+    Tensor,
+    context_for,
+    has_backend,
+    has_global_hooks,
+    is_plain_inference,
+)
 from ._swap import Rule, is_wrapped, stock_class
 
 Shapes = tuple[tuple[int, ...], tuple[int, ...]]
@@ -238,7 +246,7 @@ def rule_of(mixers: dict[str, Mixer], ending: str | None = None) -> Rule:
     def falls_back(layer: Module) -> str | None:
         mixer = mixers[stock_class(layer).__name__]
         on_gpu = mixer.cpu_only and layer.conv1d.weight.is_cuda
-        return "on a GPU there is no kernel for it" if on_gpu else None
+        return NO_GPU_KERNEL if on_gpu else None
 
     return Rule(
         lambda kind: any(base.__name__.endswith(endings) for base in kind.__mro__),

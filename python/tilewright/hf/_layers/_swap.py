@@ -1,7 +1,7 @@
 """Replaces a module's `forward` by giving the instance a subclass of its own class."""
 
 import functools
-import importlib
+import importlib.util
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -27,6 +27,7 @@ class Rule:
     forward: Forward
     # For the report: why every call of a replaced layer would run the stock code as things stand.
     falls_back: Callable[[Module], str | None] = lambda module: None
+    method: str = "forward"  # The one that `forward` replaces.
 
 
 # The rules in the order in which they are tried, with their names in a report. The package fills
@@ -45,8 +46,11 @@ def stock_class(module: Module) -> Any:
 @functools.cache
 def is_copy_of(kind: type, original: str, *methods: str) -> bool:
     """Returns whether `forward` and the other named methods have the same code as in `original`,
-    such as "llama.LlamaMLP". transformers copies layers from model to model under new names."""
+    such as "llama.LlamaMLP". transformers copies layers from model to model under new names.
+    Nothing is a copy of a model that the installed version lacks."""
     model, name = original.split(".")
+    if not importlib.util.find_spec(f"transformers.models.{model}"):
+        return False
     module = importlib.import_module(f"transformers.models.{model}.modeling_{model}")
 
     def code(owner: type, method: str) -> object:
@@ -112,7 +116,9 @@ def _subclass(stock: Any, rule: Rule | None, opaque: bool) -> type:
             state[SPLIT] = replace(state[SPLIT], experts=None, stamps=[])
         return _new, (stock, rule is not None, opaque), state
 
-    members = {"_stock": stock, "_rule": rule, "forward": rule.forward if rule else stock.forward}
+    members = {"_stock": stock, "_rule": rule, "forward": stock.forward}
+    if rule:
+        members[rule.method] = rule.forward
     members["__reduce_ex__"] = reduce
     if opaque:
         members["forward"] = torch.compiler.disable(members["forward"])

@@ -31,6 +31,8 @@ def reason(module: Module) -> str | None:
     name = type(module).__name__
     if isinstance(module, torch.nn.Linear):
         return f"{name} is a subclass of Linear"
+    if name.endswith("MLP") and hasattr(getattr(module, "experts", None), "_apply_gate"):
+        return None  # It only holds a router and experts, which are listed themselves.
     for ending, kind in _KINDS.items():
         if name.endswith(ending):
             return f"{name} is not a known {kind}"

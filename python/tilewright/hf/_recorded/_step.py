@@ -39,7 +39,7 @@ from ... import (
     sample,
 )
 from .._calls import DTYPES, Declined, Module, Tensor
-from .._layers import _attention, _dense, _gdn, _moe
+from .._layers import _attention, _dense, _gdn, _moe, _router
 from .._layers._split import SPLIT, experts_of
 from .._layers._swap import stock_class
 from .._packed import column_order, handle
@@ -285,11 +285,13 @@ class Layers(Binder):
         self._project(inner, mlp.down_proj, out=self._y)
 
     def _moe(self, block: Module) -> None:
-        router, experts = patched(block.gate, _moe.ROUTER), patched(block.experts, _moe.EXPERTS)
+        router, experts = patched(block.gate, _router.RULE), patched(block.experts, _moe.EXPERTS)
         if obstacle := _moe.foreign_function(experts):
             raise Declined(obstacle)
         if obstacle := _moe.fusion_obstacle(experts):
             raise Declined(f"in a {type(experts).__name__}, {obstacle}")
+        if (routing := _router.recorded_options(router)) is None:
+            raise Declined(f"a {type(router).__name__} cannot be recorded")
         if SPLIT in vars(experts):
             raise Declined("its experts are split")
         for weight in router.weight, experts.gate_up_proj, experts.down_proj:
@@ -298,8 +300,7 @@ class Layers(Binder):
         self._add(linear, self.x, handle(router.weight), out=logits)
         ids = self._buffer(router.top_k, dtype=torch.int32)
         weights = self._buffer(router.top_k)
-        renormalize = _moe.renormalizes(router)
-        self._add(moe_route, logits, router.top_k, renormalize=renormalize, out=(ids, weights))
+        self._add(moe_route, logits, router.top_k, **routing, out=(ids, weights))
         options = {}
         if follows(block, _moe.BLOCK):
             mlp, gate = patched(block.shared_expert, _dense.MLP), block.shared_expert_gate
