@@ -24,8 +24,7 @@ def pair(family="llama", **sizes):
     config = transformers.AutoConfig.for_model(family, **SIZES | sizes)
     stock = transformers.AutoModelForCausalLM.from_config(config).eval()
     patched = copy.deepcopy(stock)
-    replaced = "model.layers.1.self_attn" in hf.patch(patched).replaced
-    assert replaced != ("sliding_window" in sizes)
+    assert "model.layers.1.self_attn" in hf.patch(patched).replaced
     return stock, patched
 
 
@@ -102,13 +101,21 @@ def test_on_a_gpu(calls, padding, static):
 
 
 @torch.no_grad()
+@pytest.mark.parametrize("padding", ["left", "right", "none"])
+@pytest.mark.parametrize("window", [1, 8, 29, 30])
+def test_a_sliding_window(calls, window, padding):
+    models, ids = pair("mistral", sliding_window=window), tokens(padding)
+    assert_alike(models, lambda model: model(ids, ids > 0, use_cache=False).logits)
+    assert len(calls) == 2
+
+
+@torch.no_grad()
 def test_other_masks_are_left_to_sdpa(calls):
     models, ids = pair(), tokens("none")
     own = (torch.rand(2, 1, 30, 30) < 0.5) | torch.eye(30, dtype=torch.bool)
     assert_alike(models, lambda model: model(ids, own).logits)
     packed = torch.arange(30).expand(2, 30) % 11
     assert_alike(models, lambda model: model(ids, position_ids=packed, use_cache=False).logits)
-    assert_alike(pair("mistral", sliding_window=8), lambda model: model(ids).logits)
     square = {"full_attention": torch.ones(2, 2, dtype=torch.bool).tril()}
     assert_alike(pair("qwen3"), lambda model: model(ids[:, :2], square).logits)
     assert_alike(models, lambda model: torch.vmap(lambda x: model(x[None]).logits)(ids))
@@ -118,7 +125,7 @@ def test_other_masks_are_left_to_sdpa(calls):
 @torch.no_grad()
 @pytest.mark.parametrize(
     ("sizes", "reason"),
-    [({"head_dim": 258}, "its heads are too large"), ({"dtype": "float64"}, "its weights are")],
+    [({"head_dim": 578}, "its heads are too large"), ({"dtype": "float64"}, "its weights are")],
 )
 def test_the_report_names_what_cannot_run(calls, sizes, reason):
     stock = transformers.AutoModelForCausalLM.from_config(transformers.LlamaConfig(**SIZES | sizes))

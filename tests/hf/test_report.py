@@ -6,19 +6,16 @@ from tests.hf.support import hf, tiny_model, torch
 from tests.hf.tiny_models import tiny_causal_lm
 from tests.support import gpu_context
 
-WINDOW = "its sliding window is left to sdpa in prompts that exceed it"
-
 
 @pytest.mark.parametrize(
     ("family", "name", "reason"),
     [
-        ("mistral", "model.layers.1.self_attn", WINDOW),
-        ("gemma3_text", "model.layers.0.self_attn", WINDOW),
+        ("deepseek_v32", "model.layers.0.self_attn", "an indexer picks its keys"),
         ("jamba", "model.layers.0.mamba", "JambaMambaMixer is not a known mixer"),
         ("lfm2_moe", "model.layers.0.conv", "Lfm2MoeShortConv is not a known mixer"),
         ("bloom", "transformer.h.0.self_attention", "BloomAttention is not a known mixer"),
         ("phi3", "model.layers.0.mlp", "Phi3MLP is not a known MLP"),
-        ("helium", "model.norm", "HeliumRMSNorm is not a known norm"),
+        ("gemma3n_text", "model.norm", "Gemma3nRMSNorm is not a known norm"),
         ("llama4_text", "model.layers.0.feed_forward.experts", "Llama4TextExperts is not a known"),
     ],
 )
@@ -31,8 +28,9 @@ def test_a_position_bias():
     assert "transformer.h.0.self_attention" in hf.patch(tiny_causal_lm("falcon", alibi=True)).left
 
 
-def test_full_attention_beside_a_window_is_replaced():
-    assert hf.patch(tiny_causal_lm("gemma3_text")).replaced["model.layers.2.self_attn"]
+def test_a_window_on_both_sides():
+    report = hf.patch(tiny_causal_lm("gemma3_text", use_bidirectional_attention=True))
+    assert report.left["model.layers.0.self_attn"].startswith("its sliding window is left")
 
 
 def test_a_mixer_is_known_by_its_arguments():

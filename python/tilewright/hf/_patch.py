@@ -36,6 +36,7 @@ _swap.KINDS.update(
         _gdn.RULE: "GDN",
         _kda.RULE: "KDA",
         _mamba2.RULE: "Mamba-2",
+        _attention.LATENT: "attention",
         _dense.LINEAR: "linear",
         _dense.MLP: "MLP",
         _dense.CLAMPED_MLP: "MLP",
@@ -60,7 +61,8 @@ def _splittable(model: Module) -> list[Module]:
 def _multiplied(model: Module) -> set[Module]:
     """Returns the modules whose weights may be quantised. A linear with few outputs is left out: it
     is a gate, which is small and sensitive to rounding. So is one that MLA absorbs."""
-    linears = {*_usable(model, _dense.LINEAR)}
+    absorbed = {layer.kv_b_proj for layer in _usable(model, _attention.LATENT)}
+    linears = {*_usable(model, _dense.LINEAR)} - absorbed
     return {
         *_usable(model, _moe.EXPERTS),
         *(m for m in linears if 16 * m.out_features > m.in_features),
