@@ -330,10 +330,9 @@ def test_a_refused_patch_changes_nothing(options, message):
 
 
 def test_other_kinds_of_experts_are_left():
-    model = tiny_model("gpt_oss", num_local_experts=4, num_experts_per_tok=2)
+    model = tiny_model("qwen3_moe", hidden_act="gelu")
     expected, report = logits_of(model), hf.patch(model)
-    assert report.left["model.layers.0.mlp.experts"].startswith("its weights are not gate_up_proj")
-    assert report.left["model.layers.0.mlp.router"] == "its way of routing is not a known one"
+    assert report.left["model.layers.0.mlp.experts"] == "its activation is not SwiGLU"
     assert distance(logits_of(model), expected) < 2e-5
 
 

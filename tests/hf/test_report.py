@@ -14,6 +14,7 @@ from tests.support import gpu_context
         ("jamba", "model.layers.0.mamba", "JambaMambaMixer is not a known mixer"),
         ("lfm2_moe", "model.layers.0.conv", "Lfm2MoeShortConv is not a known mixer"),
         ("bloom", "transformer.h.0.self_attention", "BloomAttention is not a known mixer"),
+        ("deepseek_v2", "model.layers.1.mlp.gate", "its way of routing is not a known one"),
         ("phi3", "model.layers.0.mlp", "Phi3MLP is not a known MLP"),
         ("gemma3n_text", "model.norm", "Gemma3nRMSNorm is not a known norm"),
         ("llama4_text", "model.layers.0.feed_forward.experts", "Llama4TextExperts is not a known"),

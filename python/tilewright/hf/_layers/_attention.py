@@ -251,6 +251,13 @@ def _window(layer: Module) -> str | None:
     return "sliding window" if getattr(holder, "sliding_window", None) else None
 
 
+def _has_plain_window(layer: Module) -> bool:
+    """Gemma 4 adds images to its masks, and slices them for the layers that share keys."""
+    if getattr(layer.config, "use_bidirectional_attention", None):
+        return False
+    return getattr(layer, "is_causal", False) and not getattr(layer, "is_kv_shared_layer", False)
+
+
 def _layer_obstacle(layer: Module) -> str | None:
     """Returns, for the report, why the layer's calls will run the stock code. Each call is still
     checked on its own tensors."""
@@ -274,7 +281,7 @@ def _layer_obstacle(layer: Module) -> str | None:
     if getattr(layer.config, "alibi", False):
         return "it has a position bias"
     window = _window(layer)
-    if window == "sliding window" and not on_gpu and getattr(layer, "is_causal", False):
+    if window == "sliding window" and not on_gpu and _has_plain_window(layer):
         return None
     return window and f"its {window} is left to transformers in prompts that exceed it"
 
