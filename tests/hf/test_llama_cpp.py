@@ -22,6 +22,7 @@ from tests.hf.support import (
     typical_distance,
 )
 from tests.hf.test_real import QUESTION, folder  # noqa: F401
+from tests.hf.tiny_models import tiny_causal_lm
 
 SOURCE = os.environ.get("LLAMA_CPP")
 pytestmark = [pytest.mark.long, pytest.mark.skipif(not SOURCE, reason="LLAMA_CPP is not set")]
@@ -74,6 +75,20 @@ def test_a_tiny_model_with_every_fusion(tmp_path, folder, family):  # noqa: F811
     assert typical_distance(logits, logits_of(small)) < 0.03
     for name, weight in model.named_parameters():
         assert distance(small.get_parameter(name), weight) < 0.06, name
+
+
+def test_a_tiny_gpt_oss(tmp_path, folder):  # noqa: F811
+    model = tiny_causal_lm("gpt_oss", vocab_size=49152)
+    model.save_pretrained(tmp_path)
+    transformers.AutoTokenizer.from_pretrained(folder).save_pretrained(tmp_path)
+    path = convert(tmp_path, tmp_path / "m.gguf", "--outtype", "f32")
+    floats = hf.load(path, dtype="float32")
+    torch.testing.assert_close(floats.state_dict(), model.state_dict())
+    assert distance(logits_of(floats), logits_of(model)) < 1e-4
+    small = hf.load(quantise(path, tmp_path / "q.gguf", "MXFP4_MOE"))
+    assert not hf.report_of(small).left and not hf.report_of(small).widened
+    for name, weight in model.named_parameters():
+        assert distance(small.get_parameter(name), weight) < 0.15, name
 
 
 def test_smollm2_quantised_and_split(tmp_path, folder):  # noqa: F811

@@ -186,7 +186,8 @@ class Packed(_ReadOnly):
 
     def expert(self, number: int) -> "Packed":
         """Returns one matrix of a stack, as it is stored and without its tail."""
-        inner = {name: part[number] for name, part in self._inner().items() if name != "tail"}
+        own = self._inner()
+        inner = {name: own[name][number] for name in own.keys() - {"tail", "row_order"}}
         shape = self.codes.shape[1], self.shape[1 if self.transposed else 2]
         return Packed(shape, self.dtype, self.format, **inner)
 

@@ -12,13 +12,14 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from ..._library import UnsupportedError
 from ._file import File
-from ._layout import HYBRIDS, plain
+from ._layout import HYBRIDS, OSS, plain
 
 _ARCHITECTURES = {
     "llama": "llama", "qwen2": "qwen2", "qwen3": "qwen3", "qwen3_moe": "qwen3moe",
     "qwen3_next": "qwen3next", "qwen3_5_text": "qwen35", "qwen3_5_moe_text": "qwen35moe",
+    "gpt_oss": OSS,
 }  # fmt: skip
-_WITH_EXPERTS = ("qwen3moe", "qwen3next", "qwen35moe")
+_WITH_EXPERTS = ("qwen3moe", "qwen3next", "qwen35moe", OSS)
 ROPE_FACTORS = "rope_freqs.weight"
 _LARGEST_SIZE = 1 << 18
 
@@ -62,7 +63,8 @@ _KNOWN = {*_NEUTRAL, *_YARN, *_SCALING, "rope.scaling.finetuned", "rope.scaling.
 
 def _sizes(architecture: str) -> dict[str, str]:
     gdn = _GDN_SIZES if architecture in HYBRIDS else {}
-    return _SIZES | gdn | (_EXPERT_SIZES if architecture in _WITH_EXPERTS else {})
+    window = {"attention.sliding_window": "sliding_window"} if architecture == OSS else {}
+    return _SIZES | gdn | window | (_EXPERT_SIZES if architecture in _WITH_EXPERTS else {})
 
 
 def _keys(file: File) -> dict[str, Any]:
@@ -151,6 +153,8 @@ def _rope_parameters(file: File, keys: dict[str, Any], head_dim: int) -> dict[st
         length = _number(file, keys, key if keys.get(key) else "context_length")
         rope["original_max_position_embeddings"] = length
     if kind == "yarn":
+        if file.architecture == OSS:  # It was trained so, but older files have no key for that.
+            keys = {"rope.scaling.yarn_truncate": False} | keys
         rope = {name: keys[key] for key, (name, _) in _YARN.items() if key in keys} | rope
         for key in "rope.scaling.yarn_beta_fast", "rope.scaling.yarn_beta_slow":
             _number(file, keys, key, 1)
@@ -176,11 +180,13 @@ def _from_tensors(file: File, layers: int) -> dict[str, Any]:
         "moe_intermediate_size": "ffn_down_exps.weight",
         "shared_expert_intermediate_size": "ffn_down_shexp.weight",
     }
+    if file.architecture == OSS:
+        sizes = {"intermediate_size": "ffn_down_exps.weight"}
+    elif file.architecture in _WITH_EXPERTS:
+        found["mlp_only_layers"] = having("ffn_down.weight")
     for size, name in sizes.items():
         for layer in having(name)[:1]:
             found[size] = file.tensors[f"blk.{layer}.{name}"].shape[-1]
-    if file.architecture in _WITH_EXPERTS:
-        found["mlp_only_layers"] = having("ffn_down.weight")
     if file.architecture in HYBRIDS:
         gdn = {*having("ssm_conv1d.weight"), *having("ssm_out.weight")}
         kinds = ["linear" if layer in gdn else "full" for layer in range(layers)]
@@ -251,6 +257,9 @@ def _allowed(keys: dict[str, Any], config: Any, head_dim: int) -> dict[str, tupl
         # llama.cpp and transformers ignore. In DeepSeek-R1-0528-Qwen3-8B that is 1 / scale.
         scale = ROPE_INIT_FUNCTIONS["yarn"](config, "cpu")[1]
         allowed["rope.scaling.yarn_attn_factor"] = rope.get("attn_factor", scale), 1 / scale
+    if architecture == OSS:
+        allowed["rope.freq_base_swa"] = (rope["rope_theta"],)
+        allowed["attention.sliding_window_pattern"] = 2, _alternating(config)
     allowed["attention.scale"] = head_dim**-0.5, 0
     if architecture.startswith("qwen35"):
         sections = list(rope.get("mrope_section", [11, 11, 10]))
@@ -260,6 +269,21 @@ def _allowed(keys: dict[str, Any], config: Any, head_dim: int) -> dict[str, tupl
     if window or not isinstance(stated, int) or stated < config.max_position_embeddings:
         allowed["attention.sliding_window"] = (window or 0,)
     return allowed
+
+
+def _alternating(config: Any) -> list[bool]:
+    """Which of gpt-oss's layers have a window."""
+    return [layer % 2 == 0 for layer in range(config.num_hidden_layers)]
+
+
+def _oss_conflicts(config: Any) -> Iterator[tuple[str, str, str]]:
+    """The architecture fixes these, so files have no keys for them."""
+    windows = [kind == "sliding_attention" for kind in config.layer_types]
+    if windows != _alternating(config):
+        yield "the pattern of windows", str(_alternating(config)), str(windows)
+    for name, fixed in ("swiglu_alpha", 1.702), ("swiglu_limit", 7):
+        if (own := getattr(config, name, fixed)) != fixed:
+            yield name, _shown(fixed), _shown(own)
 
 
 def _rotated(config: Any, head_dim: int) -> int:
@@ -327,6 +351,8 @@ def _conflicts(file: File, config: Any) -> Iterator[tuple[str, str, str]]:
                 yield name, _shown(value), _shown(allowed[key][0])
         elif key.startswith(("rope.scaling.", "ssm.")) and key not in _KNOWN:
             raise UnsupportedError(f"gguf: the key {name} is not supported")
+    if file.architecture == OSS:
+        yield from _oss_conflicts(config)
     yield from _rope_conflicts(file, config, head_dim)
 
 

@@ -10,6 +10,7 @@ from ..._library import UnsupportedError
 from ._file import File, Stored
 
 HYBRIDS = ("qwen3next", "qwen35", "qwen35moe")
+OSS = "gpt-oss"
 _OTHER_MODELS = ("v.", "mm.", "mtp.")  # Ollama's vision tower and multi-token prediction.
 _UNUSED_SCALES = (".input_scale", ".k_scale", ".v_scale")
 

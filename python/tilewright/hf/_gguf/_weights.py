@@ -20,7 +20,7 @@ from .._packed import Packed, replace, stored
 from . import _config, _nvfp4
 from ._config import ROPE_FACTORS
 from ._file import Stored, read
-from ._layout import HYBRIDS, plain
+from ._layout import HYBRIDS, OSS, plain
 
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _FORMATS = GGUF_TYPES | {"F8_E4M3": "fp8"}
@@ -55,6 +55,7 @@ class _File:
 
     def name_for(self, parameter: str) -> str:
         name = parameter.replace("language_model.", "").replace("dt_bias", "dt_proj.bias")
+        name = name.replace("_proj_bias", "_proj.bias")
         stem, suffix = re.fullmatch(r"(.*?)(\.weight|\.bias)?", name).groups()  # type: ignore[union-attr]
         found = self.names.get_name(stem) or stem
         if found == "output" and self.tied and "output.weight" not in self.tensors:
@@ -66,7 +67,8 @@ class _File:
         for fused, halves in _HALVES.items():
             if fused in parameter and names[0] not in self.tensors:
                 layer = re.findall(r"layers\.(\d+)\.", parameter)[0]
-                names = [f"blk.{layer}.{half}.weight" for half in halves]
+                suffix = "bias" if parameter.endswith("bias") else "weight"
+                names = [f"blk.{layer}.{half}.{suffix}" for half in halves]
         for name in names:
             if name not in self.tensors:
                 raise ValueError(f"gguf: {self.path} has no tensor {name} for {parameter}")
@@ -80,6 +82,8 @@ class _File:
             # The file interleaves the two halves of each head, which RoPE pairs.
             firsts = torch.arange(0, rows, c.head_dim, device="cpu")
             return (firsts[:, None] + _swapped(2, c.head_dim // 2)).flatten()
+        if self.architecture == OSS and halves:  # The model alternates gate's and up's rows.
+            return _swapped(rows // 2, 2)
         if ".linear_attn." not in name:
             return None
         heads, keys = c.linear_num_key_heads, 2 * c.linear_num_key_heads * c.linear_key_head_dim
@@ -115,10 +119,11 @@ class _Parameter:
 
     name: str
     holders: list[tuple[Module, str]]
-    like: Tensor  # The one that it replaces.
+    like: Tensor  # The one that it replaces, with the axes of the file.
     sources: list[Stored]
     rows: Tensor
     columns: Tensor
+    transposed: bool  # Whether the parameter is the transpose of `like`.
 
     @property
     def types(self) -> set[str]:
@@ -147,7 +152,9 @@ def _values(source: Stored, data: Any) -> Tensor:
 def _copy_rows(p: _Parameter, out: Tensor, convert: Callable[[Stored, Any], Tensor]) -> Tensor:
     """Fills `out` a piece at a time, and each piece takes the place of its pages of the file."""
     rows = out.view(-1, out.shape[-1])
-    places = torch.arange(len(rows), device="cpu") if p.rows is None else p.rows.argsort()
+    places = torch.arange(len(rows), device="cpu")
+    if p.rows is not None:  # The matrices of a stack share one order.
+        places = places.view(-1, len(p.rows))[:, p.rows.argsort()].flatten()
     parts = [places]
     if p.sources[1:]:
         parts = places.view(out.shape[:-1]).split([s.shape[-2] for s in p.sources], -1)
@@ -209,9 +216,15 @@ def _matrix(p: _Parameter) -> Tensor:
     return _copy_rows(p, out, lambda source, data: _values(source, data)[:, columns])
 
 
+def _is_a_matrix(name: str, like: Tensor) -> bool:
+    """Experts have a vector of biases each."""
+    return bool(like.ndim > 1 and not name.endswith("bias"))
+
+
 def _vector(p: _Parameter, architecture: str) -> Tensor:
-    values = _values(p.sources[0], p.sources[0].data).view(p.like.shape)
-    values = values if p.rows is None else values[p.rows]
+    parts = [_values(source, source.data).view(*p.like.shape[:-1], -1) for source in p.sources]
+    values = torch.cat(parts, -1) if parts[1:] else parts[0]
+    values = values if p.rows is None else values[..., p.rows]
     if p.name.endswith("A_log"):
         values = (-values.float()).log()
     elif architecture in HYBRIDS and re.search(r"(?<!linear_attn\.)norm\.weight$", p.name):
@@ -225,7 +238,9 @@ def _stays_packed(p: _Parameter, plan: Plan) -> bool:
     module = p.holders[0][0]
     if not (module in plan.multiplied or isinstance(module, torch.nn.Embedding)):
         return False
-    if not p.types <= {*_FORMATS} or p.like.ndim < 2 or p.sources[0].data.ndim != p.like.ndim:
+    if not _is_a_matrix(p.name, p.like):
+        return False
+    if not p.types <= {*_FORMATS} or p.sources[0].data.ndim != p.like.ndim:
         return False
     if p.types - {*_FLOATS}:
         return True
@@ -257,9 +272,10 @@ def _check_sources(file: _File, name: str, sources: list[Stored], like: Tensor) 
     """Compares shapes without their axes of size 1, which files leave out."""
     shapes = [list(like.shape) for _ in sources]
     if sources[1:]:
-        c, rows = file.config, like.shape[-2]
+        axis = -2 if _is_a_matrix(name, like) else -1
+        c, rows = file.config, like.shape[axis]
         last = c.linear_num_value_heads * c.linear_value_head_dim if "qkvz" in name else rows // 2
-        shapes[0][-2], shapes[1][-2] = rows - last, last
+        shapes[0][axis], shapes[1][axis] = rows - last, last
     for source, shape in zip(sources, shapes, strict=True):
         if [size for size in source.shape if size != 1] != [size for size in shape if size != 1]:
             raise ValueError(
@@ -274,6 +290,16 @@ def _check_sources(file: _File, name: str, sources: list[Stored], like: Tensor) 
             )
 
 
+def _in_other_axes(stack: Tensor) -> Tensor:
+    """Transposes a stack's matrices without copying or dequantising them."""
+    if type(stack) is not Packed:
+        return stack.detach().mT.requires_grad_(stack.requires_grad)
+    shape = stack.shape[0], stack.shape[2], stack.shape[1]
+    return Packed(
+        shape, stack.dtype, stack.format, transposed=not stack.transposed, **stack._inner()
+    )
+
+
 def _parameters(file: _File, model: Module) -> list[_Parameter]:
     """Finds and checks every parameter's tensors, without reading them."""
     found: dict[str, _Parameter] = {}
@@ -283,13 +309,17 @@ def _parameters(file: _File, model: Module) -> list[_Parameter]:
                 raise ValueError("gguf: has no vision tower; use the model's class for causal LM")
             continue
         sources = file.sources(name)
+        owner, _, own_name = name.rpartition(".")
+        module = model.get_submodule(owner)
+        transposed = like.ndim == 3 and getattr(module, "is_transposed", False)
+        like = _in_other_axes(like) if transposed else like
         _check_sources(file, name, sources, like)
         if sources[0].name not in found:
-            rows = file.row_order(name, len(like), halves=len(sources) > 1)
+            count = like.shape[1] if hasattr(module, "_apply_gate") else len(like)
+            rows = file.row_order(name, count, halves=len(sources) > 1)
             columns = file.column_order(name, like.shape[-1])
-            found[sources[0].name] = _Parameter(name, [], like, sources, rows, columns)
-        owner, _, own_name = name.rpartition(".")
-        found[sources[0].name].holders.append((model.get_submodule(owner), own_name))
+            found[sources[0].name] = _Parameter(name, [], like, sources, rows, columns, transposed)
+        found[sources[0].name].holders.append((module, own_name))
     if file.unused:
         spare = file.tensors[min(file.unused)]
         raise ValueError(f"gguf: the model has no place for {spare.name} of {spare.path}")
@@ -323,11 +353,13 @@ def load(
             if _stays_packed(p, plan):
                 weight = _packed(p)
             else:
-                weight = _matrix(p) if p.like.ndim > 1 else _vector(p, file.architecture)
+                is_matrix = _is_a_matrix(p.name, p.like)
+                weight = _matrix(p) if is_matrix else _vector(p, file.architecture)
                 if p.types - {*_FLOATS}:
                     widened[p.name] = " and ".join(sorted(p.types))
             if progress is not None and fits:
                 _page_in(p, weight)
+            weight = _in_other_axes(weight) if p.transposed else weight
             weights.append(weight if p.like.is_meta else weight.to(p.like.device))
             bar.update(size)
     for p, weight in zip(parameters, weights, strict=True):

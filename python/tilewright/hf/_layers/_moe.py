@@ -65,6 +65,7 @@ def _multiply_by_expert(module: Module, name: str, number: int, x: Tensor) -> Te
         stored = x if weight.column_order is None else x.index_select(-1, weight.column_order)
         outs.append(linear(stored, handle(weight), context=context_for(module, x)))
     out = torch.cat(outs, -1)
+    out = out if stack.row_order is None else out[:, stack.row_order]
     return out + getattr(module, f"{name}_bias")[number] if module.has_bias else out
 
 

@@ -59,7 +59,7 @@ def _has_rows_in_memory(stack: Tensor) -> bool:
     """Returns whether a transposed stack is stored as [E, N, K], in rows that can be picked."""
     if type(stack) is not Packed:
         return bool(stack.stride(1) == 1)
-    is_in_order = stack.tail is None and stack.row_order is None
+    is_in_order = (stack.tail is None) == (stack.row_order is None)
     return stack.transposed and is_in_order and stack.format != "block_fp8"
 
 
@@ -98,6 +98,10 @@ def describe(module: Module, gating: dict[str, Any]) -> Experts:
     if not module.is_transposed:
         return replace(experts_of(module), **gating)
     gate, up, bias = slice(0, None, 2), slice(1, None, 2), module.gate_up_proj_bias
-    parts = [handle(_rows(*each)) for each in ((first, gate), (first, up), (down, slice(None)))]
+    if type(first) is Packed and first.tail is not None:  # A GGUF file has gate and up apart.
+        halves = first, first.tail
+    else:
+        halves = _rows(first, gate), _rows(first, up)
+    parts = [*map(handle, (*halves, _rows(down, slice(None))))]
     biases = {"gate_bias": bias[:, gate], "up_bias": bias[:, up]}
     return replace(Experts(*parts), **gating, **biases, down_bias=module.down_proj_bias)
