@@ -252,9 +252,7 @@ def _window(layer: Module) -> str | None:
 
 
 def _has_plain_window(layer: Module) -> bool:
-    """Gemma 4 adds images to its masks, and slices them for the layers that share keys."""
-    if getattr(layer.config, "use_bidirectional_attention", None):
-        return False
+    """Gemma 4 slices its masks for the layers that share keys."""
     return getattr(layer, "is_causal", False) and not getattr(layer, "is_kv_shared_layer", False)
 
 
@@ -280,6 +278,8 @@ def _layer_obstacle(layer: Module) -> str | None:
         return f"it caps its scores at {cap}"
     if getattr(layer.config, "alibi", False):
         return "it has a position bias"
+    if getattr(layer.config, "use_bidirectional_attention", None) == "vision":
+        return "its masks may let an image's tokens see each other"
     window = _window(layer)
     if window == "sliding window" and not on_gpu and _has_plain_window(layer):
         return None
