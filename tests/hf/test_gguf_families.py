@@ -1,6 +1,7 @@
-"""GGUF files of gpt-oss, whose experts are stored otherwise than transformers holds them."""
+"""GGUF files of gpt-oss and Nemotron-H. test_llama_cpp.py has those of the real converter."""
 
 import copy
+import importlib
 
 import pytest
 
@@ -22,6 +23,15 @@ KEYS = {
     ".expert_count": 8, ".expert_used_count": 2, ".rope.freq_base": 150000.0,
     ".rope.scaling.type": "yarn", ".rope.scaling.factor": 32.0,
     ".rope.scaling.original_context_length": 4096,
+}  # fmt: skip
+NEMOTRON = {
+    "layers_block_type": ["linear_attention", "moe", "full_attention", "moe"], "n_groups": 2,
+    "mamba_num_heads": 4, "mamba_head_dim": 32, "routed_scaling_factor": 2.5, "n_group": 1,
+}  # fmt: skip
+NEMOTRON_KEYS = {
+    ".block_count": 4, ".attention.head_count_kv": [0, 0, 2, 0], ".ssm.conv_kernel": 4,
+    ".ssm.state_size": 16, ".ssm.group_count": 2, ".ssm.time_step_rank": 4, ".ssm.inner_size": 128,
+    ".expert_weights_norm": True, ".expert_weights_scale": 2.5, ".attention.sliding_window": None,
 }  # fmt: skip
 
 
@@ -88,3 +98,43 @@ def test_a_file_that_contradicts_the_config(model, tmp_path, keys, changes, mess
     other = copy.deepcopy(model)
     other.config.update(changes)
     refused(other, write(model, tmp_path / "m.gguf", keys=keys), message)
+
+
+def write_nemotron(model, path, kind="F32", keys=None):
+    architecture = "nemotron_h_moe" if "moe" in model.config.layers_block_type else "nemotron_h"
+    tensors, kind = {}, gguf.GGMLQuantizationType[kind]
+    for parameter, weight in model.state_dict().items():
+        name = importlib.import_module("tilewright.hf._gguf._nemotron").name_for(parameter)
+        if "attn_q" in name or "attn_k" in name:
+            weight = weight.unflatten(0, (-1, 2, 8)).transpose(1, 2).flatten(0, 2)
+        if name.endswith(("ssm_a", "ssm_d")):
+            weight = (-weight.exp() if name.endswith("a") else weight)[:, None]
+        elif "ssm_norm" in name or "conv1d.weight" in name:
+            weight = weight.view(2, -1) if "norm" in name else weight[:, 0]
+        elif weight.ndim > 1 and "gate_inp" not in name:
+            tensors[name] = gguf.quants.quantize(weight.numpy(), kind), kind
+            continue
+        tensors[name] = weight.numpy()
+    keys = KEYS | NEMOTRON_KEYS | vocabulary() | (keys or {})
+    return write_file(path, architecture, keys, tensors)
+
+
+@pytest.mark.parametrize("last", ["moe", "mlp"])
+def test_nemotron_h(tmp_path, last, ops):  # noqa: F811
+    kinds = ["linear_attention", last, "full_attention", last]
+    model = tiny_causal_lm("nemotron_h", **NEMOTRON | {"layers_block_type": kinds})
+    for correction in model.buffers():
+        correction.uniform_(-0.3, 0.3)
+    floats = hf.load(path := write_nemotron(model, tmp_path / "m.gguf"), dtype="float32")
+    torch.testing.assert_close(floats.state_dict(), model.state_dict())
+    assert distance(logits_of(floats), logits_of(model)) < 1e-4
+    assert ops["mamba2_layer"] == ops["attention"] == 1 and ops["moe"] == kinds.count("moe")
+    small = hf.load(write_nemotron(model, tmp_path / "q.gguf", "Q8_0"))
+    assert not hf.report_of(small).widened
+    assert typical_distance(logits_of(small), logits_of(model)) < 0.04
+    assert small.generate(torch.tensor([[5, 9]]), min_new_tokens=3, max_new_tokens=3).numel() == 5
+    hf.patch(again := copy.deepcopy(model), gguf=path)
+    assert logits_of(again).equal(logits_of(floats))
+    for key, name in ("ssm.group_count", "n_groups"), ("attention.scale", ".*attention.scale"):
+        path = write_nemotron(model, tmp_path / "other.gguf", keys={f".{key}": 4})
+        refused(model, path, f"{name} is 4 in the file")

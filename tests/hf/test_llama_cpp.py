@@ -21,6 +21,7 @@ from tests.hf.support import (
     transformers,
     typical_distance,
 )
+from tests.hf.test_gguf_families import NEMOTRON
 from tests.hf.test_real import QUESTION, folder  # noqa: F401
 from tests.hf.tiny_models import tiny_causal_lm
 
@@ -77,8 +78,16 @@ def test_a_tiny_model_with_every_fusion(tmp_path, folder, family):  # noqa: F811
         assert distance(small.get_parameter(name), weight) < 0.06, name
 
 
-def test_a_tiny_gpt_oss(tmp_path, folder):  # noqa: F811
-    model = tiny_causal_lm("gpt_oss", vocab_size=49152)
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("gpt_oss", {}),
+        ("nemotron_h", NEMOTRON),
+        ("nemotron_h", NEMOTRON | {"moe_latent_size": 32, "n_group": 2}),
+    ],
+)
+def test_a_tiny_model_of_another_family(tmp_path, folder, family, changes):  # noqa: F811
+    model = tiny_causal_lm(family, vocab_size=49152, **changes)
     model.save_pretrained(tmp_path)
     transformers.AutoTokenizer.from_pretrained(folder).save_pretrained(tmp_path)
     path = convert(tmp_path, tmp_path / "m.gguf", "--outtype", "f32")
@@ -86,7 +95,7 @@ def test_a_tiny_gpt_oss(tmp_path, folder):  # noqa: F811
     torch.testing.assert_close(floats.state_dict(), model.state_dict())
     assert distance(logits_of(floats), logits_of(model)) < 1e-4
     small = hf.load(quantise(path, tmp_path / "q.gguf", "MXFP4_MOE"))
-    assert not hf.report_of(small).left and not hf.report_of(small).widened
+    assert "experts" in hf.report_of(small).replaced.values() and not hf.report_of(small).widened
     for name, weight in model.named_parameters():
         assert distance(small.get_parameter(name), weight) < 0.15, name
 

@@ -68,8 +68,9 @@ def _without_weights(source: Source, dtype: Any) -> Module:
     config.tie_word_embeddings |= getattr(source.config, "tie_word_embeddings", False)
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, dtype=dtype or torch.bfloat16)
-    with torch.device("cpu"):  # RoPE's frequencies are the only buffers.
-        model.model.rotary_emb = type(model.model.rotary_emb)(config)
+    with torch.device("cpu"):  # RoPE's frequencies are the only buffers that files lack.
+        if hasattr(model.model, "rotary_emb"):
+            model.model.rotary_emb = type(model.model.rotary_emb)(config)
     model.generation_config = GenerationConfig(**generation_tokens(source.file, config.vocab_size))
     return model
 

@@ -1,6 +1,7 @@
 """Makes a model's config from a GGUF file, and refuses a file that a config contradicts. Shapes
 alone do not show the number of heads, the norms' epsilon, RoPE or the routing."""
 
+import functools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -11,13 +12,14 @@ from transformers import AutoConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from ..._library import UnsupportedError
+from . import _nemotron
 from ._file import File
 from ._layout import HYBRIDS, OSS, plain
 
 _ARCHITECTURES = {
     "llama": "llama", "qwen2": "qwen2", "qwen3": "qwen3", "qwen3_moe": "qwen3moe",
     "qwen3_next": "qwen3next", "qwen3_5_text": "qwen35", "qwen3_5_moe_text": "qwen35moe",
-    "gpt_oss": OSS,
+    "gpt_oss": OSS, "nemotron_h": _nemotron.DENSE,
 }  # fmt: skip
 _WITH_EXPERTS = ("qwen3moe", "qwen3next", "qwen35moe", OSS)
 ROPE_FACTORS = "rope_freqs.weight"
@@ -163,15 +165,11 @@ def _rope_parameters(file: File, keys: dict[str, Any], head_dim: int) -> dict[st
 
 def _from_tensors(file: File, layers: int) -> dict[str, Any]:
     """The settings that follow from the tensors' names and shapes, which the keys may omit."""
-    if "token_embd.weight" not in file.tensors:
-        raise ValueError(f"gguf: {file.path} has no tensor token_embd.weight")
 
     def having(name: str) -> list[int]:
         return [layer for layer in range(layers) if f"blk.{layer}.{name}" in file.tensors]
 
     found: dict[str, Any] = {
-        "vocab_size": file.tensors["token_embd.weight"].shape[0],
-        "tie_word_embeddings": "output.weight" not in file.tensors,
         "attention_bias": bool(having("attn_q.bias")),
         "mlp_bias": bool(having("ffn_up.bias")),
     }
@@ -194,35 +192,54 @@ def _from_tensors(file: File, layers: int) -> dict[str, Any]:
     return found
 
 
-def config_of(file: File) -> Any:
-    """A key that is absent has llama.cpp's default, which is often not that of transformers."""
-    file = plain(file)
-    families = {architecture: family for family, architecture in _ARCHITECTURES.items()}
-    if file.architecture not in families:
-        raise UnsupportedError(
-            f"gguf: expected one of the architectures {', '.join(families)}, "
-            f"got {file.architecture} in {file.path}"
-        )
-    keys = _keys(file)
+def _layers(file: File, keys: dict[str, Any]) -> int:
+    layers: int = _size(file, keys, "block_count") - keys.get("nextn_predict_layers", 0)
+    if not 0 < layers <= len(file.tensors):
+        raise ValueError(f"gguf: {file.path} has {len(file.tensors)} tensors for {layers} layers")
+    return layers
+
+
+def _settings(file: File, keys: dict[str, Any]) -> dict[str, Any]:
     keys.setdefault("attention.head_count_kv", keys.get("attention.head_count"))
     sizes: dict[str, Any] = {
         name: _size(file, keys, key) for key, name in _sizes(file.architecture).items()
     }
     sizes["rms_norm_eps"] = float(_number(file, keys, _EPSILON))
-    layers = _size(file, keys, "block_count") - keys.get("nextn_predict_layers", 0)
-    if not 0 < layers <= len(file.tensors):
-        raise ValueError(f"gguf: {file.path} has {len(file.tensors)} tensors for {layers} layers")
-    head_dim = sizes["hidden_size"] // sizes["num_attention_heads"]
+    layers, head_dim = _layers(file, keys), sizes["hidden_size"] // sizes["num_attention_heads"]
     head_dim = _size(file, keys, "attention.key_length", head_dim)
     sizes |= _from_tensors(file, layers) | {"num_hidden_layers": layers, "head_dim": head_dim}
-    if "context_length" in keys:
-        sizes["max_position_embeddings"] = _size(file, keys, "context_length")
     if file.architecture in HYBRIDS:
         inner = _size(file, keys, "ssm.inner_size")
         sizes["linear_value_head_dim"] = inner // sizes["linear_num_value_heads"]
     if file.architecture in ("qwen3moe", "qwen3next"):
         sizes["norm_topk_prob"] = bool(keys.get("expert_weights_norm", True))
-    sizes |= {"rope_parameters": _rope_parameters(file, keys, head_dim)}
+    return sizes | {"rope_parameters": _rope_parameters(file, keys, head_dim)}
+
+
+def _nemotron_settings(file: File, keys: dict[str, Any]) -> dict[str, Any]:
+    epsilon = _number(file, keys, _EPSILON, keys.get("attention.layer_norm_epsilon"))
+    own = _nemotron.settings(file, keys, _layers(file, keys), functools.partial(_size, file, keys))
+    return own | {"layer_norm_epsilon": float(epsilon)}
+
+
+def config_of(file: File) -> Any:
+    """A key that is absent has llama.cpp's default, which is often not that of transformers."""
+    file = plain(file)
+    families = {architecture: family for family, architecture in _ARCHITECTURES.items()}
+    families[_nemotron.WITH_EXPERTS] = "nemotron_h"
+    if file.architecture not in families:
+        raise UnsupportedError(
+            f"gguf: expected one of the architectures {', '.join(families)}, "
+            f"got {file.architecture} in {file.path}"
+        )
+    keys, is_nemotron = _keys(file), file.architecture in _nemotron.ARCHITECTURES
+    sizes = (_nemotron_settings if is_nemotron else _settings)(file, keys)
+    if "token_embd.weight" not in file.tensors:
+        raise ValueError(f"gguf: {file.path} has no tensor token_embd.weight")
+    sizes["vocab_size"] = file.tensors["token_embd.weight"].shape[0]
+    sizes["tie_word_embeddings"] = "output.weight" not in file.tensors
+    if "context_length" in keys:
+        sizes["max_position_embeddings"] = _size(file, keys, "context_length")
     try:
         config = AutoConfig.for_model(
             families[file.architecture], bos_token_id=None, eos_token_id=None, **sizes
@@ -339,9 +356,27 @@ def _rope_conflicts(file: File, config: Any, head_dim: int) -> Iterator[tuple[st
             yield f"{ROPE_FACTORS}[{at}]", f"{factors[at]:.5g}", f"{own_factors[at]:.5g}"
 
 
+def _nemotron_conflicts(
+    file: File, keys: dict[str, Any], config: Any
+) -> Iterator[tuple[str, str, str]]:
+    """It has no RoPE, so those keys mean nothing."""
+    for name, value in _nemotron_settings(file, keys).items():
+        if _shown(value) != _shown(getattr(config, name)):
+            yield name, _shown(value), _shown(getattr(config, name))
+    allowed = {key: own for key, own in _NEUTRAL.items() if not key.startswith(("expert", "rope"))}
+    allowed |= {"expert_gating_func": (2, 0), "attention.sliding_window": (0,)}
+    allowed["attention.scale"] = config.head_dim**-0.5, 0
+    for key, values in allowed.items():
+        if key in keys and _shown(keys[key]) not in map(_shown, values):
+            yield f"{file.architecture}.{key}", _shown(keys[key]), _shown(values[0])
+
+
 def _conflicts(file: File, config: Any) -> Iterator[tuple[str, str, str]]:
     """Yields each setting that differs: its name, the file's value and the model's."""
     keys = _keys(file)
+    if file.architecture in _nemotron.ARCHITECTURES:
+        yield from _nemotron_conflicts(file, keys, config)
+        return
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     allowed = _allowed(keys, config, head_dim)
     for key, value in keys.items():
@@ -361,6 +396,8 @@ def architecture_of(config: Any) -> str:
         raise UnsupportedError(
             f"gguf: expected a model of {', '.join(_ARCHITECTURES)}, got {config.model_type}"
         )
+    if config.model_type == "nemotron_h" and "moe" in config.layers_block_type:
+        return _nemotron.WITH_EXPERTS
     return _ARCHITECTURES[config.model_type]
 
 

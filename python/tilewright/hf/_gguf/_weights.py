@@ -17,13 +17,14 @@ from ...weights import GGUF_TYPES
 from .. import _progress
 from .._calls import Module, Tensor
 from .._packed import Packed, replace, stored
-from . import _config, _nvfp4
+from . import _config, _nemotron, _nvfp4
 from ._config import ROPE_FACTORS
 from ._file import Stored, read
 from ._layout import HYBRIDS, OSS, plain
 
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _FORMATS = GGUF_TYPES | {"F8_E4M3": "fp8"}
+_CORRECTION = "e_score_correction_bias"  # The only buffer that a file holds.
 _PIECE = 1 << 20  # The weights that are copied at a time.
 # A parameter that the file may hold as two tensors.
 _HALVES = {
@@ -54,6 +55,10 @@ class _File:
     is_tiled: bool  # Whether the GDN's value heads are in llama.cpp's order.
 
     def name_for(self, parameter: str) -> str:
+        if self.architecture in _nemotron.ARCHITECTURES:
+            is_tied = parameter == "lm_head.weight" and self.tied
+            own = _nemotron.name_for(parameter)
+            return "token_embd.weight" if is_tied and own not in self.tensors else own
         name = parameter.replace("language_model.", "").replace("dt_bias", "dt_proj.bias")
         name = name.replace("_proj_bias", "_proj.bias")
         stem, suffix = re.fullmatch(r"(.*?)(\.weight|\.bias)?", name).groups()  # type: ignore[union-attr]
@@ -78,7 +83,9 @@ class _File:
     def row_order(self, name: str, rows: int, halves: bool) -> Tensor:
         """The stored index of each of the parameter's rows, or None if they are in order."""
         c = self.config
-        if self.architecture == "llama" and re.search(r"\.[qk]_proj\.", name):
+        if self.architecture in ("llama", *_nemotron.ARCHITECTURES) and re.search(
+            r"\.[qk]_proj\.", name
+        ):
             # The file interleaves the two halves of each head, which RoPE pairs.
             firsts = torch.arange(0, rows, c.head_dim, device="cpu")
             return (firsts[:, None] + _swapped(2, c.head_dim // 2)).flatten()
@@ -276,6 +283,8 @@ def _check_sources(file: _File, name: str, sources: list[Stored], like: Tensor) 
         c, rows = file.config, like.shape[axis]
         last = c.linear_num_value_heads * c.linear_value_head_dim if "qkvz" in name else rows // 2
         shapes[0][axis], shapes[1][axis] = rows - last, last
+    if name.endswith("mixer.norm.weight"):  # It has a row for each group.
+        shapes = [[file.config.n_groups, len(like) // file.config.n_groups]]
     for source, shape in zip(sources, shapes, strict=True):
         if [size for size in source.shape if size != 1] != [size for size in shape if size != 1]:
             raise ValueError(
@@ -303,7 +312,8 @@ def _in_other_axes(stack: Tensor) -> Tensor:
 def _parameters(file: _File, model: Module) -> list[_Parameter]:
     """Finds and checks every parameter's tensors, without reading them."""
     found: dict[str, _Parameter] = {}
-    for name, like in model.named_parameters(remove_duplicate=False):
+    corrections = [(n, x.float()) for n, x in model.named_buffers() if n.endswith(_CORRECTION)]
+    for name, like in [*model.named_parameters(remove_duplicate=False), *corrections]:
         if "visual." in name:  # A file's vision tower is not read.
             if like.is_meta:
                 raise ValueError("gguf: has no vision tower; use the model's class for causal LM")
@@ -363,5 +373,8 @@ def load(
             weights.append(weight if p.like.is_meta else weight.to(p.like.device))
             bar.update(size)
     for p, weight in zip(parameters, weights, strict=True):
-        replace(p.holders, weight, p.like.requires_grad)
+        if p.name.endswith(_CORRECTION):
+            setattr(*p.holders[0], weight)
+        else:
+            replace(p.holders, weight, p.like.requires_grad)
     return widened
