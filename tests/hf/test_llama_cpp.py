@@ -21,7 +21,7 @@ from tests.hf.support import (
     transformers,
     typical_distance,
 )
-from tests.hf.test_gguf_families import NEMOTRON
+from tests.hf.test_gguf_families import KIMI, NEMOTRON
 from tests.hf.test_real import QUESTION, folder  # noqa: F401
 from tests.hf.tiny_models import tiny_causal_lm
 
@@ -84,10 +84,15 @@ def test_a_tiny_model_with_every_fusion(tmp_path, folder, family):  # noqa: F811
         ("gpt_oss", {}),
         ("nemotron_h", NEMOTRON),
         ("nemotron_h", NEMOTRON | {"moe_latent_size": 32, "n_group": 2}),
+        ("kimi_linear", KIMI | {"q_lora_rank": None, "mlp_layer_types": ["sparse"] * 4}),
     ],
 )
 def test_a_tiny_model_of_another_family(tmp_path, folder, family, changes):  # noqa: F811
     model = tiny_causal_lm(family, vocab_size=49152, **changes)
+    if family == "kimi_linear":  # The converter reads the published config's names.
+        linear = {"full_attn_layers": [3], "head_dim": 32, "short_conv_kernel_size": 4}
+        model.config.update({"linear_attn_config": linear, "first_k_dense_replace": 0})
+        model.config.update({"num_shared_experts": 1, "moe_router_activation_func": "sigmoid"})
     model.save_pretrained(tmp_path)
     transformers.AutoTokenizer.from_pretrained(folder).save_pretrained(tmp_path)
     path = convert(tmp_path, tmp_path / "m.gguf", "--outtype", "f32")

@@ -58,11 +58,16 @@ def _splittable(model: Module) -> list[Module]:
     return [layer for layer in _usable(model, _moe.EXPERTS) if not _moe.fusion_obstacle(layer)]
 
 
+def _linears(model: Module) -> set[Module]:
+    """Leaves out those that MLA absorbs, which it can only do with floats."""
+    absorbed = {layer.kv_b_proj for layer in _usable(model, _attention.LATENT)}
+    return {*_usable(model, _dense.LINEAR)} - absorbed
+
+
 def _multiplied(model: Module) -> set[Module]:
     """Returns the modules whose weights may be quantised. A linear with few outputs is left out: it
-    is a gate, which is small and sensitive to rounding. So is one that MLA absorbs."""
-    absorbed = {layer.kv_b_proj for layer in _usable(model, _attention.LATENT)}
-    linears = {*_usable(model, _dense.LINEAR)} - absorbed
+    is a gate, which is small and sensitive to rounding."""
+    linears = _linears(model)
     return {
         *_usable(model, _moe.EXPERTS),
         *(m for m in linears if 16 * m.out_features > m.in_features),
@@ -173,7 +178,7 @@ def apply(model: Module, options: Options, gguf: Any, progress: bool | None = No
         from ._gguf import _weights
 
         # A shared expert's gate, which has one output, is a vector of floats to `moe`.
-        linears = (m for m in _usable(model, _dense.LINEAR) if m.out_features > 1)
+        linears = (m for m in _linears(model) if m.out_features > 1)
         multiplied = {*linears, *_usable(model, _moe.EXPERTS)}
         plan = _weights.Plan(multiplied, options.weights is not None, options.device)
         report.widened = _weights.load(model, gguf, plan, progress)

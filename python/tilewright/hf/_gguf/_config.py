@@ -12,14 +12,14 @@ from transformers import AutoConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from ..._library import UnsupportedError
-from . import _nemotron
+from ._families import FAMILIES, KIMI, NEMOTRON, NEMOTRON_MOE
 from ._file import File
 from ._layout import HYBRIDS, OSS, plain
 
 _ARCHITECTURES = {
     "llama": "llama", "qwen2": "qwen2", "qwen3": "qwen3", "qwen3_moe": "qwen3moe",
     "qwen3_next": "qwen3next", "qwen3_5_text": "qwen35", "qwen3_5_moe_text": "qwen35moe",
-    "gpt_oss": OSS, "nemotron_h": _nemotron.DENSE,
+    "gpt_oss": OSS, "nemotron_h": NEMOTRON, "kimi_linear": KIMI,
 }  # fmt: skip
 _WITH_EXPERTS = ("qwen3moe", "qwen3next", "qwen35moe", OSS)
 ROPE_FACTORS = "rope_freqs.weight"
@@ -216,26 +216,28 @@ def _settings(file: File, keys: dict[str, Any]) -> dict[str, Any]:
     return sizes | {"rope_parameters": _rope_parameters(file, keys, head_dim)}
 
 
-def _nemotron_settings(file: File, keys: dict[str, Any]) -> dict[str, Any]:
+def _table_settings(file: File, keys: dict[str, Any]) -> dict[str, Any]:
     epsilon = _number(file, keys, _EPSILON, keys.get("attention.layer_norm_epsilon"))
-    own = _nemotron.settings(file, keys, _layers(file, keys), functools.partial(_size, file, keys))
-    return own | {"layer_norm_epsilon": float(epsilon)}
+    family = FAMILIES[file.architecture]
+    own = family.settings(file, keys, _layers(file, keys), functools.partial(_size, file, keys))
+    return own | {family.epsilon: float(epsilon)}
 
 
 def config_of(file: File) -> Any:
     """A key that is absent has llama.cpp's default, which is often not that of transformers."""
     file = plain(file)
     families = {architecture: family for family, architecture in _ARCHITECTURES.items()}
-    families[_nemotron.WITH_EXPERTS] = "nemotron_h"
+    families[NEMOTRON_MOE] = "nemotron_h"
     if file.architecture not in families:
         raise UnsupportedError(
             f"gguf: expected one of the architectures {', '.join(families)}, "
             f"got {file.architecture} in {file.path}"
         )
-    keys, is_nemotron = _keys(file), file.architecture in _nemotron.ARCHITECTURES
-    sizes = (_nemotron_settings if is_nemotron else _settings)(file, keys)
+    keys = _keys(file)
+    sizes = (_table_settings if file.architecture in FAMILIES else _settings)(file, keys)
     if "token_embd.weight" not in file.tensors:
         raise ValueError(f"gguf: {file.path} has no tensor token_embd.weight")
+    sizes["pad_token_id"] = None
     sizes["vocab_size"] = file.tensors["token_embd.weight"].shape[0]
     sizes["tie_word_embeddings"] = "output.weight" not in file.tensors
     if "context_length" in keys:
@@ -356,16 +358,16 @@ def _rope_conflicts(file: File, config: Any, head_dim: int) -> Iterator[tuple[st
             yield f"{ROPE_FACTORS}[{at}]", f"{factors[at]:.5g}", f"{own_factors[at]:.5g}"
 
 
-def _nemotron_conflicts(
+def _table_conflicts(
     file: File, keys: dict[str, Any], config: Any
 ) -> Iterator[tuple[str, str, str]]:
-    """It has no RoPE, so those keys mean nothing."""
-    for name, value in _nemotron_settings(file, keys).items():
+    """These models have no RoPE, so those keys mean nothing."""
+    for name, value in _table_settings(file, keys).items():
         if _shown(value) != _shown(getattr(config, name)):
             yield name, _shown(value), _shown(getattr(config, name))
     allowed = {key: own for key, own in _NEUTRAL.items() if not key.startswith(("expert", "rope"))}
     allowed |= {"expert_gating_func": (2, 0), "attention.sliding_window": (0,)}
-    allowed["attention.scale"] = config.head_dim**-0.5, 0
+    allowed["attention.scale"] = getattr(config, "qk_head_dim", config.head_dim) ** -0.5, 0
     for key, values in allowed.items():
         if key in keys and _shown(keys[key]) not in map(_shown, values):
             yield f"{file.architecture}.{key}", _shown(keys[key]), _shown(values[0])
@@ -374,8 +376,8 @@ def _nemotron_conflicts(
 def _conflicts(file: File, config: Any) -> Iterator[tuple[str, str, str]]:
     """Yields each setting that differs: its name, the file's value and the model's."""
     keys = _keys(file)
-    if file.architecture in _nemotron.ARCHITECTURES:
-        yield from _nemotron_conflicts(file, keys, config)
+    if file.architecture in FAMILIES:
+        yield from _table_conflicts(file, keys, config)
         return
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     allowed = _allowed(keys, config, head_dim)
@@ -397,7 +399,7 @@ def architecture_of(config: Any) -> str:
             f"gguf: expected a model of {', '.join(_ARCHITECTURES)}, got {config.model_type}"
         )
     if config.model_type == "nemotron_h" and "moe" in config.layers_block_type:
-        return _nemotron.WITH_EXPERTS
+        return NEMOTRON_MOE
     return _ARCHITECTURES[config.model_type]
 
 

@@ -38,12 +38,14 @@ class Stored:
     shape: tuple[int, ...]
     data: Any
     path: str
-    mapping: mmap.mmap
+    mapping: mmap.mmap | None  # None if it was computed from other tensors.
     scale: Any = None  # A float32 factor, or one for each expert.
 
     def release(self, part: Any) -> None:
         """Takes some of `data` out of the process's memory, once it has been copied. A later read
         would fetch it from the file again."""
+        if self.mapping is None:
+            return
         start = part.ctypes.data - np.frombuffer(self.mapping, np.uint8).ctypes.data
         first, end = start + -start % mmap.PAGESIZE, start + part.nbytes
         if (length := end - end % mmap.PAGESIZE - first) > 0:

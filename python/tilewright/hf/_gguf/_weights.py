@@ -2,6 +2,7 @@
 converter does to them."""
 
 import dataclasses
+import itertools
 import mmap
 import os
 import re
@@ -17,8 +18,9 @@ from ...weights import GGUF_TYPES
 from .. import _progress
 from .._calls import Module, Tensor
 from .._packed import Packed, replace, stored
-from . import _config, _nemotron, _nvfp4
+from . import _config, _nvfp4
 from ._config import ROPE_FACTORS
+from ._families import FAMILIES, KIMI, NEMOTRON, NEMOTRON_MOE
 from ._file import Stored, read
 from ._layout import HYBRIDS, OSS, plain
 
@@ -55,9 +57,9 @@ class _File:
     is_tiled: bool  # Whether the GDN's value heads are in llama.cpp's order.
 
     def name_for(self, parameter: str) -> str:
-        if self.architecture in _nemotron.ARCHITECTURES:
+        if family := FAMILIES.get(self.architecture):
             is_tied = parameter == "lm_head.weight" and self.tied
-            own = _nemotron.name_for(parameter)
+            own = family.name_for(parameter)
             return "token_embd.weight" if is_tied and own not in self.tensors else own
         name = parameter.replace("language_model.", "").replace("dt_bias", "dt_proj.bias")
         name = name.replace("_proj_bias", "_proj.bias")
@@ -83,7 +85,7 @@ class _File:
     def row_order(self, name: str, rows: int, halves: bool) -> Tensor:
         """The stored index of each of the parameter's rows, or None if they are in order."""
         c = self.config
-        if self.architecture in ("llama", *_nemotron.ARCHITECTURES) and re.search(
+        if self.architecture in ("llama", NEMOTRON, NEMOTRON_MOE) and re.search(
             r"\.[qk]_proj\.", name
         ):
             # The file interleaves the two halves of each head, which RoPE pairs.
@@ -224,8 +226,8 @@ def _matrix(p: _Parameter) -> Tensor:
 
 
 def _is_a_matrix(name: str, like: Tensor) -> bool:
-    """Experts have a vector of biases each."""
-    return bool(like.ndim > 1 and not name.endswith("bias"))
+    """Experts have a vector of biases each, and Kimi's A_log has axes of size 1."""
+    return bool(like.ndim > 1 and not name.endswith(("bias", "A_log")))
 
 
 def _vector(p: _Parameter, architecture: str) -> Tensor:
@@ -258,6 +260,41 @@ def _stays_packed(p: _Parameter, plan: Plan) -> bool:
     return not plan.quantises and (is_narrower or (is_joined and dtypes == {own}))
 
 
+def _convolution(*parts: Tensor) -> Tensor:
+    return torch.cat([part.reshape(-1, part.shape[-1]) for part in parts])
+
+
+def _expansion(keys: Tensor, values: Tensor) -> Tensor:
+    """The file has each head's matrix for keys transposed, as decoding multiplies by it."""
+    return torch.cat([keys.mT, values], 1).flatten(0, 1)
+
+
+_JOINED: dict[str, tuple[tuple[str, ...], Callable[..., Tensor]]] = {
+    "ssm_conv1d": (("ssm_conv1d_q", "ssm_conv1d_k", "ssm_conv1d_v"), _convolution),
+    "attn_kv_b": (("attn_k_b", "attn_v_b"), _expansion),
+}
+
+
+def _join(tensors: dict[str, Stored], layers: int) -> None:
+    """Joins, as floats, the small tensors into which Kimi Linear's files split a parameter."""
+    for layer, (whole, (parts, join)) in itertools.product(range(layers), _JOINED.items()):
+        name, *names = (f"blk.{layer}.{each}.weight" for each in (whole, *parts))
+        if name in tensors or not all(each in tensors for each in names):
+            continue
+        sources = [tensors.pop(each) for each in names]
+        for source in sources:
+            _check_type(source)
+            if source.scale is not None:
+                raise UnsupportedError(f"gguf: {source.name} of {source.path} has a scale")
+        try:
+            values = join(*(_values(s, s.data).float().view(s.shape) for s in sources))
+        except RuntimeError:
+            shapes = ", ".join(f"{source.name} {list(source.shape)}" for source in sources)
+            raise ValueError(f"gguf: {shapes} of {sources[0].path} do not fit together") from None
+        data, kind = values.contiguous().numpy().view("u1"), gguf.GGMLQuantizationType.F32
+        tensors[name] = Stored(name, kind, (*values.shape,), data, sources[0].path, None)
+
+
 def _open(path: str | os.PathLike[str], whole_config: Any) -> _File:
     config = whole_config.get_text_config()
     expected = _config.architecture_of(config)
@@ -267,12 +304,25 @@ def _open(path: str | os.PathLike[str], whole_config: Any) -> _File:
         # An interrupted download into a preallocated file leaves zeros.
         if name.endswith("norm.weight") and not tensor.data.any():
             raise ValueError(f"gguf: {tensor.path} is damaged or unfinished: {name} is all zeros")
-    architecture = {name: key for key, name in gguf.MODEL_ARCH_NAMES.items()}[expected]
-    names = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
+    names = None
+    if expected not in FAMILIES:
+        architecture = {name: key for key, name in gguf.MODEL_ARCH_NAMES.items()}[expected]
+        names = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
+    if expected == KIMI:
+        _join(file.tensors, config.num_hidden_layers)
     tied = any(getattr(part, "tie_word_embeddings", False) for part in (whole_config, config))
     is_tiled = file.section(expected).get("ssm.v_head_reordered", expected.startswith("qwen35"))
     unused = file.tensors.keys() - {ROPE_FACTORS}
     return _File(file.path, file.tensors, expected, config, names, unused, tied, is_tiled)
+
+
+def _check_type(source: Stored) -> None:
+    is_read = source.type.name in _FLOATS or source.scale is not None
+    if not (is_read or hasattr(gguf.quants, source.type.name)):
+        raise UnsupportedError(
+            f"gguf: {source.name} has the type {source.type.name}, which is not supported, "
+            f"in {source.path}"
+        )
 
 
 def _check_sources(file: _File, name: str, sources: list[Stored], like: Tensor) -> None:
@@ -291,12 +341,7 @@ def _check_sources(file: _File, name: str, sources: list[Stored], like: Tensor) 
                 f"gguf: expected {shape} for {name}, got {list(source.shape)} in {source.name} "
                 f"of {source.path}"
             )
-        is_read = source.type.name in _FLOATS or source.scale is not None
-        if not (is_read or hasattr(gguf.quants, source.type.name)):
-            raise UnsupportedError(
-                f"gguf: {source.name} has the type {source.type.name}, which is not supported, "
-                f"in {source.path}"
-            )
+        _check_type(source)
 
 
 def _in_other_axes(stack: Tensor) -> Tensor:
