@@ -11,21 +11,23 @@ import pytest
 
 import tilewright as tw
 from tests.hf import test_mixers
-from tests.hf.support import distance, hf, torch, transformers, typical_distance
+from tests.hf.support import distance, hf, torch, transformers
 from tests.hf.test_attention import EDITS, edit_the_second_layers_mask
 from tests.hf.test_sweep import BOUND, IDS, PADDING, generated, left_padded, plain
 from tests.hf.tiny_models import tiny_causal_lm
 from tests.support import gpu_context
 
 LATENT = {"v_head_dim": 24, "n_group": 4, "topk_group": 2, "routed_scaling_factor": 2.5}
+EXPERTS = {"num_local_experts": 8, "num_experts_per_tok": 2}
 CLAMPS = {"swiglu_limits": [0, 0.7, 0, 0.5], "swiglu_limits_shared": [0, 0.6, 0.4, 0]}
 TWO = {"num_hidden_layers": 2}
 WINDOWED = TWO | {"layer_types": ["sliding_attention", "full_attention"]}
-INDEXED = TWO | {"layer_types": ["linear_attention", "indexed_attention"]}
+EVERY_KEY = {"indexer_budget": 32}
+INDEXED = TWO | EVERY_KEY | {"layer_types": ["linear_attention", "indexed_attention"]}
 MOE = "moe moe_route"
 # Each family's changes to the tiny config, and its ops besides linear.
 FAMILIES = {
-    "kimi_linear": (LATENT, f"kda_layer attention glu rmsnorm {MOE}"),
+    "kimi_linear": (LATENT | EXPERTS, f"kda_layer attention glu rmsnorm {MOE}"),
     "bailing_hybrid": (LATENT | CLAMPS, f"kda_layer attention glu rmsnorm {MOE}"),
     "deepseek_v3": (LATENT | TWO | {"norm_topk_prob": False}, f"attention glu rmsnorm {MOE}"),
     "nemotron_h": (
@@ -43,7 +45,7 @@ FAMILIES = {
     "lara_mini": ({}, f"gdn_layer attention glu rmsnorm {MOE}"),
     "qwen4_text": (INDEXED | {"output_gate_type": "sigmoid"}, "gdn_layer glu"),
     "qwen4_moe_text": (INDEXED, f"gdn_layer {MOE}"),
-    "qwen4_exp_text": ({}, f"gdn_layer {MOE}"),
+    "qwen4_exp_text": (EVERY_KEY, f"gdn_layer {MOE}"),
 }
 LEFT = "NemotronHMLP", "Qwen4", "an indexer picks its keys"
 OPS = {"attention": "attention", "experts": "moe", "router": "moe_route", "GDN": "gdn_layer"}
@@ -140,21 +142,39 @@ def test_a_static_cache(family, ops):
 
 @each_family
 def test_bfloat16_against_float32(family, ops):
-    """Rounding may change a token's experts, so the median token is compared."""
+    """A random model amplifies errors erratically, so each layer gets the float32 model's input."""
     stock = copy.deepcopy(stock_model(family)).bfloat16()
+    for router in stock.modules():  # With every expert chosen, rounding changes no choice.
+        if type(router).__name__.endswith("Router"):
+            router.top_k, router.topk_group = len(router.weight), getattr(router, "num_group", 1)
     exact = copy.deepcopy(stock).float()
     for name, weight in stock.named_parameters():  # As `from_pretrained` leaves them.
         if any(part in name for part in stock._keep_in_fp32_modules_strict or ()):
             weight.data = weight.data.float()
     hf.patch(patched := copy.deepcopy(stock))
+    inputs = []
 
     def run(model):
-        cache = test_mixers.new_cache(model)
-        return torch.cat([test_mixers.feed(model, x, cache) for x in IDS.split([17, 2, 1], 1)], 1)
+        cache, outputs = test_mixers.new_cache(model), []
+
+        def before(layer, args):
+            if model is exact:
+                inputs.append(args[0].bfloat16())
+            return inputs[len(outputs)].to(args[0].dtype), *args[1:]
+
+        def after(layer, args, out):
+            outputs.append((out[0] if isinstance(out, tuple) else out).flatten())
+
+        for layer in model.model.layers:
+            layer.register_forward_pre_hook(before)
+            layer.register_forward_hook(after)
+        for piece in IDS.split([17, 2, 1], 1):
+            test_mixers.feed(model, piece, cache)
+        return torch.cat(outputs)
 
     expected, theirs, ours = map(run, (exact, stock, patched))
     assert ours.dtype == theirs.dtype
-    assert typical_distance(ours, expected) < 1.3 * typical_distance(theirs, expected)
+    assert distance(ours, expected) < 1.3 * distance(theirs, expected)
     assert_every_layer_ran(patched, ops, 3)
 
 
