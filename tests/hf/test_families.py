@@ -28,7 +28,7 @@ MOE = "moe moe_route"
 # Each family's changes to the tiny config, and its ops besides linear.
 FAMILIES = {
     "kimi_linear": (LATENT | EXPERTS, f"kda_layer attention glu rmsnorm {MOE}"),
-    "bailing_hybrid": (LATENT | CLAMPS, f"kda_layer attention glu rmsnorm {MOE}"),
+    "bailing_hybrid": (LATENT | EXPERTS | CLAMPS, f"kda_layer attention glu rmsnorm {MOE}"),
     "deepseek_v3": (LATENT | TWO | {"norm_topk_prob": False}, f"attention glu rmsnorm {MOE}"),
     "nemotron_h": (
         test_mixers.FAMILIES["nemotron_h"] | {"moe_latent_size": 32},
