@@ -288,6 +288,55 @@ def test_gpt_oss_trains_and_is_saved_as_it_was(tmp_path):
     )
 
 
+@pytest.mark.parametrize("moment", ["start", "backward", "step"])
+def test_gpt_oss_with_a_fused_optimiser(moment):
+    """The model is patched after that moment of the first step, and unpatched after the second."""
+
+    def trained(patched_after):
+        model = copy.deepcopy(stock_model("gpt_oss")).requires_grad_()
+        optimiser = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9, fused=True)
+        actions = {
+            "start": optimiser.zero_grad,
+            "backward": lambda: model(IDS, labels=IDS).loss.backward(),
+            "step": optimiser.step,
+        }
+        for step in range(3):
+            for name, action in actions.items():
+                action()
+                if (step, name) == (0, patched_after):
+                    hf.patch(model)
+            if step == 1:
+                hf.unpatch(model)
+        return model.state_dict()
+
+    torch.testing.assert_close(trained(moment), trained(None))
+
+
+def test_gpt_oss_trains_when_compiled():
+    stock, patched = (model.model.layers[0].mlp for model in copy.deepcopy(pair("gpt_oss")))
+    x = torch.randn(1, 5, 64)
+    for mlp in stock, torch.compile(patched, backend="eager"):
+        mlp.requires_grad_()(x)[0].sum().backward()
+    ours, theirs = patched.experts.down_proj, stock.experts.down_proj
+    assert ours.stride() == ours.grad.stride() == theirs.stride()
+    torch.testing.assert_close(ours.grad, theirs.grad)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@pytest.mark.parametrize("padding", [PADDING, PADDING.flip(1) * (torch.arange(20) < 9)])
+def test_gemma2_where_padding_sees_no_key(padding, dtype, ops):
+    """A loss with left padding reads the logits of the last padding token."""
+    models = [copy.deepcopy(model).to(dtype) for model in pair("gemma2")]
+    caches = [test_mixers.new_cache(model) for model in models]
+    for start, end in (0, 3), (3, 4), (4, 19), (19, 20):
+        theirs, ours = (
+            test_mixers.feed(model, IDS[:, start:end], cache, attention_mask=padding[:, :end])
+            for model, cache in zip(models, caches, strict=True)
+        )
+        assert distance(ours, theirs) < (BOUND if dtype == torch.float32 else 1e-2)
+    assert ops["attention"] == 8 or dtype == torch.float16
+
+
 @pytest.mark.parametrize(
     ("family", "place", "value", "reason"),
     [

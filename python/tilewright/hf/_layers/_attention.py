@@ -187,7 +187,15 @@ def _as_eager(
     if any(each.dtype not in DTYPES or not each.is_cpu for each in sinks):
         return None
     pattern = _masks.Pattern(None, False) if mask is None else _masks.read(mask, q, k, True)
-    return _attend(layer, q, k, v, pattern, scale=options.get("scaling"), **terms)
+    blind = None if sinks or pattern is None else _masks.blind_tokens(pattern, q.shape[2])
+    if blind is not None and q.dtype == torch.float16:  # Its least number does not swamp a score.
+        return None
+    out = _attend(layer, q, k, v, pattern, scale=options.get("scaling"), **terms)
+    if blind is None:
+        return out
+    # A softmax over hidden keys alone is uniform. A loss reads the last token of left padding.
+    mean = v.mean(2).repeat_interleave(q.shape[1] // v.shape[1], 1)
+    return torch.where(blind[:, :, None, None], mean[:, None], out)
 
 
 def _has_own_eager(source: str) -> bool:

@@ -78,6 +78,18 @@ def _visible(part: Tensor) -> Tensor:
     return part.clone() if part.dtype == torch.bool else part == 0
 
 
+def blind_tokens(pattern: Pattern, tokens: int) -> Tensor:
+    """Returns which new tokens see no key, as [N or 1, tokens or 1], or None if all see one."""
+    padding, causal, window = pattern
+    if padding is None:
+        return None
+    counts = padding.cumsum(1)
+    if window:
+        counts = counts - torch.nn.functional.pad(counts, (window, 0))[:, :-window]
+    blind = counts[:, -(tokens if causal else 1) :] == 0
+    return blind if blind.any() else None
+
+
 class _Note(NamedTuple):
     """What is known of a stock mask, while it has this layout and has not been written."""
 

@@ -77,9 +77,23 @@ def store(module: Module, by_rows: bool) -> None:
         return
     for name in names_of(module):
         stack: Tensor = getattr(module, name, None)
-        if type(stack) is torch.nn.Parameter and (stack.is_cpu or not by_rows):
+        if type(stack) is not torch.nn.Parameter:
+            continue
+        if not by_rows or (stack.is_cpu and stack.grad is None):
             with torch.inference_mode(stack.is_inference()):
                 stack.data = stack.data.mT.contiguous().mT if by_rows else stack.data.contiguous()
+
+
+_store_eagerly = torch.compiler.disable(store)
+
+
+def prepare_for_training(module: Module) -> None:
+    """Undoes `store` if the stacks will get gradients. Fused optimisers assume, without checking,
+    that a weight has the strides of its gradient and its state."""
+    if layout_of(module) == _OSS_LAYOUT:
+        stacks = (getattr(module, name) for name in names_of(module))
+        if any(stack.requires_grad and not stack.is_contiguous() for stack in stacks):
+            _store_eagerly(module, by_rows=False)
 
 
 def _rows(stack: Tensor, rows: slice) -> Tensor:
