@@ -66,6 +66,8 @@ def stock_model(family):
             module.sinks.uniform_(-1, 3)
         if hasattr(module, "alpha"):  # Low enough for gpt-oss's clamps to matter.
             module.limit = 0.8
+            for stack in module.gate_up_proj, module.down_proj:  # By rows, as files have them.
+                stack.data = stack.mT.contiguous().mT
     return model
 
 
@@ -105,7 +107,6 @@ def test_a_prompt_and_unpatching(family, ops):
     hf.unpatch(patched)
     ops.clear()
     assert plain(patched).equal(plain(stock)) and not ops
-    assert all(weight.is_contiguous() for weight in patched.parameters())
 
 
 @each_family
@@ -277,49 +278,14 @@ def test_another_librarys_eager_attention_stays(monkeypatch):
     assert source.eager_attention_forward is function
 
 
-def test_gpt_oss_trains_and_is_saved_as_it_was(tmp_path):
-    stock, patched = copy.deepcopy(pair("gpt_oss"))
-    for model in stock, patched:
-        model.requires_grad_()(IDS, labels=IDS).loss.backward()
-    torch.testing.assert_close(*([w.grad for w in m.parameters()] for m in (patched, stock)))
-    patched.save_pretrained(tmp_path)
-    torch.testing.assert_close(
-        type(stock).from_pretrained(tmp_path).state_dict(), stock.state_dict(), atol=0, rtol=0
-    )
-
-
-@pytest.mark.parametrize("moment", ["start", "backward", "step"])
-def test_gpt_oss_with_a_fused_optimiser(moment):
-    """The model is patched after that moment of the first step, and unpatched after the second."""
-
-    def trained(patched_after):
-        model = copy.deepcopy(stock_model("gpt_oss")).requires_grad_()
-        optimiser = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9, fused=True)
-        actions = {
-            "start": optimiser.zero_grad,
-            "backward": lambda: model(IDS, labels=IDS).loss.backward(),
-            "step": optimiser.step,
-        }
-        for step in range(3):
-            for name, action in actions.items():
-                action()
-                if (step, name) == (0, patched_after):
-                    hf.patch(model)
-            if step == 1:
-                hf.unpatch(model)
-        return model.state_dict()
-
-    torch.testing.assert_close(trained(moment), trained(None))
-
-
-def test_gpt_oss_trains_when_compiled():
-    stock, patched = (model.model.layers[0].mlp for model in copy.deepcopy(pair("gpt_oss")))
-    x = torch.randn(1, 5, 64)
-    for mlp in stock, torch.compile(patched, backend="eager"):
-        mlp.requires_grad_()(x)[0].sum().backward()
-    ours, theirs = patched.experts.down_proj, stock.experts.down_proj
-    assert ours.stride() == ours.grad.stride() == theirs.stride()
-    torch.testing.assert_close(ours.grad, theirs.grad)
+def test_gpt_oss_keeps_experts_in_transformers_own_strides(ops):
+    """Optimisers and safetensors need them contiguous, so `patch` does not store them by rows."""
+    stock = tiny_causal_lm("gpt_oss", **FAMILIES["gpt_oss"][0]).requires_grad_(False)
+    report = hf.patch(patched := copy.deepcopy(stock))
+    assert "not stored row by row" in report.left["model.layers.0.mlp.experts"]
+    assert distance(plain(patched), plain(stock)) < BOUND
+    assert ops["attention"] and not ops["moe"]
+    assert all(weight.is_contiguous() for weight in patched.parameters())
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)

@@ -256,7 +256,7 @@ TW_INLINE void attend_kv_tile_as(int burst, const kv_tile *tile, q_panel *panels
 static void attend_kv_tile(const kv_tile *tile, q_panel *panels, int count,
                            kv_prefetcher keys_ahead, kv_prefetcher values_ahead) {
     const int dims = tile->dim + tile->value_dim;
-    if (!TW_MATRIX_UNIT || dims <= 128)
+    if (dims <= 128 || !TW_MATRIX_UNIT)
         attend_kv_tile_as(8, tile, panels, count, keys_ahead, values_ahead);
     else if (dims <= 256)
         attend_kv_tile_as(4, tile, panels, count, keys_ahead, values_ahead);
@@ -269,15 +269,17 @@ static void attend_kv_tile(const kv_tile *tile, q_panel *panels, int count,
 static const operand *rows_in_place(const tw_head_rows *from, int dim, const tw_attention_job *job,
                                     const key_list *list) {
     enum { MOST_STRIDE = 1 << 16 };
+    if (!TW_BF16_DOT || job->repair)
+        return NULL;
     const tw_head_plane *plane = &from->values;
     const char *first =
         tw_head_at(plane, list->places[0].page, list->places[0].row, job->first_head);
-    const bool usable = TW_BF16_DOT && from->format == TW_FORMAT_BF16 &&
-                        plane->column_stride == sizeof(operand) && dim == padded_dim(dim) &&
-                        list->run_ends[0] == list->count && list->count % BLOCK == 0 &&
-                        plane->row_stride > 0 && plane->row_stride <= MOST_STRIDE &&
+    const bool usable = from->format == TW_FORMAT_BF16 && plane->column_stride == sizeof(operand) &&
+                        dim == padded_dim(dim) && list->run_ends[0] == list->count &&
+                        list->count % BLOCK == 0 && plane->row_stride > 0 &&
+                        plane->row_stride <= MOST_STRIDE &&
                         ((uintptr_t)first | (uintptr_t)plane->row_stride) % CACHE_LINE == 0;
-    return usable && !job->repair ? (const operand *)first : NULL;
+    return usable ? (const operand *)first : NULL;
 }
 
 /* Dequantises the tile's K, and its V into V^T, from key `first` on. `staging` has room for 2 BLOCK

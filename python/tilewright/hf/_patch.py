@@ -21,7 +21,6 @@ from ._layers import (
     _moe,
     _router,
     _split,
-    _stacks,
     _swap,
     _unknown,
 )
@@ -113,8 +112,6 @@ def _replace(module: Module) -> str | None:
     packed = any(type(weight) is Packed for weight in module._parameters.values())
     opaque = packed or _split.split_of(module) is not None
     _swap.apply(module, None if obstacle else rule, opaque)
-    if rule is _moe.EXPERTS and not obstacle:
-        _stacks.store(module, by_rows=True)
     return obstacle
 
 
@@ -252,8 +249,6 @@ def unpatch(model: Module) -> None:
             _packed.replace(holders, weight.dense(), trains)
     for module in model.modules():
         _attention.restore(module)
-        if _swap.rule_for(module) is _moe.EXPERTS and type(module) is not _swap.stock_class(module):
-            _stacks.store(module, by_rows=False)
         _swap.apply(module, None)
         vars(module).pop(CONTEXT, None)
         vars(module).pop(_REPORT, None)

@@ -85,8 +85,6 @@ def _loop(module: Module, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
 def _experts(
     self: Module, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
-    if torch.is_grad_enabled():
-        _stacks.prepare_for_training(self)
     x, ids, weights = hidden_states, top_k_index, top_k_weights
     trains = torch.is_grad_enabled() and weights.requires_grad
     if not trains and ids.shape[-1] <= MAX_TOP_K and (experts := _runnable(self, x)):

@@ -5,8 +5,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-import torch
-
 from ...weights import Experts
 from .._calls import Module, Tensor
 from .._packed import Packed, handle
@@ -64,36 +62,11 @@ def _has_rows_in_memory(stack: Tensor) -> bool:
 
 
 def storage_obstacle(module: Module) -> str | None:
+    """`moe` is several times slower than torch on stacks that are stored as [E, K, N]."""
     stacks = (getattr(module, name) for name in names_of(module))
     if module.is_transposed and not all(map(_has_rows_in_memory, stacks)):
         return "its weights are not stored row by row"
     return None
-
-
-def store(module: Module, by_rows: bool) -> None:
-    """Changes the strides of dense transposed stacks on the CPU, and keeps their shapes and values.
-    `moe` is several times slower than torch on stacks that are stored as [E, K, N]."""
-    if layout_of(module) != _OSS_LAYOUT:
-        return
-    for name in names_of(module):
-        stack: Tensor = getattr(module, name, None)
-        if type(stack) is not torch.nn.Parameter:
-            continue
-        if not by_rows or (stack.is_cpu and stack.grad is None):
-            with torch.inference_mode(stack.is_inference()):
-                stack.data = stack.data.mT.contiguous().mT if by_rows else stack.data.contiguous()
-
-
-_store_eagerly = torch.compiler.disable(store)
-
-
-def prepare_for_training(module: Module) -> None:
-    """Undoes `store` if the stacks will get gradients. Fused optimisers assume, without checking,
-    that a weight has the strides of its gradient and its state."""
-    if layout_of(module) == _OSS_LAYOUT:
-        stacks = (getattr(module, name) for name in names_of(module))
-        if any(stack.requires_grad and not stack.is_contiguous() for stack in stacks):
-            _store_eagerly(module, by_rows=False)
 
 
 def _rows(stack: Tensor, rows: slice) -> Tensor:
