@@ -114,7 +114,7 @@ static inline void gdn_prepare_keys(key_terms *keys, chunk_workspace *work,
 /* t = (I - n)^-1 for a strictly lower triangular n, by forward substitution: row i of t is e_i plus
  * the sum over j < i of n_ij t_j. Unlike a Neumann series, this stays accurate when keys repeat. A
  * tile of LANES x LANES is in registers at a time. */
-static inline void invert_unit_lower(float t[CHUNK][CHUNK], float n[CHUNK][CHUNK]) {
+static inline void invert_unit_lower(float (*t)[CHUNK], float (*n)[CHUNK]) {
     for (int top = 0; top < CHUNK; top += LANES)
         for (int left = 0; left < CHUNK; left += LANES) {
             vec rows[LANES];
